@@ -1,0 +1,21 @@
+workspace(name = "lockstep")
+
+load("//third_party:environment.bzl", "conda_environment")
+
+conda_environment(name = "env")
+
+# Bazel's own tools load these three. Local forwards to the native rules avoid any download.
+local_repository(
+    name = "bazel_skylib",
+    path = "third_party/bazel_skylib",
+)
+
+local_repository(
+    name = "rules_cc",
+    path = "third_party/rules_cc",
+)
+
+local_repository(
+    name = "rules_python",
+    path = "third_party/rules_python",
+)

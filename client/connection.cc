@@ -1,0 +1,198 @@
+#include "client/connection.h"
+
+#include <thread>
+
+#include "absl/synchronization/notification.h"
+#include "common/digest.h"
+#include "common/file_client.h"
+#include "common/job_state.h"
+#include "common/rpc.h"
+#include "common/status.h"
+#include "lockstep/v1/job_service.grpc.pb.h"
+
+namespace lockstep {
+namespace {
+
+using Stub = v1::JobService::Stub;
+
+constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
+
+template <typename Request>
+Request About(const std::string& id) {
+  Request request;
+  request.set_id(id);
+  return request;
+}
+
+}  // namespace
+
+class Connection::Stubs {
+ public:
+  explicit Stubs(std::string address)
+      : address_(std::move(address)), channel_(Dial(address_)), jobs_(channel_), files_(channel_) {}
+
+  Stub& jobs() { return jobs_; }
+  FileClient& files() { return files_; }
+
+  // Repeats `call` while a coordinator that has answered before is unavailable.
+  absl::Status Persist(absl::FunctionRef<absl::Status()> call) {
+    for (;; absl::SleepFor(kRetryPause)) {
+      absl::Status status = call();
+      if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) {
+        Heard();
+        return status;
+      }
+      if (!has_answered_) return Unreachable(status);
+      silent_since_ = std::min(silent_since_, absl::Now());
+      if (absl::Now() - silent_since_ > kPatience) return Unreachable(status);
+    }
+  }
+
+  void Heard() {
+    has_answered_ = true;
+    silent_since_ = absl::InfiniteFuture();
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                            Response*),
+                               const Request& request) {
+    absl::StatusOr<Response> response;
+    RETURN_IF_ERROR(Persist([&] { return (response = Call(jobs_, method, request)).status(); }));
+    return response;
+  }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> AskForAll(grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                                  const Request&, Response*),
+                                     Request request) {
+    Response all;
+    do {
+      ASSIGN_OR_RETURN(const Response page, Ask(method, request));
+      all.MergeFrom(page);
+      request.set_page_token(page.next_page_token());
+    } while (!request.page_token().empty());
+    all.clear_next_page_token();
+    return all;
+  }
+
+ private:
+  absl::Status Unreachable(const absl::Status& cause) const {
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach the coordinator at ", address_, ": ", cause.message()));
+  }
+
+  std::string address_;
+  std::shared_ptr<grpc::Channel> channel_;
+  Stub jobs_;
+  FileClient files_;
+  bool has_answered_ = false;
+  absl::Time silent_since_ = absl::InfiniteFuture();
+};
+
+Connection::Connection(std::string address) : stubs_(std::make_unique<Stubs>(std::move(address))) {}
+
+Connection::~Connection() = default;
+
+absl::StatusOr<v1::Job> Connection::Submit(const v1::JobSpec& spec,
+                                           std::span<const v1::LocalFile> files,
+                                           const std::string& worker) {
+  v1::CreateJobRequest request;
+  *request.mutable_spec() = spec;
+  request.set_request_id(RandomHex() + RandomHex());
+  request.set_worker(worker);
+  for (const v1::LocalFile& file : files) {
+    ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(file.location()));
+    RETURN_IF_ERROR(Within("uploading " + file.location(), stubs_->Persist([&] {
+      return stubs_->files().Upload(file.location(), digest, [] { return absl::OkStatus(); });
+    })));
+    v1::InputFile& input = *request.add_inputs();
+    input.set_path(file.path());
+    input.set_member(file.member());
+    input.set_digest(digest);
+  }
+  return stubs_->Ask(&Stub::CreateJob, request);
+}
+
+absl::StatusOr<v1::Job> Connection::Get(const std::string& id) {
+  return stubs_->Ask(&Stub::GetJob, About<v1::GetJobRequest>(id));
+}
+
+absl::StatusOr<v1::Job> Connection::Cancel(const std::string& id) {
+  return stubs_->Ask(&Stub::CancelJob, About<v1::CancelJobRequest>(id));
+}
+
+absl::Status Connection::Delete(const std::string& id) {
+  return stubs_->Ask(&Stub::DeleteJob, About<v1::DeleteJobRequest>(id)).status();
+}
+
+absl::StatusOr<v1::Job> Connection::Watch(const std::string& id,
+                                          const std::function<void(const v1::Job&)>& on_change,
+                                          const std::function<bool()>& interrupted) {
+  v1::Job job;
+  RETURN_IF_ERROR(stubs_->Persist([&] {
+    grpc::ClientContext context;
+    absl::Notification done;
+    std::thread sentry([&] {
+      while (!done.WaitForNotificationWithTimeout(absl::Milliseconds(50))) {
+        if (interrupted()) context.TryCancel();
+      }
+    });
+    const auto reader = stubs_->jobs().WatchJob(&context, About<v1::WatchJobRequest>(id));
+    for (v1::Job next; reader->Read(&next);) {
+      stubs_->Heard();
+      job = next;
+      on_change(job);
+    }
+    absl::Status status = FromRpc(reader->Finish());
+    done.Notify();
+    sentry.join();
+    if (IsFinal(job.state())) return absl::OkStatus();
+    if (interrupted()) return absl::CancelledError("interrupted");
+    // A coordinator that shuts down cancels its streams.
+    return absl::IsCancelled(status) ? absl::UnavailableError("it stopped") : status;
+  }));
+  return job;
+}
+
+absl::StatusOr<v1::ListJobsResponse> Connection::Jobs() {
+  return stubs_->AskForAll(&Stub::ListJobs, v1::ListJobsRequest());
+}
+
+absl::StatusOr<v1::ListWorkersResponse> Connection::Workers() {
+  return stubs_->AskForAll(&Stub::ListWorkers, v1::ListWorkersRequest());
+}
+
+absl::StatusOr<v1::ListMetricsResponse> Connection::Metrics(const std::string& id,
+                                                            const std::string& run) {
+  auto request = About<v1::ListMetricsRequest>(id);
+  request.set_run(run);
+  return stubs_->AskForAll(&Stub::ListMetrics, request);
+}
+
+absl::StatusOr<v1::ListLogsResponse> Connection::Logs(const std::string& id,
+                                                      const std::string& token) {
+  auto request = About<v1::ListLogsRequest>(id);
+  request.set_page_token(token);
+  return stubs_->AskForAll(&Stub::ListLogs, request);
+}
+
+absl::StatusOr<v1::Checkpoint> Connection::Checkpoint(const std::string& id,
+                                                      const std::string& run) {
+  auto request = About<v1::GetCheckpointRequest>(id);
+  request.set_run(run);
+  return stubs_->Ask(&Stub::GetCheckpoint, request);
+}
+
+absl::Status Connection::Download(const std::string& digest, ByteSink sink) {
+  Digester digester;
+  RETURN_IF_ERROR(stubs_->files().Download(digest, [&](std::string_view bytes) {
+    digester.Add(bytes);
+    return sink(bytes);
+  }));
+  if (digester.Finish() == digest) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("the coordinator's file ", digest, " is damaged"));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,149 @@
+#include "client/format.h"
+
+#include <algorithm>
+#include <format>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/time.h"
+#include "common/job_plan.h"
+#include "common/run_spec.h"
+#include "google/protobuf/util/json_util.h"
+
+namespace lockstep {
+namespace {
+
+using Row = std::vector<std::string>;
+
+size_t Characters(const std::string& utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+// Aligns the columns, and leaves out those that are empty below the heading.
+std::string Table(const std::vector<Row>& rows) {
+  std::vector<std::string> lines(rows.size());
+  for (size_t column = 0; column < rows[0].size(); ++column) {
+    size_t width = 0;
+    for (size_t i = 1; i < rows.size(); ++i) width = std::max(width, Characters(rows[i][column]));
+    if (width == 0 && rows.size() > 1) continue;
+    width = std::max(width, Characters(rows[0][column]));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      lines[i] += rows[i][column] + std::string(width + 2 - Characters(rows[i][column]), ' ');
+    }
+  }
+  for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
+  return absl::StrJoin(lines, "\n") + "\n";
+}
+
+std::string VerdictText(v1::Verdict verdict) { return verdict ? v1::Verdict_Name(verdict) : ""; }
+
+std::string TimeText(const google::protobuf::Timestamp& time) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::FromUnixSeconds(time.seconds()),
+                          absl::LocalTimeZone());
+}
+
+Row RunRow(const v1::Run& run) {
+  const v1::JobSpec& spec = run.spec();
+  const bool sharded = spec.mesh().shard() > 1;
+  const bool succeeded = run.state() == v1::SUCCEEDED;
+  return {run.name(),
+          MeshText(spec.mesh()),
+          sharded ? absl::AsciiStrToLower(v1::JobSpec::Sharding_Name(spec.sharding())) : "",
+          absl::StrCat(spec.cut().data()),
+          succeeded ? "" : v1::State_Name(run.state()),
+          absl::StrCat(run.step(), "/", spec.steps()),
+          run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
+          succeeded ? absl::StrFormat("%.1f ms", 1e3 * run.median_step_seconds()) : "",
+          succeeded ? absl::StrCat(run.peak_memory_bytes() >> 20, " MiB") : "",
+          run.fingerprint(),
+          VerdictText(run.verdict())};
+}
+
+std::string DifferenceText(const v1::Run& reference, const v1::Run& run) {
+  const v1::Difference& difference = run.first_difference();
+  std::string text =
+      absl::StrFormat("%s first differs at step %d, %s, in %s", run.name(), difference.step(),
+                      v1::Phase_Name(difference.phase()), difference.tensor());
+  if (difference.has_ratio())
+    absl::StrAppendFormat(&text, " (norm ratio %.9g)", difference.ratio());
+  if (run.verdict() == v1::INCONCLUSIVE) {
+    absl::StrAppend(&text, "; rounding may explain that, because of: ",
+                    absl::StrJoin(RoundingDifferences(reference.spec(), run.spec()), ", "));
+  }
+  return text + "\n";
+}
+
+std::string Exact(bool present, double value) { return present ? std::format("{}", value) : ""; }
+
+}  // namespace
+
+std::string JsonText(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
+  std::string text;
+  // It fails only for messages of unknown types, which ours cannot hold.
+  google::protobuf::util::MessageToJsonString(message, &text, options).IgnoreError();
+  return text;
+}
+
+std::string JobText(const v1::Job& job) {
+  std::vector<Row> rows = {{"RUN", "MESH", "SHARDING", "TILES", "STATE", "STEP", "LOSS",
+                            "STEP TIME", "MEMORY", "FINGERPRINT", "VERDICT"}};
+  std::string notes;
+  for (const v1::Run& run : job.runs()) {
+    rows.push_back(RunRow(run));
+    if (run.has_first_difference()) notes += DifferenceText(job.runs(0), run);
+    if (!run.waiting_reason().empty()) {
+      absl::StrAppend(&notes, run.name(), " waits: ", run.waiting_reason(), "\n");
+    }
+  }
+  const std::string outcome = job.error().empty() ? VerdictText(job.verdict()) : job.error();
+  return absl::StrCat(Table(rows), "\n", notes, job.id(), " (",
+                      job.name().empty() ? "" : job.name() + ", ", "seed ", job.seed(), ") ",
+                      v1::State_Name(job.state()), outcome.empty() ? "" : ": ", outcome, "\n");
+}
+
+std::string JobsText(const v1::ListJobsResponse& list) {
+  std::vector<Row> rows = {{"ID", "NAME", "STATE", "VERDICT", "CREATED"}};
+  for (const v1::Job& job : list.jobs()) {
+    rows.push_back({job.id(), job.name(), v1::State_Name(job.state()), VerdictText(job.verdict()),
+                    TimeText(job.create_time())});
+  }
+  return Table(rows);
+}
+
+std::string WorkersText(const v1::ListWorkersResponse& list) {
+  std::vector<Row> rows = {{"NAME", "DEVICE", "BUSY", "SLOTS", "ADDRESS", "NUMERICS"}};
+  for (const v1::Worker& worker : list.workers()) {
+    rows.push_back({worker.name(), v1::Device_Name(worker.device()),
+                    absl::StrCat(worker.busy_slots()), absl::StrCat(worker.slots()),
+                    worker.address(), worker.numerics()});
+  }
+  return Table(rows);
+}
+
+std::string LogText(const v1::LogLine& line) {
+  return absl::StrCat(TimeText(line.time()), " ", line.run(), " rank ", line.rank(), ": ",
+                      line.text(), "\n");
+}
+
+std::string MetricsCsv(const v1::ListMetricsResponse& list) {
+  std::string csv = "step,loss,grad_norm,lr,val_loss,step_seconds,tokens\n";
+  for (const v1::StepMetrics& row : list.metrics()) {
+    absl::StrAppend(&csv, row.step(), ",", Exact(row.has_loss(), row.loss()), ",",
+                    Exact(row.has_grad_norm(), row.grad_norm()), ",", Exact(row.has_lr(), row.lr()),
+                    ",", Exact(row.has_val_loss(), row.val_loss()), ",",
+                    Exact(true, row.step_seconds()), ",", row.tokens(), "\n");
+  }
+  return csv;
+}
+
+std::string StepText(const v1::StepMetrics& metrics) {
+  return absl::StrFormat("loss %.4f  %.0f tokens/s", metrics.loss(),
+                         static_cast<double>(metrics.tokens()) / metrics.step_seconds());
+}
+
+}  // namespace lockstep

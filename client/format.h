@@ -1,0 +1,25 @@
+// Resources as text for people and for programs.
+#pragma once
+
+#include <string>
+
+#include "lockstep/v1/job_service.pb.h"
+
+namespace lockstep {
+
+// With the proto's field names, and a final newline.
+std::string JsonText(const google::protobuf::Message& message);
+
+// A table of the runs, then the first differences, and last the job's state or verdict.
+std::string JobText(const v1::Job& job);
+std::string JobsText(const v1::ListJobsResponse& list);
+std::string WorkersText(const v1::ListWorkersResponse& list);
+std::string LogText(const v1::LogLine& line);
+
+// Every number reads back as the same double.
+std::string MetricsCsv(const v1::ListMetricsResponse& list);
+
+// "loss 2.3141  5120 tokens/s".
+std::string StepText(const v1::StepMetrics& metrics);
+
+}  // namespace lockstep

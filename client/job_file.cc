@@ -1,0 +1,102 @@
+#include "client/job_file.h"
+
+#include <array>
+#include <cstdlib>
+#include <map>
+
+#include "client/model_folder.h"
+#include "client/yaml_proto.h"
+#include "common/run_spec.h"
+#include "common/status.h"
+#include "common/subprocess.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kMaxJobFileBytes = 1 << 20;
+
+// Names that the job file's format sets aside for features that this release lacks.
+constexpr auto kPlannedKeys = std::to_array<std::string_view>(
+    {"Cut.spatial_dim",      "Data.augment",         "Data.crops",
+     "Data.images",          "Data.synthetic",       "JobSpec.attention",
+     "JobSpec.audit",        "JobSpec.batch_norm",   "JobSpec.broadcast_buffers",
+     "JobSpec.checkpoint",   "JobSpec.epochs",       "JobSpec.gather_groups",
+     "JobSpec.loss",         "JobSpec.max_attempts", "JobSpec.micro_batch_size",
+     "JobSpec.min_mesh",     "JobSpec.priority",     "JobSpec.profile",
+     "JobSpec.recompute",    "JobSpec.recorded",     "JobSpec.reshard_after_forward",
+     "JobSpec.step_timeout", "JobSpec.validation",   "Compare.require",
+     "Model.exported",       "Model.head",           "Model.layers",
+     "Model.regnet",         "Model.tensor_plan",    "Model.weights",
+     "Optimizer.groups",     "Optimizer.larc",       "Optimizer.schedule"});
+
+Path Locate(const Path& job_file, const std::string& path) {
+  const char* home = std::getenv("HOME");
+  if (path.starts_with("~/") && home != nullptr) return Path(home) / path.substr(2);
+  return job_file.parent_path() / path;
+}
+
+absl::StatusOr<std::vector<v1::LocalFile>> FindFiles(const Path& job_file, const JobPlan& plan) {
+  std::map<std::pair<std::string, std::string>, Path> locations;
+  for (const v1::JobSpec& run : plan.runs) {
+    for (const InputPath& input : InputPaths(run)) {
+      const Path location = Locate(job_file, input.path);
+      std::vector<std::string> members = {""};
+      if (input.is_model_folder) {
+        const bool needs_weights = run.model().init() != v1::Model::RANDOM;
+        ASSIGN_OR_RETURN(members, Within(input.field, ListModelFolder(location, needs_weights)));
+      }
+      for (const std::string& member : members) {
+        const Path file = member.empty() ? location : location / member;
+        RETURN_IF_ERROR(Within(input.field, File::OpenToRead(file).status()));
+        locations[{input.path, member}] = file;
+      }
+    }
+  }
+  std::vector<v1::LocalFile> files;
+  for (const auto& [name, location] : locations) {
+    v1::LocalFile& file = files.emplace_back();
+    file.set_path(name.first);
+    file.set_member(name.second);
+    file.set_location(location.string());
+  }
+  return files;
+}
+
+absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> settings) {
+  JobFile job;
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
+  RETURN_IF_ERROR(Within(path.string(), ParseYaml(text, kPlannedKeys, job.spec)));
+  for (const std::string& setting : settings) {
+    const size_t equals = setting.find('=');
+    if (equals == std::string::npos) return BadInput("--set ", setting, ": write it as a.b=value");
+    RETURN_IF_ERROR(Within(
+        "--set " + setting,
+        SetField(setting.substr(0, equals), setting.substr(equals + 1), kPlannedKeys, job.spec)));
+  }
+  ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
+  ASSIGN_OR_RETURN(job.files, FindFiles(path, job.plan));
+  return job;
+}
+
+}  // namespace
+
+absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings) {
+  absl::StatusOr<JobFile> job = Read(path, settings);
+  if (!job.ok()) return BadInput(job.status().message());
+  return job;
+}
+
+absl::StatusOr<std::vector<std::string>> CheckWithEngine(const JobFile& job) {
+  v1::CheckTask task;
+  task.mutable_runs()->Assign(job.plan.runs.begin(), job.plan.runs.end());
+  task.mutable_files()->Assign(job.files.begin(), job.files.end());
+  ASSIGN_OR_RETURN(const std::string program, SiblingProgram("lockstep-rank"));
+  ASSIGN_OR_RETURN(const std::string answer,
+                   RunProgram({program, "check"}, task.SerializeAsString()));
+  v1::CheckResult result;
+  if (!result.ParseFromString(answer)) return absl::InternalError(program + " gave no answer");
+  if (!result.error().empty()) return BadInput(result.error());
+  return std::vector<std::string>(result.warnings().begin(), result.warnings().end());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/file.h"
+#include "common/job_plan.h"
+#include "lockstep/v1/rank.pb.h"
+
+namespace lockstep {
+
+// A job as the user wrote it, and what follows from that on this host.
+struct JobFile {
+  v1::JobSpec spec;
+  JobPlan plan;
+  std::vector<v1::LocalFile> files;
+};
+
+// Reads a job, applies `settings` ("a.b=value"), and finds its files. Every error is
+// InvalidArgument.
+absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings);
+
+// Has the rank program check each run against its model and data. Returns warnings.
+absl::StatusOr<std::vector<std::string>> CheckWithEngine(const JobFile& job);
+
+}  // namespace lockstep

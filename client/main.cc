@@ -1,0 +1,72 @@
+#include <map>
+
+#include "CLI/CLI.hpp"
+#include "client/commands.h"
+#include "common/version.h"
+
+int main(int argc, char** argv) {
+  using namespace lockstep;  // NOLINT(google-build-using-namespace)
+
+  CLI::App app("Trains on any mesh with the same bits, and compares runs.", "lockstep");
+  app.set_version_flag("--version", kVersion);
+  app.require_subcommand(0, 1)->fallthrough();
+  app.footer(
+      "Exit codes: 0 done, 1 the runs differ, 2 bad job or usage, 3 failed, cancelled or "
+      "unreachable.");
+  Arguments arguments;
+  app.add_option("--coordinator", arguments.coordinator, "HOST:PORT; without it, jobs are local")
+      ->envname("LOCKSTEP_COORDINATOR");
+  app.add_option("--state-dir", arguments.state_dir, "Holds local jobs")
+      ->envname("LOCKSTEP_STATE_DIR");
+  app.add_flag("--json", arguments.json, "Print the resource as JSON");
+
+  std::map<CLI::App*, Command*> commands;
+  const auto add = [&](const char* name, Command& command, const char* help) {
+    CLI::App* parser = app.add_subcommand(name, help);
+    commands[parser] = command;
+    return parser;
+  };
+  const auto with_file = [&](CLI::App* parser) {
+    parser->add_option("job", arguments.job_file, "The job file, YAML or JSON")->required();
+    parser->add_option("--set", arguments.settings, "Replace a field, as in a.b=value")
+        ->allow_extra_args(false);
+    return parser;
+  };
+  const auto with_id = [&](CLI::App* parser) {
+    parser->add_option("id", arguments.id, "The job's id")->required();
+    return parser;
+  };
+  const auto with_run = [&](CLI::App* parser) {
+    parser->add_option("--run", arguments.run, "The run's name; by default the first");
+    return parser;
+  };
+
+  with_file(add("run", RunCommand, "Submit a job and watch it"))
+      ->add_option("--out", arguments.folder, "Write the weights and metrics.csv here");
+  with_file(add("submit", SubmitCommand, "Queue a job on a coordinator and print its id"));
+  with_id(add("status", StatusCommand, "Show a job"));
+  with_id(add("watch", WatchCommand, "Follow a job to its end"));
+  add("list", ListCommand, "List the jobs, newest first");
+  with_id(add("logs", LogsCommand, "Print what a job's ranks wrote"))
+      ->add_flag("-f,--follow", arguments.follow, "Go on until the job ends");
+  with_run(with_id(add("metrics", MetricsCommand, "Print a run's metrics as CSV")));
+  with_id(add("cancel", CancelCommand, "Stop a job, and wait until its ranks are gone"));
+  with_id(add("delete", DeleteCommand, "Remove a finished job and its files"));
+  CLI::App* exporter = with_run(with_id(add("export", ExportCommand, "Write a run's weights")));
+  exporter->add_option("dir", arguments.folder, "The folder to write")->required();
+  exporter->add_option("--exclude", arguments.exclude, "Leave out the tensors that match a glob")
+      ->allow_extra_args(false);
+  add("workers", WorkersCommand, "List the connected workers");
+  add("version", VersionCommand, "Print the version");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : static_cast<int>(ExitCode::kBadInput);
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return static_cast<int>(ExitCode::kBadInput);
+  }
+  return Execute(*commands.at(app.get_subcommands()[0]), arguments);
+}

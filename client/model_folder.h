@@ -1,0 +1,20 @@
+// Which files of a Hugging Face folder travel with a job.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/file.h"
+
+namespace lockstep {
+
+// The names of config.json, the companions and, if wanted, the safetensors weights.
+absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, bool with_weights);
+
+// Whether a file goes into the export unchanged: the tokenizer's files, the generation settings
+// and the chat template.
+bool IsCompanion(std::string_view name);
+
+}  // namespace lockstep

@@ -1,0 +1,78 @@
+#include "client/progress.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "client/format.h"
+#include "common/job_state.h"
+#include "common/run_spec.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kBarWidth = 20;
+constexpr int kLinesPerRun = 10;
+constexpr absl::Duration kLongestSilence = absl::Seconds(30);
+
+std::string Bar(const v1::Run& run) {
+  const auto filled = static_cast<size_t>(int64_t{kBarWidth} * run.step() / run.spec().steps());
+  return absl::StrFormat("%s [%-*s] %d/%d  %s", run.name(), kBarWidth, std::string(filled, '='),
+                         run.step(), run.spec().steps(),
+                         run.has_latest() ? StepText(run.latest()) : "starting");
+}
+
+}  // namespace
+
+Progress::Progress() {
+  const char* terminal = std::getenv("TERM");
+  on_terminal_ =
+      isatty(STDERR_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+void Progress::Show(const v1::Job& job) {
+  if (told_.empty() && IsFinal(job.state())) return;
+  told_.resize(job.runs_size());
+  const auto running = std::ranges::find(job.runs(), v1::RUNNING, &v1::Run::state);
+  const bool idle = running == job.runs().end();
+  for (int index = 0; index < job.runs_size(); ++index) {
+    ShowRun(job.runs(index), idle, told_[index]);
+  }
+  DrawBar(idle ? "" : Bar(*running));
+}
+
+void Progress::ShowRun(const v1::Run& run, bool job_is_idle, Told& told) {
+  if (job_is_idle && !run.waiting_reason().empty() && run.waiting_reason() != told.waiting_reason) {
+    told.waiting_reason = run.waiting_reason();
+    PrintLine(absl::StrCat(run.name(), ": waiting: ", run.waiting_reason()));
+  }
+  if (run.attempts() > 0 && !std::exchange(told.started, true)) {
+    PrintLine(absl::StrCat(run.name(), ": started on ", v1::Device_Name(run.spec().device()), ", ",
+                           MeshText(run.spec().mesh()), ", cut.data ", run.spec().cut().data()));
+  }
+  const int steps = run.spec().steps();
+  const bool due = run.step() - told.step >= (steps + kLinesPerRun - 1) / kLinesPerRun ||
+                   absl::Now() - told.time > kLongestSilence;
+  if (run.step() > told.step && (run.step() == steps || (due && !on_terminal_))) {
+    told.step = run.step();
+    told.time = absl::Now();
+    PrintLine(
+        absl::StrCat(run.name(), ": step ", run.step(), "/", steps, "  ", StepText(run.latest())));
+  }
+}
+
+void Progress::PrintLine(const std::string& line) const {
+  DrawBar("");
+  std::cerr << line + "\n";
+}
+
+void Progress::DrawBar(const std::string& bar) const {
+  // Clears the line, and writes with wrapping off so that a long bar stays on it.
+  if (on_terminal_) std::cerr << absl::StrCat("\r\033[K\033[?7l", bar, "\033[?7h");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+// Shows a job's progress on standard error: a live bar on a terminal, and plain lines elsewhere.
+class Progress {
+ public:
+  Progress();
+  // Takes the bar away.
+  ~Progress() { DrawBar(""); }
+
+  void Show(const v1::Job& job);
+
+ private:
+  // What has been printed of one run.
+  struct Told {
+    int step = 0;
+    absl::Time time = absl::InfinitePast();
+    std::string waiting_reason;
+    bool started = false;
+  };
+
+  void ShowRun(const v1::Run& run, bool job_is_idle, Told& told);
+  void PrintLine(const std::string& line) const;
+  void DrawBar(const std::string& bar) const;
+
+  bool on_terminal_;
+  std::vector<Told> told_;
+};
+
+}  // namespace lockstep

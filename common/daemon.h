@@ -1,0 +1,17 @@
+// What the main functions of the two daemons share.
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+namespace lockstep {
+
+// Sets up logging and signals, runs `serve` and returns the exit code. Call it before any thread
+// starts.
+int RunDaemon(absl::FunctionRef<absl::Status()> serve);
+
+// Waits for SIGTERM or SIGINT, and says whether one came in time.
+bool WaitForStopSignal(absl::Duration timeout);
+
+}  // namespace lockstep

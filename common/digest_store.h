@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/file.h"
+
+namespace lockstep {
+
+// A folder of files, each named by its digest. Safe to use from several threads and processes.
+class DigestStore {
+ public:
+  // `folder` must exist.
+  explicit DigestStore(Path folder) : folder_(std::move(folder)) {}
+
+  // NotFound if the store lacks the file.
+  absl::StatusOr<Path> Find(std::string_view digest) const;
+
+  // Stores the bytes that `produce` gives to its sink, durably and only if they have `digest`;
+  // DataLoss if they do not.
+  absl::Status Put(std::string_view digest,
+                   absl::FunctionRef<absl::Status(ByteSink)> produce) const;
+
+  void Erase(std::string_view digest) const;
+
+ private:
+  Path folder_;
+};
+
+}  // namespace lockstep

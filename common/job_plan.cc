@@ -1,0 +1,142 @@
+#include "common/job_plan.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "common/run_spec.h"
+#include "common/status.h"
+#include "google/protobuf/util/message_differencer.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxCandidates = 100;
+constexpr size_t kMaxNameBytes = 200;
+
+// `job` with each top-level field of `changes` replaced whole.
+v1::JobSpec Replace(v1::JobSpec job, const v1::JobSpec& changes) {
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  v1::JobSpec::GetReflection()->ListFields(changes, &fields);
+  for (const auto* field : fields) v1::JobSpec::GetReflection()->ClearField(&job, field);
+  job.MergeFrom(changes);
+  return job;
+}
+
+std::vector<v1::JobSpec> Expand(v1::JobSpec job) {
+  if (!job.has_compare()) {
+    job.set_name("main");
+    return {job};
+  }
+  const v1::Compare compare = job.compare();
+  job.clear_compare();
+
+  v1::JobSpec reference = job;
+  reference.set_name("reference");
+  reference.clear_mesh();
+  std::vector<v1::JobSpec> runs = {Replace(reference, compare.reference())};
+  for (const v1::JobSpec& candidate : compare.candidates()) {
+    job.set_name(absl::StrCat("candidate-", runs.size()));
+    runs.push_back(Replace(job, candidate));
+  }
+  return runs;
+}
+
+absl::Status CheckName(std::string_view field, const std::string& name) {
+  if (name.size() > kMaxNameBytes || std::ranges::any_of(name, absl::ascii_iscntrl)) {
+    return BadInput(field, " must be one line of at most ", kMaxNameBytes, " bytes");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckRunNames(const std::vector<v1::JobSpec>& runs) {
+  std::set<std::string> seen;
+  for (const v1::JobSpec& run : runs) {
+    const std::string& name = run.name();
+    RETURN_IF_ERROR(CheckName("compare: a run's name", name));
+    if (name.empty() || name == "." || name == ".." || absl::StrContains(name, '/')) {
+      return BadInput("compare: the run name \"", name, "\" cannot name a folder; choose another");
+    }
+    if (!seen.insert(name).second) {
+      return BadInput("compare: two runs have the name \"", name, "\"; rename one");
+    }
+    if (run.has_compare()) return BadInput("compare: run ", name, " has a compare of its own");
+  }
+  return absl::OkStatus();
+}
+
+// Fills in `cut.data` with the fewest tiles that every mesh can run. A mesh that is too large for
+// its batch is left for CheckRun to name.
+void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
+  int64_t tiles = 1;
+  for (const v1::JobSpec& run : runs) {
+    const int64_t ranks = int64_t{run.mesh().replicate()} * run.mesh().shard();
+    tiles = std::max(tiles, std::min<int64_t>(ranks, run.batch_size()));
+  }
+  for (v1::JobSpec& run : runs) {
+    if (!run.cut().has_data()) run.mutable_cut()->set_data(static_cast<int>(tiles));
+  }
+}
+
+std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
+                                   std::vector<std::string> fields) {
+  std::erase_if(fields, [&](const std::string& name) {
+    const std::vector field = {v1::JobSpec::descriptor()->FindFieldByName(name)};
+    google::protobuf::util::MessageDifferencer differencer;
+    differencer.set_message_field_comparison(
+        google::protobuf::util::MessageDifferencer::EQUIVALENT);
+    return differencer.CompareWithFields(a, b, field, field);
+  });
+  return fields;
+}
+
+std::vector<std::string> Warnings(const std::vector<v1::JobSpec>& runs) {
+  std::vector<std::string> warnings;
+  for (size_t i = 1; i < runs.size(); ++i) {
+    const auto task =
+        Differing(runs[0], runs[i], {"seed", "model", "data", "steps", "batch_size", "optimizer"});
+    const auto rounding = RoundingDifferences(runs[0], runs[i]);
+    if (!task.empty()) {
+      warnings.push_back(absl::StrCat(runs[i].name(),
+                                      " differs from the reference by construction (",
+                                      absl::StrJoin(task, ", "), ")"));
+    }
+    if (!rounding.empty()) {
+      warnings.push_back(absl::StrCat(runs[i].name(), " rounds differently from the reference (",
+                                      absl::StrJoin(rounding, ", "),
+                                      "), so a difference will be INCONCLUSIVE"));
+    }
+  }
+  return warnings;
+}
+
+}  // namespace
+
+absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
+  RETURN_IF_ERROR(CheckName("name", job.name()));
+  const int candidates = job.compare().candidates_size();
+  if (job.has_compare() && (candidates == 0 || candidates > kMaxCandidates)) {
+    return BadInput("compare.candidates has ", candidates, " entries; give 1 to ", kMaxCandidates);
+  }
+  std::vector<v1::JobSpec> runs = Expand(job);
+  RETURN_IF_ERROR(CheckRunNames(runs));
+  for (v1::JobSpec& run : runs) FillDefaults(run);
+  ResolveDataCut(runs);
+  for (const v1::JobSpec& run : runs) {
+    const absl::Status status = CheckRun(run);
+    RETURN_IF_ERROR(job.has_compare() ? Within("run " + run.name(), status) : status);
+  }
+  return JobPlan{.runs = runs, .warnings = Warnings(runs)};
+}
+
+std::vector<std::string> RoundingDifferences(const v1::JobSpec& a, const v1::JobSpec& b) {
+  std::vector<std::string> fields = Differing(a, b, {"cut", "precision", "threads", "device"});
+  if (a.reduction() == v1::JobSpec::NATIVE || b.reduction() == v1::JobSpec::NATIVE) {
+    fields.emplace_back("reduction");
+  }
+  return fields;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,24 @@
+// Turns a submitted job into its runs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/job_spec.pb.h"
+
+namespace lockstep {
+
+struct JobPlan {
+  // Named, resolved and checked. In a comparison the reference is first.
+  std::vector<v1::JobSpec> runs;
+  std::vector<std::string> warnings;
+};
+
+// InvalidArgument names the run and the field. A run has a seed if the job has one.
+absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job);
+
+// The fields because of which two correct runs may round differently.
+std::vector<std::string> RoundingDifferences(const v1::JobSpec& a, const v1::JobSpec& b);
+
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+// Questions about a Job that both the client and the coordinator ask.
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "lockstep/v1/job.pb.h"
+
+namespace lockstep {
+
+inline bool IsFinal(v1::State state) {
+  return state == v1::SUCCEEDED || state == v1::FAILED || state == v1::CANCELLED;
+}
+
+// The index of the run with this name; 0 if the name is empty.
+inline absl::StatusOr<int> FindRun(const v1::Job& job, std::string_view name) {
+  std::string names;
+  for (int index = 0; index < job.runs_size(); ++index) {
+    if (name.empty() || job.runs(index).name() == name) return index;
+    absl::StrAppend(&names, index == 0 ? "" : ", ", job.runs(index).name());
+  }
+  return absl::NotFoundError(absl::StrCat(job.id(), " has no run ", name, "; it has ", names));
+}
+
+}  // namespace lockstep

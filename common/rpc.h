@@ -1,0 +1,51 @@
+// The gRPC settings and conversions that all programs share.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/support/channel_arguments.h"
+
+namespace lockstep {
+
+inline constexpr int kMaxMessageBytes = 64 << 20;
+
+// A channel to HOST:PORT or unix:PATH that notices a silent peer and reconnects promptly.
+std::shared_ptr<grpc::Channel> Dial(const std::string& address);
+
+inline absl::Status FromRpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+inline grpc::Status ToRpc(const absl::Status& status) {
+  // The message travels in a header, and peers refuse headers over 8 KiB.
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, 2000))};
+}
+
+// Ends a unary handler with `result`.
+template <typename Response>
+grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
+  if (result.ok()) *response = *std::move(result);
+  return ToRpc(result.status());
+}
+
+// Makes a unary call with a deadline.
+template <typename Stub, typename Request, typename Response>
+absl::StatusOr<Response> Call(Stub& stub,
+                              grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                           Response*),
+                              const Request& request, absl::Duration timeout = absl::Seconds(60)) {
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+  Response response;
+  const grpc::Status status = (stub.*method)(&context, request, &response);
+  if (!status.ok()) return FromRpc(status);
+  return response;
+}
+
+}  // namespace lockstep

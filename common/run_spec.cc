@@ -1,0 +1,207 @@
+#include "common/run_spec.h"
+
+#include <cmath>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMaxRanks = 1 << 16;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxBatchSize = 1 << 24;
+constexpr int kMaxSequenceLength = 1 << 24;
+
+absl::Status CheckRange(std::string_view field, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return BadInput(field, " is ", value, "; it must be from ", low, " to ", high);
+}
+
+absl::Status CheckNotNegative(std::string_view field, double value) {
+  if (std::isfinite(value) && value >= 0) return absl::OkStatus();
+  return BadInput(field, " is ", value, "; it must be a finite number from 0");
+}
+
+absl::Status CheckModel(const v1::Model& model) {
+  if (model.source_case() == v1::Model::SOURCE_NOT_SET) {
+    return BadInput("model is missing; give one of model.hugging_face, model.llama and model.gpt2");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckData(const v1::Data& data) {
+  if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
+    return BadInput("data is missing; give one of data.tokens, data.tensors and data.text");
+  }
+  if (data.has_tokenizer() && !data.has_text()) {
+    return BadInput("data.tokenizer applies only to data.text; remove it");
+  }
+  if (data.has_text() && data.tokenizer() != v1::Data::BYTES) {
+    return BadInput(
+        "data.text needs `tokenizer: bytes`; for a model's own tokenizer, save its ids "
+        "as .npy and use data.tokens");
+  }
+  if (data.has_tensors()) {
+    if (!data.has_sequence_length()) return absl::OkStatus();
+    return BadInput(
+        "data.sequence_length does not apply to data.tensors, whose rows have a length "
+        "of their own; remove it");
+  }
+  if (!data.has_sequence_length()) {
+    return BadInput("data.sequence_length is missing; give the number of tokens in a sample");
+  }
+  return CheckRange("data.sequence_length", data.sequence_length(), 2, kMaxSequenceLength);
+}
+
+absl::Status CheckAdamW(const v1::Optimizer::AdamW& adamw) {
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.adamw.lr", adamw.lr()));
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.adamw.eps", adamw.eps()));
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.adamw.weight_decay", adamw.weight_decay()));
+  const auto is_beta = [](double beta) { return beta >= 0 && beta < 1; };
+  if (adamw.betas_size() != 2 || !std::ranges::all_of(adamw.betas(), is_beta)) {
+    return BadInput("optimizer.adamw.betas must be two numbers in [0, 1), such as [0.9, 0.999]");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSgd(const v1::Optimizer::Sgd& sgd) {
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.lr", sgd.lr()));
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.momentum", sgd.momentum()));
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.dampening", sgd.dampening()));
+  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.weight_decay", sgd.weight_decay()));
+  if (sgd.nesterov() && (sgd.momentum() == 0 || sgd.dampening() != 0)) {
+    return BadInput("optimizer.sgd.nesterov needs a momentum above 0 and no dampening");
+  }
+  if (sgd.dampening() != 0 && sgd.momentum() == 0) {
+    return BadInput("optimizer.sgd.dampening has no effect without a momentum above 0");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
+  if (optimizer.has_clip_norm() && !(optimizer.clip_norm() > 0)) {
+    return BadInput("optimizer.clip_norm is ", optimizer.clip_norm(),
+                    "; it must be above 0, or left out for no clipping");
+  }
+  if (optimizer.has_adamw()) return CheckAdamW(optimizer.adamw());
+  if (optimizer.has_sgd()) return CheckSgd(optimizer.sgd());
+  return BadInput("optimizer is missing; give optimizer.adamw or optimizer.sgd");
+}
+
+absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
+  const v1::MeshShape& mesh = run.mesh();
+  for (const auto& [field, size] : {std::pair{"mesh.pipeline", mesh.pipeline()},
+                                    {"mesh.tensor", mesh.tensor()},
+                                    {"mesh.spatial", mesh.spatial()},
+                                    {"cut.tensor", run.cut().tensor()},
+                                    {"cut.spatial", run.cut().spatial()}}) {
+    if (size != 1) {
+      return BadInput(field, " is ", size, ", but this release splits only along the data axes; ",
+                      "use mesh.replicate and mesh.shard");
+    }
+  }
+  RETURN_IF_ERROR(CheckRange("mesh.replicate", mesh.replicate(), 1, kMaxRanks));
+  RETURN_IF_ERROR(CheckRange("mesh.shard", mesh.shard(), 1, kMaxRanks / mesh.replicate()));
+
+  const int ranks = RankCount(mesh);
+  const int tiles = run.cut().data();
+  const std::string axes = absl::StrCat("mesh.replicate × mesh.shard is ", ranks);
+  if (ranks > run.batch_size()) {
+    return BadInput(axes, ", so cut.data must be at least that, but batch_size ", run.batch_size(),
+                    " fills at most that many tiles; use 1 to ", run.batch_size(),
+                    " ranks, or a larger batch");
+  }
+  const std::string fix =
+      absl::StrCat(": ", axes, " and batch_size is ", run.batch_size(), ", so use a cut.data from ",
+                   ranks, " to ", run.batch_size());
+  if (tiles > run.batch_size()) return BadInput("cut.data ", tiles, " leaves a tile empty", fix);
+  if (tiles < ranks) return BadInput("cut.data ", tiles, " leaves a rank without a tile", fix);
+  return absl::OkStatus();
+}
+
+void FillOptimizerDefaults(v1::Optimizer& optimizer) {
+  if (optimizer.has_sgd() && !optimizer.sgd().has_lr()) optimizer.mutable_sgd()->set_lr(1e-3);
+  if (!optimizer.has_adamw()) return;
+  v1::Optimizer::AdamW& adamw = *optimizer.mutable_adamw();
+  if (!adamw.has_lr()) adamw.set_lr(1e-3);
+  if (!adamw.has_eps()) adamw.set_eps(1e-8);
+  if (!adamw.has_weight_decay()) adamw.set_weight_decay(1e-2);
+  if (adamw.betas().empty()) {
+    adamw.add_betas(0.9);
+    adamw.add_betas(0.999);
+  }
+}
+
+}  // namespace
+
+void FillDefaults(v1::JobSpec& run) {
+  if (!run.sharding()) run.set_sharding(v1::JobSpec::PARAMETERS);
+  if (!run.precision()) run.set_precision(v1::JobSpec::FP32);
+  if (!run.reduction()) run.set_reduction(v1::JobSpec::ORDERED);
+  if (!run.has_threads()) run.set_threads(1);
+  if (!run.data().has_shuffle()) run.mutable_data()->set_shuffle(true);
+  if (!run.model().has_hugging_face()) run.mutable_model()->set_init(v1::Model::RANDOM);
+  FillOptimizerDefaults(*run.mutable_optimizer());
+
+  v1::MeshShape& mesh = *run.mutable_mesh();
+  if (!mesh.has_pipeline()) mesh.set_pipeline(1);
+  if (!mesh.has_replicate()) mesh.set_replicate(1);
+  if (!mesh.has_shard()) mesh.set_shard(1);
+  if (!mesh.has_tensor()) mesh.set_tensor(1);
+  if (!mesh.has_spatial()) mesh.set_spatial(1);
+  if (!run.cut().has_tensor()) run.mutable_cut()->set_tensor(mesh.tensor());
+  if (!run.cut().has_spatial()) run.mutable_cut()->set_spatial(mesh.spatial());
+}
+
+absl::Status CheckRun(const v1::JobSpec& run) {
+  if (!v1::JobSpec::Sharding_IsValid(run.sharding()) || !v1::Device_IsValid(run.device()) ||
+      !v1::JobSpec::Precision_IsValid(run.precision()) ||
+      !v1::JobSpec::Reduction_IsValid(run.reduction()) ||
+      !v1::Model::Init_IsValid(run.model().init())) {
+    return BadInput(
+        "sharding, precision, reduction, device or model.init has a value that this "
+        "release does not know");
+  }
+  RETURN_IF_ERROR(CheckModel(run.model()));
+  RETURN_IF_ERROR(CheckData(run.data()));
+  RETURN_IF_ERROR(CheckOptimizer(run.optimizer()));
+  if (!run.has_steps()) return BadInput("steps is missing; give the number of optimizer steps");
+  if (!run.has_batch_size()) return BadInput("batch_size is missing; give the samples per step");
+  RETURN_IF_ERROR(CheckRange("steps", run.steps(), 1, 1'000'000'000));
+  RETURN_IF_ERROR(CheckRange("batch_size", run.batch_size(), 1, kMaxBatchSize));
+  RETURN_IF_ERROR(CheckRange("threads", run.threads(), 1, kMaxThreads));
+  for (const InputPath& input : InputPaths(run)) {
+    if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
+    if (absl::StartsWith(input.path, "root://")) {
+      return BadInput(input.field, ": this release has no data roots; give a path on this host");
+    }
+  }
+  return CheckMeshAndCut(run);
+}
+
+int RankCount(const v1::MeshShape& mesh) {
+  return mesh.pipeline() * mesh.replicate() * mesh.shard() * mesh.tensor() * mesh.spatial();
+}
+
+std::string MeshText(const v1::MeshShape& mesh) {
+  std::vector<std::string> axes;
+  if (mesh.replicate() > 1) axes.push_back(absl::StrCat("replicate=", mesh.replicate()));
+  if (mesh.shard() > 1) axes.push_back(absl::StrCat("shard=", mesh.shard()));
+  return axes.empty() ? "1 rank" : absl::StrJoin(axes, ",");
+}
+
+std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
+  std::vector<InputPath> paths;
+  if (run.model().has_hugging_face()) {
+    paths.push_back({"model.hugging_face", run.model().hugging_face(), true});
+  }
+  const v1::Data& data = run.data();
+  if (data.has_tokens()) paths.push_back({"data.tokens", data.tokens()});
+  if (data.has_tensors()) paths.push_back({"data.tensors", data.tensors()});
+  if (data.has_text()) paths.push_back({"data.text", data.text()});
+  return paths;
+}
+
+}  // namespace lockstep

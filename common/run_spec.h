@@ -1,0 +1,32 @@
+// The meaning of a resolved JobSpec: one run, with every default filled in.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "lockstep/v1/job_spec.pb.h"
+
+namespace lockstep {
+
+// Fills in every default but the seed, the device and `cut.data`, which depend on other things.
+void FillDefaults(v1::JobSpec& run);
+
+// Checks all that needs no file. InvalidArgument names the field.
+absl::Status CheckRun(const v1::JobSpec& run);
+
+int RankCount(const v1::MeshShape& mesh);
+
+// "replicate=2,shard=3", or "1 rank".
+std::string MeshText(const v1::MeshShape& mesh);
+
+// A file or folder that a run reads.
+struct InputPath {
+  std::string field;  // Such as "data.tokens".
+  std::string path;
+  bool is_model_folder = false;
+};
+
+std::vector<InputPath> InputPaths(const v1::JobSpec& run);
+
+}  // namespace lockstep

@@ -1,0 +1,10 @@
+#pragma once
+
+namespace lockstep {
+
+inline constexpr char kVersion[] = "0.1.0";
+
+// Of `Checkpoint` manifests and their shards.
+inline constexpr int kCheckpointFormatVersion = 1;
+
+}  // namespace lockstep

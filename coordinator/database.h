@@ -1,0 +1,56 @@
+// A thin layer over SQLite. Values are always bound, never spliced into SQL.
+#pragma once
+
+#include <sqlite3.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <string_view>
+#include <variant>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/file.h"
+
+namespace lockstep {
+
+// One connection. Not thread-safe.
+class Database {
+ public:
+  struct Blob {
+    std::string_view bytes;
+  };
+  using Values = std::initializer_list<std::variant<int64_t, double, std::string_view, Blob>>;
+
+  // Valid during the callback that receives it.
+  class Row {
+   public:
+    explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
+    int64_t Integer(int column) const { return sqlite3_column_int64(statement_, column); }
+    double Real(int column) const { return sqlite3_column_double(statement_, column); }
+    std::string_view Bytes(int column) const;
+
+   private:
+    sqlite3_stmt* statement_;
+  };
+
+  static absl::StatusOr<Database> Open(const Path& path);
+
+  // Runs statements that take no values.
+  absl::Status Script(const char* sql);
+  absl::Status Execute(std::string_view sql, Values values);
+  absl::Status Query(std::string_view sql, Values values,
+                     absl::FunctionRef<absl::Status(const Row&)> on_row);
+  // Commits durably if `body` returns OK, and rolls back if not.
+  absl::Status Transaction(absl::FunctionRef<absl::Status()> body);
+
+ private:
+  Database() = default;
+  absl::Status Failure() const;
+
+  std::unique_ptr<sqlite3, decltype(&sqlite3_close)> connection_{nullptr, sqlite3_close};
+  Path path_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,147 @@
+#include "coordinator/job_service.h"
+
+#include "absl/strings/numbers.h"
+#include "common/job_state.h"
+#include "common/rpc.h"
+#include "common/status.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "lockstep/v1/job_service.grpc.pb.h"
+
+namespace lockstep {
+namespace {
+
+template <typename Request>
+absl::StatusOr<int> PageSize(const Request& request, int most) {
+  if (request.page_size() < 0) return BadInput("page_size is negative");
+  return request.page_size() == 0 ? most : std::min(request.page_size(), most);
+}
+
+// Fills `items` and the response's token from the page that `list(cursor, limit)` returns, and
+// gives the cursor after that page.
+template <typename Request, typename Response, typename Items, typename List>
+absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& response,
+                                  Items& items, List list) {
+  ASSIGN_OR_RETURN(const int limit, PageSize(request, most));
+  int64_t cursor = 0;
+  if (!request.page_token().empty() && !absl::SimpleAtoi(request.page_token(), &cursor)) {
+    return BadInput("page_token is not one that this method returned");
+  }
+  ASSIGN_OR_RETURN(const auto page, list(cursor, limit));
+  items.Assign(page.items.begin(), page.items.end());
+  if (page.more) response.set_next_page_token(absl::StrCat(page.cursor));
+  return page.cursor;
+}
+
+class JobService final : public v1::JobService::Service {
+ public:
+  JobService(Cluster& cluster, JobStore& store) : cluster_(cluster), store_(store) {}
+
+  grpc::Status CreateJob(grpc::ServerContext*, const v1::CreateJobRequest* request,
+                         v1::Job* job) override {
+    return Reply(cluster_.CreateJob(*request), job);
+  }
+
+  grpc::Status GetJob(grpc::ServerContext*, const v1::GetJobRequest* request,
+                      v1::Job* job) override {
+    return Reply(cluster_.GetJob(request->id()), job);
+  }
+
+  grpc::Status ListJobs(grpc::ServerContext*, const v1::ListJobsRequest* request,
+                        v1::ListJobsResponse* response) override {
+    const auto list = [&](int64_t cursor, int limit) { return store_.ListJobs(cursor, limit); };
+    return ToRpc(ServePage(*request, 100, *response, *response->mutable_jobs(), list).status());
+  }
+
+  grpc::Status WatchJob(grpc::ServerContext* context, const v1::WatchJobRequest* request,
+                        grpc::ServerWriter<v1::Job>* writer) override {
+    v1::Job sent;
+    for (uint64_t seen = 0; !IsFinal(sent.state());) {
+      seen = cluster_.AwaitChange(seen, absl::Milliseconds(200));
+      absl::StatusOr<v1::Job> job = cluster_.GetJob(request->id());
+      if (!job.ok()) return ToRpc(job.status());
+      if (context->IsCancelled()) return grpc::Status::CANCELLED;
+      if (google::protobuf::util::MessageDifferencer::Equals(*job, sent)) continue;
+      sent = *std::move(job);
+      if (!writer->Write(sent)) return grpc::Status::CANCELLED;
+    }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status CancelJob(grpc::ServerContext*, const v1::CancelJobRequest* request,
+                         v1::Job* job) override {
+    return Reply(cluster_.CancelJob(request->id()), job);
+  }
+
+  grpc::Status DeleteJob(grpc::ServerContext*, const v1::DeleteJobRequest* request,
+                         google::protobuf::Empty*) override {
+    return ToRpc(cluster_.DeleteJob(request->id()));
+  }
+
+  grpc::Status ListMetrics(grpc::ServerContext*, const v1::ListMetricsRequest* request,
+                           v1::ListMetricsResponse* response) override {
+    const absl::StatusOr<int> run = RunOf(*request);
+    if (!run.ok()) return ToRpc(run.status());
+    const auto list = [&](int64_t cursor, int limit) {
+      return store_.ListMetrics(request->id(), *run, cursor, limit);
+    };
+    return ToRpc(
+        ServePage(*request, 10000, *response, *response->mutable_metrics(), list).status());
+  }
+
+  grpc::Status ListLogs(grpc::ServerContext*, const v1::ListLogsRequest* request,
+                        v1::ListLogsResponse* response) override {
+    if (const auto job = cluster_.GetJob(request->id()); !job.ok()) return ToRpc(job.status());
+    const auto list = [&](int64_t cursor, int limit) {
+      return store_.ListLogs(request->id(), cursor, limit);
+    };
+    const auto cursor = ServePage(*request, 500, *response, *response->mutable_lines(), list);
+    if (cursor.ok()) response->set_follow_token(absl::StrCat(*cursor));
+    return ToRpc(cursor.status());
+  }
+
+  grpc::Status GetCheckpoint(grpc::ServerContext*, const v1::GetCheckpointRequest* request,
+                             v1::Checkpoint* checkpoint) override {
+    return Reply(LastCheckpoint(*request), checkpoint);
+  }
+
+  grpc::Status ListWorkers(grpc::ServerContext*, const v1::ListWorkersRequest* request,
+                           v1::ListWorkersResponse* response) override {
+    const absl::StatusOr<int> limit = PageSize(*request, 1000);
+    if (!limit.ok()) return ToRpc(limit.status());
+    for (const v1::Worker& worker : cluster_.Workers()) {
+      if (worker.name() <= request->page_token()) continue;
+      if (response->workers_size() == *limit) {
+        response->set_next_page_token(response->workers().rbegin()->name());
+        break;
+      }
+      *response->add_workers() = worker;
+    }
+    return grpc::Status::OK;
+  }
+
+ private:
+  template <typename Request>
+  absl::StatusOr<int> RunOf(const Request& request) {
+    ASSIGN_OR_RETURN(const v1::Job job, cluster_.GetJob(request.id()));
+    return FindRun(job, request.run());
+  }
+
+  absl::StatusOr<v1::Checkpoint> LastCheckpoint(const v1::GetCheckpointRequest& request) {
+    ASSIGN_OR_RETURN(const int run, RunOf(request));
+    ASSIGN_OR_RETURN(auto checkpoint, store_.LastCheckpoint(request.id(), run));
+    if (checkpoint) return *std::move(checkpoint);
+    return absl::FailedPreconditionError(
+        "the run has no checkpoint; it saves one when it succeeds");
+  }
+
+  Cluster& cluster_;
+  JobStore& store_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeJobService(Cluster& cluster, JobStore& store) {
+  return std::make_unique<JobService>(cluster, store);
+}
+
+}  // namespace lockstep

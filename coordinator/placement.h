@@ -1,0 +1,41 @@
+// Decides where a run goes. Pure functions.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lockstep/v1/job_service.pb.h"
+
+namespace lockstep {
+
+struct WorkerView {
+  v1::Worker worker;
+  std::vector<int> free_slots;
+};
+
+struct Demand {
+  int ranks = 1;
+  // Of the job's largest run on this kind of device, which will need the same numerics.
+  int largest_ranks = 1;
+  // Unspecified means CUDA if any allowed worker has it, and else CPU.
+  v1::Device device = v1::DEVICE_UNSPECIFIED;
+  // Each is empty if any will do.
+  std::string numerics;
+  std::string worker;
+};
+
+struct Placement {
+  struct Slot {
+    size_t worker;  // Index into the views.
+    int slot;
+  };
+
+  std::vector<Slot> slots;  // By rank; all of them or none.
+  std::string reason;       // Why there are none.
+};
+
+// Uses the fullest worker that has room for all ranks, or else as few workers as it can.
+Placement Place(const Demand& demand, std::span<const WorkerView> workers);
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+# The toolchain, the libraries, the linters, and the PyTorch that tests and benchmarks compare with.
+# ./bazelw makes this environment on first use and again whenever the list changes.
+channels:
+  - conda-forge
+dependencies:
+  # Build
+  - bazel=7.7.1
+  - gxx_linux-64=14
+  - pkg-config=0.29
+  # Libraries
+  - cli11=2.7
+  - gtest=1.18
+  - libabseil=20260107
+  - libgrpc=1.78
+  - libprotobuf=6.33
+  - libsqlite=3
+  - libtorch=2.10.0=cpu_mkl*
+  - libutf8proc=2.11
+  - libzip=1
+  - mimalloc=3.4
+  - nlohmann_json=3.12
+  - openssl=3
+  - pcre2=10
+  - yaml-cpp=0.8
+  # The CUDA environment leaves out all below this line.
+  # Linters
+  - buf=1.66
+  - buildifier=8.5
+  - clang-22=22.1
+  - clang-tools=22.1
+  - mypy=1.20
+  - ruff=0.16
+  - shellcheck=0.11
+  # Tests and benchmarks
+  - grpcio-tools=1.78
+  - grpcurl=1.9
+  - pytest=9.1
+  - python=3.12
+  - python-build=1
+  - pytorch=2.10.0=cpu_mkl*
+  - safetensors=0.8
+  - torchvision=0.25
+  - transformers=5.17

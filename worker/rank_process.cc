@@ -1,0 +1,59 @@
+#include "worker/rank_process.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "google/protobuf/util/time_util.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxLineBytes = 4096;
+constexpr int kMaxLines = 100'000;
+
+}  // namespace
+
+absl::StatusOr<RankProcess> RankProcess::Start(const std::string& program, const v1::RankTask& task,
+                                               const File& socket) {
+  ASSIGN_OR_RETURN(const File input, File::InMemory(task.SerializeAsString()));
+  std::array<int, 2> ends = {};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
+  File output(ends[0], "a rank's output");
+  const File writer(ends[1], "a rank's output");
+  fcntl(output.descriptor(), F_SETFL, O_NONBLOCK);
+  ASSIGN_OR_RETURN(Subprocess process,
+                   Subprocess::Start({.arguments = {program, "train"},
+                                      .descriptors = {input.descriptor(), writer.descriptor(),
+                                                      writer.descriptor(), socket.descriptor()}}));
+  return RankProcess(std::move(process), std::move(output), task.rank());
+}
+
+std::optional<absl::Status> RankProcess::Poll(v1::Report& report) {
+  // In this order, so that nothing is written after the last read.
+  std::optional<absl::Status> end = process_.Poll();
+  std::array<char, 1 << 16> buffer;  // As much as a pipe holds.
+  const ssize_t count = read(output_.descriptor(), buffer.data(), buffer.size());
+  for (ssize_t i = 0; i < count; ++i) {
+    if (buffer[i] != '\n') line_ += buffer[i];
+    if (buffer[i] == '\n' || line_.size() == kMaxLineBytes) EndLine(report);
+  }
+  if (end && !line_.empty()) EndLine(report);
+  return end;
+}
+
+void RankProcess::EndLine(v1::Report& report) {
+  const std::string text = std::exchange(line_, {});
+  if (lines_ > kMaxLines) return;
+  v1::LogLine& line = *report.add_logs();
+  *line.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
+  line.set_rank(rank_);
+  line.set_text(++lines_ <= kMaxLines
+                    ? ValidUtf8(text)
+                    : absl::StrCat("(lines after a rank's first ", kMaxLines, " are dropped)"));
+}
+
+}  // namespace lockstep
