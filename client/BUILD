@@ -50,6 +50,7 @@ cc_library(
     deps = [
         ":connection",
         ":model_folder",
+        "//common:json",
         "//common:manifest",
         "//common:safetensors",
         "//common:status",
@@ -65,6 +66,7 @@ cc_library(
         "//common:job_plan",
         "//common:run_spec",
         "//proto:job_service",
+        "//proto:plan",
         "@env//:absl",
         "@env//:protobuf",
     ],

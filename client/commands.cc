@@ -70,11 +70,10 @@ ExitCode Outcome(const v1::Job& job) {
   return job.verdict() > v1::EQUIVALENT ? ExitCode::kRunsDiffer : ExitCode::kDone;
 }
 
-absl::Status CheckAndWarn(const JobFile& job) {
-  ASSIGN_OR_RETURN(std::vector<std::string> warnings, CheckWithEngine(job));
-  warnings.insert(warnings.end(), job.plan.warnings.begin(), job.plan.warnings.end());
-  for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
-  return absl::OkStatus();
+absl::StatusOr<v1::Plan> CheckAndWarn(const JobFile& job, bool estimate = false) {
+  ASSIGN_OR_RETURN(v1::Plan plan, CheckWithEngine(job, estimate));
+  for (const std::string& warning : plan.warnings()) std::cerr << "warning: " << warning << '\n';
+  return plan;
 }
 
 absl::Status StartLocalWorker(LocalCluster& local, const JobPlan& plan) {
@@ -121,7 +120,7 @@ absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bo
 absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path& root) {
   for (int run = 0; run < job.runs_size(); ++run) {
     const Path folder = job.runs_size() == 1 ? root : root / job.runs(run).name();
-    RETURN_IF_ERROR(Export(connection, job, run, folder, {}));
+    RETURN_IF_ERROR(Export(connection, job, run, folder, ExportOptions()));
     ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
     RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));
   }
@@ -135,7 +134,7 @@ absl::StatusOr<ExitCode> RunCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   // The worker starts while the job is checked.
   if (service.local) RETURN_IF_ERROR(StartLocalWorker(*service.local, file.plan));
-  RETURN_IF_ERROR(CheckAndWarn(file));
+  RETURN_IF_ERROR(CheckAndWarn(file).status());
   if (!arguments.folder.empty()) {
     absl::Status usable = MakeFolder(arguments.folder);
     if (usable.ok()) usable = AtomicFile::Create(Path(arguments.folder) / "metrics.csv").status();
@@ -164,10 +163,16 @@ absl::StatusOr<ExitCode> SubmitCommand(const Arguments& arguments) {
         "`lockstep run` works without one");
   }
   ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
-  RETURN_IF_ERROR(CheckAndWarn(file));
+  RETURN_IF_ERROR(CheckAndWarn(file).status());
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Submit(file.spec, file.files, ""));
   return Print<v1::Job>(arguments, job, [](const v1::Job& made) { return made.id() + "\n"; });
+}
+
+absl::StatusOr<ExitCode> PlanCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
+  ASSIGN_OR_RETURN(const v1::Plan plan, CheckAndWarn(file, /*estimate=*/true));
+  return Print(arguments, plan, PlanText);
 }
 
 absl::StatusOr<ExitCode> WatchCommand(const Arguments& arguments) {
@@ -199,8 +204,9 @@ absl::StatusOr<ExitCode> LogsCommand(const Arguments& arguments) {
   for (std::string token;; absl::SleepFor(absl::Milliseconds(200))) {
     ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
     ASSIGN_OR_RETURN(const v1::ListLogsResponse page, service->Logs(arguments.id, token));
-    if (token.empty() || !page.lines().empty())
+    if (token.empty() || !page.lines().empty()) {
       Print<v1::ListLogsResponse>(arguments, page, as_text);
+    }
     if (!arguments.follow || IsFinal(job.state())) return ExitCode::kDone;
     token = page.follow_token();
   }
@@ -231,7 +237,9 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
   ASSIGN_OR_RETURN(const int run, FindRun(job, arguments.run));
-  RETURN_IF_ERROR(Export(*service.connection, job, run, arguments.folder, arguments.exclude));
+  RETURN_IF_ERROR(
+      Export(*service.connection, job, run, arguments.folder,
+             {.exclude = arguments.exclude, .max_file_bytes = arguments.max_shard_size}));
   std::cerr << "exported run " << job.runs(run).name() << " to " << arguments.folder << '\n';
   if (arguments.json) std::cout << JsonText(job.runs(run));
   return ExitCode::kDone;

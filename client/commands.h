@@ -21,6 +21,7 @@ struct Arguments {
   std::string run;
   std::string folder;
   std::vector<std::string> exclude;
+  int64_t max_shard_size = 0;
   bool follow = false;
 };
 
@@ -28,8 +29,9 @@ enum class ExitCode : uint8_t { kDone = 0, kRunsDiffer = 1, kBadInput = 2, kFail
 
 using Command = absl::StatusOr<ExitCode>(const Arguments&);
 
-Command RunCommand, SubmitCommand, WatchCommand, StatusCommand, ListCommand, LogsCommand,
-    MetricsCommand, CancelCommand, DeleteCommand, ExportCommand, WorkersCommand, VersionCommand;
+Command RunCommand, SubmitCommand, PlanCommand, WatchCommand, StatusCommand, ListCommand,
+    LogsCommand, MetricsCommand, CancelCommand, DeleteCommand, ExportCommand, WorkersCommand,
+    VersionCommand;
 
 // Runs a command, prints its error if it has one, and returns the exit code.
 int Execute(Command& command, const Arguments& arguments);

@@ -4,8 +4,12 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <limits>
+#include <list>
 
+#include "absl/strings/str_format.h"
 #include "client/model_folder.h"
+#include "common/json.h"
 #include "common/manifest.h"
 #include "common/safetensors.h"
 #include "common/status.h"
@@ -13,11 +17,17 @@
 namespace lockstep {
 namespace {
 
+constexpr char kWholeFile[] = "model.safetensors";
+constexpr char kIndexFile[] = "model.safetensors.index.json";
+constexpr int64_t kTransformersFileBytes = 5'000'000'000;
+
 absl::StatusOr<StoredTensors> ChooseTensors(const v1::Checkpoint& checkpoint,
                                             std::span<const std::string> exclude) {
   StoredTensors tensors;
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
-    if (tensor.in_model()) tensors[tensor.name()] = Describe(tensor);
+    if (!tensor.in_model()) continue;
+    tensors[tensor.name()] = Describe(tensor);
+    for (const std::string& alias : tensor.aliases()) tensors[alias] = Describe(tensor);
   }
   const StoredTensors all = tensors;
   for (const std::string& glob : exclude) {
@@ -45,49 +55,116 @@ absl::StatusOr<File> Fetch(Connection& connection, const std::string& digest, co
   return file;
 }
 
+// Where the bytes of an exported tensor go.
+struct Destination {
+  AtomicFile* file;
+  StoredTensor tensor;
+};
+
+// By the manifest's name of the tensor.
+using Destinations = std::multimap<std::string, Destination>;
+
 absl::Status CopyPieces(const v1::Checkpoint::Shard& shard, const File& source,
-                        const StoredTensors& layout, AtomicFile& target) {
+                        const Destinations& destinations) {
   ASSIGN_OR_RETURN(const StoredTensors entries, ReadSafetensorsHeader(source));
   for (const v1::Checkpoint::Piece& piece : shard.pieces()) {
-    const auto whole = layout.find(piece.tensor());
-    if (whole == layout.end()) continue;
     const auto entry = entries.find(piece.tensor());
-    if (entry == entries.end() || entry->second.dtype != whole->second.dtype ||
-        entry->second.elements() != piece.length()) {
-      return absl::DataLossError(absl::StrCat("it lacks its piece of ", piece.tensor()));
+    for (auto [next, end] = destinations.equal_range(piece.tensor()); next != end; ++next) {
+      const Destination& whole = next->second;
+      if (entry == entries.end() || entry->second.dtype != whole.tensor.dtype ||
+          entry->second.elements() != piece.length()) {
+        return absl::DataLossError(absl::StrCat("it lacks its piece of ", piece.tensor()));
+      }
+      int64_t at = whole.tensor.offset + piece.offset() * ElementBytes(whole.tensor.dtype);
+      RETURN_IF_ERROR(
+          source.Stream(entry->second.offset, entry->second.bytes(), [&](std::string_view bytes) {
+            return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
+          }));
     }
-    int64_t at = whole->second.offset + piece.offset() * ElementBytes(whole->second.dtype);
-    RETURN_IF_ERROR(
-        source.Stream(entry->second.offset, entry->second.bytes(), [&](std::string_view bytes) {
-          return target.WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
-        }));
   }
   return absl::OkStatus();
 }
 
-absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint,
-                          StoredTensors layout, const Path& folder) {
-  ASSIGN_OR_RETURN(AtomicFile target, AtomicFile::Create(folder / "model.safetensors"));
-  RETURN_IF_ERROR(target.WriteAt(0, LayOutSafetensors(layout)));
+// The tensors of each file, by the file's name.
+using Layout = std::map<std::string, StoredTensors>;
+
+Layout SplitIntoFiles(const StoredTensors& tensors, int64_t max_file_bytes) {
+  std::vector<StoredTensors> parts(1);
+  int64_t filled = 0;
+  for (const auto& [name, tensor] : tensors) {
+    if (filled > 0 && tensor.bytes() > max_file_bytes - filled) {
+      parts.emplace_back();
+      filled = 0;
+    }
+    parts.back()[name] = tensor;
+    filled += tensor.bytes();
+  }
+  if (parts.size() == 1) return {{kWholeFile, parts[0]}};
+  Layout layout;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    layout[absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, parts.size())] = parts[i];
+  }
+  return layout;
+}
+
+absl::Status WriteIndex(const Layout& layout, const Path& folder) {
+  // A loader would prefer, or be misled by, what an earlier export of the other form left.
+  Remove(folder / (layout.size() == 1 ? kIndexFile : kWholeFile));
+  if (layout.size() == 1) return absl::OkStatus();
+  Json index;
+  int64_t total = 0;
+  for (const auto& [file, tensors] : layout) {
+    for (const auto& [name, tensor] : tensors) {
+      index["weight_map"][name] = file;
+      total += tensor.bytes();
+    }
+  }
+  index["metadata"]["total_size"] = total;
+  return WriteFile(folder / kIndexFile, index.dump(2) + "\n");
+}
+
+absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint, Layout layout,
+                          const Path& folder) {
+  std::map<std::string, std::string> originals;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
+    originals[tensor.name()] = tensor.name();
+    for (const std::string& alias : tensor.aliases()) originals[alias] = tensor.name();
+  }
+  std::list<AtomicFile> files;
+  Destinations destinations;
+  for (auto& [file_name, tensors] : layout) {
+    ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(folder / file_name));
+    RETURN_IF_ERROR(file.WriteAt(0, LayOutSafetensors(tensors)));
+    files.push_back(std::move(file));
+    for (const auto& [name, tensor] : tensors) {
+      destinations.emplace(originals[name], Destination{&files.back(), tensor});
+    }
+  }
   for (const v1::Checkpoint::Shard& shard : checkpoint.shards()) {
-    const auto is_wanted = [&](const auto& piece) { return layout.contains(piece.tensor()); };
+    const auto is_wanted = [&](const auto& piece) { return destinations.contains(piece.tensor()); };
     if (std::ranges::none_of(shard.pieces(), is_wanted)) continue;
     ASSIGN_OR_RETURN(const File source, Fetch(connection, shard.digest(), folder));
-    RETURN_IF_ERROR(Within("shard " + shard.digest(), CopyPieces(shard, source, layout, target)));
+    RETURN_IF_ERROR(Within("shard " + shard.digest(), CopyPieces(shard, source, destinations)));
   }
-  return target.Commit();
+  for (AtomicFile& file : files) RETURN_IF_ERROR(file.Commit());
+  return WriteIndex(layout, folder);
 }
 
 }  // namespace
 
 absl::Status Export(Connection& connection, const v1::Job& job, int run, const Path& folder,
-                    std::span<const std::string> exclude) {
+                    const ExportOptions& options) {
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint,
                    connection.Checkpoint(job.id(), job.runs(run).name()));
   RETURN_IF_ERROR(CheckManifest(checkpoint));
-  ASSIGN_OR_RETURN(StoredTensors layout, ChooseTensors(checkpoint, exclude));
+  ASSIGN_OR_RETURN(const StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
+  const bool is_archive = checkpoint.config_json().empty();
+  const int64_t usual = is_archive ? std::numeric_limits<int64_t>::max() : kTransformersFileBytes;
+  Layout layout =
+      SplitIntoFiles(tensors, options.max_file_bytes > 0 ? options.max_file_bytes : usual);
   RETURN_IF_ERROR(MakeFolder(folder));
   RETURN_IF_ERROR(WriteWeights(connection, checkpoint, std::move(layout), folder));
+  if (is_archive) return absl::OkStatus();
   RETURN_IF_ERROR(WriteFile(folder / "config.json", checkpoint.config_json()));
 
   const std::string& source = job.runs(run).spec().model().hugging_face();

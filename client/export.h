@@ -1,17 +1,26 @@
 #pragma once
 
-#include <span>
+#include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "client/connection.h"
 
 namespace lockstep {
 
+struct ExportOptions {
+  // Globs of tensors to leave out.
+  std::vector<std::string> exclude;
+  // Weights beyond this are split into numbered files with an index, as Transformers does. 0 means
+  // 5 GB for a Hugging Face model and no limit for an archive.
+  int64_t max_file_bytes = 0;
+};
+
 // Writes the whole weights of the job's run number `run` to `folder`, with the files that
-// Transformers needs beside them. Tensors that match a glob of `exclude` are left out. Each file
-// appears whole or not at all, and memory does not grow with the model.
+// Transformers needs beside them. Each file appears whole or not at all, and memory does not grow
+// with the model.
 absl::Status Export(Connection& connection, const v1::Job& job, int run, const Path& folder,
-                    std::span<const std::string> exclude);
+                    const ExportOptions& options);
 
 }  // namespace lockstep

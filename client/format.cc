@@ -44,19 +44,29 @@ std::string TimeText(const google::protobuf::Timestamp& time) {
                           absl::LocalTimeZone());
 }
 
+std::string BytesText(int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 10'000 ? absl::StrFormat("%.1f MiB", mebibytes)
+                            : absl::StrFormat("%.1f GiB", mebibytes / 1024);
+}
+
+std::string ShardingText(const v1::JobSpec& spec) {
+  if (spec.mesh().shard() == 1) return "";
+  return absl::AsciiStrToLower(v1::JobSpec::Sharding_Name(spec.sharding()));
+}
+
 Row RunRow(const v1::Run& run) {
   const v1::JobSpec& spec = run.spec();
-  const bool sharded = spec.mesh().shard() > 1;
   const bool succeeded = run.state() == v1::SUCCEEDED;
   return {run.name(),
           MeshText(spec.mesh()),
-          sharded ? absl::AsciiStrToLower(v1::JobSpec::Sharding_Name(spec.sharding())) : "",
+          ShardingText(spec),
           absl::StrCat(spec.cut().data()),
           succeeded ? "" : v1::State_Name(run.state()),
-          absl::StrCat(run.step(), "/", spec.steps()),
+          spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
           run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
           succeeded ? absl::StrFormat("%.1f ms", 1e3 * run.median_step_seconds()) : "",
-          succeeded ? absl::StrCat(run.peak_memory_bytes() >> 20, " MiB") : "",
+          succeeded ? BytesText(run.peak_memory_bytes()) : "",
           run.fingerprint(),
           VerdictText(run.verdict())};
 }
@@ -66,13 +76,31 @@ std::string DifferenceText(const v1::Run& reference, const v1::Run& run) {
   std::string text =
       absl::StrFormat("%s first differs at step %d, %s, in %s", run.name(), difference.step(),
                       v1::Phase_Name(difference.phase()), difference.tensor());
-  if (difference.has_ratio())
+  if (difference.has_ratio()) {
     absl::StrAppendFormat(&text, " (norm ratio %.9g)", difference.ratio());
+  }
   if (run.verdict() == v1::INCONCLUSIVE) {
     absl::StrAppend(&text, "; rounding may explain that, because of: ",
                     absl::StrJoin(RoundingDifferences(reference.spec(), run.spec()), ", "));
   }
   return text + "\n";
+}
+
+// Neighbouring ranks with equal figures share a row.
+std::string RanksTable(const v1::RunPlan& run) {
+  std::vector<Row> rows = {{"  RANKS", "TILES", "PARAMETERS", "GRADIENTS", "OPTIMIZER",
+                            "ACTIVATIONS", "PEAK", "SENT PER STEP"}};
+  for (int first = 0, end = 0; first < run.ranks_size(); first = end) {
+    const v1::RankPlan& rank = run.ranks(first);
+    const std::string figures = rank.SerializeAsString();
+    while (end < run.ranks_size() && run.ranks(end).SerializeAsString() == figures) ++end;
+    rows.push_back({absl::StrCat("  ", first, end > first + 1 ? absl::StrCat("-", end - 1) : ""),
+                    absl::StrCat(rank.tiles()), BytesText(rank.parameter_bytes()),
+                    BytesText(rank.gradient_bytes()), BytesText(rank.optimizer_bytes()),
+                    BytesText(rank.activation_bytes()), BytesText(rank.peak_tensor_bytes()),
+                    BytesText(rank.sent_bytes())});
+  }
+  return Table(rows);
 }
 
 std::string Exact(bool present, double value) { return present ? std::format("{}", value) : ""; }
@@ -104,6 +132,25 @@ std::string JobText(const v1::Job& job) {
   return absl::StrCat(Table(rows), "\n", notes, job.id(), " (",
                       job.name().empty() ? "" : job.name() + ", ", "seed ", job.seed(), ") ",
                       v1::State_Name(job.state()), outcome.empty() ? "" : ": ", outcome, "\n");
+}
+
+std::string PlanText(const v1::Plan& plan) {
+  std::vector<std::string> runs;
+  for (const v1::RunPlan& run : plan.runs()) {
+    const v1::JobSpec& spec = run.spec();
+    const std::string sharding = ShardingText(spec);
+    runs.push_back(absl::StrFormat(
+        "%s: %s%s, cut.data %d, %s\n"
+        "  %d parameters (%d trainable) in %d units\n"
+        "  %d steps of %d samples: %.3g epochs of %d samples\n%s",
+        spec.name(), MeshText(spec.mesh()), sharding.empty() ? "" : ", sharding " + sharding,
+        spec.cut().data(), absl::AsciiStrToLower(v1::JobSpec::Precision_Name(spec.precision())),
+        run.parameters(), run.trainable_parameters(), run.units_size(), spec.steps(),
+        spec.batch_size(),
+        1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
+        RanksTable(run)));
+  }
+  return absl::StrJoin(runs, "\n");
 }
 
 std::string JobsText(const v1::ListJobsResponse& list) {
@@ -142,8 +189,13 @@ std::string MetricsCsv(const v1::ListMetricsResponse& list) {
 }
 
 std::string StepText(const v1::StepMetrics& metrics) {
-  return absl::StrFormat("loss %.4f  %.0f tokens/s", metrics.loss(),
-                         static_cast<double>(metrics.tokens()) / metrics.step_seconds());
+  const double seconds = metrics.step_seconds();
+  return absl::StrCat(
+      absl::StrFormat("loss %.4f  ", metrics.loss()),
+      metrics.has_val_loss() ? absl::StrFormat("val_loss %.4f  ", metrics.val_loss()) : "",
+      metrics.tokens() > 0
+          ? absl::StrFormat("%.0f tokens/s", static_cast<double>(metrics.tokens()) / seconds)
+          : absl::StrFormat("%.1f samples/s", metrics.samples() / seconds));
 }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "lockstep/v1/job_service.pb.h"
+#include "lockstep/v1/plan.pb.h"
 
 namespace lockstep {
 
@@ -12,6 +13,7 @@ std::string JsonText(const google::protobuf::Message& message);
 
 // A table of the runs, then the first differences, and last the job's state or verdict.
 std::string JobText(const v1::Job& job);
+std::string PlanText(const v1::Plan& plan);
 std::string JobsText(const v1::ListJobsResponse& list);
 std::string WorkersText(const v1::ListWorkersResponse& list);
 std::string LogText(const v1::LogLine& line);

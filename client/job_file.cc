@@ -16,18 +16,32 @@ namespace {
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
 // Names that the job file's format sets aside for features that this release lacks.
-constexpr auto kPlannedKeys = std::to_array<std::string_view>(
-    {"Cut.spatial_dim",      "Data.augment",         "Data.crops",
-     "Data.images",          "Data.synthetic",       "JobSpec.attention",
-     "JobSpec.audit",        "JobSpec.batch_norm",   "JobSpec.broadcast_buffers",
-     "JobSpec.checkpoint",   "JobSpec.epochs",       "JobSpec.gather_groups",
-     "JobSpec.loss",         "JobSpec.max_attempts", "JobSpec.micro_batch_size",
-     "JobSpec.min_mesh",     "JobSpec.priority",     "JobSpec.profile",
-     "JobSpec.recompute",    "JobSpec.recorded",     "JobSpec.reshard_after_forward",
-     "JobSpec.step_timeout", "JobSpec.validation",   "Compare.require",
-     "Model.exported",       "Model.head",           "Model.layers",
-     "Model.regnet",         "Model.tensor_plan",    "Model.weights",
-     "Optimizer.groups",     "Optimizer.larc",       "Optimizer.schedule"});
+constexpr auto kPlannedKeys = std::to_array<std::string_view>({"Cut.spatial_dim",
+                                                               "Data.augment",
+                                                               "Data.crops",
+                                                               "Data.images",
+                                                               "Data.synthetic",
+                                                               "JobSpec.attention",
+                                                               "JobSpec.audit",
+                                                               "JobSpec.batch_norm",
+                                                               "JobSpec.broadcast_buffers",
+                                                               "JobSpec.checkpoint",
+                                                               "JobSpec.gather_groups",
+                                                               "JobSpec.loss",
+                                                               "JobSpec.max_attempts",
+                                                               "JobSpec.min_mesh",
+                                                               "JobSpec.priority",
+                                                               "JobSpec.profile",
+                                                               "JobSpec.recompute",
+                                                               "JobSpec.recorded",
+                                                               "JobSpec.reshard_after_forward",
+                                                               "JobSpec.step_timeout",
+                                                               "Compare.require",
+                                                               "Model.head",
+                                                               "Model.layers",
+                                                               "Model.regnet",
+                                                               "Model.tensor_plan",
+                                                               "Optimizer.larc"});
 
 Path Locate(const Path& job_file, const std::string& path) {
   const char* home = std::getenv("HOME");
@@ -41,9 +55,12 @@ absl::StatusOr<std::vector<v1::LocalFile>> FindFiles(const Path& job_file, const
     for (const InputPath& input : InputPaths(run)) {
       const Path location = Locate(job_file, input.path);
       std::vector<std::string> members = {""};
-      if (input.is_model_folder) {
+      std::error_code unreadable;
+      if (input.kind == InputPath::kModelFolder) {
         const bool needs_weights = run.model().init() != v1::Model::RANDOM;
         ASSIGN_OR_RETURN(members, Within(input.field, ListModelFolder(location, needs_weights)));
+      } else if (input.kind == InputPath::kWeights && is_directory(location, unreadable)) {
+        ASSIGN_OR_RETURN(members, Within(input.field, ListWeights(location)));
       }
       for (const std::string& member : members) {
         const Path file = member.empty() ? location : location / member;
@@ -86,8 +103,9 @@ absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::strin
   return job;
 }
 
-absl::StatusOr<std::vector<std::string>> CheckWithEngine(const JobFile& job) {
+absl::StatusOr<v1::Plan> CheckWithEngine(const JobFile& job, bool estimate) {
   v1::CheckTask task;
+  task.set_estimate(estimate);
   task.mutable_runs()->Assign(job.plan.runs.begin(), job.plan.runs.end());
   task.mutable_files()->Assign(job.files.begin(), job.files.end());
   ASSIGN_OR_RETURN(const std::string program, SiblingProgram("lockstep-rank"));
@@ -96,7 +114,9 @@ absl::StatusOr<std::vector<std::string>> CheckWithEngine(const JobFile& job) {
   v1::CheckResult result;
   if (!result.ParseFromString(answer)) return absl::InternalError(program + " gave no answer");
   if (!result.error().empty()) return BadInput(result.error());
-  return std::vector<std::string>(result.warnings().begin(), result.warnings().end());
+  result.mutable_plan()->mutable_warnings()->Add(job.plan.warnings.begin(),
+                                                 job.plan.warnings.end());
+  return result.plan();
 }
 
 }  // namespace lockstep

@@ -22,7 +22,8 @@ struct JobFile {
 // InvalidArgument.
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings);
 
-// Has the rank program check each run against its model and data. Returns warnings.
-absl::StatusOr<std::vector<std::string>> CheckWithEngine(const JobFile& job);
+// Has the rank program check each run against its model and data. The result has all warnings and,
+// if `estimate` is set, the runs.
+absl::StatusOr<v1::Plan> CheckWithEngine(const JobFile& job, bool estimate);
 
 }  // namespace lockstep

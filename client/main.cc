@@ -44,6 +44,7 @@ int main(int argc, char** argv) {
   with_file(add("run", RunCommand, "Submit a job and watch it"))
       ->add_option("--out", arguments.folder, "Write the weights and metrics.csv here");
   with_file(add("submit", SubmitCommand, "Queue a job on a coordinator and print its id"));
+  with_file(add("plan", PlanCommand, "Check a job, and estimate its memory and traffic"));
   with_id(add("status", StatusCommand, "Show a job"));
   with_id(add("watch", WatchCommand, "Follow a job to its end"));
   add("list", ListCommand, "List the jobs, newest first");
@@ -56,6 +57,12 @@ int main(int argc, char** argv) {
   exporter->add_option("dir", arguments.folder, "The folder to write")->required();
   exporter->add_option("--exclude", arguments.exclude, "Leave out the tensors that match a glob")
       ->allow_extra_args(false);
+  exporter
+      ->add_option(
+          "--max-shard-size", arguments.max_shard_size,
+          "Split the weights into files of this size; by default 5GB for a Hugging Face model")
+      ->transform(CLI::AsSizeValue(true))
+      ->check(CLI::PositiveNumber);
   add("workers", WorkersCommand, "List the connected workers");
   add("version", VersionCommand, "Print the version");
 

@@ -6,21 +6,42 @@
 #include "common/status.h"
 
 namespace lockstep {
+namespace {
 
-absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, bool with_weights) {
+bool IsWeights(std::string_view name) {
+  return name == "model.safetensors.index.json" ||
+         (name.starts_with("model") && name.ends_with(".safetensors"));
+}
+
+absl::StatusOr<std::vector<std::string>> List(const Path& folder,
+                                              absl::FunctionRef<bool(std::string_view)> wanted) {
   std::error_code error;
   const std::filesystem::directory_iterator entries(folder, error);
   if (error) {
     return BadInput("cannot read the folder ", folder.string(), ": ", error.message(),
                     "; give a local folder, such as `hf download NAME --local-dir DIR` makes");
   }
-  std::vector<std::string> names = {"config.json"};
+  std::vector<std::string> names;
   for (const auto& entry : entries) {
     std::string name = entry.path().filename().string();
-    const bool is_weights = name == "model.safetensors.index.json" ||
-                            (name.starts_with("model") && name.ends_with(".safetensors"));
-    if (IsCompanion(name) || (with_weights && is_weights)) names.push_back(std::move(name));
+    if (wanted(name)) names.push_back(std::move(name));
   }
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, bool with_weights) {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, List(folder, [&](std::string_view name) {
+                     return IsCompanion(name) || (with_weights && IsWeights(name));
+                   }));
+  names.emplace_back("config.json");
+  return names;
+}
+
+absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder) {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, List(folder, IsWeights));
+  if (names.empty()) return BadInput(folder.string(), " has no model.safetensors");
   return names;
 }
 

@@ -20,6 +20,7 @@ constexpr int kLinesPerRun = 10;
 constexpr absl::Duration kLongestSilence = absl::Seconds(30);
 
 std::string Bar(const v1::Run& run) {
+  if (!run.spec().has_steps()) return run.name() + " is counting its samples";
   const auto filled = static_cast<size_t>(int64_t{kBarWidth} * run.step() / run.spec().steps());
   return absl::StrFormat("%s [%-*s] %d/%d  %s", run.name(), kBarWidth, std::string(filled, '='),
                          run.step(), run.spec().steps(),

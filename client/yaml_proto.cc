@@ -110,8 +110,9 @@ absl::Status ReadScalar(const Place& place, const FieldDescriptor* field, Messag
                    AsEnum(place, *field->enum_type()));
     case FieldDescriptor::CPPTYPE_DOUBLE: {
       const std::optional<double> number = AsNumber(text);
-      if (!number)
+      if (!number) {
         return place.Error(" is \"", text, "\"; it must be a number such as 0.1 or 1e-4");
+      }
       return store(&Reflection::SetDouble, &Reflection::AddDouble, absl::StatusOr<double>(*number));
     }
     case FieldDescriptor::CPPTYPE_BOOL: {

@@ -21,6 +21,9 @@ v1::JobSpec Replace(v1::JobSpec job, const v1::JobSpec& changes) {
   std::vector<const google::protobuf::FieldDescriptor*> fields;
   v1::JobSpec::GetReflection()->ListFields(changes, &fields);
   for (const auto* field : fields) v1::JobSpec::GetReflection()->ClearField(&job, field);
+  // These two state the same thing.
+  if (changes.cut().has_data()) job.clear_micro_batch_size();
+  if (changes.has_micro_batch_size()) job.mutable_cut()->clear_data();
   job.MergeFrom(changes);
   return job;
 }
@@ -95,8 +98,8 @@ std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
 std::vector<std::string> Warnings(const std::vector<v1::JobSpec>& runs) {
   std::vector<std::string> warnings;
   for (size_t i = 1; i < runs.size(); ++i) {
-    const auto task =
-        Differing(runs[0], runs[i], {"seed", "model", "data", "steps", "batch_size", "optimizer"});
+    const auto task = Differing(
+        runs[0], runs[i], {"seed", "model", "data", "steps", "epochs", "batch_size", "optimizer"});
     const auto rounding = RoundingDifferences(runs[0], runs[i]);
     if (!task.empty()) {
       warnings.push_back(absl::StrCat(runs[i].name(),

@@ -24,35 +24,64 @@ absl::Status CheckNotNegative(std::string_view field, double value) {
   return BadInput(field, " is ", value, "; it must be a finite number from 0");
 }
 
+int TilesOfMicroBatches(const v1::JobSpec& run) {
+  return (run.batch_size() - 1) / run.micro_batch_size() + 1;
+}
+
 absl::Status CheckModel(const v1::Model& model) {
   if (model.source_case() == v1::Model::SOURCE_NOT_SET) {
-    return BadInput("model is missing; give one of model.hugging_face, model.llama and model.gpt2");
+    return BadInput("model is missing; give one of model.hugging_face, model.exported, ",
+                    "model.llama and model.gpt2");
+  }
+  if (model.has_exported() && (model.has_init() || model.has_config())) {
+    return BadInput(model.has_init() ? "model.init" : "model.config",
+                    " does not apply to model.exported; remove it, and export the model you want");
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckData(const v1::Data& data) {
+absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
   if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
-    return BadInput("data is missing; give one of data.tokens, data.tensors and data.text");
+    return BadInput(field, " is missing; give one of ", field, ".tokens, .tensors and .text");
   }
   if (data.has_tokenizer() && !data.has_text()) {
-    return BadInput("data.tokenizer applies only to data.text; remove it");
+    return BadInput(field, ".tokenizer applies only to ", field, ".text; remove it");
   }
-  if (data.has_text() && data.tokenizer() != v1::Data::BYTES) {
-    return BadInput(
-        "data.text needs `tokenizer: bytes`; for a model's own tokenizer, save its ids "
-        "as .npy and use data.tokens");
+  if (data.has_field() && !IsJsonLines(data.text())) {
+    return BadInput(field, ".field applies only to a text file named *.jsonl or *.ndjson");
+  }
+  if (data.has_text() && data.tokenizer() != v1::Data::BYTES && !model.has_hugging_face()) {
+    return BadInput(field, ".text needs `tokenizer: bytes`, since only a model.hugging_face ",
+                    "folder brings a tokenizer");
   }
   if (data.has_tensors()) {
     if (!data.has_sequence_length()) return absl::OkStatus();
-    return BadInput(
-        "data.sequence_length does not apply to data.tensors, whose rows have a length "
-        "of their own; remove it");
+    return BadInput(field, ".sequence_length does not apply to ", field,
+                    ".tensors, whose rows have a length of their own; remove it");
   }
   if (!data.has_sequence_length()) {
-    return BadInput("data.sequence_length is missing; give the number of tokens in a sample");
+    return BadInput(field, ".sequence_length is missing; give the number of tokens in a sample");
   }
-  return CheckRange("data.sequence_length", data.sequence_length(), 2, kMaxSequenceLength);
+  return CheckRange(field + ".sequence_length", data.sequence_length(), 2, kMaxSequenceLength);
+}
+
+absl::Status CheckValidation(const v1::JobSpec& run) {
+  const v1::Validation& validation = run.validation();
+  if (validation.data().has_shuffle()) {
+    return BadInput(
+        "validation.data.shuffle has no effect, as each sample is used once; remove it");
+  }
+  if (validation.has_every()) {
+    RETURN_IF_ERROR(CheckRange("validation.every", validation.every(), 1, kMaxSteps));
+  }
+  return CheckData("validation.data", validation.data(), run.model());
+}
+
+absl::Status CheckLength(const v1::JobSpec& run) {
+  if (run.has_steps()) return CheckRange("steps", run.steps(), 1, kMaxSteps);
+  if (!run.has_epochs()) return BadInput("steps is missing; give steps or epochs");
+  if (std::isfinite(run.epochs()) && run.epochs() > 0) return absl::OkStatus();
+  return BadInput("epochs is ", run.epochs(), "; it must be above 0");
 }
 
 absl::Status CheckAdamW(const v1::Optimizer::AdamW& adamw) {
@@ -80,7 +109,40 @@ absl::Status CheckSgd(const v1::Optimizer::Sgd& sgd) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSchedule(const v1::Optimizer::Schedule& schedule) {
+  RETURN_IF_ERROR(
+      CheckRange("optimizer.schedule.warmup_steps", schedule.warmup_steps(), 0, kMaxSteps));
+  if (schedule.decay() != v1::Optimizer::Schedule::LINEAR &&
+      schedule.decay() != v1::Optimizer::Schedule::COSINE) {
+    if (!schedule.has_min_lr_ratio() && !schedule.has_total_steps()) return absl::OkStatus();
+    return BadInput("optimizer.schedule: min_lr_ratio and total_steps have no effect without a ",
+                    "decay; give `decay: linear` or `decay: cosine`");
+  }
+  if (!(schedule.min_lr_ratio() >= 0 && schedule.min_lr_ratio() <= 1)) {
+    return BadInput("optimizer.schedule.min_lr_ratio is ", schedule.min_lr_ratio(),
+                    "; it must be from 0 to 1");
+  }
+  if (!schedule.has_total_steps()) return absl::OkStatus();
+  return CheckRange("optimizer.schedule.total_steps", schedule.total_steps(),
+                    schedule.warmup_steps() + 1, kMaxSteps);
+}
+
+absl::Status CheckGroup(const std::string& field, const v1::Optimizer::Group& group) {
+  if (group.match().empty()) return BadInput(field, ".match is missing; give a list of globs");
+  if (group.frozen() &&
+      (group.has_frozen_steps() || group.has_lr_scale() || group.has_weight_decay())) {
+    return BadInput(field, " is frozen, so its other settings have no effect; remove them");
+  }
+  RETURN_IF_ERROR(CheckNotNegative(field + ".weight_decay", group.weight_decay()));
+  RETURN_IF_ERROR(CheckNotNegative(field + ".lr_scale", group.lr_scale()));
+  return CheckRange(field + ".frozen_steps", group.frozen_steps(), 0, kMaxSteps);
+}
+
 absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
+  RETURN_IF_ERROR(CheckSchedule(optimizer.schedule()));
+  for (int i = 0; i < optimizer.groups_size(); ++i) {
+    RETURN_IF_ERROR(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
+  }
   if (optimizer.has_clip_norm() && !(optimizer.clip_norm() > 0)) {
     return BadInput("optimizer.clip_norm is ", optimizer.clip_norm(),
                     "; it must be above 0, or left out for no clipping");
@@ -113,11 +175,19 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
                     " fills at most that many tiles; use 1 to ", run.batch_size(),
                     " ranks, or a larger batch");
   }
+  std::string cut = absl::StrCat("cut.data ", tiles);
+  if (run.has_micro_batch_size()) {
+    RETURN_IF_ERROR(CheckRange("micro_batch_size", run.micro_batch_size(), 1, run.batch_size()));
+    absl::StrAppend(&cut, " (micro_batch_size ", run.micro_batch_size(), ")");
+    if (tiles != TilesOfMicroBatches(run)) {
+      return BadInput(cut, ": the two disagree for batch_size ", run.batch_size(), "; keep one");
+    }
+  }
   const std::string fix =
       absl::StrCat(": ", axes, " and batch_size is ", run.batch_size(), ", so use a cut.data from ",
                    ranks, " to ", run.batch_size());
-  if (tiles > run.batch_size()) return BadInput("cut.data ", tiles, " leaves a tile empty", fix);
-  if (tiles < ranks) return BadInput("cut.data ", tiles, " leaves a rank without a tile", fix);
+  if (tiles > run.batch_size()) return BadInput(cut, " leaves a tile empty", fix);
+  if (tiles < ranks) return BadInput(cut, " leaves a rank without a tile", fix);
   return absl::OkStatus();
 }
 
@@ -134,6 +204,18 @@ void FillOptimizerDefaults(v1::Optimizer& optimizer) {
   }
 }
 
+void FillValidationDefaults(const v1::Data& training, v1::Data& data) {
+  if (!data.has_tensors() && !data.has_sequence_length() && training.has_sequence_length()) {
+    data.set_sequence_length(training.sequence_length());
+  }
+  if (data.has_text() && !data.has_tokenizer() && training.has_tokenizer()) {
+    data.set_tokenizer(training.tokenizer());
+  }
+  if (IsJsonLines(data.text()) && !data.has_field() && training.has_field()) {
+    data.set_field(training.field());
+  }
+}
+
 }  // namespace
 
 void FillDefaults(v1::JobSpec& run) {
@@ -142,7 +224,12 @@ void FillDefaults(v1::JobSpec& run) {
   if (!run.reduction()) run.set_reduction(v1::JobSpec::ORDERED);
   if (!run.has_threads()) run.set_threads(1);
   if (!run.data().has_shuffle()) run.mutable_data()->set_shuffle(true);
-  if (!run.model().has_hugging_face()) run.mutable_model()->set_init(v1::Model::RANDOM);
+  if (run.model().has_llama() || run.model().has_gpt2()) {
+    run.mutable_model()->set_init(v1::Model::RANDOM);
+  }
+  if (run.has_validation()) {
+    FillValidationDefaults(run.data(), *run.mutable_validation()->mutable_data());
+  }
   FillOptimizerDefaults(*run.mutable_optimizer());
 
   v1::MeshShape& mesh = *run.mutable_mesh();
@@ -153,23 +240,27 @@ void FillDefaults(v1::JobSpec& run) {
   if (!mesh.has_spatial()) mesh.set_spatial(1);
   if (!run.cut().has_tensor()) run.mutable_cut()->set_tensor(mesh.tensor());
   if (!run.cut().has_spatial()) run.mutable_cut()->set_spatial(mesh.spatial());
+  if (!run.cut().has_data() && run.micro_batch_size() > 0) {
+    run.mutable_cut()->set_data(TilesOfMicroBatches(run));
+  }
 }
 
 absl::Status CheckRun(const v1::JobSpec& run) {
   if (!v1::JobSpec::Sharding_IsValid(run.sharding()) || !v1::Device_IsValid(run.device()) ||
       !v1::JobSpec::Precision_IsValid(run.precision()) ||
       !v1::JobSpec::Reduction_IsValid(run.reduction()) ||
-      !v1::Model::Init_IsValid(run.model().init())) {
-    return BadInput(
-        "sharding, precision, reduction, device or model.init has a value that this "
-        "release does not know");
+      !v1::Model::Init_IsValid(run.model().init()) ||
+      !v1::Data::Tokenizer_IsValid(run.data().tokenizer()) ||
+      !v1::Optimizer::Schedule::Decay_IsValid(run.optimizer().schedule().decay())) {
+    return BadInput("sharding, precision, reduction, device, init, tokenizer or decay has a ",
+                    "value that this release does not know");
   }
   RETURN_IF_ERROR(CheckModel(run.model()));
-  RETURN_IF_ERROR(CheckData(run.data()));
+  RETURN_IF_ERROR(CheckData("data", run.data(), run.model()));
+  if (run.has_validation()) RETURN_IF_ERROR(CheckValidation(run));
   RETURN_IF_ERROR(CheckOptimizer(run.optimizer()));
-  if (!run.has_steps()) return BadInput("steps is missing; give the number of optimizer steps");
+  RETURN_IF_ERROR(CheckLength(run));
   if (!run.has_batch_size()) return BadInput("batch_size is missing; give the samples per step");
-  RETURN_IF_ERROR(CheckRange("steps", run.steps(), 1, 1'000'000'000));
   RETURN_IF_ERROR(CheckRange("batch_size", run.batch_size(), 1, kMaxBatchSize));
   RETURN_IF_ERROR(CheckRange("threads", run.threads(), 1, kMaxThreads));
   for (const InputPath& input : InputPaths(run)) {
@@ -192,15 +283,27 @@ std::string MeshText(const v1::MeshShape& mesh) {
   return axes.empty() ? "1 rank" : absl::StrJoin(axes, ",");
 }
 
+bool IsJsonLines(std::string_view path) {
+  return absl::EndsWithIgnoreCase(path, ".jsonl") || absl::EndsWithIgnoreCase(path, ".ndjson");
+}
+
 std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
   std::vector<InputPath> paths;
-  if (run.model().has_hugging_face()) {
-    paths.push_back({"model.hugging_face", run.model().hugging_face(), true});
+  const v1::Model& model = run.model();
+  if (model.has_hugging_face()) {
+    paths.push_back({"model.hugging_face", model.hugging_face(), InputPath::kModelFolder});
   }
-  const v1::Data& data = run.data();
-  if (data.has_tokens()) paths.push_back({"data.tokens", data.tokens()});
-  if (data.has_tensors()) paths.push_back({"data.tensors", data.tensors()});
-  if (data.has_text()) paths.push_back({"data.text", data.text()});
+  if (model.has_exported()) paths.push_back({"model.exported", model.exported()});
+  if (model.has_weights()) {
+    paths.push_back({"model.weights.from", model.weights().from(), InputPath::kWeights});
+  }
+  const auto add = [&](const std::string& field, const v1::Data& data) {
+    if (data.has_tokens()) paths.push_back({field + ".tokens", data.tokens()});
+    if (data.has_tensors()) paths.push_back({field + ".tensors", data.tensors()});
+    if (data.has_text()) paths.push_back({field + ".text", data.text()});
+  };
+  add("data", run.data());
+  add("validation.data", run.validation().data());
   return paths;
 }
 

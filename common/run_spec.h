@@ -1,13 +1,17 @@
 // The meaning of a resolved JobSpec: one run, with every default filled in.
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "lockstep/v1/job_spec.pb.h"
 
 namespace lockstep {
+
+inline constexpr int kMaxSteps = 1'000'000'000;
 
 // Fills in every default but the seed, the device and `cut.data`, which depend on other things.
 void FillDefaults(v1::JobSpec& run);
@@ -20,11 +24,16 @@ int RankCount(const v1::MeshShape& mesh);
 // "replicate=2,shard=3", or "1 rank".
 std::string MeshText(const v1::MeshShape& mesh);
 
+// Whether a text file of this name holds a JSON object a line.
+bool IsJsonLines(std::string_view path);
+
 // A file or folder that a run reads.
 struct InputPath {
+  enum Kind : uint8_t { kFile, kModelFolder, kWeights };
+
   std::string field;  // Such as "data.tokens".
   std::string path;
-  bool is_model_folder = false;
+  Kind kind = kFile;
 };
 
 std::vector<InputPath> InputPaths(const v1::JobSpec& run);

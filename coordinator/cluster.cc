@@ -44,6 +44,7 @@ void Finish(v1::Job& job, v1::State state) {
 }
 
 void TakeProgress(const v1::Report& report, v1::Run& run) {
+  if (report.has_steps()) run.mutable_spec()->set_steps(report.steps());
   if (!report.metrics().empty()) {
     *run.mutable_latest() = *report.metrics().rbegin();
     run.set_step(run.latest().step());
@@ -53,6 +54,9 @@ void TakeProgress(const v1::Report& report, v1::Run& run) {
   }
   for (const int64_t peak : report.peak_memory_bytes()) {
     run.set_peak_memory_bytes(std::max(run.peak_memory_bytes(), peak));
+  }
+  for (const int64_t peak : report.peak_tensor_bytes()) {
+    run.set_peak_tensor_bytes(std::max(run.peak_tensor_bytes(), peak));
   }
 }
 

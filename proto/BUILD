@@ -14,6 +14,11 @@ proto_cc_library(
     imports = ["job_spec"],
 )
 
+proto_cc_library(
+    name = "plan",
+    imports = ["job_spec"],
+)
+
 RESOURCES = [
     "checkpoint",
     "job",
@@ -52,6 +57,9 @@ proto_cc_library(
 
 proto_cc_library(
     name = "rank",
-    imports = RESOURCES + ["report"],
+    imports = RESOURCES + [
+        "plan",
+        "report",
+    ],
     service = True,
 )

@@ -6,3 +6,11 @@ config_setting(
 )
 
 exports_files(["run_from_checkout.sh"])
+
+constraint_setting(name = "availability")
+
+# No platform has this, so a target that asks for it is skipped.
+constraint_value(
+    name = "unavailable",
+    constraint_setting = ":availability",
+)

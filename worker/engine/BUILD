@@ -1,0 +1,40 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_binary(
+    name = "lockstep-rank",
+    srcs = ["main.cc"],
+    deps = [
+        ":worker_link",
+        "//common:run_spec",
+        "//common:status",
+        "//common:text",
+        "//proto:rank",
+        "//worker/engine/device",
+        "//worker/engine/plan:estimate",
+        "//worker/engine/train:parameters",
+        "//worker/engine/train:trainer",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "worker_link",
+    srcs = ["worker_link.cc"],
+    hdrs = ["worker_link.h"],
+    deps = [
+        "//common:rpc",
+        "//proto:rank_grpc",
+        "//proto:rendezvous_service_grpc",
+        "//proto:report",
+        "//worker/engine/comm:shared_keys",
+        "@env//:absl",
+        "@env//:grpc",
+    ],
+)

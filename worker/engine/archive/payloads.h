@@ -1,0 +1,28 @@
+// The stored tensors of an archive. These functions may throw Json::exception.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/archive/zip.h"
+#include "worker/engine/models/initial_value.h"
+
+namespace lockstep {
+
+// A strided view of one entry of the zip file.
+struct Payload {
+  std::string entry;
+  c10::ScalarType dtype = c10::kFloat;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;
+  int64_t offset = 0;
+  bool requires_grad = false;
+};
+
+// Reads a tensor's record in the index of `folder`, and checks it against the bytes present.
+absl::StatusOr<Payload> ReadPayload(const Zip& zip, const std::string& folder, const Json& record);
+
+ElementReader ReaderOf(Zip zip, Payload payload);
+
+}  // namespace lockstep

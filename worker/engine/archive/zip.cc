@@ -1,0 +1,70 @@
+#include "worker/engine/archive/zip.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+#include <zip.h>
+
+#include "common/status.h"
+
+namespace lockstep {
+
+absl::StatusOr<Zip> Zip::Open(const File& file) {
+  Zip archive;
+  ASSIGN_OR_RETURN(archive.file_bytes_, file.Size());
+  const int copy = fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 0);
+  int error = 0;
+  zip_t* opened = zip_fdopen(copy, 0, &error);
+  if (opened == nullptr) {
+    close(copy);
+    return BadInput("it is truncated, or not a zip file; write it with torch.export.save");
+  }
+  archive.zip_.reset(opened, zip_discard);
+  const char* first = zip_get_name(opened, 0, 0);
+  const std::string_view name = first == nullptr ? "" : first;
+  archive.top_ = name.substr(0, name.find('/') + 1);
+  return archive;
+}
+
+bool Zip::Has(const std::string& name) const {
+  return zip_name_locate(zip_.get(), (top_ + name).c_str(), 0) >= 0;
+}
+
+absl::StatusOr<int64_t> Zip::Size(const std::string& name) const {
+  zip_stat_t entry;
+  if (zip_stat(zip_.get(), (top_ + name).c_str(), 0, &entry) != 0)
+    return BadInput("it lacks ", name);
+  if (entry.comp_method != ZIP_CM_STORE) {
+    return BadInput(name, " is compressed; give the file as torch.export.save wrote it");
+  }
+  if (entry.size != entry.comp_size || entry.size > static_cast<uint64_t>(file_bytes_)) {
+    return BadInput(name, " claims more bytes than the file has");
+  }
+  return static_cast<int64_t>(entry.size);
+}
+
+absl::Status Zip::ReadAt(const std::string& name, int64_t offset, int64_t size,
+                         void* destination) const {
+  if (size == 0) return absl::OkStatus();
+  const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> entry(
+      zip_fopen(zip_.get(), (top_ + name).c_str(), 0), zip_fclose);
+  if (!entry || zip_fseek(entry.get(), offset, SEEK_SET) != 0 ||
+      zip_fread(entry.get(), destination, size) != size) {
+    return BadInput(name, " is damaged");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Zip::ReadAll(const std::string& name) const {
+  ASSIGN_OR_RETURN(const int64_t size, Size(name));
+  if (size > 1 << 30) return BadInput(name, " is larger than 1 GiB");
+  std::string text(size, '\0');
+  RETURN_IF_ERROR(ReadAt(name, 0, size, text.data()));
+  return text;
+}
+
+absl::StatusOr<Json> Zip::ReadJson(const std::string& name) const {
+  ASSIGN_OR_RETURN(const std::string text, ReadAll(name));
+  return Within(name, ParseJsonObject(text));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_library(
+    name = "communicator",
+    srcs = ["communicator.cc"],
+    hdrs = ["communicator.h"],
+    deps = ["@env//:torch"],
+)
+
+cc_library(
+    name = "connect",
+    srcs = ["connect.cc"],
+    hdrs = ["connect.h"],
+    local_defines = [
+        "USE_C10D_GLOO",
+        "USE_C10D_NCCL",
+    ],
+    deps = [
+        ":communicator",
+        ":shared_keys",
+        "//third_party:gloo_declarations",
+        "@env//:torch",
+        "@env//:torch_frontend",
+    ] + select({
+        "//tools:cuda": ["@env//:torch_cuda"],
+        "//conditions:default": [],
+    }),
+)
+
+cc_library(
+    name = "shared_keys",
+    hdrs = ["shared_keys.h"],
+)

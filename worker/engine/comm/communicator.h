@@ -1,0 +1,70 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+namespace c10d {
+class Backend;
+}  // namespace c10d
+
+namespace lockstep {
+
+// Another rank died or did not answer in time.
+class CommunicationError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A transfer that is under way. Its tensors must be left alone until Wait returns.
+class [[nodiscard]] Transfer {
+ public:
+  Transfer() = default;
+  explicit Transfer(std::function<void()> wait) : wait_(std::move(wait)) {}
+
+  // On a GPU, where transfers have a stream of their own, only the compute stream waits.
+  void Wait();
+
+ private:
+  std::function<void()> wait_;
+};
+
+// The collectives of one group of ranks, over Gloo or NCCL. All members must start the same
+// collectives in the same order, on contiguous tensors. Failures throw CommunicationError.
+class Communicator {
+ public:
+  // A group of one.
+  Communicator() = default;
+  Communicator(std::shared_ptr<c10d::Backend> backend, at::Device device);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Sends `send[i]` to member i, and fills `receive[i]` from it. An undefined tensor stands for no
+  // message, and the caller's own entries are ignored. All tensors have the given dtype.
+  Transfer AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
+                    at::ScalarType dtype);
+
+  // `whole` is 1-D, with an equal block for each member; the caller's block fills the others'.
+  Transfer AllGather(const at::Tensor& whole);
+
+  // These two add in an order that depends on the backend and the group.
+  Transfer AllReduce(const at::Tensor& values);
+  Transfer ReduceScatter(const at::Tensor& block, const at::Tensor& whole);
+
+  // Adds up the members' numbers, modulo 2^64, and blocks until that is done.
+  void SumIntegers(std::span<int64_t> numbers);
+
+ private:
+  std::shared_ptr<c10d::Backend> backend_;
+  at::Device device_ = at::kCPU;
+  int rank_ = 0;
+  int size_ = 1;
+  int messages_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,108 @@
+#include "worker/engine/comm/connect.h"
+
+#include <chrono>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#ifdef LOCKSTEP_CUDA
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#endif
+
+namespace lockstep {
+namespace {
+
+using Store = c10::intrusive_ptr<c10d::Store>;
+
+// Long enough for the slowest rank to fetch and load a large model. Workers notice dead ranks.
+constexpr std::chrono::milliseconds kTimeout = std::chrono::minutes(30);
+
+class KeysStore final : public c10d::Store {
+ public:
+  explicit KeysStore(SharedKeys keys) : c10d::Store(kTimeout), keys_(std::move(keys)) {}
+
+  c10::intrusive_ptr<c10d::Store> clone() override { return c10::make_intrusive<KeysStore>(keys_); }
+
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    keys_.set(key, {value.begin(), value.end()});
+  }
+
+  std::vector<uint8_t> get(const std::string& key) override {
+    const std::string value = Await(key, timeout_);
+    return {value.begin(), value.end()};
+  }
+
+  int64_t add(const std::string& key, int64_t value) override { return keys_.add(key, value); }
+
+  bool check(const std::vector<std::string>& keys) override {
+    return std::ranges::all_of(keys, [&](const auto& key) { return keys_.get(key).has_value(); });
+  }
+
+  void wait(const std::vector<std::string>& keys) override { wait(keys, timeout_); }
+
+  void wait(const std::vector<std::string>& keys,
+            const std::chrono::milliseconds& timeout) override {
+    for (const std::string& key : keys) Await(key, timeout);
+  }
+
+  // Neither backend calls these two.
+  bool deleteKey(const std::string& /*key*/) override { TORCH_CHECK(false, "keys are kept"); }
+  int64_t getNumKeys() override { TORCH_CHECK(false, "keys are not counted"); }
+
+ private:
+  std::string Await(const std::string& key, std::chrono::milliseconds timeout) const {
+    const auto limit = std::chrono::steady_clock::now() + timeout;
+    while (true) {
+      if (std::optional<std::string> value = keys_.get(key)) return *value;
+      TORCH_CHECK(std::chrono::steady_clock::now() < limit, "no rank has set the key ", key);
+    }
+  }
+
+  SharedKeys keys_;
+};
+
+c10::intrusive_ptr<c10d::Backend> MakeBackend(const Store& store, int rank, int size,
+                                              c10::Device device, const std::string& address) {
+#ifdef LOCKSTEP_CUDA
+  if (device.is_cuda()) {
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = kTimeout;
+    auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+    group->eagerConnectSingleDevice(device);
+    return group;
+  }
+#endif
+  TORCH_CHECK(device.is_cpu(), "this build has no backend for ", device);
+  const auto options = c10d::ProcessGroupGloo::Options::create(kTimeout);
+  options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+}
+
+Connector Connect(const Store& store, c10::Device device, const std::string& address) {
+  return [=](const std::string& name, int rank, int size) {
+    try {
+      const auto backend = MakeBackend(c10::make_intrusive<c10d::PrefixStore>(name, store), rank,
+                                       size, device, address);
+      return Communicator({backend.get(), [backend](c10d::Backend*) {}}, device);
+    } catch (const c10::Error& error) {
+      throw CommunicationError(error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      throw CommunicationError(error.what());
+    }
+  };
+}
+
+}  // namespace
+
+Connector ConnectThroughFile(const std::string& file, int ranks, c10::Device device,
+                             const std::string& address) {
+  const Store store = c10::make_intrusive<c10d::FileStore>(file, ranks);
+  store->setTimeout(kTimeout);
+  return Connect(store, device, address);
+}
+
+Connector ConnectThroughKeys(SharedKeys keys, c10::Device device, const std::string& address) {
+  return Connect(c10::make_intrusive<KeysStore>(std::move(keys)), device, address);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,45 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_library(
+    name = "order",
+    srcs = ["order.cc"],
+    hdrs = ["order.h"],
+    deps = ["//worker/engine/kernels:formulas"],
+)
+
+cc_library(
+    name = "samples",
+    srcs = ["samples.cc"],
+    hdrs = ["samples.h"],
+    deps = [
+        ":text_tokens",
+        "//common:status",
+        "//worker/engine/files:array",
+        "//worker/engine/files:npy",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "text_tokens",
+    srcs = ["text_tokens.cc"],
+    hdrs = ["text_tokens.h"],
+    deps = [
+        "//common:digest",
+        "//common:run_spec",
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/files:array",
+        "//worker/engine/graph:signature",
+        "//worker/engine/text:documents",
+        "//worker/engine/text:tokenizer",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/data/text_tokens.h"
+#include "worker/engine/files/array.h"
+
+namespace lockstep {
+
+// A tensor for each input of a graph; undefined for an optional one that the data lacks.
+using Batch = std::vector<at::Tensor>;
+
+// A table with a row a sample, which stays in its file.
+class Samples {
+ public:
+  // Checks the whole file against what the model takes. InvalidArgument names the field, which
+  // starts with `field`, and the file. `source.ids` is filled in here.
+  static absl::StatusOr<Samples> Open(const std::string& field, TextSource source,
+                                      const std::vector<Input>& wanted, const Inputs& inputs,
+                                      const TextWork& work);
+
+  int64_t size() const { return size_; }
+
+  // On the CPU, with the dtypes that the model takes.
+  absl::StatusOr<Batch> Read(std::span<const int64_t> rows) const;
+  // A batch of meta tensors.
+  Batch Shapes(int64_t rows) const;
+
+ private:
+  struct Column {
+    Array array;  // With the rows as its first dim.
+    at::ScalarType dtype;
+  };
+
+  int64_t size_ = 0;
+  std::vector<std::optional<Column>> columns_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,77 @@
+#include "worker/engine/device/device.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <torch/headeronly/version.h>
+
+#include <cstdlib>
+#include <fstream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "worker/engine/device/allocator.h"
+#include "worker/engine/device/gpus.h"
+
+namespace lockstep {
+namespace {
+
+// The value of the first "key: value" line with this key in a file of /proc; empty if none.
+std::string ProcField(const char* path, std::string_view key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with(key)) continue;
+    return std::string(absl::StripAsciiWhitespace(line.substr(line.find(':') + 1)));
+  }
+  return "";
+}
+
+std::string CpuNumerics() {
+  // MKL picks its kernels by the vendor too, and these variables steer MKL and oneDNN.
+  std::string text =
+      absl::StrCat(ProcField("/proc/cpuinfo", "vendor_id"), " ", at::get_cpu_capability());
+  for (const char* name : {"MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA",
+                           "ONEDNN_DEFAULT_FPMATH_MODE"}) {
+    if (const char* value = std::getenv(name)) absl::StrAppend(&text, ", ", name, "=", value);
+  }
+  return text;
+}
+
+}  // namespace
+
+v1::HostDevices DescribeDevices() {
+  const std::string software =
+      absl::StrCat("numerics ", kNumericsVersion, ", LibTorch " TORCH_VERSION ", ");
+  v1::HostDevices devices;
+  devices.set_cpu_numerics(software + CpuNumerics());
+  const absl::StatusOr<std::vector<std::string>> gpus = DescribeGpus();
+  if (!gpus.ok()) {
+    devices.set_why_no_gpu(gpus.status().message());
+    return devices;
+  }
+  for (const std::string& gpu : *gpus) devices.add_gpu_numerics(software + gpu);
+  return devices;
+}
+
+c10::Device OpenDevice(v1::Device kind, int slot, int threads) {
+  InstallCpuAllocator();
+  at::set_num_threads(threads);
+  at::Context& context = at::globalContext();
+  context.setDeterministicAlgorithms(true, /*warn_only=*/false);
+  context.setDeterministicFillUninitializedMemory(false);
+  context.setDeterministicMkldnn(true);
+  if (kind != v1::CUDA) return c10::kCPU;
+  SelectGpu(slot);
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(slot)};
+}
+
+MemoryPeaks PeakMemory(c10::Device device) {
+  if (device.is_cuda()) {
+    const int64_t bytes = PeakGpuTensorBytes(device.index());
+    return {bytes, bytes};
+  }
+  const std::string kibibytes = ProcField("/proc/self/status", "VmHWM");
+  return {1024 * std::strtoll(kibibytes.c_str(), nullptr, 10), PeakCpuTensorBytes()};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,18 @@
+#include <stdexcept>
+
+#include "worker/engine/device/gpus.h"
+
+namespace lockstep {
+namespace {
+
+constexpr char kNoCuda[] = "this build has no CUDA; build with --config=cuda";
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> DescribeGpus() { return absl::NotFoundError(kNoCuda); }
+
+void SelectGpu(int /*index*/) { throw std::runtime_error(kNoCuda); }
+
+int64_t PeakGpuTensorBytes(int /*index*/) { throw std::runtime_error(kNoCuda); }
+
+}  // namespace lockstep

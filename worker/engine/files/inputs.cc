@@ -1,0 +1,21 @@
+#include "worker/engine/files/inputs.h"
+
+#include "common/status.h"
+
+namespace lockstep {
+
+absl::StatusOr<Json> InputFile::ReadJson() const {
+  constexpr int64_t kMaxJsonBytes = 256 << 20;
+  ASSIGN_OR_RETURN(const std::string text, Within(name, file->ReadAll(kMaxJsonBytes)));
+  return Within(name, ParseJsonObject(text));
+}
+
+absl::StatusOr<InputFile> Inputs::Open(const std::string& path, const std::string& member) const {
+  const std::string name = member.empty() ? path : (Path(path) / member).string();
+  const auto found = locations_.find({path, member});
+  if (found == locations_.end()) return BadInput(name, " is missing");
+  ASSIGN_OR_RETURN(File file, File::OpenToRead(found->second));
+  return InputFile{name, std::make_shared<const File>(std::move(file))};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/file.h"
+#include "common/safetensors.h"
+
+namespace lockstep {
+
+// Reads the header of a NumPy .npy file (format 1 to 3), which must hold a 1-D array of
+// little-endian integers, and checks that the array is all there.
+absl::StatusOr<StoredTensor> ReadNpyHeader(const File& file);
+
+}  // namespace lockstep

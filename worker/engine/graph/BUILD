@@ -1,0 +1,56 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_library(
+    name = "call",
+    srcs = ["call.cc"],
+    hdrs = ["call.h"],
+    deps = [
+        ":graph",
+        ":operators",
+        "//common:status",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "flow",
+    srcs = ["flow.cc"],
+    hdrs = ["flow.h"],
+    deps = [":graph"],
+)
+
+cc_library(
+    name = "graph",
+    srcs = ["graph.cc"],
+    hdrs = ["graph.h"],
+    deps = [
+        ":signature",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "operators",
+    srcs = ["operators.cc"],
+    hdrs = ["operators.h"],
+    deps = [
+        "//worker/engine/kernels",
+        "//worker/engine/mesh:random_stream",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "signature",
+    hdrs = ["signature.h"],
+    deps = ["@env//:torch"],
+)

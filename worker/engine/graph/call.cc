@@ -1,0 +1,121 @@
+#include "worker/engine/graph/call.h"
+
+#include <ATen/ScalarOps.h>
+#include <c10/core/GradMode.h>
+
+#include "absl/strings/str_split.h"
+#include "common/status.h"
+#include "worker/engine/graph/operators.h"
+
+namespace lockstep {
+namespace {
+
+const c10::TypePtr& WithoutOptional(const c10::TypePtr& type) {
+  return type->kind() == c10::OptionalType::Kind ? type->containedTypes()[0] : type;
+}
+
+// The conversions that Python's calls make.
+c10::IValue Coerce(const c10::IValue& value, const c10::TypePtr& declared) {
+  const c10::TypeKind kind = WithoutOptional(declared)->kind();
+  if (kind == c10::TensorType::Kind && value.isScalar()) {
+    return at::native::wrapped_scalar_tensor(value.toScalar());
+  }
+  if (kind == c10::FloatType::Kind && value.isScalar()) return value.toScalar().toDouble();
+  if (kind == c10::IntType::Kind && value.isBool()) return int64_t{value.toBool() ? 1 : 0};
+  return value;
+}
+
+c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site,
+                    const TileContext& context, const Values& values) {
+  switch (argument.kind) {
+    case Argument::kConstant:
+      return Coerce(argument.constant, type);
+    case Argument::kValue:
+      return Coerce(values[argument.value], type);
+    case Argument::kDevice:
+      return context.device;
+    case Argument::kTraining:
+      return context.training;
+    case Argument::kRandomKey:
+      return RandomPlace(context.seed, context.step, site, context.first_row, context.rows);
+    case Argument::kList:
+      break;
+  }
+  const c10::TypePtr& item_type =
+      WithoutOptional(type)->expectRef<c10::ListType>().getElementType();
+  c10::impl::GenericList list(item_type);
+  for (const Argument& item : argument.items) {
+    list.push_back(Resolve(item, item_type, site, context, values));
+  }
+  return list;
+}
+
+void Call(const Node& node, int site, const TileContext& context, Values& values) {
+  const std::vector<c10::Argument>& declared = node.op.schema().arguments();
+  torch::jit::Stack stack;
+  stack.reserve(declared.size());
+  for (size_t i = 0; i < declared.size(); ++i) {
+    stack.push_back(Resolve(node.arguments[i], declared[i].type(), site, context, values));
+  }
+  const c10::AutoGradMode mode(context.training && node.records_gradient);
+  node.op.callBoxed(stack);
+
+  size_t count = 0;
+  const auto store = [&](const c10::IValue& result) {
+    if (count < node.results.size()) values[node.results[count]] = result;
+    ++count;
+  };
+  for (const c10::IValue& result : stack) {
+    if (!result.isList()) {
+      store(result);
+      continue;
+    }
+    for (const c10::IValue& item : result.toListRef()) store(item);
+  }
+  TORCH_CHECK(count >= node.results.size(), "it gave ", count, " results, not ",
+              node.results.size());
+}
+
+}  // namespace
+
+absl::StatusOr<Node> MakeNode(std::string_view name, std::vector<Argument> positional,
+                              NamedArguments named) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(name, absl::MaxSplits('.', 1));
+  const std::optional<c10::OperatorHandle> op =
+      c10::Dispatcher::singleton().findSchema({parts.first, parts.second});
+  if (!op) return BadInput("LibTorch has no operator ", name);
+  Node node = {.op = *op, .arguments = std::move(positional)};
+  const std::vector<c10::Argument>& declared = op->schema().arguments();
+  if (node.arguments.size() > declared.size()) return BadInput(name, " has too many arguments");
+  for (const c10::Argument& wanted : std::span(declared).subspan(node.arguments.size())) {
+    if (auto given = named.extract(wanted.name())) {
+      node.arguments.push_back(std::move(given.mapped()));
+    } else if (const std::optional<c10::IValue>& usual = wanted.default_value()) {
+      node.arguments.push_back(Argument::Constant(*usual));
+    } else {
+      return BadInput(name, " lacks its argument ", wanted.name());
+    }
+  }
+  if (!named.empty()) return BadInput(name, " has no argument ", named.begin()->first);
+  return node;
+}
+
+const Argument* FindArgument(const Node& node, std::string_view name) {
+  const std::optional<int> index = node.op.schema().argumentIndexWithName(name);
+  return index ? &node.arguments[*index] : nullptr;
+}
+
+Argument* FindArgument(Node& node, std::string_view name) {
+  return const_cast<Argument*>(FindArgument(std::as_const(node), name));
+}
+
+void RunNode(const Graph& graph, int index, const TileContext& context, Values& values) {
+  const Node& node = graph.nodes[index];
+  try {
+    Call(node, index, context, values);
+  } catch (const c10::Error& error) {
+    throw std::runtime_error(absl::StrCat(Describe(node), ": ", error.what_without_backtrace()));
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+// Making a node from an operator's name, and running it.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/graph/graph.h"
+
+namespace lockstep {
+
+using NamedArguments = std::map<std::string, Argument, std::less<>>;
+
+// `name` is such as "aten::add.Tensor". Arguments that are not given take the schema's defaults.
+// The node has no results yet.
+absl::StatusOr<Node> MakeNode(std::string_view name, std::vector<Argument> positional,
+                              NamedArguments named = {});
+
+// The node's argument of this name in the schema, or null.
+Argument* FindArgument(Node& node, std::string_view name);
+const Argument* FindArgument(const Node& node, std::string_view name);
+
+// What differs from one run of a graph to the next, besides its values.
+struct TileContext {
+  c10::Device device = c10::kCPU;
+  bool training = true;
+  uint64_t seed = 0;
+  int64_t step = 0;
+  // The tile's rows of the batch.
+  int64_t first_row = 0;
+  int64_t rows = 1;
+};
+
+// By ValueId.
+using Values = std::vector<c10::IValue>;
+
+// Runs node `index` with eager autograd. An exception names the node.
+void RunNode(const Graph& graph, int index, const TileContext& context, Values& values);
+
+}  // namespace lockstep

@@ -1,0 +1,142 @@
+#include "worker/engine/graph/flow.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace lockstep {
+namespace {
+
+// Whether a schema leaves out that its result may be its argument `index`.
+bool AliasesUndeclared(const Node& node, size_t index) {
+  static const std::set<std::string_view> kOperators = {
+      "aten::_unsafe_view", "aten::atleast_1d",        "aten::atleast_2d",  "aten::atleast_3d",
+      "aten::einsum",       "aten::broadcast_tensors", "aten::meshgrid",    "aten::sum_to_size",
+      "aten::type_as",      "aten::unsafe_chunk",      "aten::unsafe_split"};
+  return index == 0 && kOperators.contains(node.op.schema().name());
+}
+
+// The schemas of norms leave out that they write their running statistics in training mode.
+bool WritesUndeclared(const Node& node, const c10::Argument& argument) {
+  const auto follows_mode = [](const Argument& flag) { return flag.kind == Argument::kTraining; };
+  return (argument.name() == "running_mean" || argument.name() == "running_var") &&
+         std::ranges::any_of(node.arguments, follows_mode);
+}
+
+// The last node that reads each value. The state and the loss are read after all nodes.
+std::vector<int> LastReads(const Graph& graph) {
+  std::vector<int> last(graph.values, -1);
+  const int end = static_cast<int>(graph.nodes.size());
+  for (int index = 0; index < end; ++index) {
+    for (const ValueId value : graph.nodes[index].results) last[value] = index;
+    for (const ValueId value : ValuesOf(graph.nodes[index])) last[value] = index;
+  }
+  for (const State& state : graph.state) last[state.value] = end;
+  last.at(graph.loss) = end;
+  return last;
+}
+
+}  // namespace
+
+Aliases::Aliases(const Graph& graph) : parents_(graph.values), writers_(graph.values) {
+  std::iota(parents_.begin(), parents_.end(), 0);
+  // For a root, this covers its whole set so far.
+  std::vector<int> last_reads = LastReads(graph);
+  std::vector<std::pair<int, ValueId>> writes;
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    const Node& node = graph.nodes[index];
+    for (size_t i = 0; i < node.arguments.size(); ++i) {
+      const c10::Argument& declared = node.op.schema().arguments()[i];
+      const c10::AliasInfo* alias = declared.alias_info();
+      const bool is_written = alias != nullptr && alias->isWrite();
+      if (is_written && i == 0 && node.arguments[0].kind == Argument::kValue &&
+          last_reads[Root(node.arguments[0].value)] <= index) {
+        final_writers_.insert(index);
+        continue;
+      }
+      for (const ValueId value : ValuesOf(node.arguments[i])) {
+        if (is_written || WritesUndeclared(node, declared)) writes.emplace_back(index, value);
+        if (alias == nullptr && !AliasesUndeclared(node, i)) continue;
+        for (const ValueId result : node.results) {
+          const auto [early, late] = std::minmax({Root(value), Root(result)});
+          parents_[late] = early;
+          last_reads[early] = std::max(last_reads[early], last_reads[late]);
+        }
+      }
+    }
+  }
+  for (const auto& [index, value] : writes) writers_[Root(value)].push_back(index);
+}
+
+ValueId Aliases::Root(ValueId value) const {
+  while (parents_[value] != value) value = parents_[value];
+  return value;
+}
+
+std::vector<int> Slice(const Graph& graph, const std::vector<ValueId>& values) {
+  const Aliases aliases(graph);
+  std::vector<bool> needed(graph.values);
+  std::set<int> writers;
+  const auto need = [&](ValueId wanted) {
+    needed[wanted] = true;
+    writers.insert(aliases.Writers(wanted).begin(), aliases.Writers(wanted).end());
+  };
+  std::ranges::for_each(values, need);
+  std::vector<int> slice;
+  for (int index = static_cast<int>(graph.nodes.size()) - 1; index >= 0; --index) {
+    const Node& node = graph.nodes[index];
+    const auto is_needed = [&](ValueId result) { return needed[result]; };
+    if (std::ranges::none_of(node.results, is_needed) && !writers.contains(index)) continue;
+    slice.push_back(index);
+    std::ranges::for_each(ValuesOf(node), need);
+  }
+  std::ranges::reverse(slice);
+  return slice;
+}
+
+std::optional<std::vector<int>> DataOnlySlice(const Graph& graph, ValueId value) {
+  std::vector<bool> changes(graph.values);
+  for (const State& state : graph.state) changes[state.value] = state.role != State::kConstant;
+  std::vector<int> slice = Slice(graph, {value});
+  for (const int index : slice) {
+    for (const ValueId read : ValuesOf(graph.nodes[index])) {
+      if (changes[read]) return std::nullopt;
+    }
+  }
+  return slice;
+}
+
+Flow::Flow(const Graph& graph) : last_reads(graph.nodes.size()) {
+  constexpr int kNone = -1;
+  std::vector<int> parameter_of(graph.values, kNone);
+  for (int index = 0; index < std::ssize(graph.state); ++index) {
+    const State& state = graph.state[index];
+    if (state.role == State::kParameter) parameter_of[state.value] = index;
+  }
+  std::vector<int> maker(graph.values, kNone);
+  std::vector<std::set<ValueId>> outputs(graph.units.size());
+  for (int unit = 0; unit < std::ssize(graph.units); ++unit) {
+    std::set<ValueId> inputs;
+    std::set<int> parameters;
+    for (int index = graph.units[unit].begin; index < graph.units[unit].end; ++index) {
+      for (const ValueId value : ValuesOf(graph.nodes[index])) {
+        if (parameter_of[value] != kNone) parameters.insert(parameter_of[value]);
+        if (maker[value] == kNone || maker[value] == unit) continue;
+        inputs.insert(value);
+        outputs[maker[value]].insert(value);
+      }
+      for (const ValueId value : graph.nodes[index].results) maker[value] = unit;
+    }
+    units.push_back({{inputs.begin(), inputs.end()}, {}, {parameters.begin(), parameters.end()}});
+  }
+  outputs.at(maker.at(graph.loss)).insert(graph.loss);
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    units[unit].outputs.assign(outputs[unit].begin(), outputs[unit].end());
+  }
+  const std::vector<int> last = LastReads(graph);
+  for (ValueId value = 0; value < graph.values; ++value) {
+    if (maker[value] != kNone && value != graph.loss) last_reads[last[value]].push_back(value);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#include "worker/engine/graph/graph.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace lockstep {
+namespace {
+
+void Collect(const Argument& argument, std::vector<ValueId>& values) {
+  if (argument.kind == Argument::kValue) values.push_back(argument.value);
+  for (const Argument& item : argument.items) Collect(item, values);
+}
+
+}  // namespace
+
+std::vector<ValueId> ValuesOf(const Argument& argument) {
+  std::vector<ValueId> values;
+  Collect(argument, values);
+  return values;
+}
+
+std::vector<ValueId> ValuesOf(const Node& node) {
+  std::vector<ValueId> values;
+  for (const Argument& argument : node.arguments) Collect(argument, values);
+  return values;
+}
+
+std::string Describe(const Node& node) {
+  return absl::StrCat(c10::toString(node.op.operator_name()), node.module.empty() ? "" : " in ",
+                      node.module, node.source.empty() ? "" : " (" + node.source + ")");
+}
+
+}  // namespace lockstep

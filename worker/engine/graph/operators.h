@@ -1,0 +1,21 @@
+// Our operators in the dispatcher. Those that draw random numbers take a `place`, from which each
+// element gets its index in the whole batch's tensor, taking the batch as the outermost dim.
+//
+//   lockstep::fill_random_     Fills a tensor from a Distribution.
+//   lockstep::dropout          As aten::dropout, or with `by_channel` as aten::feature_dropout.
+//   lockstep::attention        As aten::scaled_dot_product_attention, but a mask overrides
+//                              `is_causal`. With dropout it is decomposed, to reach the weights.
+//   lockstep::causal_mask      The boolean mask of causal attention within a window and over the
+//                              unmasked tokens, or None if causality says it all.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace lockstep {
+
+// The `place` of random operation `site` of a step, for a tile with these rows of the batch.
+std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t site, int64_t first_row,
+                                 int64_t rows);
+
+}  // namespace lockstep

@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <array>
+
+#include "worker/engine/kernels/loops.h"
+
+// The compiler vectorises each loop for every instruction set named, and the loader picks one.
+#if defined(__x86_64__) && !defined(__clang__)
+#define VECTORISED [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+#else
+#define VECTORISED
+#endif
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kGroups = 64;
+constexpr int64_t kChunk = 4 * kGroups;
+
+VECTORISED void DrawWords(RandomKey key, uint64_t first_group, RandomWords* words) {
+  for (int64_t i = 0; i < kGroups; ++i) words[i] = Philox(key, first_group + i);
+}
+
+template <Distribution::Kind kKind, typename Real>
+VECTORISED void DrawValues(const RandomWords* words, Distribution of, Real* out) {
+  for (int64_t i = 0; i < kGroups; ++i) {
+    out[4 * i] = static_cast<Real>(Draw<kKind>(of, words[i].w0, words[i].w1, false));
+    out[4 * i + 1] = static_cast<Real>(Draw<kKind>(of, words[i].w0, words[i].w1, true));
+    out[4 * i + 2] = static_cast<Real>(Draw<kKind>(of, words[i].w2, words[i].w3, false));
+    out[4 * i + 3] = static_cast<Real>(Draw<kKind>(of, words[i].w2, words[i].w3, true));
+  }
+}
+
+template <typename Real>
+VECTORISED double SquaresOfBlock(const Real* values) {
+  std::array<double, kLanes> lanes = {};
+  for (int64_t row = 0; row < kBlock; row += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const double value = values[row + lane];
+      lanes[lane] += value * value;
+    }
+  }
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+template <typename Bits>
+VECTORISED uint64_t SumOfHashes(const Bits* values, int64_t size, int64_t first) {
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < size; ++i) sum += HashElement(first + i, values[i]);
+  return sum;
+}
+
+}  // namespace
+
+template <typename Real>
+void CpuLoops::FillRandom(Real* out, int64_t size, int64_t first, RandomKey key,
+                          Distribution of) const {
+  constexpr std::array kDrawers = {
+      DrawValues<Distribution::kUniform, Real>, DrawValues<Distribution::kNormal, Real>,
+      DrawValues<Distribution::kBernoulli, Real>, DrawValues<Distribution::kIntegers, Real>};
+  std::array<RandomWords, kGroups> words;
+  std::array<Real, kChunk> values;
+  for (int64_t done = 0; done < size;) {
+    const int64_t skipped = (first + done) % 4;
+    const int64_t count = std::min(kChunk - skipped, size - done);
+    DrawWords(key, (first + done) / 4, words.data());
+    kDrawers.at(of.kind)(words.data(), of, values.data());
+    std::copy_n(values.begin() + skipped, count, out + done);
+    done += count;
+  }
+}
+
+template <typename Real>
+void CpuLoops::BlockSquares(const Real* values, int64_t size, double* sums) const {
+  const int64_t whole = size / kBlock;
+  for (int64_t i = 0; i < whole; ++i) sums[i] = SquaresOfBlock(values + i * kBlock);
+  if (size % kBlock == 0) return;
+  std::array<Real, kBlock> padded = {};
+  std::copy(values + whole * kBlock, values + size, padded.begin());
+  sums[whole] = SquaresOfBlock(padded.data());
+}
+
+template <typename Bits>
+void CpuLoops::Fingerprint(const Bits* values, int64_t size, int64_t first, uint64_t* sum) const {
+  *sum += SumOfHashes(values, size, first);
+}
+
+LOCKSTEP_INSTANTIATE_LOOPS(CpuLoops);
+
+}  // namespace lockstep

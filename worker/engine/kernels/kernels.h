@@ -1,0 +1,20 @@
+// Our own kernels. Each takes a contiguous tensor, and gives the same bits on every CPU and GPU.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "worker/engine/kernels/formulas.h"
+
+namespace lockstep {
+
+// Fills `out` with elements `first` and on of the random tensor that `key` names.
+void FillRandom(const at::Tensor& out, int64_t first, RandomKey key, Distribution of);
+
+// The fp64 sum of squares of each kBlock elements.
+at::Tensor BlockSquares(const at::Tensor& values);
+
+// Adds the fingerprint of `values`, which are elements `first` and on of a larger tensor, to the
+// one int64 of `sum`, modulo 2^64.
+void AddFingerprint(const at::Tensor& values, int64_t first, const at::Tensor& sum);
+
+}  // namespace lockstep

@@ -1,0 +1,123 @@
+// The rank program. Workers and clients start it; see rank.proto for what each mode reads and
+// writes.
+#include <c10/core/DefaultDtype.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/log/initialize.h"
+#include "absl/time/clock.h"
+#include "common/run_spec.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "lockstep/v1/rank.pb.h"
+#include "worker/engine/device/device.h"
+#include "worker/engine/plan/estimate.h"
+#include "worker/engine/train/parameters.h"
+#include "worker/engine/train/trainer.h"
+#include "worker/engine/worker_link.h"
+
+namespace lockstep {
+namespace {
+
+// A broken connection is most often the echo of another rank's end, which should be reported first.
+constexpr absl::Duration kEchoDelay = absl::Seconds(3);
+
+absl::Status Catching(absl::FunctionRef<absl::Status()> work) {
+  try {
+    return work();
+  } catch (const CommunicationError& error) {
+    absl::SleepFor(kEchoDelay);
+    return absl::UnavailableError(absl::StrCat("lost touch with another rank: ", error.what()));
+  } catch (const c10::Error& error) {
+    return absl::InternalError(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
+}
+
+Inputs InputsOf(const google::protobuf::RepeatedPtrField<v1::LocalFile>& files) {
+  Inputs inputs;
+  for (const v1::LocalFile& file : files) inputs.Add(file.path(), file.member(), file.location());
+  return inputs;
+}
+
+v1::CheckResult Check(const v1::CheckTask& request) {
+  const Inputs inputs = InputsOf(request.files());
+  v1::CheckResult result;
+  v1::Plan& plan = *result.mutable_plan();
+  for (const v1::JobSpec& run : request.runs()) {
+    const absl::Status status = Catching([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(
+          const Task task,
+          PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
+      for (const std::string& warning : task.model.warnings) {
+        const std::string text = ValidUtf8(warning);
+        if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);
+      }
+      if (request.estimate()) *plan.add_runs() = Estimate(task);
+      return absl::OkStatus();
+    });
+    if (status.ok()) continue;
+    const bool is_plain = &run == &request.runs(0);
+    result.set_error(
+        ValidUtf8((is_plain ? status : Within("run " + run.name(), status)).message()));
+    break;
+  }
+  return result;
+}
+
+absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, std::optional<Mesh>& mesh) {
+  const v1::JobSpec& spec = request.spec();
+  const at::Device device = OpenDevice(spec.device(), request.slot(), spec.threads());
+  // Operators that are given no dtype follow the job's precision too.
+  if (spec.precision() == v1::JobSpec::FP64)
+    c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
+  std::cerr << absl::StrCat("process ", getpid(), " started on ", device.str(), "\n");
+  const Connector connect =
+      request.rendezvous_file().empty()
+          ? ConnectThroughKeys(worker.Keys(), device, request.address())
+          : ConnectThroughFile(request.rendezvous_file(), RankCount(spec.mesh()), device,
+                               request.address());
+  mesh.emplace(std::vector<Mesh::Axis>{{kReplicateAxis, spec.mesh().replicate()},
+                                       {kShardAxis, spec.mesh().shard()}},
+               request.rank(), device, connect);
+  ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
+                                                {TextWork::kStore, request.scratch_folder()}));
+  return Train(
+      task, *mesh,
+      {request.observe(), request.scratch_folder(), std::bind_front(&WorkerLink::Report, &worker)});
+}
+
+// Ends the process without closing its groups, which would wait for ranks that may be gone.
+[[noreturn]] void TrainAndExit(const v1::RankTask& request) {
+  WorkerLink worker(request.attempt_id(), request.rank());
+  std::optional<Mesh> mesh;
+  const absl::Status status = Catching([&] { return RunRank(request, worker, mesh); });
+  if (!status.ok()) {
+    std::cerr << absl::StrCat(status.message(), "\n");
+    v1::Report report;
+    report.add_failures(ValidUtf8(status.message().substr(0, 2000)));
+    worker.Report(report).IgnoreError();
+  }
+  std::_Exit(status.ok() ? 0 : 1);
+}
+
+int Main(std::string_view mode) {
+  absl::InitializeLog();
+  v1::CheckTask check;
+  v1::RankTask train;
+  if (mode == "devices") return DescribeDevices().SerializeToFileDescriptor(STDOUT_FILENO) ? 0 : 1;
+  if (mode == "check" && check.ParseFromFileDescriptor(STDIN_FILENO)) {
+    return Check(check).SerializeToFileDescriptor(STDOUT_FILENO) ? 0 : 1;
+  }
+  if (mode == "train" && train.ParseFromFileDescriptor(STDIN_FILENO)) TrainAndExit(train);
+  std::cerr << "lockstep-rank is started by lockstep and lockstep-worker; see `lockstep --help`\n";
+  return 2;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) { return lockstep::Main(argc == 2 ? argv[1] : ""); }

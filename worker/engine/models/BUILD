@@ -1,0 +1,150 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_library(
+    name = "builder",
+    srcs = ["builder.cc"],
+    hdrs = ["builder.h"],
+    deps = [
+        ":model",
+        "//worker/engine/graph:call",
+    ],
+)
+
+cc_library(
+    name = "globs",
+    hdrs = ["globs.h"],
+    deps = ["//worker/engine/graph:signature"],
+)
+
+cc_library(
+    name = "gpt2",
+    srcs = ["gpt2.cc"],
+    hdrs = ["gpt2.h"],
+    deps = [
+        ":language_model",
+        ":model",
+        ":settings",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "initial_value",
+    srcs = ["initial_value.cc"],
+    hdrs = ["initial_value.h"],
+    deps = [
+        "//common:status",
+        "//worker/engine/mesh:distributed_tensor",
+        "//worker/engine/mesh:random_stream",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "language_model",
+    srcs = ["language_model.cc"],
+    hdrs = ["language_model.h"],
+    deps = [
+        ":builder",
+        ":settings",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "llama",
+    srcs = ["llama.cc"],
+    hdrs = ["llama.h"],
+    deps = [
+        ":language_model",
+        ":model",
+        ":rope",
+        ":settings",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "load",
+    srcs = ["load.cc"],
+    hdrs = ["load.h"],
+    deps = [
+        ":globs",
+        ":model",
+        ":transformers",
+        ":weights",
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/archive:import",
+        "//worker/engine/files:inputs",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "model",
+    hdrs = ["model.h"],
+    deps = [
+        ":initial_value",
+        "//worker/engine/graph:call",
+    ],
+)
+
+cc_library(
+    name = "rope",
+    srcs = ["rope.cc"],
+    hdrs = ["rope.h"],
+    deps = [
+        ":settings",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "settings",
+    srcs = ["settings.cc"],
+    hdrs = ["settings.h"],
+    deps = [
+        "//common:json",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "transformers",
+    srcs = ["transformers.cc"],
+    hdrs = ["transformers.h"],
+    deps = [
+        ":gpt2",
+        ":llama",
+        ":model",
+        "//common:spelling",
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/files:inputs",
+        "@env//:absl",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
+    name = "weights",
+    srcs = ["weights.cc"],
+    hdrs = ["weights.h"],
+    deps = [
+        ":model",
+        "//common:status",
+        "//worker/engine/files:array",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <variant>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/mesh/distributed_tensor.h"
+#include "worker/engine/mesh/random_stream.h"
+
+namespace lockstep {
+
+// Normal around 0, but for a range of elements that is 0.
+struct RandomNormal {
+  double deviation = 1;
+  int64_t zeros_begin = 0;
+  int64_t zeros_end = 0;
+};
+
+// Gives elements [first, first + count) in row-major order, as a 1-D CPU tensor of any dtype.
+using ElementReader = std::function<absl::StatusOr<at::Tensor>(int64_t first, int64_t count)>;
+
+// What a tensor of the model starts as. A double fills it.
+using InitialValue = std::variant<double, RandomNormal, ElementReader>;
+
+// Fills this rank's block, and reads no more than that.
+absl::Status Initialise(const InitialValue& value, RandomStream stream,
+                        const DistributedTensor& tensor);
+
+}  // namespace lockstep

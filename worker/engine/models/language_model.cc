@@ -1,0 +1,80 @@
+#include "worker/engine/models/language_model.h"
+
+#include <ATen/core/Reduction.h>
+
+namespace lockstep {
+
+LanguageInputs AddLanguageInputs(Builder& b, int64_t vocabulary, int64_t max_length) {
+  const std::vector<Bounds> shape = {Bounds(), {2, max_length}};
+  const Bounds ids = {0, vocabulary - 1};
+  return {b.AddInput({.name = "input_ids", .shape = shape, .elements = ids}),
+          b.AddInput({.name = "labels",
+                      .shape = shape,
+                      .elements = ids,
+                      .is_label = true,
+                      .has_first_shape = true}),
+          b.AddInput({.name = "attention_mask",
+                      .shape = shape,
+                      .elements = {0, 1},
+                      .has_first_shape = true,
+                      .is_optional = true})};
+}
+
+Term Positions(Builder& b, Term input_ids) {
+  return b.Call("aten::arange", {b.Call("aten::sym_size.int", {input_ids, 1})},
+                {{"device", {.kind = Argument::kDevice}}});
+}
+
+Term SplitHeads(Builder& b, Term x, int64_t heads) {
+  return b.Call("aten::transpose.int",
+                {b.Call("aten::unflatten.int", {x, -1, Ints{heads, -1}}), 1, 2});
+}
+
+Term Attend(Builder& b, Term query, Term key, Term value, Term mask, double dropout, double scale) {
+  const Term heads = b.Call("lockstep::attention",
+                            {query, key, value, mask, dropout, /*is_causal=*/true, scale,
+                             /*enable_gqa=*/true, Argument::kTraining, Argument::kRandomKey});
+  return b.Call("aten::flatten.using_ints", {b.Call("aten::transpose.int", {heads, 1, 2}), 2});
+}
+
+Term Dropout(Builder& b, Term x, double probability) {
+  return b.Call("lockstep::dropout",
+                {x, probability, Argument::kTraining, /*by_channel=*/false, Argument::kRandomKey});
+}
+
+std::string ReadActivation(Settings& settings, const std::string& key, const std::string& usual) {
+  std::vector<std::string> names = {"gelu", "gelu_new", "gelu_pytorch_tanh",
+                                    "relu", "silu",     "swish"};
+  std::erase(names, usual);
+  names.insert(names.begin(), usual);
+  return settings.Choice(key, names);
+}
+
+Term Activate(Builder& b, const std::string& activation, Term x) {
+  if (activation == "relu") return b.Call("aten::relu", {x});
+  if (activation == "silu" || activation == "swish") return b.Call("aten::silu", {x});
+  return b.Call("aten::gelu", {x, std::string(activation == "gelu" ? "none" : "tanh")});
+}
+
+Model FinishWithHead(Builder& b, const Head& head, Term hidden, Term embedding, Term labels) {
+  b.BeginModule("lm_head");
+  Term weight = embedding;
+  if (head.is_tied) {
+    b.Tie(embedding, "lm_head.weight");
+  } else {
+    weight =
+        b.Parameter("lm_head.weight", {head.vocabulary, head.width}, RandomNormal{head.deviation});
+  }
+  const Term rows = b.Call("aten::flatten.using_ints", {hidden, 0, 1});
+  const Term logits = b.Call("aten::linear", {rows, weight});
+  // Position i predicts label i + 1, and the last position nothing.
+  const Term next = b.Call("aten::constant_pad_nd", {labels, Ints{-1, 1}, kIgnoredLabel});
+  const Term targets = b.Call("aten::flatten.using_ints", {next});
+  const Term loss =
+      b.Call("aten::cross_entropy_loss",
+             {logits, targets, c10::IValue(), int64_t{at::Reduction::Sum}, kIgnoredLabel});
+  const Term count = b.Call("aten::sum", {b.Call("aten::ne.Scalar", {targets, kIgnoredLabel})});
+  return b.Finish(loss, count);
+}
+
+}  // namespace lockstep

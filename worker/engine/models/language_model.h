@@ -1,0 +1,46 @@
+// What the built-in causal language models share. Names and maths are those of Transformers.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "worker/engine/models/builder.h"
+#include "worker/engine/models/settings.h"
+
+namespace lockstep {
+
+inline constexpr int64_t kMaxLayers = 4096;
+
+struct LanguageInputs {
+  Term input_ids;
+  Term labels;
+  Term attention_mask;
+};
+
+LanguageInputs AddLanguageInputs(Builder& b, int64_t vocabulary, int64_t max_length);
+
+// 0, 1, ... for each token of a row.
+Term Positions(Builder& b, Term input_ids);
+
+// [rows, length, heads × size] to [rows, heads, length, size].
+Term SplitHeads(Builder& b, Term x, int64_t heads);
+
+// Causal attention of split heads, which gives [rows, length, heads × size].
+Term Attend(Builder& b, Term query, Term key, Term value, Term mask, double dropout, double scale);
+
+Term Dropout(Builder& b, Term x, double probability);
+
+// Reads the name of an activation function; `usual` is the default.
+std::string ReadActivation(Settings& settings, const std::string& key, const std::string& usual);
+Term Activate(Builder& b, const std::string& activation, Term x);
+
+// Adds the output matrix, which is `embedding` if the two are tied, and the next-token loss.
+struct Head {
+  int64_t vocabulary = 0;
+  int64_t width = 0;
+  double deviation = 0;
+  bool is_tied = false;
+};
+Model FinishWithHead(Builder& b, const Head& head, Term hidden, Term embedding, Term labels);
+
+}  // namespace lockstep

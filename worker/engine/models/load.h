@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/job_spec.pb.h"
+#include "worker/engine/files/inputs.h"
+#include "worker/engine/models/model.h"
+
+namespace lockstep {
+
+// The model of a run, with floats of `dtype`. InvalidArgument names the field and the file.
+absl::StatusOr<Model> LoadModel(const v1::Model& spec, const Inputs& inputs, at::ScalarType dtype);
+
+}  // namespace lockstep

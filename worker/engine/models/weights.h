@@ -1,0 +1,32 @@
+// Initial values from safetensors files. Only headers are read here.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/files/array.h"
+#include "worker/engine/models/model.h"
+
+namespace lockstep {
+
+using Weights = std::map<std::string, Array>;
+
+bool HasWeights(const Inputs& inputs, const std::string& folder);
+
+// `path` is a file, or a folder with model.safetensors or with shards and their index.
+absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& path);
+
+struct Unmatched {
+  // Indices of the model's saved state that the weights lack.
+  std::vector<int> missing;
+  // Names in the weights that the model lacks.
+  std::vector<std::string> unused;
+};
+
+// Makes the model's saved state start from `weights`, but for the indices in `leave`. A name may
+// lack the prefix of a Transformers base model. A wrong shape is an error.
+absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave, Model& model);
+
+}  // namespace lockstep

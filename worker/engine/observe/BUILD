@@ -1,0 +1,35 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_library(
+    name = "exact_sum",
+    hdrs = ["exact_sum.h"],
+)
+
+cc_library(
+    name = "measure",
+    srcs = ["measure.cc"],
+    hdrs = ["measure.h"],
+    deps = [
+        ":exact_sum",
+        "//worker/engine/kernels",
+        "//worker/engine/mesh:distributed_tensor",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "observer",
+    srcs = ["observer.cc"],
+    hdrs = ["observer.h"],
+    deps = [
+        ":measure",
+        "//proto:report",
+        "//worker/engine/kernels:formulas",
+    ],
+)

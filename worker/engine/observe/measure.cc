@@ -1,0 +1,65 @@
+#include "worker/engine/observe/measure.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+
+#include "worker/engine/kernels/kernels.h"
+#include "worker/engine/observe/exact_sum.h"
+
+namespace lockstep {
+namespace {
+
+ExactSum SumAt(std::vector<int64_t>& words, size_t index) {
+  return ExactSum(std::span(words).subspan(index * ExactSum::kWords).first<ExactSum::kWords>());
+}
+
+// Adds the squares of each tensor to `sum_of(its index)`, with one copy from the device.
+template <typename SumOf>
+void AddSquares(std::span<const Share> tensors, SumOf sum_of) {
+  std::vector<at::Tensor> parts;
+  std::vector<size_t> owners;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    for (const Run& run : tensors[index]) {
+      parts.push_back(BlockSquares(run.values));
+      owners.push_back(index);
+    }
+  }
+  if (parts.empty()) return;
+  const at::Tensor all = at::cat(parts).cpu();
+  const double* next = all.const_data_ptr<double>();
+  for (size_t part = 0; part < parts.size(); ++part) {
+    ExactSum sum = sum_of(owners[part]);
+    for (int64_t block = parts[part].numel(); block > 0; --block) sum.Add(*next++);
+  }
+}
+
+}  // namespace
+
+double TotalNorm(Mesh& mesh, std::span<const Share> tensors) {
+  std::vector<int64_t> words(ExactSum::kWords);
+  AddSquares(tensors, [&](size_t) { return SumAt(words, 0); });
+  mesh.world().SumIntegers(words);
+  return std::sqrt(SumAt(words, 0).Value());
+}
+
+std::vector<Measurement> Measure(Mesh& mesh, std::span<const Share> tensors) {
+  const int64_t count = std::ssize(tensors);
+  at::Tensor hashes = at::zeros({count}, at::TensorOptions(at::kLong).device(mesh.device()));
+  for (int64_t index = 0; index < count; ++index) {
+    for (const Run& run : tensors[index]) AddFingerprint(run.values, run.first, hashes[index]);
+  }
+  std::vector<int64_t> words(count * ExactSum::kWords);
+  AddSquares(tensors, [&](size_t index) { return SumAt(words, index); });
+  hashes = hashes.cpu();
+  words.insert(words.end(), hashes.data_ptr<int64_t>(), hashes.data_ptr<int64_t>() + count);
+  mesh.world().SumIntegers(words);
+
+  std::vector<Measurement> results(count);
+  for (int64_t index = 0; index < count; ++index) {
+    results[index] = {static_cast<uint64_t>(words.end()[index - count]),
+                      std::sqrt(SumAt(words, index).Value())};
+  }
+  return results;
+}
+
+}  // namespace lockstep

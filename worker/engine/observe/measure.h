@@ -1,0 +1,27 @@
+// Norms and fingerprints of tensors that are spread over ranks. Nothing is gathered, and the
+// results do not depend on the spread, provided that runs begin on multiples of kBlock. All are
+// collective.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "worker/engine/mesh/distributed_tensor.h"
+
+namespace lockstep {
+
+// The elements of a tensor that this rank answers for.
+using Share = std::vector<Run>;
+
+// The L2 norm of all the tensors together.
+double TotalNorm(Mesh& mesh, std::span<const Share> tensors);
+
+struct Measurement {
+  uint64_t fingerprint = 0;
+  double norm = 0;
+};
+
+std::vector<Measurement> Measure(Mesh& mesh, std::span<const Share> tensors);
+
+}  // namespace lockstep

@@ -1,0 +1,77 @@
+#include "worker/engine/text/documents.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "common/json.h"
+#include "common/status.h"
+#include "utf8_validity.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxLineBytes = 64 << 20;
+constexpr size_t kMaxCharacterBytes = 4;
+
+absl::Status PassDocument(std::string_view line, const std::string& field, PassageSink sink) {
+  if (absl::StripAsciiWhitespace(line).empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Json object, ParseJsonObject(line));
+  const auto text = object.find(field);
+  if (text != object.end() && text->is_string()) {
+    return sink(text->get_ref<const std::string&>(), /*ends_document=*/true);
+  }
+  if (object.contains("messages")) {
+    return BadInput("it holds a chat; turn the file into data.tensors with lockstep.write_chat");
+  }
+  return BadInput("it has no string under the key \"", field, "\"; name the right key in `field`");
+}
+
+}  // namespace
+
+absl::Status ReadPlainText(const File& file, PassageSink sink) {
+  std::string pending;
+  int64_t line = 1;
+  bool at_start = true;
+  const auto flush = [&](bool is_last) -> absl::Status {
+    size_t usable = utf8_range::SpanStructurallyValid(pending);
+    const size_t zero = pending.find('\0');
+    if (zero < usable || pending.size() - usable >= (is_last ? 1 : kMaxCharacterBytes)) {
+      return BadInput("line ",
+                      line + std::count(pending.data(), &pending[std::min(zero, usable)], '\n'),
+                      ": this is not UTF-8 text; save the file as UTF-8");
+    }
+    if (!is_last && usable > 0 && pending[usable - 1] == '\r') --usable;
+    std::string_view raw = std::string_view(pending).substr(0, usable);
+    if (usable > 0 && std::exchange(at_start, false)) raw = absl::StripPrefix(raw, "\xEF\xBB\xBF");
+    const std::string text = absl::StrReplaceAll(raw, {{"\r\n", "\n"}, {"\r", "\n"}});
+    line += std::ranges::count(text, '\n');
+    pending.erase(0, usable);
+    return sink(text, is_last);
+  };
+  RETURN_IF_ERROR(file.StreamAll([&](std::string_view bytes) {
+    pending += bytes;
+    return flush(false);
+  }));
+  return flush(true);
+}
+
+absl::Status ReadJsonLines(const File& file, const std::string& field, PassageSink sink) {
+  std::string line;
+  int64_t number = 1;
+  return ReadPlainText(file, [&](std::string_view text, bool is_last) -> absl::Status {
+    while (true) {
+      const size_t end = text.find('\n');
+      line += text.substr(0, end);
+      if (line.size() > kMaxLineBytes) return BadInput("line ", number, " is longer than 64 MiB");
+      if (end == std::string_view::npos && !is_last) return absl::OkStatus();
+      RETURN_IF_ERROR(Within(absl::StrCat("line ", number++), PassDocument(line, field, sink)));
+      if (end == std::string_view::npos) return absl::OkStatus();
+      line.clear();
+      text.remove_prefix(end + 1);
+    }
+  });
+}
+
+}  // namespace lockstep

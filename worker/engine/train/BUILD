@@ -1,0 +1,174 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//:__pkg__",
+    "//tests:__subpackages__",
+    "//worker/engine:__subpackages__",
+])
+
+cc_library(
+    name = "buffers",
+    srcs = ["buffers.cc"],
+    hdrs = ["buffers.h"],
+    deps = [
+        "//worker/engine/graph:call",
+        "//worker/engine/mesh:distributed_tensor",
+        "//worker/engine/schedule:deal",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "checkpoint",
+    srcs = ["checkpoint.cc"],
+    hdrs = ["checkpoint.h"],
+    deps = [
+        ":inventory",
+        "//common:digest",
+        "//common:file",
+        "//common:status",
+        "//common:version",
+        "//proto:checkpoint",
+        "//worker/engine/files:array",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "executor",
+    srcs = ["executor.cc"],
+    hdrs = ["executor.h"],
+    deps = [
+        ":parameters",
+        ":reducer",
+        ":tile_run",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "inventory",
+    srcs = ["inventory.cc"],
+    hdrs = ["inventory.h"],
+    deps = [
+        ":session",
+        "//worker/engine/observe:observer",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "optimizer",
+    srcs = ["optimizer.cc"],
+    hdrs = ["optimizer.h"],
+    deps = [
+        ":parameters",
+        ":recipe",
+        "//proto:job_spec",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "parameters",
+    srcs = ["parameters.cc"],
+    hdrs = ["parameters.h"],
+    deps = [
+        "//worker/engine/graph:flow",
+        "//worker/engine/mesh:distributed_tensor",
+        "//worker/engine/schedule:buckets",
+        "//worker/engine/schedule:deal",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "recipe",
+    srcs = ["recipe.cc"],
+    hdrs = ["recipe.h"],
+    deps = [
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/graph:signature",
+        "//worker/engine/models:globs",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "reducer",
+    srcs = [
+        "native_reducer.cc",
+        "ordered_reducer.cc",
+    ],
+    hdrs = ["reducer.h"],
+    deps = [
+        ":parameters",
+        "//worker/engine/mesh",
+        "//worker/engine/schedule",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "session",
+    srcs = ["session.cc"],
+    hdrs = ["session.h"],
+    deps = [
+        ":buffers",
+        ":executor",
+        ":optimizer",
+        ":parameters",
+        "//common:status",
+        "//worker/engine/models:model",
+        "//worker/engine/observe:measure",
+        "//worker/engine/schedule",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "task",
+    srcs = ["task.cc"],
+    hdrs = ["task.h"],
+    deps = [
+        ":recipe",
+        "//common:run_spec",
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/data:samples",
+        "//worker/engine/models:load",
+        "//worker/engine/models:model",
+        "//worker/engine/schedule:deal",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "tile_run",
+    srcs = ["tile_run.cc"],
+    hdrs = ["tile_run.h"],
+    deps = [
+        "//worker/engine/graph:call",
+        "//worker/engine/graph:flow",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "trainer",
+    srcs = ["trainer.cc"],
+    hdrs = ["trainer.h"],
+    deps = [
+        ":checkpoint",
+        ":inventory",
+        ":task",
+        "//common:file",
+        "//common:status",
+        "//proto:report",
+        "//worker/engine/data:order",
+        "//worker/engine/device",
+        "//worker/engine/mesh",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,87 @@
+#include "worker/engine/train/buffers.h"
+
+#include <ATen/ops/empty.h>
+
+namespace lockstep {
+namespace {
+
+at::Tensor Empty(const State& state, at::IntArrayRef shape, const Mesh& mesh) {
+  return at::empty(shape, at::TensorOptions(state.dtype).device(mesh.device()));
+}
+
+// Gives all `elements` to one coordinate of an axis.
+Placement OnlyAt(int coordinate, int size, int64_t elements) {
+  std::vector<int64_t> borders(coordinate + 1, 0);
+  borders.resize(size + 1, elements);
+  return Placement::Shard(0, std::move(borders));
+}
+
+}  // namespace
+
+Buffers::Buffers(Mesh& mesh, const Graph& graph, const Deal& deal)
+    : mesh_(mesh), graph_(graph), deal_(deal) {
+  for (int index = 0; index < std::ssize(graph.state); ++index) {
+    const State& state = graph.state[index];
+    if (state.role == State::kParameter) continue;
+    for (const int copy :
+         state.role == State::kWritten ? deal.TilesOf(mesh.rank()) : std::vector{0}) {
+      held_[{index, copy}] = Empty(state, state.shape, mesh);
+    }
+  }
+}
+
+int Buffers::Copies(int index) const {
+  const State::Role role = graph_.state[index].role;
+  return role == State::kWritten ? deal_.tiles : role == State::kConstant ? 1 : 0;
+}
+
+DistributedTensor Buffers::Flat(int index, int copy) const {
+  const State& state = graph_.state[index];
+  std::vector<Placement> placements(2, Placement::Replicate());
+  if (state.role == State::kWritten) {
+    const int rank = deal_.RankOf(copy);
+    placements = {OnlyAt(rank / deal_.shard, deal_.replicate, state.elements()),
+                  OnlyAt(rank % deal_.shard, deal_.shard, state.elements())};
+  }
+  const auto found = held_.find({index, copy});
+  return {mesh_,
+          {state.elements()},
+          std::move(placements),
+          found == held_.end() ? Empty(state, {0}, mesh_) : found->second.view(-1)};
+}
+
+void Buffers::Bind(int tile, Values& values) const {
+  for (int index = 0; index < std::ssize(graph_.state); ++index) {
+    const State& state = graph_.state[index];
+    if (state.role == State::kParameter) continue;
+    // Whatever history a write gives it ends with the tile.
+    values[state.value] = held_.at({index, state.role == State::kWritten ? tile : 0}).detach();
+  }
+}
+
+void Buffers::ShareFirstTile() {
+  Communicator& world = mesh_.world();
+  for (int index = 0; index < std::ssize(graph_.state); ++index) {
+    const State& state = graph_.state[index];
+    if (state.role != State::kWritten) continue;
+    // Tile 0 lies on rank 0.
+    const bool has_it = world.rank() == 0;
+    shared_[index] = has_it ? held_.at({index, 0}) : Empty(state, state.shape, mesh_);
+    std::vector<at::Tensor> receive(world.size());
+    receive[0] = shared_[index];
+    world
+        .AllToAll(receive, std::vector(world.size(), has_it ? shared_[index] : at::Tensor()),
+                  state.dtype)
+        .Wait();
+  }
+}
+
+void Buffers::BindShared(Values& values) const {
+  for (int index = 0; index < std::ssize(graph_.state); ++index) {
+    const State& state = graph_.state[index];
+    if (state.role == State::kConstant) values[state.value] = held_.at({index, 0});
+    if (state.role == State::kWritten) values[state.value] = shared_.at(index).clone();
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+#include "worker/engine/train/optimizer.h"
+
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <array>
+#include <compare>
+
+namespace lockstep {
+namespace {
+
+// Parameters that agree in these share a kernel call.
+struct Hyper {
+  double learning_rate = 0;
+  double weight_decay = 0;
+  int64_t updates = 0;  // With this one.
+
+  auto operator<=>(const Hyper&) const = default;
+};
+
+struct Lists {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  std::array<std::vector<at::Tensor>, 3> state;
+};
+
+void Update(const v1::Optimizer& spec, const Hyper& hyper, const Lists& lists) {
+  if (spec.has_sgd()) {
+    const v1::Optimizer::Sgd& sgd = spec.sgd();
+    at::_fused_sgd_(lists.weights, lists.gradients, lists.state[0], hyper.weight_decay,
+                    sgd.momentum(), hyper.learning_rate, sgd.dampening(), sgd.nesterov(),
+                    /*maximize=*/false,
+                    /*is_first_step=*/hyper.updates == 1 && sgd.momentum() != 0);
+    return;
+  }
+  const v1::Optimizer::AdamW& adamw = spec.adamw();
+  const at::Tensor count =
+      at::full({}, hyper.updates, lists.weights[0].options().dtype(at::kFloat));
+  at::_fused_adamw_(lists.weights, lists.gradients, lists.state[0], lists.state[1], lists.state[2],
+                    std::vector(lists.weights.size(), count), hyper.learning_rate, adamw.betas(0),
+                    adamw.betas(1), hyper.weight_decay, adamw.eps(), adamw.amsgrad(),
+                    /*maximize=*/false);
+}
+
+}  // namespace
+
+std::vector<std::string> Optimizer::StateNames(const v1::Optimizer& spec) {
+  if (spec.adamw().amsgrad()) return {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  if (spec.has_adamw()) return {"exp_avg", "exp_avg_sq"};
+  if (spec.sgd().momentum() != 0) return {"momentum_buffer"};
+  return {};
+}
+
+void Optimizer::Step(const Parameters& parameters,
+                     const std::map<int, DistributedTensor>& gradients, double norm,
+                     double learning_rate) {
+  std::map<Hyper, Lists> calls;
+  for (const auto& [index, gradient] : gradients) {
+    Memory& memory = memory_[index];
+    if (memory.updates++ == 0) {
+      for (const std::string& name : StateNames(spec_)) {
+        memory.tensors.emplace_back(name, gradient.WithLocal(at::zeros_like(gradient.local())));
+      }
+    }
+    if (gradient.local().numel() == 0) continue;
+    const ParameterRule& rule = rules_[index];
+    Lists& lists = calls[{learning_rate * rule.lr_scale, rule.weight_decay, memory.updates}];
+    lists.weights.push_back(parameters.Flat(index).local());
+    lists.gradients.push_back(gradient.local());
+    for (size_t i = 0; i < memory.tensors.size(); ++i) {
+      lists.state[i].push_back(memory.tensors[i].second.local());
+    }
+  }
+  const double clip = spec_.has_clip_norm() ? spec_.clip_norm() / (norm + 1e-6) : 1;
+  for (const auto& [hyper, lists] : calls) {
+    if (clip < 1) at::_foreach_mul_(lists.gradients, clip);
+    Update(spec_, hyper, lists);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "lockstep/v1/job_spec.pb.h"
+#include "worker/engine/train/parameters.h"
+#include "worker/engine/train/recipe.h"
+
+namespace lockstep {
+
+// AdamW or SGD on a rank's shards, by LibTorch's fused kernels. As in PyTorch, a parameter with no
+// gradient is skipped altogether, and has no state before its first update.
+class Optimizer {
+ public:
+  struct Memory {
+    int64_t updates = 0;
+    // Under PyTorch's names, and laid out as the parameter.
+    std::vector<std::pair<std::string, DistributedTensor>> tensors;
+  };
+
+  // `rules` has one for each entry of the graph's state.
+  Optimizer(v1::Optimizer spec, std::vector<ParameterRule> rules)
+      : spec_(std::move(spec)), rules_(std::move(rules)) {}
+
+  // The names of the tensors that the rule keeps for each parameter.
+  static std::vector<std::string> StateNames(const v1::Optimizer& spec);
+
+  // `norm` is that of all gradients, which are clipped in place.
+  void Step(const Parameters& parameters, const std::map<int, DistributedTensor>& gradients,
+            double norm, double learning_rate);
+
+  // By parameter.
+  const std::map<int, Memory>& memory() const { return memory_; }
+
+ private:
+  v1::Optimizer spec_;
+  std::vector<ParameterRule> rules_;
+  std::map<int, Memory> memory_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,96 @@
+#include "worker/engine/train/parameters.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+namespace lockstep {
+
+std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks) {
+  std::vector<std::vector<int>> readers(graph.state.size());
+  for (int unit = 0; unit < std::ssize(flow.units); ++unit) {
+    for (const int parameter : flow.units[unit].parameters) readers[parameter].push_back(unit);
+  }
+  std::vector<ParameterUse> uses;
+  for (int index = 0; index < std::ssize(graph.state); ++index) {
+    const State& state = graph.state[index];
+    if (state.role != State::kParameter) continue;
+    uses.push_back(
+        {index, state.elements(), readers[index], state.requires_grad && !readers[index].empty()});
+  }
+  return MakeBuckets(uses, ranks);
+}
+
+Parameters::Parameters(Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal)
+    : mesh_(mesh),
+      graph_(graph),
+      group_(mesh.group(kShardAxis)),
+      frees_(deal.frees_parameters()),
+      buckets_(BucketsOf(graph, flow, deal.ranks())),
+      gathers_(buckets_.size()) {
+  for (int index = 0; index < std::ssize(buckets_); ++index) {
+    const Bucket& bucket = buckets_[index];
+    for (const Bucket::Member& member : bucket.members)
+      places_[member.parameter] = {index, member.offset};
+    const auto options =
+        at::TensorOptions(graph.state[bucket.members[0].parameter].dtype).device(mesh.device());
+    const int64_t length = bucket.elements / group_.size();
+    wholes_.push_back(at::zeros({frees_ ? 0 : bucket.elements}, options));
+    shards_.push_back(frees_ ? at::zeros({length}, options)
+                             : wholes_.back().narrow(0, group_.rank() * length, length));
+  }
+}
+
+std::vector<int> Parameters::indices() const {
+  std::vector<int> all;
+  all.reserve(places_.size());
+  for (const auto& [index, place] : places_) all.push_back(index);
+  return all;
+}
+
+DistributedTensor Parameters::Flat(int parameter, const at::Tensor& shard) const {
+  const int64_t elements = graph_.state[parameter].elements();
+  const int64_t offset = places_.at(parameter).offset;
+  const int64_t length = shard.numel();
+  std::vector<int64_t> borders(group_.size() + 1);
+  for (int64_t i = 0; i < std::ssize(borders); ++i) {
+    borders[i] = std::clamp<int64_t>(i * length - offset, 0, elements);
+  }
+  const int own = group_.rank();
+  at::Tensor local = shard.narrow(0, std::clamp<int64_t>(offset - own * length, 0, length),
+                                  borders[own + 1] - borders[own]);
+  return {
+      mesh_, {elements}, {Placement::Replicate(), Placement::Shard(0, borders)}, std::move(local)};
+}
+
+void Parameters::StartGather(int bucket) {
+  at::Tensor& whole = wholes_[bucket];
+  if (frees_) {
+    const int64_t length = shards_[bucket].numel();
+    const c10::Storage& storage = whole.storage();
+    const size_t bytes = buckets_[bucket].elements * whole.element_size();
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+    storage.set_nbytes(bytes);
+    whole = whole.as_strided({buckets_[bucket].elements}, {1}, 0);
+    whole.narrow(0, group_.rank() * length, length).copy_(shards_[bucket]);
+  }
+  gathers_[bucket] = group_.AllGather(whole);
+}
+
+void Parameters::Free(int bucket) {
+  AwaitGather(bucket);
+  const c10::Storage& storage = wholes_[bucket].storage();
+  storage.set_data_ptr_noswap(storage.allocator()->allocate(0));
+  storage.set_nbytes(0);
+}
+
+at::Tensor Parameters::Whole(int parameter) const {
+  const Place& place = places_.at(parameter);
+  // Unlike a view, this has a version counter of its own, which a refill leaves alone.
+  const at::Tensor& whole = wholes_[place.bucket];
+  return at::empty({0}, whole.options())
+      .set_(whole.storage(), place.offset, graph_.state[parameter].shape);
+}
+
+}  // namespace lockstep

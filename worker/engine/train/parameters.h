@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "worker/engine/graph/flow.h"
+#include "worker/engine/mesh/distributed_tensor.h"
+#include "worker/engine/schedule/buckets.h"
+#include "worker/engine/schedule/deal.h"
+
+namespace lockstep {
+
+// The axes of a trainer's mesh, outermost first.
+inline constexpr char kReplicateAxis[] = "replicate";
+inline constexpr char kShardAxis[] = "shard";
+
+// A bucket's members are numbered as in `graph.state`.
+std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks);
+
+// A rank's shard of each bucket, and the whole bucket while it is gathered.
+class Parameters {
+ public:
+  // The shards start as zeros. `mesh` and `graph` must outlive this.
+  Parameters(Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal);
+
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  at::TensorOptions options(int bucket) const { return shards_[bucket].options(); }
+  // All parameters, in the model's order.
+  std::vector<int> indices() const;
+  int BucketOf(int parameter) const { return places_.at(parameter).bucket; }
+
+  // The parameter as a 1-D tensor, whose block is a view of this rank's shard.
+  DistributedTensor Flat(int parameter) const {
+    return Flat(parameter, shards_[BucketOf(parameter)]);
+  }
+  // The same within another vector that is laid out as the bucket's shard, such as its gradient.
+  DistributedTensor Flat(int parameter, const at::Tensor& shard) const;
+
+  void StartGather(int bucket);
+  // Autograd keeps the tensors that it saved, so this takes the memory from under them. The next
+  // gather refills the same storage.
+  void Free(int bucket);
+  void AwaitGather(int bucket) { gathers_[bucket].Wait(); }
+  // A new tensor over the parameter's place in the whole bucket.
+  at::Tensor Whole(int parameter) const;
+
+ private:
+  struct Place {
+    int bucket = 0;
+    int64_t offset = 0;
+  };
+
+  Mesh& mesh_;
+  const Graph& graph_;
+  Communicator& group_;
+  bool frees_;
+  std::vector<Bucket> buckets_;
+  std::map<int, Place> places_;
+  std::vector<at::Tensor> wholes_;
+  std::vector<at::Tensor> shards_;  // Views of `wholes_`, unless those are freed.
+  std::vector<Transfer> gathers_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/job_spec.pb.h"
+#include "worker/engine/data/samples.h"
+#include "worker/engine/models/model.h"
+#include "worker/engine/schedule/deal.h"
+#include "worker/engine/train/recipe.h"
+
+namespace lockstep {
+
+// A run whose model, data and recipe have been checked against one another.
+struct Task {
+  // Where a tile starts in a full batch. Tile `deal.tiles` starts at its end.
+  int64_t FirstRow(int tile) const { return PartStart(spec.batch_size(), deal.tiles, tile); }
+  // The same in a batch of `rows`, which lacks the last rows of a full one.
+  int64_t RowsOf(int tile, int64_t rows) const {
+    return std::min(FirstRow(tile + 1), rows) - std::min(FirstRow(tile), rows);
+  }
+
+  v1::JobSpec spec;  // With `steps`.
+  Deal deal;
+  Model model;
+  std::vector<ParameterRule> rules;
+  Samples samples;
+  std::optional<Samples> validation;
+};
+
+// `spec` is a resolved run. It reads no weights. InvalidArgument names the field or the file.
+absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
+                                 const TextWork& work);
+
+}  // namespace lockstep
