@@ -154,6 +154,7 @@ cc_library(
         "//common:lease",
         "//common:rpc",
         "//common:status",
+        "//third_party:health_descriptor",
         "@env//:absl",
         "@env//:grpc",
         "@env//:grpc_reflection",

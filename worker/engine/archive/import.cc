@@ -30,6 +30,29 @@ absl::StatusOr<Json> ReadProgram(const Zip& zip) {
   return program;
 }
 
+void Redirect(ValueId from, ValueId to, std::vector<Argument>& arguments) {
+  for (Argument& argument : arguments) {
+    if (argument.value == from) argument.value = to;
+    Redirect(from, to, argument.items);
+  }
+}
+
+// Backward may need the buffer's old value, so the nodes read a copy of it.
+absl::Status WriteBack(ValueId buffer, const Argument& update, Graph& graph) {
+  ASSIGN_OR_RETURN(Node read, MakeNode("aten::clone", {Argument::Of(buffer)}));
+  ASSIGN_OR_RETURN(Node write, MakeNode("aten::copy_", {Argument::Of(buffer), update}));
+  read.results = {graph.NewValue()};
+  write.records_gradient = false;
+  const auto first = std::ranges::find_if(graph.nodes, [&](const Node& node) {
+    return std::ranges::count(ValuesOf(node), buffer) > 0;
+  });
+  for (Node& node : std::span(first, graph.nodes.end()))
+    Redirect(buffer, read.results[0], node.arguments);
+  graph.nodes.insert(first, std::move(read));
+  graph.nodes.push_back(std::move(write));
+  return absl::OkStatus();
+}
+
 // Finds the loss. A graph without in-place operators gives its buffers' new values as outputs.
 absl::Status UseOutputs(const Json& module, const std::vector<Argument>& outputs,
                         const Interface& interface, Graph& graph) {
@@ -37,10 +60,8 @@ absl::Status UseOutputs(const Json& module, const std::vector<Argument>& outputs
   for (size_t i = 0; i < specs.size(); ++i) {
     const Json& spec = specs.at(i);
     if (spec.contains("buffer_mutation")) {
-      const ValueId buffer = interface.state.at(spec["buffer_mutation"].at("buffer_name"));
-      ASSIGN_OR_RETURN(Node copy, MakeNode("aten::copy_", {Argument::Of(buffer), outputs.at(i)}));
-      copy.records_gradient = false;
-      graph.nodes.push_back(std::move(copy));
+      RETURN_IF_ERROR(WriteBack(interface.state.at(spec["buffer_mutation"].at("buffer_name")),
+                                outputs.at(i), graph));
     } else if (spec.contains("user_output") && graph.loss < 0) {
       const Json& argument = spec["user_output"].at("arg");
       const Json& tensors = module.at("graph").at("tensor_values");

@@ -64,13 +64,19 @@ std::string ModuleOf(const Json& node) {
   return fields.size() > 1 && !fields[1].starts_with("_empty_nn_module_stack") ? fields[1] : "";
 }
 
-// "FILE:LINE" of the innermost frame outside PyTorch.
+// "FILE:LINE" of the innermost frame that is neither PyTorch's nor generated. A block has that of
+// its first node, if none of its own.
 std::string SourceOf(const Json& node) {
   const std::string trace = node.at("metadata").value("stack_trace", "");
   std::string source;
   for (const std::string_view frame : absl::StrSplit(trace, "File \"", absl::SkipWhitespace())) {
-    if (!source.empty() && absl::StrContains(frame.substr(0, frame.find('"')), "/torch/")) continue;
+    const std::string_view file = frame.substr(0, frame.find('"'));
+    if (absl::StrContains(file, "/torch/") || file.starts_with("<eval_with_key>")) continue;
     source = absl::StrReplaceAll(frame.substr(0, frame.find(", in ")), {{"\", line ", ":"}});
+  }
+  const Json::json_pointer first_node("/arg/as_graph/graph/nodes/0");
+  for (const Json& input : node.at("inputs")) {
+    if (source.empty() && input.contains(first_node)) source = SourceOf(input.at(first_node));
   }
   return source.substr(0, 500);
 }
@@ -139,8 +145,8 @@ absl::StatusOr<Node> NodeReader::ReadCall(const Json& node, const Scope& scope) 
   std::vector<Argument> operands;
   NamedArguments named;
   for (const Json& input : node.at("inputs")) {
-    ASSIGN_OR_RETURN(is_operator ? named[input.at("name")] : operands.emplace_back(),
-                     ReadArgument(input.at("arg"), scope));
+    Argument& argument = is_operator ? named[input.at("name")] : operands.emplace_back();
+    ASSIGN_OR_RETURN(argument, ReadArgument(input.at("arg"), scope));
   }
   if (!is_operator)
     return MakeNode("lockstep::arithmetic", {Argument::Constant(target), Argument::List(operands)});

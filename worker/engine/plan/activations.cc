@@ -137,8 +137,11 @@ class Estimator {
       return {.saved = {}, .hidden = first, .backward_scratch = first};
     if (name == "rms_norm") return {{reads[0]}, first, first, 2 * first};
     if (name.starts_with("max_pool")) return {{reads[0]}, 2 * Bytes(node.results[0])};
-    if (name.starts_with("conv"))
-      return {reads, 0, Bytes(node.results[0]), first + Bytes(node.results[0])};
+    if (name.starts_with("conv") && reads.size() > 1) {
+      // oneDNN works on copies in a layout of its own.
+      const int64_t result = Bytes(node.results[0]);
+      return {reads, 0, result + Bytes(reads[1]), first + result + 2 * Bytes(reads[1])};
+    }
     if (kSaveResult.contains(name)) return {node.results};
     if (kProducts.contains(name)) {
       Cost cost;

@@ -1,0 +1,57 @@
+"""Downloads the model of an example and writes its data, into `data/` beside this script."""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import lockstep
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+
+DATA = Path(__file__).parent / "data"
+
+
+def english() -> str:
+    """The Python language reference, which comes with Python."""
+    return "\n".join(topics.values())
+
+
+def save_language_model(name: str, folder: Path) -> None:
+    transformers.AutoModelForCausalLM.from_pretrained(name).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+
+
+def distilgpt2() -> None:
+    save_language_model("distilbert/distilgpt2", DATA / "distilgpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DATA / "distilgpt2")
+    np.save(DATA / "english.npy", np.array(tokenizer(english(), verbose=False).input_ids, np.int32))
+
+
+def smollm2() -> None:
+    save_language_model("HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2")
+    text = english()
+    (DATA / "held-out.txt").write_text(text[:3000], encoding="utf-8")
+    (DATA / "english.txt").write_text(text[3000:], encoding="utf-8")
+
+
+def vit() -> None:
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    # Noisy stripes: class 0 runs across, and class 1 down.
+    torch.manual_seed(0)
+    labels = torch.arange(16) % 2
+    stripes = torch.sin(torch.arange(224.0) / 4)[:, None].expand(3, 224, 224)
+    images = torch.stack([stripes.mT if label else stripes for label in labels])
+    data = {"pixel_values": images + 0.3 * torch.randn_like(images), "labels": labels}
+    save_file(data, DATA / "stripes.safetensors")
+    lockstep.export(model, {name: rows[:2] for name, rows in data.items()}, DATA / "vit.pt2")
+
+
+if __name__ == "__main__":
+    examples = {example.__name__: example for example in (distilgpt2, smollm2, vit)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("example", choices=examples)
+    prepare = examples[parser.parse_args().example]
+    DATA.mkdir(exist_ok=True)
+    prepare()

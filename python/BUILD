@@ -1,0 +1,13 @@
+filegroup(
+    name = "package",
+    srcs = glob([
+        "lockstep/*.py",
+        "proto/**",
+    ]) + [
+        "MANIFEST.in",
+        "lockstep/py.typed",
+        "pyproject.toml",
+        "setup.py",
+    ],
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,0 +1,20 @@
+"""Lockstep for PyTorch users: `export`, `write_chat` and `Client`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lockstep.chat import write_chat
+    from lockstep.client import Client
+    from lockstep.exporter import export
+
+__all__ = ["Client", "export", "write_chat"]
+
+_MODULES = {"Client": "client", "export": "exporter", "write_chat": "chat"}
+
+
+def __getattr__(name: str) -> object:
+    # Each part loads on first use, so the client needs no PyTorch.
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lockstep.{_MODULES[name]}"), name)

@@ -1,0 +1,156 @@
+"""A client of the coordinator. Failed calls raise `grpc.RpcError`."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import grpc
+from google.protobuf import json_format
+from google.protobuf.descriptor import Descriptor
+
+from lockstep.v1 import file_service_pb2 as files
+from lockstep.v1 import file_service_pb2_grpc, job_service_pb2_grpc
+from lockstep.v1 import job_service_pb2 as api
+from lockstep.v1.job_pb2 import InputFile, Job, LogLine, StepMetrics
+from lockstep.v1.job_spec_pb2 import JobSpec
+
+_CHUNK_BYTES = 1 << 20
+_CALL_SECONDS = 60
+_MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "model*.safetensors", "tokenizer.model")
+
+
+def _with_upper_enums(value: object, message: Descriptor) -> object:
+    """A job file spells enum values in either case, and the proto's JSON in upper case."""
+    if isinstance(value, list):
+        return [_with_upper_enums(item, message) for item in value]
+    if not isinstance(value, Mapping) or message.file.package != "lockstep.v1":
+        return value
+    result = dict(value)
+    for field in message.fields:
+        if field.enum_type and isinstance(value.get(field.name), str):
+            result[field.name] = value[field.name].upper()
+        elif field.message_type and field.name in value:
+            result[field.name] = _with_upper_enums(value[field.name], field.message_type)
+    return result
+
+
+def _paths(spec: JobSpec) -> set[str]:
+    paths = {spec.model.hugging_face, spec.model.exported, getattr(spec.model.weights, "from")}
+    for data in (spec.data, spec.validation.data):
+        paths |= {data.tokens, data.tensors, data.text}
+    if spec.HasField("compare"):
+        for run in (spec.compare.reference, *spec.compare.candidates):
+            paths |= _paths(run)
+    return paths - {""}
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield file.read(_CHUNK_BYTES)
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+class Client:
+    """Connects to `HOST:PORT`. `jobs_stub` and `files_stub` are the generated stubs."""
+
+    def __init__(self, address: str) -> None:
+        self._channel = grpc.insecure_channel(
+            address, [("grpc.max_receive_message_length", 1 << 26)]
+        )
+        self.jobs_stub = job_service_pb2_grpc.JobServiceStub(self._channel)
+        self.files_stub = file_service_pb2_grpc.FileServiceStub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def submit(self, job: JobSpec | Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Job:
+        """Uploads the files of a job, whose relative paths start at `folder`, and queues it."""
+        if not isinstance(job, JobSpec):
+            job = json_format.ParseDict(_with_upper_enums(job, JobSpec.DESCRIPTOR), JobSpec())
+        inputs = []
+        for path in sorted(_paths(job)):
+            location = Path(folder) / Path(path).expanduser()
+            members = {file.name for pattern in _MODEL_FILES for file in location.glob(pattern)}
+            for member in sorted(members) or [""]:
+                inputs.append(
+                    InputFile(path=path, member=member, digest=self._upload(location / member))
+                )
+        request = api.CreateJobRequest(spec=job, inputs=inputs, request_id=uuid.uuid4().hex)
+        created: Job = self.jobs_stub.CreateJob(request, timeout=_CALL_SECONDS)
+        return created
+
+    def get(self, job_id: str) -> Job:
+        job: Job = self.jobs_stub.GetJob(api.GetJobRequest(id=job_id), timeout=_CALL_SECONDS)
+        return job
+
+    def watch(self, job_id: str) -> Iterator[Job]:
+        """Yields the job at each change, until it is final."""
+        yield from self.jobs_stub.WatchJob(api.WatchJobRequest(id=job_id))
+
+    def wait(self, job_id: str) -> Job:
+        """Returns the job once it has succeeded, failed or been cancelled."""
+        for _ in self.watch(job_id):
+            pass
+        return self.get(job_id)
+
+    def cancel(self, job_id: str) -> Job:
+        """Stops the job, and waits until its ranks are gone."""
+        self.jobs_stub.CancelJob(api.CancelJobRequest(id=job_id), timeout=_CALL_SECONDS)
+        return self.wait(job_id)
+
+    def delete(self, job_id: str) -> None:
+        self.jobs_stub.DeleteJob(api.DeleteJobRequest(id=job_id), timeout=_CALL_SECONDS)
+
+    def jobs(self) -> list[Job]:
+        """Newest first."""
+        return self._all(self.jobs_stub.ListJobs, api.ListJobsRequest(), "jobs")
+
+    def metrics(self, job_id: str, run: str = "") -> list[StepMetrics]:
+        request = api.ListMetricsRequest(id=job_id, run=run)
+        return self._all(self.jobs_stub.ListMetrics, request, "metrics")
+
+    def logs(self, job_id: str) -> list[LogLine]:
+        return self._all(self.jobs_stub.ListLogs, api.ListLogsRequest(id=job_id), "lines")
+
+    def workers(self) -> list[api.Worker]:
+        return self._all(self.jobs_stub.ListWorkers, api.ListWorkersRequest(), "workers")
+
+    @staticmethod
+    def _all(method: Any, request: Any, field: str) -> list[Any]:
+        items: list[Any] = []
+        while True:
+            page = method(request, timeout=_CALL_SECONDS)
+            items += getattr(page, field)
+            request.page_token = page.next_page_token
+            if not request.page_token:
+                return items
+
+    def _upload(self, path: Path) -> str:
+        digester = hashlib.sha256()
+        for chunk in _chunks(path):
+            digester.update(chunk)
+        digest = digester.hexdigest()
+        try:
+            self.files_stub.GetFile(files.GetFileRequest(digest=digest), timeout=_CALL_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.NOT_FOUND:
+                raise
+            self.files_stub.UploadFile(
+                files.UploadFileRequest(digest=digest, chunk=chunk) for chunk in _chunks(path)
+            )
+        return digest

@@ -1,0 +1,72 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
+load("//tests:defs.bzl", "TEST_COPTS")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+cc_test(
+    name = "arithmetic_test",
+    size = "small",
+    srcs = ["arithmetic_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//worker/engine/data:order",
+        "//worker/engine/observe:exact_sum",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "kernels_test",
+    size = "small",
+    srcs = ["kernels_test.cc"],
+    copts = TEST_COPTS,
+    tags = ["gpu"],
+    deps = [
+        "//worker/engine/device:gpus",
+        "//worker/engine/kernels",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "mesh_test",
+    size = "small",
+    srcs = ["mesh_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//common:file",
+        "//worker/engine/graph:call",
+        "//worker/engine/kernels",
+        "//worker/engine/mesh",
+        "//worker/engine/mesh:random_stream",
+        "//worker/engine/observe:measure",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)
+
+cc_binary(
+    name = "read_files",
+    testonly = True,
+    srcs = ["read_files.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//common:status",
+        "//worker/engine/archive:import",
+        "//worker/engine/files:array",
+        "//worker/engine/files:npy",
+        "//worker/engine/graph:flow",
+    ],
+)
+
+cc_test(
+    name = "schedule_test",
+    size = "small",
+    srcs = ["schedule_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//worker/engine/schedule",
+        "@env//:gtest",
+    ],
+)

@@ -1,0 +1,53 @@
+// Gives each named file to the reader for its extension, and prints "read" or "refused" for it. A
+// reader that crashes, hangs or throws fails the test that runs this.
+#include <iostream>
+
+#include "common/status.h"
+#include "worker/engine/archive/import.h"
+#include "worker/engine/files/array.h"
+#include "worker/engine/files/npy.h"
+#include "worker/engine/graph/flow.h"
+
+namespace lockstep {
+namespace {
+
+absl::Status ReadArchive(const File& file) {
+  ASSIGN_OR_RETURN(const Model model, ImportArchive(file, at::kFloat));
+  const Flow flow(model.graph);
+  for (size_t i = 0; i < model.initial.size(); ++i) {
+    const int64_t elements = model.graph.state[i].elements();
+    if (elements > 0)
+      RETURN_IF_ERROR(std::get<ElementReader>(model.initial[i])(elements - 1, 1).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Read(const Path& path) {
+  Inputs inputs;
+  inputs.Add("file", "", path);
+  ASSIGN_OR_RETURN(const InputFile input, inputs.Open("file"));
+  if (path.extension() == ".pt2") return ReadArchive(*input.file);
+  std::map<std::string, Array> arrays;
+  if (path.extension() == ".npy") {
+    arrays[""].input = input;
+    ASSIGN_OR_RETURN(arrays[""].stored, ReadNpyHeader(*input.file));
+  } else {
+    ASSIGN_OR_RETURN(arrays, OpenSafetensors(input));
+  }
+  // A header that was accepted must lie within the file.
+  for (const auto& [name, array] : arrays) {
+    const absl::Status read = array.Read(0, array.stored.elements()).status();
+    if (absl::IsDataLoss(read)) throw std::logic_error(read.ToString());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  for (const char* path : std::span(argv + 1, argc - 1)) {
+    std::cout << path << std::flush;
+    std::cout << (lockstep::Read(path).ok() ? " read\n" : " refused\n");
+  }
+}

@@ -1,0 +1,166 @@
+#include "worker/engine/schedule/schedule.h"
+
+#include <bit>
+#include <map>
+#include <random>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "gtest/gtest.h"
+
+namespace lockstep {
+namespace {
+
+// A sum that remembers its brackets.
+struct Formula {
+  Formula& operator+=(const Formula& right) {
+    text = "(" + text + "+" + right.text + ")";
+    return *this;
+  }
+
+  std::string text;
+};
+
+std::string TreeByDefinition(int begin, int end) {
+  if (end - begin == 1) return std::to_string(begin);
+  const int middle =
+      begin + static_cast<int>(std::bit_floor(static_cast<unsigned>(end - begin - 1)));
+  return "(" + TreeByDefinition(begin, middle) + "+" + TreeByDefinition(middle, end) + ")";
+}
+
+TEST(TreeSumTest, AnySplitIntoRangesGivesTheOneTree) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 500; ++trial) {
+    const int tiles = 1 + trial % 50;
+    TreeSum<Formula> total(tiles);
+    for (int begin = 0; begin < tiles;) {
+      const int end = std::uniform_int_distribution(begin + 1, tiles)(random);
+      TreeSum<Formula> part(tiles);
+      for (int tile = begin; tile < end; ++tile) part.Add(tile, {std::to_string(tile)});
+      ASSERT_EQ(part.subtrees().size(), SubtreesOf({begin, end}, tiles).size());
+      for (const auto& subtree : part.Take()) total.Add(subtree.tiles, subtree.sum);
+      ASSERT_LE(total.subtrees().size(), std::bit_width(static_cast<unsigned>(tiles)));
+      begin = end;
+    }
+    ASSERT_EQ(total.subtrees().size(), 1);
+    ASSERT_EQ(total.subtrees()[0].sum.text, TreeByDefinition(0, tiles));
+  }
+}
+
+struct Case {
+  Deal deal;
+  int units = 0;
+  std::vector<Bucket> buckets;
+};
+
+Case RandomCase(int seed) {
+  std::mt19937 random(seed);
+  const auto draw = [&](int least, int most) {
+    return std::uniform_int_distribution(least, most)(random);
+  };
+  Case c;
+  c.deal = {
+      .replicate = draw(1, 4), .shard = draw(1, 4), .sharding = static_cast<Sharding>(draw(0, 2))};
+  c.deal.tiles = c.deal.ranks() + draw(0, 12);
+  c.units = draw(1, 6);
+  std::vector<ParameterUse> uses;
+  for (int parameter = 0; parameter < 10; ++parameter) {
+    const std::set<int> readers = {draw(0, c.units - 1), parameter % c.units};
+    uses.push_back({parameter, draw(1, 3000), {readers.begin(), readers.end()}, draw(0, 4) > 0});
+  }
+  c.buckets = MakeBuckets(uses, c.deal.ranks());
+  return c;
+}
+
+std::vector<Action> StepOf(const Case& c, int rank) {
+  return Schedule(c.buckets, c.units, c.deal, rank, Pass::kForwardAndBackward);
+}
+
+TEST(DealTest, EveryTileHasOneRankAndEveryRankATile) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const Deal deal = RandomCase(seed).deal;
+    int dealt = 0;
+    for (int rank = 0; rank < deal.ranks(); ++rank) {
+      ASSERT_FALSE(deal.TilesOf(rank).empty());
+      ASSERT_LE(deal.TilesOf(rank).size(), deal.Rounds(rank));
+      for (const int tile : deal.TilesOf(rank)) {
+        ASSERT_EQ(deal.RankOf(tile), rank);
+        ++dealt;
+      }
+    }
+    ASSERT_EQ(dealt, deal.tiles);
+  }
+}
+
+TEST(ScheduleTest, AUnitFindsItsParametersAndAtMostTheNextUnitsToo) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const Case c = RandomCase(seed);
+    std::set<int> gathered;
+    for (const Action& action : StepOf(c, 0)) {
+      if (action.kind == Action::kGather) {
+        ASSERT_TRUE(gathered.insert(action.bucket).second);
+      }
+      if (action.kind == Action::kFree) {
+        ASSERT_EQ(gathered.erase(action.bucket), 1);
+      }
+      if (action.kind != Action::kForward && action.kind != Action::kBackward) continue;
+      for (int bucket = 0; bucket < std::ssize(c.buckets) && c.deal.shard > 1; ++bucket) {
+        int distance = c.units;
+        for (const int unit : c.buckets[bucket].units)
+          distance = std::min(distance, std::abs(unit - action.unit));
+        if (distance == 0) {
+          ASSERT_TRUE(gathered.contains(bucket)) << seed;
+        }
+        if (distance > 1 && c.deal.frees_parameters()) {
+          ASSERT_FALSE(gathered.contains(bucket)) << seed;
+        }
+      }
+    }
+    if (c.deal.frees_parameters()) {
+      ASSERT_TRUE(gathered.empty());
+    }
+  }
+}
+
+TEST(ScheduleTest, EveryUseIsFoldedInEveryRoundBeforeItsBucketIsCombined) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const Case c = RandomCase(seed);
+    std::map<std::pair<Action::Kind, int>, int> counts;
+    for (const Action& action : StepOf(c, 0)) {
+      ++counts[{action.kind, action.bucket}];
+      if (action.kind != Action::kCombine) continue;
+      ASSERT_EQ((counts[{Action::kFold, action.bucket}]),
+                c.deal.Rounds(0) * c.buckets[action.bucket].units.size());
+    }
+    for (int bucket = 0; bucket < std::ssize(c.buckets); ++bucket) {
+      ASSERT_EQ((counts[{Action::kSpread, bucket}]), c.buckets[bucket].trainable ? 1 : 0);
+    }
+  }
+}
+
+// Ranks that start their collectives in one order cannot deadlock.
+TEST(ScheduleTest, RanksThatShareAGroupStartItsCollectivesInOneOrder) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const Case c = RandomCase(seed);
+    const auto collectives = [&](int rank, const std::set<Action::Kind>& kinds) {
+      std::vector<std::tuple<Action::Kind, int, int>> list;
+      for (const Action& action : StepOf(c, rank)) {
+        if (kinds.contains(action.kind)) list.emplace_back(action.kind, action.unit, action.bucket);
+      }
+      return list;
+    };
+    const std::set across = {Action::kCombine, Action::kSpread};
+    std::set along_shard = {Action::kGather, Action::kCombine};
+    if (c.deal.team_size() > 1) along_shard.insert(Action::kScatter);
+    for (int rank = 1; rank < c.deal.ranks(); ++rank) {
+      ASSERT_EQ(collectives(rank, across), collectives(0, across)) << seed;
+      ASSERT_EQ(collectives(rank, along_shard),
+                collectives(rank - rank % c.deal.shard, along_shard))
+          << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+load("@env//:paths.bzl", "TOOLS_PREFIX")
+
+# These drive the real programs, and compare them with PyTorch and Transformers.
+[
+    sh_test(
+        name = file.removesuffix(".py"),
+        size = "large",
+        srcs = ["run_pytest.sh"],
+        args = [
+            TOOLS_PREFIX,
+            "tests/system/" + file,
+        ],
+        data = [
+            file,
+            "conftest.py",
+            "harness.py",
+            "oracle.py",
+            "zoo.py",
+            "//:dist",
+            "//:examples",
+            "//:pyproject.toml",
+            "//python:package",
+            "//tests/engine:read_files",
+        ],
+        tags = ["gpu"] if file == "gpu_test.py" else [],
+    )
+    for file in glob(
+        ["*_test.py"],
+        exclude = ["real_models_test.py"],  # All of its cases are for .ci/full.
+    )
+]

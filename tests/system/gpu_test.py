@@ -1,0 +1,56 @@
+"""The CUDA and NCCL path. Each case is skipped where the build or the host has too few GPUs."""
+
+import subprocess
+
+import pytest
+from harness import TINY_LLAMA, read_metrics, tiny_job, wait_for
+
+MODEL = {
+    "llama": TINY_LLAMA | {"hidden_size": 32, "attention_dropout": 0.1, "tie_word_embeddings": True}
+}
+JOB = tiny_job(model=MODEL, steps=10, cut={"data": 3}, optimizer={"adamw": {}, "clip_norm": 0.1})
+
+
+def need_gpus(cli, count):
+    cli.start_coordinator()
+    options = [
+        "--coordinator",
+        cli.address,
+        "--state-dir",
+        "gpu",
+        "--device",
+        "cuda",
+        "--slots",
+        count,
+    ]
+    worker = cli.start("lockstep-worker", *options, stderr=subprocess.PIPE)
+    wait_for(lambda: worker.poll() is not None or cli.json("workers"))
+    if worker.poll() is not None:
+        assert worker.returncode == 2
+        pytest.skip(worker.stderr.read().strip().split("] ")[-1])
+
+
+def test_one_gpu_repeats_itself_and_follows_the_cpu(cli):
+    need_gpus(cli, 1)
+    cli.start_worker("cpu", 1)
+    job = cli.run(
+        JOB | {"device": "cuda", "compare": {"candidates": [{}, {"device": "cpu"}]}}, code=1
+    )
+    assert [run["verdict"] for run in job["runs"][1:]] == ["IDENTICAL", "INCONCLUSIVE"]
+    gpu, cpu = (
+        read_metrics(cli.folder / "out" / name)["loss"] for name in ("reference", "candidate-2")
+    )
+    assert gpu == pytest.approx(cpu, rel=1e-4)
+
+
+def test_two_gpus_give_the_bits_of_one(cli):
+    need_gpus(cli, 2)
+    candidates = [
+        {"mesh": {"shard": 2}, "sharding": name}
+        for name in ("optimizer", "gradients", "parameters")
+    ]
+    job = cli.run(
+        JOB
+        | {"device": "cuda", "compare": {"candidates": [*candidates, {"mesh": {"replicate": 2}}]}}
+    )
+    assert job["verdict"] == "IDENTICAL"

@@ -1,0 +1,141 @@
+"""Runs the real programs as a user does."""
+
+import csv
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+BIN = Path(os.environ["LOCKSTEP_BIN"])
+ROOT = Path(__file__).absolute().parents[2]
+
+TINY_LLAMA = {
+    "vocab_size": 101,
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def tiny_job(**changes):
+    """A job on tokens.npy, which the `cli` fixture writes. A change to None removes the field."""
+    job = {
+        "seed": 7,
+        "device": "cpu",
+        "model": {"llama": TINY_LLAMA},
+        "data": {"tokens": "tokens.npy", "sequence_length": 9},
+        "steps": 3,
+        "batch_size": 7,
+        "optimizer": {"adamw": {"lr": 1e-2}},
+    } | changes
+    return {key: value for key, value in job.items() if value is not None}
+
+
+def wait_for(condition, seconds=60):
+    limit = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < limit, "the wait ran out"
+        time.sleep(0.05)
+    return result
+
+
+def read_metrics(folder):
+    with open(folder / "metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    return {key: [float(row[key]) if row[key] else None for row in rows] for key in rows[0]}
+
+
+class Cli:
+    """The client, in a folder of its own. Its processes and their children carry a mark."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = os.environ | {"LOCKSTEP_STATE_DIR": str(folder / "state"), "MARK": str(folder)}
+        self.env.pop("LOCKSTEP_COORDINATOR", None)
+        self.prefix = []
+        self.started = []
+
+    def start(self, program, *arguments, prefix=None, **options):
+        command = [*(prefix or self.prefix), BIN / program, *map(str, arguments)]
+        self.started.append(
+            subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
+        )
+        return self.started[-1]
+
+    def __call__(self, *arguments, code=0, timeout=1200):
+        process = self.start("lockstep", *arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        out, err = process.communicate(timeout=timeout)
+        assert process.returncode == code, out + err
+        return subprocess.CompletedProcess(arguments, code, out, err)
+
+    def json(self, *arguments, code=0):
+        return json.loads(self(*arguments, "--json", code=code).stdout)
+
+    def write(self, job):
+        (self.folder / "job.yaml").write_text(json.dumps(job, indent=1))
+        return "job.yaml"
+
+    def run(self, job, code=0):
+        """Runs a job with `--out out`, and returns it as JSON."""
+        return self.json("run", self.write(job), "--out", "out", code=code)
+
+    def refusal(self, job):
+        """The error of a bad job."""
+        result = self("run", self.write(job), code=2)
+        assert result.stdout == ""
+        assert "job j-" not in result.stderr
+        return result.stderr
+
+    def start_coordinator(self, host="127.0.0.1", port=0, prefix=None):
+        process = self.start(
+            "lockstep-coordinator",
+            "--listen",
+            f"{host}:{port}",
+            "--state-dir",
+            "coordinator",
+            prefix=prefix,
+            stdout=subprocess.PIPE,
+        )
+        self.address = process.stdout.readline().split()[-1]
+        self.env["LOCKSTEP_COORDINATOR"] = self.address
+        return process
+
+    def start_worker(self, name, slots, prefix=None):
+        process = self.start(
+            "lockstep-worker",
+            "--coordinator",
+            self.address,
+            "--state-dir",
+            name,
+            "--name",
+            name,
+            "--slots",
+            slots,
+            "--device",
+            "cpu",
+            prefix=prefix,
+        )
+        wait_for(
+            lambda: name in [worker["name"] for worker in self.json("workers").get("workers", [])]
+        )
+        return process
+
+    def processes(self, program="lockstep"):
+        """The ids of the live processes that descend from this client."""
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            try:
+                marked = f"MARK={self.folder}\0".encode() in (entry / "environ").read_bytes()
+                if marked and (entry / "comm").read_text().startswith(program):
+                    found.append(int(entry.name))
+            except OSError:
+                continue
+        return found
+
+    def stop(self):
+        for process in reversed(self.started):
+            process.kill()
+            process.wait()

@@ -1,0 +1,143 @@
+"""What a rank keeps under each sharding, and how well `plan` foresees it."""
+
+import lockstep
+import numpy as np
+import pytest
+import torch
+import torchvision
+import transformers
+import zoo
+from harness import tiny_job
+from safetensors.torch import save_file
+
+DEEP = {"vocab_size": 101, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 48}
+DEEP |= {"num_attention_heads": 4}
+
+
+def peaks(cli, job):
+    """The plan of each run, and its measured peak, which the plan must come within 20% of."""
+    plans = cli.json("plan", cli.write(job))["runs"]
+    measured = [int(run["peak_tensor_bytes"]) for run in cli.json("run", "job.yaml")["runs"]]
+    planned = [max(int(rank["peak_tensor_bytes"]) for rank in plan["ranks"]) for plan in plans]
+    print(
+        "planned / measured:",
+        [round(one / other, 3) for one, other in zip(planned, measured, strict=True)],
+    )
+    assert planned == pytest.approx(measured, rel=0.2)
+    return plans, measured
+
+
+def test_each_sharding_keeps_what_the_docs_say(cli):
+    candidates = [
+        {"mesh": {"shard": 4}, "sharding": name}
+        for name in ("optimizer", "gradients", "parameters")
+    ]
+    data = {"tokens": "tokens.npy", "sequence_length": 2}
+    job = tiny_job(model={"llama": DEEP}, data=data, steps=2, batch_size=4)
+    plans, measured = peaks(
+        cli, job | {"compare": {"reference": {"mesh": {"replicate": 4}}, "candidates": candidates}}
+    )
+    model_bytes = 4 * int(plans[0]["parameters"])
+    # Sharding the optimizer keeps a whole gradient only until its bucket is summed.
+    at_most = [1 + 1 + 2, 1 + 1 + 2 / 4, 1 + 1 / 4 + 2 / 4, 1 / 4 + 1 / 4 + 2 / 4]
+    at_least = [at_most[0], at_most[2], at_most[2], at_most[3]]
+    for peak, least, most in zip(measured, at_least, at_most, strict=True):
+        assert least <= peak / model_bytes <= most + 0.12
+
+
+def test_no_rank_holds_the_whole_model_even_as_it_loads(cli):
+    job = tiny_job(model={"llama": DEEP}, steps=1, batch_size=6, optimizer={"sgd": {}})
+    cli.run(job)
+    data = {"tokens": "tokens.npy", "sequence_length": 2}
+    run = cli.json(
+        "run",
+        cli.write(job | {"model": {"hugging_face": "out"}, "data": data, "mesh": {"shard": 6}}),
+    )["runs"][0]
+    assert (
+        int(run["peak_tensor_bytes"]) < 0.5 * (cli.folder / "out/model.safetensors").stat().st_size
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"llama": DEEP | {"num_hidden_layers": 4, "vocab_size": 2000, "num_key_value_heads": 2}},
+        {
+            "gpt2": {
+                "vocab_size": 2000,
+                "n_embd": 128,
+                "n_layer": 3,
+                "n_head": 4,
+                "n_positions": 128,
+            }
+        },
+    ],
+)
+def test_plan_foresees_activations_and_partial_sums(cli, model):
+    candidates = [{"mesh": {"shard": 2}}, {"mesh": {"replicate": 3}}]
+    data = {"tokens": "tokens.npy", "sequence_length": 128}
+    peaks(
+        cli,
+        tiny_job(
+            model=model, data=data, steps=2, batch_size=12, compare={"candidates": candidates}
+        ),
+    )
+
+
+@pytest.mark.parametrize("family", ["resnet", "vit"])
+def test_plan_foresees_an_archive(cli, family):
+    images, labels = torch.randn(32, 3, 64, 64), torch.randint(2, (32,))
+    if family == "resnet":
+        model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [2, 1, 1, 1])
+        data, loss = {"x": images, "y": labels}, zoo.classify
+    else:
+        sizes = {
+            "hidden_size": 64,
+            "intermediate_size": 256,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 4,
+        }
+        model = transformers.ViTForImageClassification(
+            transformers.ViTConfig(**sizes, image_size=64, patch_size=8)
+        )
+        data, loss = {"pixel_values": images, "labels": labels}, None
+    lockstep.export(
+        model,
+        {name: column[:2] for name, column in data.items()},
+        cli.folder / "model.pt2",
+        loss=loss,
+    )
+    save_file(data, cli.folder / "rows.safetensors")
+    job = tiny_job(
+        model={"exported": "model.pt2"},
+        data={"tensors": "rows.safetensors"},
+        steps=2,
+        batch_size=32,
+    )
+    peaks(cli, job | {"compare": {"candidates": [{"mesh": {"shard": 2}}]}})
+
+
+def test_plan_needs_no_weights_and_counts_the_traffic(cli):
+    large = {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    }
+    job = tiny_job(
+        model={"llama": large | {"num_key_value_heads": 8}}, batch_size=64, mesh={"shard": 64}
+    )
+    plan = cli.json("plan", cli.write(job))["runs"][0]
+    assert int(plan["parameters"]) == 68_976_648_192
+    # Two gathers and one scatter of every parameter.
+    assert int(plan["ranks"][0]["sent_bytes"]) == pytest.approx(
+        3 * 4 * int(plan["parameters"]) * 63 / 64, rel=0.01
+    )
+
+
+def test_memory_does_not_grow_with_a_tokens_file(cli):
+    def peak(count):
+        np.save(cli.folder / "tokens.npy", np.ones(count, np.uint16))
+        return int(cli.json("run", cli.write(tiny_job()))["runs"][0]["peak_memory_bytes"])
+
+    assert peak(30_000_000) < peak(3_000_000) + 10_000_000

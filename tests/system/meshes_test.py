@@ -1,0 +1,146 @@
+"""The same job and cut give the same bits on any mesh, and comparisons say where they do not."""
+
+import random
+
+import numpy as np
+import pytest
+from harness import ROOT, TINY_LLAMA, read_metrics, tiny_job
+
+SHARDINGS = ("optimizer", "gradients", "parameters")
+GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3}
+LLAMA = TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}
+
+
+def candidate(replicate, shard, sharding):
+    mesh = {"replicate": replicate, "shard": shard}
+    return {"name": f"{replicate}x{shard}-{sharding}", "mesh": mesh, "sharding": sharding}
+
+
+EVERY_MESH = [
+    candidate(ranks // shard, shard, sharding)
+    for ranks in (2, 3, 4, 6)
+    for shard in range(1, ranks + 1)
+    for sharding in (SHARDINGS if shard > 1 else SHARDINGS[:1])
+    if ranks % shard == 0
+]
+SOME_MESHES = [
+    candidate(4, 1, "parameters"),
+    candidate(1, 2, "optimizer"),
+    candidate(1, 3, "gradients"),
+    candidate(1, 4, "parameters"),
+    candidate(2, 3, "optimizer"),
+    candidate(3, 2, "parameters"),
+]
+
+
+def assert_same_exports(cli, job):
+    assert job["verdict"] == "IDENTICAL"
+    folders = [cli.folder / "out" / run["name"] for run in job["runs"]]
+    assert len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
+    assert len({run["fingerprint"] for run in job["runs"]}) == 1
+    assert len({tuple(read_metrics(folder)["grad_norm"]) for folder in folders}) == 1
+
+
+# N3, N4, N7: clipping fires at each of 100 steps, with tied weights and dropout, also in attention.
+# N6: the vocabulary is 101, the tiles are uneven, and most ranks hold nothing of a norm's weight.
+@pytest.mark.parametrize(
+    ("model", "candidates"),
+    [
+        ({"gpt2": GPT2}, SOME_MESHES),
+        pytest.param({"gpt2": GPT2}, EVERY_MESH, marks=pytest.mark.full),
+        pytest.param({"llama": LLAMA}, EVERY_MESH, marks=pytest.mark.full),
+    ],
+)
+def test_100_steps_export_the_same_bytes(cli, model, candidates):
+    optimizer = {"adamw": {"lr": 1e-2}, "clip_norm": 0.05}
+    job = tiny_job(model=model, steps=100, batch_size=8, cut={"data": 6}, optimizer=optimizer)
+    assert_same_exports(cli, cli.run(job | {"compare": {"candidates": candidates}}))
+    metrics = read_metrics(cli.folder / "out/reference")
+    assert min(metrics["grad_norm"]) > 0.05
+    assert metrics["loss"][-1] < 0.6 * metrics["loss"][0]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 20))]
+)
+def test_random_jobs_agree_on_random_meshes(cli, seed):
+    rng = random.Random(seed)
+    tiles = rng.randint(6, 13)
+    wide = {"hidden_size": rng.choice([8, 40, 136]), "intermediate_size": rng.randint(1, 700)}
+    rules = [{"adamw": {"amsgrad": True}}, {"sgd": {"lr": 0.1, "momentum": 0.9}}, {"adamw": {}}]
+    job = tiny_job(
+        seed=seed,
+        model={"llama": LLAMA | wide | {"mlp_bias": rng.random() < 0.5}},
+        batch_size=tiles + rng.randint(0, 9),
+        cut={"data": tiles},
+        threads=1 + seed % 2,
+        precision=rng.choice(["fp32", "fp64"]),
+        optimizer=rules[seed % 3] | {"clip_norm": 0.1},
+        compare={"candidates": rng.sample(EVERY_MESH, 2)},
+    )
+    assert_same_exports(cli, cli.run(job))
+
+
+def test_quickstart(cli):
+    result = cli("run", ROOT / "examples/quickstart.yaml", "--out", "out", "--set", "device=cpu")
+    assert result.stdout.count("IDENTICAL") == 3
+    assert "tokens/s" in result.stderr
+    assert "\r" not in result.stderr
+    losses = read_metrics(cli.folder / "out/reference")["loss"]
+    assert losses[-1] < 0.7 * losses[0]
+    assert cli.processes() == []
+
+
+def test_a_difference_is_named_by_step_phase_and_tensor(cli):
+    tokens = np.load(cli.folder / "tokens.npy")
+    tokens[2 * 7 * 9] += 1
+    np.save(cli.folder / "other.npy", tokens)
+    data = {"tokens": "tokens.npy", "sequence_length": 9, "shuffle": False}
+    group = {"match": ["model.layers.1.mlp.up_proj.weight"], "lr_scale": 2}
+    candidates = [
+        {"mesh": {"shard": 2}},
+        {"seed": 8},
+        {"data": data | {"tokens": "other.npy"}},
+        {"optimizer": {"adamw": {"lr": 1e-2}, "groups": [group]}},
+    ]
+    job = cli.run(tiny_job(data=data, compare={"candidates": candidates}), code=1)
+    assert (job["state"], job["verdict"]) == ("SUCCEEDED", "DIVERGED")
+    assert job["runs"][1]["verdict"] == "IDENTICAL"
+    found = [run["first_difference"] for run in job["runs"][2:]]
+    assert [(one["step"], one["phase"], one["tensor"]) for one in found] == [
+        (0, "INITIAL_STATE", "model.embed_tokens.weight"),
+        (3, "BATCH", "input_ids"),
+        (1, "PARAMETER", "model.layers.1.mlp.up_proj.weight"),
+    ]
+    assert len(job["warnings"]) == 3
+
+
+def test_runs_that_round_differently_are_inconclusive_and_close(cli):
+    native = [candidate(2, 2, sharding) | {"reduction": "native"} for sharding in SHARDINGS]
+    others = [{"name": "whole", "cut": {"data": 1}}, {"name": "wide", "precision": "fp64"}]
+    job = tiny_job(model={"gpt2": GPT2}, cut={"data": 7}, compare={"candidates": native + others})
+    job = cli.run(job, code=1)
+    assert {run["verdict"] for run in job["runs"][1:]} == {"INCONCLUSIVE"}
+    want = read_metrics(cli.folder / "out/reference")
+    for run in job["runs"][1:]:
+        got = read_metrics(cli.folder / "out" / run["name"])
+        # N7: with dropout on, this holds only if the masks do not depend on the cut.
+        assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
+        assert got["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-4)
+
+
+def test_a_picked_seed_repeats_the_job(cli):
+    first = cli.run(tiny_job(seed=None))
+    again = cli.run(tiny_job(seed=int(first["seed"])))
+    other = cli.run(tiny_job(seed=None))
+    assert (
+        first["runs"][0]["fingerprint"]
+        == again["runs"][0]["fingerprint"]
+        != other["runs"][0]["fingerprint"]
+    )
+
+
+def test_a_loss_that_is_not_finite_fails_the_run(cli):
+    job = cli.run(tiny_job(steps=50, mesh={"shard": 2}, optimizer={"sgd": {"lr": 1e30}}), code=3)
+    assert job["state"] == "FAILED"
+    assert "is not finite" in job["error"]

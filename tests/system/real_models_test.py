@@ -1,0 +1,170 @@
+"""The examples, on real pretrained models from the Hugging Face hub."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import oracle
+import pytest
+import torch
+import transformers
+import yaml
+from harness import ROOT, read_metrics
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture
+def prepare(cli):
+    def run(example):
+        for name in ("prepare.py", f"{example}.yaml"):
+            shutil.copy(ROOT / "examples" / name, cli.folder)
+        subprocess.run([sys.executable, cli.folder / "prepare.py", example], check=True)
+
+    yield run
+    # The checkpoints take gigabytes.
+    cli.stop()
+    shutil.rmtree(cli.folder)
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@pytest.fixture
+def hosts():
+    """The names of three new network namespaces on one bridge; host i is at 10.77.0.(i + 1)."""
+    names = [f"lockstep-{os.getpid()}-{number}" for number in range(3)]
+    try:
+        for name in names:
+            ip("netns", "add", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        ip("-n", names[0], "link", "add", "wire", "type", "bridge")
+        for number, name in enumerate(names):
+            if number > 0:
+                ip(
+                    "-n",
+                    names[0],
+                    "link",
+                    "add",
+                    f"port{number}",
+                    "type",
+                    "veth",
+                    "peer",
+                    "wire",
+                    "netns",
+                    name,
+                )
+                ip("-n", names[0], "link", "set", f"port{number}", "master", "wire", "up")
+            ip("-n", name, "address", "add", f"10.77.0.{number + 1}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def on_host(name, folder):
+    """Runs a command in a namespace where an empty file system of its own covers `folder`."""
+    return [
+        "ip",
+        "netns",
+        "exec",
+        name,
+        "sh",
+        "-c",
+        'mount -t tmpfs none "$0" && cd "$0" && exec "$@"',
+        folder,
+    ]
+
+
+def test_distilgpt2_on_two_hosts_with_no_shared_folder(cli, hosts, prepare):
+    prepare("distilgpt2")
+    cli.prefix = ["ip", "netns", "exec", hosts[0]]
+    cli.start_coordinator("10.77.0.1", prefix=on_host(hosts[0], cli.folder))
+    cli.start_worker("one", 1, prefix=on_host(hosts[1], cli.folder))
+    cli.start_worker("two", 1, prefix=on_host(hosts[2], cli.folder))
+    job = cli.json("run", "distilgpt2.yaml", "--out", "out")
+    print(cli("status", job["id"]).stdout, cli("workers").stdout)
+    assert job["verdict"] == "IDENTICAL"
+    assert sorted(job["runs"][1]["rank_workers"]) == ["one", "two"]
+    assert not (cli.folder / "one").exists()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cli.folder / "out/fsdp")
+    ids = tokenizer(
+        'The "try" statement specifies exception handlers for a suite.', return_tensors="pt"
+    ).input_ids
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(cli.folder / folder)(
+            ids, labels=ids
+        ).loss.item()
+        for folder in ("data/distilgpt2", "out/fsdp")
+    )
+    losses = read_metrics(cli.folder / "out/fsdp")["loss"]
+    print(f"mean loss of 5 steps {sum(losses[:5]) / 5:.3f} to {sum(losses[-5:]) / 5:.3f}")
+    print(f"loss of a sentence {before:.3f} to {after:.3f}")
+    assert sum(losses[-5:]) < sum(losses[:5])
+    assert after < before
+
+
+def test_smollm2_follows_pytorch_and_generates(cli, prepare):
+    prepare("smollm2")
+    plan = cli.json("plan", "smollm2.yaml")["runs"][0]
+    run = cli.json("run", "smollm2.yaml", "--set", "data.shuffle=false", "--out", "out")["runs"][0]
+    ratio = int(plan["ranks"][0]["peak_tensor_bytes"]) / int(run["peak_tensor_bytes"])
+    assert ratio == pytest.approx(1, abs=0.2)
+
+    job = yaml.safe_load((cli.folder / "smollm2.yaml").read_text())
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        cli.folder / "data/smollm2", dtype=torch.float32
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(cli.folder / "out")
+    data, held_out = (
+        oracle.samples_of(tokenizer((cli.folder / "data" / name).read_text()).input_ids, 64)
+        for name in ("english.txt", "held-out.txt")
+    )
+    norms, others = ([p for p in model.parameters() if p.dim() == dims] for dims in (1, 2))
+    stock = oracle.optimizer_of(job, [{"params": others}, {"params": norms, "weight_decay": 0}])
+    schedule = transformers.get_scheduler("cosine_with_min_lr", stock, 3, 12, {"min_lr_rate": 0.1})
+    losses = []
+
+    @torch.no_grad()
+    def after(step):
+        schedule.step()
+        losses.append(model.eval()(**held_out).loss.item() if step % 4 == 0 else None)
+
+    curves = oracle.train(model, data, job, stock, after=after) | {"val_loss": losses}
+    ours = read_metrics(cli.folder / "out")
+    worst = max(
+        abs(one / other - 1) for one, other in zip(ours["loss"], curves["loss"], strict=True)
+    )
+    print(f"largest relative gap in loss {worst:.1e}; plan / measured {ratio:.3f}")
+    print("val_loss", ours["val_loss"][3::4])
+    oracle.assert_agrees(cli.folder / "out", curves, model, 2e-4)
+
+    prompt = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(
+        prompt, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(cli.folder / "out")
+    answer = tokenizer.decode(tuned.generate(**inputs, max_new_tokens=12)[0])
+    assert "Paris" in answer
+
+
+def test_vit_is_identical_on_two_ranks_and_loads_back(cli, prepare):
+    prepare("vit")
+    plan = cli.json("plan", "vit.yaml")["runs"][1]
+    job = cli.json("run", "vit.yaml", "--out", "out")
+    ratio = int(plan["ranks"][0]["peak_tensor_bytes"]) / int(job["runs"][1]["peak_tensor_bytes"])
+    assert job["verdict"] == "IDENTICAL"
+    assert ratio == pytest.approx(1, abs=0.2)
+
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    batch = oracle.batch_of(load_file(cli.folder / "data/stripes.safetensors"), 0, 4)
+    before = model(**batch).loss.item()
+    model.load_state_dict(load_file(cli.folder / "out/fsdp/model.safetensors"))
+    after = model(**batch).loss.item()
+    print(f"loss {before:.3f} to {after:.3f}; plan / measured {ratio:.3f}")
+    assert after < 0.5 * before

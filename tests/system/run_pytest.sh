@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Runs the quick cases of one test file under Bazel: run_pytest.sh ENVIRONMENT FILE [OPTION...].
+set -euo pipefail
+export PATH=$1/bin:$PATH HOME=$TEST_TMPDIR PYTHONDONTWRITEBYTECODE=1 PYTHONPATH=$PWD/python
+export LOCKSTEP_BIN=$PWD/dist/bin READ_FILES=$PWD/tests/engine/read_files
+exec python -m pytest -m 'not full' -p no:cacheprovider -q --tb=short --durations=3 \
+  --basetemp="$TEST_TMPDIR/pytest" --junitxml="$XML_OUTPUT_FILE" "${@:2}"
