@@ -49,6 +49,7 @@ class CpuAllocator final : public c10::Allocator {
 }  // namespace
 
 void InstallCpuAllocator() {
+  mi_option_set(mi_option_purge_delay, -1);
   static CpuAllocator allocator;
   c10::SetCPUAllocator(&allocator, /*priority=*/1);
 }

@@ -7,9 +7,11 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "worker/engine/device/allocator.h"
 #include "worker/engine/device/gpus.h"
 
@@ -30,6 +32,11 @@ std::string CpuNumerics() {
   // MKL picks its kernels by the vendor too, and these variables steer MKL and oneDNN.
   std::string text =
       absl::StrCat(ProcField("/proc/cpuinfo", "vendor_id"), " ", at::get_cpu_capability());
+  // Those two libraries may use more of the processor than LibTorch's own kernels do.
+  const std::set<std::string> flags = absl::StrSplit(ProcField("/proc/cpuinfo", "flags"), ' ');
+  for (const char* flag : {"avx512f", "amx_tile"}) {
+    if (flags.contains(flag)) absl::StrAppend(&text, " ", flag);
+  }
   for (const char* name : {"MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA",
                            "ONEDNN_DEFAULT_FPMATH_MODE"}) {
     if (const char* value = std::getenv(name)) absl::StrAppend(&text, ", ", name, "=", value);

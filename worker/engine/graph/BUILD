@@ -27,6 +27,13 @@ cc_library(
 )
 
 cc_library(
+    name = "fused",
+    srcs = ["fused.cc"],
+    deps = ["@env//:torch"],
+    alwayslink = True,
+)
+
+cc_library(
     name = "graph",
     srcs = ["graph.cc"],
     hdrs = ["graph.h"],

@@ -69,6 +69,7 @@ cc_library(
         ":rope",
         ":settings",
         "//common:status",
+        "//worker/engine/graph:fused",
         "@env//:absl",
     ],
 )

@@ -124,17 +124,8 @@ class Llama {
     const Term frequencies = b_.Constant("model.rotary_emb.inv_freq", c_.frequencies);
     const Term angles = b_.Call("aten::outer", {Positions(b_, input_ids), frequencies});
     const Term cosines = b_.Call("aten::cos", {angles});
-    const Term sines = b_.Call("aten::sin", {angles});
     cosines_ = b_.Call("aten::cat", {std::vector{cosines, cosines}, -1});
-    signed_sines_ = b_.Call("aten::cat", {std::vector{b_.Call("aten::neg", {sines}), sines}, -1});
-  }
-
-  // Turns each pair (i, i + head_size / 2) by its position's angle.
-  Term Rotate(Term x) {
-    const std::vector<Term> halves = b_.CallForList(2, "aten::chunk", {x, 2, -1});
-    const Term swapped = b_.Call("aten::cat", {std::vector{halves[1], halves[0]}, -1});
-    return b_.Call("aten::add.Tensor", {b_.Call("aten::mul.Tensor", {x, cosines_}),
-                                        b_.Call("aten::mul.Tensor", {swapped, signed_sines_})});
+    sines_ = b_.Call("aten::sin", {angles});
   }
 
   Term Attention(const std::string& layer, Term x, Term mask) {
@@ -152,8 +143,8 @@ class Llama {
       key = Norm(path + ".k_norm", key, c_.head_size);
     }
     b_.BeginModule(path);
-    query = Rotate(query);
-    key = Rotate(key);
+    query = b_.Call("lockstep::rotate", {query, cosines_, sines_});
+    key = b_.Call("lockstep::rotate", {key, cosines_, sines_});
     const double scale = 1 / std::sqrt(static_cast<double>(c_.head_size));
     const Term mixed = Attend(b_, query, key, value, mask, c_.attention_dropout, scale);
     const Term out =
@@ -181,14 +172,14 @@ class Llama {
 
   Term Norm(const std::string& path, Term x, int64_t width) {
     b_.BeginModule(path);
-    return b_.Call("aten::rms_norm",
-                   {x, Ints{width}, b_.Parameter(path + ".weight", {width}, 1.0), c_.epsilon});
+    return b_.Call("lockstep::rms_norm",
+                   {x, b_.Parameter(path + ".weight", {width}, 1.0), c_.epsilon});
   }
 
   LlamaSettings c_;
   Builder b_;
   Term cosines_;
-  Term signed_sines_;
+  Term sines_;
 };
 
 }  // namespace

@@ -26,6 +26,7 @@ const Names kSaveNothing = {"add",
                             "pad",
                             "repeat",
                             "roll",
+                            "rotate",
                             "rsub",
                             "stack",
                             "sub",
@@ -135,7 +136,6 @@ class Estimator {
     if (name == "dropout") return {.saved = {}, .hidden = Drops(node, "p") ? first : 0};
     if (name == "cross_entropy_loss")
       return {.saved = {}, .hidden = first, .backward_scratch = first};
-    if (name == "rms_norm") return {{reads[0]}, first, first, 2 * first};
     if (name.starts_with("max_pool")) return {{reads[0]}, 2 * Bytes(node.results[0])};
     if (name.starts_with("conv") && reads.size() > 1) {
       // oneDNN works on copies in a layout of its own.

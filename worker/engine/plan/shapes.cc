@@ -13,9 +13,9 @@ at::Tensor Meta(at::IntArrayRef shape, at::ScalarType dtype) {
 
 // LibTorch alone has no meta kernels for some operators of the built-in models.
 void Infer(const Graph& graph, int index, Values& values) {
-  static const std::set<std::string_view> kKeepShape = {"aten::layer_norm", "aten::rms_norm",
-                                                        "aten::relu", "lockstep::attention",
-                                                        "lockstep::dropout"};
+  static const std::set<std::string_view> kKeepShape = {"aten::layer_norm",    "lockstep::rms_norm",
+                                                        "lockstep::rotate",    "aten::relu",
+                                                        "lockstep::attention", "lockstep::dropout"};
   const Node& node = graph.nodes[index];
   const std::string& name = node.op.schema().name();
   const auto argument = [&](int i) { return values[node.arguments[i].value].toTensor(); };
