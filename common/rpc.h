@@ -30,8 +30,9 @@ inline grpc::Status ToRpc(const absl::Status& status) {
 // Ends a unary handler with `result`.
 template <typename Response>
 grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
-  if (result.ok()) *response = *std::move(result);
-  return ToRpc(result.status());
+  if (!result.ok()) return ToRpc(result.status());
+  *response = *std::move(result);
+  return grpc::Status::OK;
 }
 
 // Makes a unary call with a deadline.

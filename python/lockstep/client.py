@@ -80,17 +80,18 @@ class Client:
 
     def submit(self, job: JobSpec | Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Job:
         """Uploads the files of a job, whose relative paths start at `folder`, and queues it."""
-        if not isinstance(job, JobSpec):
-            job = json_format.ParseDict(_with_upper_enums(job, JobSpec.DESCRIPTOR), JobSpec())
+        spec = job if isinstance(job, JobSpec) else JobSpec()
+        if spec is not job:
+            json_format.ParseDict(_with_upper_enums(job, JobSpec.DESCRIPTOR), spec)
         inputs = []
-        for path in sorted(_paths(job)):
+        for path in sorted(_paths(spec)):
             location = Path(folder) / Path(path).expanduser()
             members = {file.name for pattern in _MODEL_FILES for file in location.glob(pattern)}
             for member in sorted(members) or [""]:
                 inputs.append(
                     InputFile(path=path, member=member, digest=self._upload(location / member))
                 )
-        request = api.CreateJobRequest(spec=job, inputs=inputs, request_id=uuid.uuid4().hex)
+        request = api.CreateJobRequest(spec=spec, inputs=inputs, request_id=uuid.uuid4().hex)
         created: Job = self.jobs_stub.CreateJob(request, timeout=_CALL_SECONDS)
         return created
 

@@ -1,5 +1,6 @@
 """Writes a model and its loss as an archive that a job's `model.exported` names."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -17,10 +18,10 @@ class _WithLoss(torch.nn.Module):
         super().__init__()
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             self.__dict__[table] = model.__dict__[table]
-        self._compute = lambda batch: loss(model, **batch)
+        self._compute = functools.partial(loss, model)
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        result = self._compute(batch)
+        result = self._compute(**batch)
         if not isinstance(result, torch.Tensor) or result.dim() != 0:
             found = (
                 tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__

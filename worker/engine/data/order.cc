@@ -12,7 +12,7 @@ int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed
   if (!seed) return static_cast<int64_t>(index);
   // A training step's counter never has its top bit set.
   const RandomKey key = {*seed, uint64_t{1} << 63 | static_cast<uint64_t>(position / samples)};
-  const int half = static_cast<int>(std::bit_width(static_cast<uint64_t>(samples)) + 1) / 2;
+  const int half = (std::bit_width(static_cast<uint64_t>(samples)) + 1) / 2;
   const uint64_t mask = (uint64_t{1} << half) - 1;
   // A Feistel network permutes the numbers below a power of four. Repeating it until the result is
   // a sample permutes the samples.

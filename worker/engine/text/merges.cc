@@ -27,7 +27,7 @@ const std::array<std::string, 256> kSpellings = [] {
 
 bool IsUnset(const Json& model, const char* key) {
   const Json value = model.value(key, Json());
-  return value.is_null() || value == "" || value == 0 || value == false;
+  return value.is_null() || value == Json("") || value == 0 || value == false;
 }
 
 }  // namespace
