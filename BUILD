@@ -24,9 +24,6 @@ exports_files([
 ])
 
 filegroup(
-    name = "examples",
-    srcs = glob([
-        "docs/*.md",
-        "examples/*",
-    ]),
+    name = "docs",
+    srcs = glob(["docs/*.md"]),
 )

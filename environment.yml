@@ -11,7 +11,10 @@ dependencies:
   - cli11=2.7
   - gtest=1.18
   - libabseil=20260107
+  - libexif=0.6
   - libgrpc=1.78
+  - libjpeg-turbo=3.2
+  - libpng=1.6
   - libprotobuf=6.33
   - libsqlite=3
   - libtorch=2.10.0=cpu_mkl*

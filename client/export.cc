@@ -75,11 +75,15 @@ absl::Status CopyPieces(const v1::Checkpoint::Shard& shard, const File& source,
           entry->second.elements() != piece.length()) {
         return absl::DataLossError(absl::StrCat("it lacks its piece of ", piece.tensor()));
       }
-      int64_t at = whole.tensor.offset + piece.offset() * ElementBytes(whole.tensor.dtype);
-      RETURN_IF_ERROR(
-          source.Stream(entry->second.offset, entry->second.bytes(), [&](std::string_view bytes) {
-            return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
-          }));
+      const int64_t size = ElementBytes(whole.tensor.dtype);
+      for (const Stripe::Span span :
+           StripeOf(piece, whole.tensor.elements()).Spans(piece.offset(), piece.length())) {
+        int64_t at = whole.tensor.offset + span.in_tensor * size;
+        const int64_t from = entry->second.offset + (span.in_slice - piece.offset()) * size;
+        RETURN_IF_ERROR(source.Stream(from, span.length * size, [&](std::string_view bytes) {
+          return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
+        }));
+      }
     }
   }
   return absl::OkStatus();

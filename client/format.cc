@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <format>
+#include <map>
+#include <span>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -61,7 +63,7 @@ Row RunRow(const v1::Run& run) {
   return {run.name(),
           MeshText(spec.mesh()),
           ShardingText(spec),
-          absl::StrCat(spec.cut().data()),
+          absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial()),
           succeeded ? "" : v1::State_Name(run.state()),
           spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
           run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
@@ -86,19 +88,45 @@ std::string DifferenceText(const v1::Run& reference, const v1::Run& run) {
   return text + "\n";
 }
 
-// Neighbouring ranks with equal figures share a row.
+std::string CutNotes(const v1::RunPlan& run) {
+  std::string notes;
+  if (run.stages_size() > 1) {
+    const auto name = [&](std::string* out, int unit) { *out += run.units(unit); };
+    absl::StrAppendFormat(&notes, "  stages begin at %s; the pipeline idles %.0f%% of a step\n",
+                          absl::StrJoin(run.stages(), ", ", name), 100 * run.idle_share());
+  }
+  for (const std::string& node : run.fallbacks())
+    absl::StrAppend(&notes, "  gathered first: ", node, "\n");
+  return notes;
+}
+
+// Ranks that print alike share a row, which names the first of them.
 std::string RanksTable(const v1::RunPlan& run) {
-  std::vector<Row> rows = {{"  RANKS", "TILES", "PARAMETERS", "GRADIENTS", "OPTIMIZER",
-                            "ACTIVATIONS", "PEAK", "SENT PER STEP"}};
-  for (int first = 0, end = 0; first < run.ranks_size(); first = end) {
-    const v1::RankPlan& rank = run.ranks(first);
-    const std::string figures = rank.SerializeAsString();
-    while (end < run.ranks_size() && run.ranks(end).SerializeAsString() == figures) ++end;
-    rows.push_back({absl::StrCat("  ", first, end > first + 1 ? absl::StrCat("-", end - 1) : ""),
-                    absl::StrCat(rank.tiles()), BytesText(rank.parameter_bytes()),
-                    BytesText(rank.gradient_bytes()), BytesText(rank.optimizer_bytes()),
-                    BytesText(rank.activation_bytes()), BytesText(rank.peak_tensor_bytes()),
-                    BytesText(rank.sent_bytes())});
+  const auto axes = AxesOf(run.spec().mesh());
+  std::vector<Row> rows = {
+      {"  RANKS", "TILES", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "PEAK"}};
+  for (const auto& [axis, size] : axes) rows[0].push_back("SENT ON " + absl::AsciiStrToUpper(axis));
+  std::map<Row, std::vector<int>> ranks;
+  for (int index = 0; index < run.ranks_size(); ++index) {
+    const v1::RankPlan& rank = run.ranks(index);
+    Row row = {"",
+               absl::StrCat(rank.tiles()),
+               BytesText(rank.parameter_bytes()),
+               BytesText(rank.gradient_bytes()),
+               BytesText(rank.optimizer_bytes()),
+               BytesText(rank.activation_bytes()),
+               BytesText(rank.peak_tensor_bytes())};
+    for (const auto& [axis, size] : axes) {
+      const auto sent = rank.sent_bytes_by_axis().find(axis);
+      row.push_back(sent == rank.sent_bytes_by_axis().end() ? "" : BytesText(sent->second));
+    }
+    if (!ranks.contains(row)) rows.push_back(row);
+    ranks[row].push_back(index);
+  }
+  for (Row& row : std::span(rows).subspan(1)) {
+    const std::vector<int>& alike = ranks[row];
+    row[0] = absl::StrCat("  ", alike[0],
+                          alike.size() > 1 ? absl::StrCat(" and ", alike.size() - 1, " more") : "");
   }
   return Table(rows);
 }
@@ -140,15 +168,15 @@ std::string PlanText(const v1::Plan& plan) {
     const v1::JobSpec& spec = run.spec();
     const std::string sharding = ShardingText(spec);
     runs.push_back(absl::StrFormat(
-        "%s: %s%s, cut.data %d, %s\n"
+        "%s: %s%s, %s, %s\n"
         "  %d parameters (%d trainable) in %d units\n"
         "  %d steps of %d samples: %.3g epochs of %d samples\n%s",
         spec.name(), MeshText(spec.mesh()), sharding.empty() ? "" : ", sharding " + sharding,
-        spec.cut().data(), absl::AsciiStrToLower(v1::JobSpec::Precision_Name(spec.precision())),
+        CutText(spec.cut()), absl::AsciiStrToLower(v1::JobSpec::Precision_Name(spec.precision())),
         run.parameters(), run.trainable_parameters(), run.units_size(), spec.steps(),
         spec.batch_size(),
         1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
-        RanksTable(run)));
+        CutNotes(run) + RanksTable(run)));
   }
   return absl::StrJoin(runs, "\n");
 }

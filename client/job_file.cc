@@ -16,18 +16,15 @@ namespace {
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
 // Names that the job file's format sets aside for features that this release lacks.
-constexpr auto kPlannedKeys = std::to_array<std::string_view>({"Cut.spatial_dim",
-                                                               "Data.augment",
+constexpr auto kPlannedKeys = std::to_array<std::string_view>({"Data.augment",
                                                                "Data.crops",
                                                                "Data.images",
-                                                               "Data.synthetic",
                                                                "JobSpec.attention",
                                                                "JobSpec.audit",
                                                                "JobSpec.batch_norm",
                                                                "JobSpec.broadcast_buffers",
                                                                "JobSpec.checkpoint",
                                                                "JobSpec.gather_groups",
-                                                               "JobSpec.loss",
                                                                "JobSpec.max_attempts",
                                                                "JobSpec.min_mesh",
                                                                "JobSpec.priority",
@@ -37,10 +34,11 @@ constexpr auto kPlannedKeys = std::to_array<std::string_view>({"Cut.spatial_dim"
                                                                "JobSpec.reshard_after_forward",
                                                                "JobSpec.step_timeout",
                                                                "Compare.require",
+                                                               "Loss.barlow_twins",
+                                                               "Loss.simclr",
+                                                               "Loss.swav",
                                                                "Model.head",
-                                                               "Model.layers",
                                                                "Model.regnet",
-                                                               "Model.tensor_plan",
                                                                "Optimizer.larc"});
 
 Path Locate(const Path& job_file, const std::string& path) {

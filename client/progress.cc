@@ -53,7 +53,7 @@ void Progress::ShowRun(const v1::Run& run, bool job_is_idle, Told& told) {
   }
   if (run.attempts() > 0 && !std::exchange(told.started, true)) {
     PrintLine(absl::StrCat(run.name(), ": started on ", v1::Device_Name(run.spec().device()), ", ",
-                           MeshText(run.spec().mesh()), ", cut.data ", run.spec().cut().data()));
+                           MeshText(run.spec().mesh()), ", ", CutText(run.spec().cut())));
   }
   const int steps = run.spec().steps();
   const bool due = run.step() - told.step >= (steps + kLinesPerRun - 1) / kLinesPerRun ||

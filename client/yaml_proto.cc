@@ -131,12 +131,21 @@ absl::Status ReadScalar(const Place& place, const FieldDescriptor* field, Messag
   }
 }
 
+bool HasKinds(const google::protobuf::Descriptor& type) {
+  return type.FindOneofByName("kind") != nullptr;
+}
+
 class Reader {
  public:
   explicit Reader(std::span<const std::string_view> planned) : planned_(planned) {}
 
   absl::Status ReadMessage(const Place& place, Message& message) {
-    ASSIGN_OR_RETURN(const Entries entries, EntriesOf(place));
+    // Where one of several kinds is chosen, `relu` is short for `{relu: {}}`.
+    Entries entries = {{place.node.Scalar(), place.Child(YAML::Node(YAML::NodeType::Null),
+                                                         place.node.Scalar(), place.node.Mark())}};
+    if (!place.node.IsScalar() || !HasKinds(*message.GetDescriptor())) {
+      ASSIGN_OR_RETURN(entries, EntriesOf(place));
+    }
     for (const auto& [key, child] : entries) {
       if (auto* settings = DynamicCastMessage<Struct>(&message)) {
         RETURN_IF_ERROR(ReadValue(child, (*settings->mutable_fields())[key]));
@@ -242,6 +251,7 @@ class Reader {
     }
     if (absl::StrContains(key, ':')) return place.Error(" needs a space after the colon");
     std::vector<std::string> names;
+    if (type.field_count() == 0) return place.Error(" is an unknown key; nothing can be set here");
     names.reserve(type.field_count());
     for (int i = 0; i < type.field_count(); ++i) names.emplace_back(type.field(i)->name());
     return place.Error(" is an unknown key; did you mean ", Nearest(key, names), "?");

@@ -103,6 +103,7 @@ cc_library(
         ":digest",
         ":safetensors",
         ":status",
+        ":stripe",
         ":version",
         "//proto:checkpoint",
         "@env//:absl",
@@ -154,6 +155,11 @@ cc_library(
     name = "status",
     hdrs = ["status.h"],
     deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "stripe",
+    hdrs = ["stripe.h"],
 )
 
 cc_library(

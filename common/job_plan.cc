@@ -70,13 +70,14 @@ absl::Status CheckRunNames(const std::vector<v1::JobSpec>& runs) {
   return absl::OkStatus();
 }
 
-// Fills in `cut.data` with the fewest tiles that every mesh can run. A mesh that is too large for
+// Fills in `cut.data` with the fewest tiles that fill every mesh. A mesh that is too large for
 // its batch is left for CheckRun to name.
 void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
   int64_t tiles = 1;
   for (const v1::JobSpec& run : runs) {
-    const int64_t ranks = int64_t{run.mesh().replicate()} * run.mesh().shard();
-    tiles = std::max(tiles, std::min<int64_t>(ranks, run.batch_size()));
+    const int64_t ranks = std::clamp<int64_t>(int64_t{run.mesh().replicate()} * run.mesh().shard(),
+                                              0, std::abs(run.batch_size()));
+    tiles = std::max(tiles, std::min<int64_t>(ranks * run.mesh().pipeline(), run.batch_size()));
   }
   for (v1::JobSpec& run : runs) {
     if (!run.cut().has_data()) run.mutable_cut()->set_data(static_cast<int>(tiles));
@@ -98,8 +99,9 @@ std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
 std::vector<std::string> Warnings(const std::vector<v1::JobSpec>& runs) {
   std::vector<std::string> warnings;
   for (size_t i = 1; i < runs.size(); ++i) {
-    const auto task = Differing(
-        runs[0], runs[i], {"seed", "model", "data", "steps", "epochs", "batch_size", "optimizer"});
+    const auto task =
+        Differing(runs[0], runs[i],
+                  {"seed", "model", "data", "steps", "epochs", "batch_size", "loss", "optimizer"});
     const auto rounding = RoundingDifferences(runs[0], runs[i]);
     if (!task.empty()) {
       warnings.push_back(absl::StrCat(runs[i].name(),

@@ -1,5 +1,6 @@
 #include "common/manifest.h"
 
+#include <algorithm>
 #include <map>
 
 #include "common/digest.h"
@@ -7,6 +8,38 @@
 #include "common/version.h"
 
 namespace lockstep {
+namespace {
+
+using Piece = v1::Checkpoint::Piece;
+
+// The stripes must lie side by side across one period, and the pieces end to end along each.
+bool CoverOnce(std::vector<const Piece*> pieces, int64_t elements) {
+  if (pieces.empty()) return elements == 0;
+  std::ranges::sort(pieces, {}, [](const Piece* piece) {
+    return std::pair(piece->stripe().begin(), piece->offset());
+  });
+  const int64_t period = StripeOf(*pieces[0], elements).period;
+  if (period <= 0 || elements % period != 0) return false;
+  Stripe next = {period, 0, 0};
+  int64_t covered = 0;
+  for (const Piece* piece : pieces) {
+    const Stripe stripe = StripeOf(*piece, elements);
+    if (covered == 0) next.width = stripe.width;
+    if (stripe != next || next.width <= 0 || next.width > period - next.begin) return false;
+    const int64_t left = elements / period * next.width - covered;
+    if (piece->offset() != covered || piece->length() <= 0 || piece->length() > left) return false;
+    covered = piece->length() == left ? 0 : covered + piece->length();
+    if (covered == 0) next.begin += next.width;
+  }
+  return next.begin == period;
+}
+
+}  // namespace
+
+Stripe StripeOf(const Piece& piece, int64_t elements) {
+  if (!piece.has_stripe()) return {elements, 0, elements};
+  return {piece.stripe().period(), piece.stripe().begin(), piece.stripe().width()};
+}
 
 absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
   if (checkpoint.format_version() != kCheckpointFormatVersion) {
@@ -18,24 +51,15 @@ absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
     return absl::DataLossError(
         absl::StrCat("the checkpoint's pieces do not cover ", tensor, " exactly once"));
   };
-  std::map<std::string_view, std::multimap<int64_t, int64_t>> pieces;
+  std::map<std::string_view, std::vector<const Piece*>> pieces;
   for (const v1::Checkpoint::Shard& shard : checkpoint.shards()) {
     RETURN_IF_ERROR(CheckDigest(shard.digest()));
-    for (const v1::Checkpoint::Piece& piece : shard.pieces()) {
-      pieces[piece.tensor()].emplace(piece.offset(), piece.length());
-    }
+    for (const Piece& piece : shard.pieces()) pieces[piece.tensor()].push_back(&piece);
   }
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
     const StoredTensor stored = Describe(tensor);
     RETURN_IF_ERROR(Within(tensor.name(), CheckedBytes(stored).status()));
-    int64_t covered = 0;
-    for (const auto& [offset, length] : pieces[tensor.name()]) {
-      if (offset != covered || length <= 0 || length > stored.elements() - covered) {
-        return damaged(tensor.name());
-      }
-      covered += length;
-    }
-    if (covered != stored.elements()) return damaged(tensor.name());
+    if (!CoverOnce(pieces[tensor.name()], stored.elements())) return damaged(tensor.name());
     pieces.erase(tensor.name());
   }
   return pieces.empty() ? absl::OkStatus() : damaged(pieces.begin()->first);

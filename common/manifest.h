@@ -2,12 +2,16 @@
 
 #include "absl/status/status.h"
 #include "common/safetensors.h"
+#include "common/stripe.h"
 #include "lockstep/v1/checkpoint.pb.h"
 
 namespace lockstep {
 
 // Checks the format version, and that the pieces cover every element of every tensor once.
 absl::Status CheckManifest(const v1::Checkpoint& checkpoint);
+
+// The slice in which a piece of a tensor of `elements` lies; it may be the whole.
+Stripe StripeOf(const v1::Checkpoint::Piece& piece, int64_t elements);
 
 // The dtype and shape of a manifest's tensor.
 StoredTensor Describe(const v1::Checkpoint::Tensor& tensor);

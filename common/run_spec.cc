@@ -29,9 +29,11 @@ int TilesOfMicroBatches(const v1::JobSpec& run) {
 }
 
 absl::Status CheckModel(const v1::Model& model) {
-  if (model.source_case() == v1::Model::SOURCE_NOT_SET) {
-    return BadInput("model is missing; give one of model.hugging_face, model.exported, ",
-                    "model.llama and model.gpt2");
+  if ((model.source_case() == v1::Model::SOURCE_NOT_SET) == model.layers().empty()) {
+    return BadInput("model needs exactly one of hugging_face, exported, llama, gpt2 and layers");
+  }
+  if (!model.layers().empty() && model.has_config()) {
+    return BadInput("model.config does not apply to model.layers; remove it");
   }
   if (model.has_exported() && (model.has_init() || model.has_config())) {
     return BadInput(model.has_init() ? "model.init" : "model.config",
@@ -40,9 +42,37 @@ absl::Status CheckModel(const v1::Model& model) {
   return absl::OkStatus();
 }
 
+absl::Status CheckLoss(const v1::JobSpec& run) {
+  if (run.model().layers().empty()) {
+    return run.has_loss() ? BadInput(
+                                "loss applies only to model.layers, as other models bring their "
+                                "own; remove it")
+                          : absl::OkStatus();
+  }
+  if (run.loss().kind_case() == v1::Loss::KIND_NOT_SET) {
+    return BadInput("loss is missing; model.layers needs mse or cross_entropy");
+  }
+  return CheckNotNegative("loss.gradient_penalty", run.loss().gradient_penalty());
+}
+
+absl::Status CheckSynthetic(const std::string& field, const v1::Data& data,
+                            const v1::Model& model) {
+  if (model.layers().empty()) return BadInput(field, " applies only to model.layers");
+  if (data.has_sequence_length()) return BadInput(field, " takes no sequence_length; remove it");
+  RETURN_IF_ERROR(CheckRange(field + ".samples", data.synthetic().samples(), 1, kMaxSteps));
+  int64_t elements = 1;
+  for (const int size : data.synthetic().shape()) {
+    RETURN_IF_ERROR(
+        CheckRange("a size in " + field + ".shape", size, 1, (int64_t{1} << 32) / elements));
+    elements *= size;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
   if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
-    return BadInput(field, " is missing; give one of ", field, ".tokens, .tensors and .text");
+    return BadInput(field, " is missing; give one of ", field,
+                    ".tokens, .tensors, .text and .synthetic");
   }
   if (data.has_tokenizer() && !data.has_text()) {
     return BadInput(field, ".tokenizer applies only to ", field, ".text; remove it");
@@ -54,6 +84,7 @@ absl::Status CheckData(const std::string& field, const v1::Data& data, const v1:
     return BadInput(field, ".text needs `tokenizer: bytes`, since only a model.hugging_face ",
                     "folder brings a tokenizer");
   }
+  if (data.has_synthetic()) return CheckSynthetic(field + ".synthetic", data, model);
   if (data.has_tensors()) {
     if (!data.has_sequence_length()) return absl::OkStatus();
     return BadInput(field, ".sequence_length does not apply to ", field,
@@ -152,22 +183,37 @@ absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
   return BadInput("optimizer is missing; give optimizer.adamw or optimizer.sgd");
 }
 
-absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
-  const v1::MeshShape& mesh = run.mesh();
-  for (const auto& [field, size] : {std::pair{"mesh.pipeline", mesh.pipeline()},
-                                    {"mesh.tensor", mesh.tensor()},
-                                    {"mesh.spatial", mesh.spatial()},
-                                    {"cut.tensor", run.cut().tensor()},
-                                    {"cut.spatial", run.cut().spatial()}}) {
-    if (size != 1) {
-      return BadInput(field, " is ", size, ", but this release splits only along the data axes; ",
-                      "use mesh.replicate and mesh.shard");
-    }
+absl::Status CheckMeshSizes(const v1::MeshShape& mesh) {
+  int room = kMaxRanks;
+  for (const auto& [axis, size] : AxesOf(mesh)) {
+    RETURN_IF_ERROR(CheckRange("mesh." + axis, size, 1, room));
+    room /= size;
   }
-  RETURN_IF_ERROR(CheckRange("mesh.replicate", mesh.replicate(), 1, kMaxRanks));
-  RETURN_IF_ERROR(CheckRange("mesh.shard", mesh.shard(), 1, kMaxRanks / mesh.replicate()));
+  return absl::OkStatus();
+}
 
-  const int ranks = RankCount(mesh);
+absl::Status CheckModelCuts(const v1::JobSpec& run) {
+  constexpr int kMaxSlices = 1024;
+  const v1::Cut& cut = run.cut();
+  for (const auto& [axis, slices, ranks] : {std::tuple{"tensor", cut.tensor(), run.mesh().tensor()},
+                                            {"spatial", cut.spatial(), run.mesh().spatial()}}) {
+    RETURN_IF_ERROR(CheckRange(absl::StrCat("cut.", axis), slices, 1, kMaxSlices));
+    if (slices >= ranks) continue;
+    return BadInput("mesh.", axis, " is ", ranks, ", but cut.", axis, " ", slices,
+                    " leaves a rank without a tile; use a mesh.", axis, " from 1 to ", slices,
+                    ", or a larger cut");
+  }
+  if (cut.has_spatial_dim() && cut.spatial_dim() < 2) {
+    return BadInput("cut.spatial_dim is ", cut.spatial_dim(),
+                    "; dims 0 and 1 are the batch and the channels, so use 2 or more");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
+  RETURN_IF_ERROR(CheckMeshSizes(run.mesh()));
+  RETURN_IF_ERROR(CheckModelCuts(run));
+  const int ranks = run.mesh().replicate() * run.mesh().shard();
   const int tiles = run.cut().data();
   const std::string axes = absl::StrCat("mesh.replicate × mesh.shard is ", ranks);
   if (ranks > run.batch_size()) {
@@ -205,7 +251,9 @@ void FillOptimizerDefaults(v1::Optimizer& optimizer) {
 }
 
 void FillValidationDefaults(const v1::Data& training, v1::Data& data) {
-  if (!data.has_tensors() && !data.has_sequence_length() && training.has_sequence_length()) {
+  if (data.has_synthetic() && !data.synthetic().has_seed()) data.mutable_synthetic()->set_seed(1);
+  if ((data.has_text() || data.has_tokens()) && !data.has_sequence_length() &&
+      training.has_sequence_length()) {
     data.set_sequence_length(training.sequence_length());
   }
   if (data.has_text() && !data.has_tokenizer() && training.has_tokenizer()) {
@@ -240,6 +288,8 @@ void FillDefaults(v1::JobSpec& run) {
   if (!mesh.has_spatial()) mesh.set_spatial(1);
   if (!run.cut().has_tensor()) run.mutable_cut()->set_tensor(mesh.tensor());
   if (!run.cut().has_spatial()) run.mutable_cut()->set_spatial(mesh.spatial());
+  if (!run.cut().has_spatial_dim() && run.cut().spatial() > 1)
+    run.mutable_cut()->set_spatial_dim(2);
   if (!run.cut().has_data() && run.micro_batch_size() > 0) {
     run.mutable_cut()->set_data(TilesOfMicroBatches(run));
   }
@@ -256,6 +306,7 @@ absl::Status CheckRun(const v1::JobSpec& run) {
                     "value that this release does not know");
   }
   RETURN_IF_ERROR(CheckModel(run.model()));
+  RETURN_IF_ERROR(CheckLoss(run));
   RETURN_IF_ERROR(CheckData("data", run.data(), run.model()));
   if (run.has_validation()) RETURN_IF_ERROR(CheckValidation(run));
   RETURN_IF_ERROR(CheckOptimizer(run.optimizer()));
@@ -272,14 +323,31 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   return CheckMeshAndCut(run);
 }
 
+std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh) {
+  return {{"pipeline", mesh.pipeline()},
+          {"replicate", mesh.replicate()},
+          {"shard", mesh.shard()},
+          {"tensor", mesh.tensor()},
+          {"spatial", mesh.spatial()}};
+}
+
+std::string CutText(const v1::Cut& cut) {
+  return absl::StrCat(
+      "cut.data ", cut.data(), cut.tensor() > 1 ? absl::StrCat(", cut.tensor ", cut.tensor()) : "",
+      cut.spatial() > 1
+          ? absl::StrCat(", cut.spatial ", cut.spatial(), " on dim ", cut.spatial_dim())
+          : "");
+}
+
 int RankCount(const v1::MeshShape& mesh) {
   return mesh.pipeline() * mesh.replicate() * mesh.shard() * mesh.tensor() * mesh.spatial();
 }
 
 std::string MeshText(const v1::MeshShape& mesh) {
   std::vector<std::string> axes;
-  if (mesh.replicate() > 1) axes.push_back(absl::StrCat("replicate=", mesh.replicate()));
-  if (mesh.shard() > 1) axes.push_back(absl::StrCat("shard=", mesh.shard()));
+  for (const auto& [axis, size] : AxesOf(mesh)) {
+    if (size > 1) axes.push_back(absl::StrCat(axis, "=", size));
+  }
   return axes.empty() ? "1 rank" : absl::StrJoin(axes, ",");
 }
 

@@ -19,6 +19,12 @@ void FillDefaults(v1::JobSpec& run);
 // Checks all that needs no file. InvalidArgument names the field.
 absl::Status CheckRun(const v1::JobSpec& run);
 
+// The names and sizes, outermost first.
+std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh);
+
+// "cut.data 4, cut.tensor 2".
+std::string CutText(const v1::Cut& cut);
+
 int RankCount(const v1::MeshShape& mesh);
 
 // "replicate=2,shard=3", or "1 rank".

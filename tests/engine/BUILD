@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load("//tests:defs.bzl", "TEST_COPTS")
 
 package(default_visibility = ["//tests:__subpackages__"])
@@ -35,7 +35,7 @@ cc_test(
     srcs = ["mesh_test.cc"],
     copts = TEST_COPTS,
     deps = [
-        "//common:file",
+        ":ranks",
         "//worker/engine/graph:call",
         "//worker/engine/kernels",
         "//worker/engine/mesh",
@@ -67,6 +67,46 @@ cc_test(
     copts = TEST_COPTS,
     deps = [
         "//worker/engine/schedule",
+        "//worker/engine/schedule:pipeline",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "convolution_test",
+    size = "small",
+    srcs = ["convolution_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":ranks",
+        "//worker/engine/mesh:random",
+        "//worker/engine/models:builder",
+        "//worker/engine/partition",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "random_test",
+    size = "small",
+    srcs = ["random_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":ranks",
+        "//worker/engine/mesh:random",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "ranks",
+    testonly = True,
+    hdrs = ["ranks.h"],
+    deps = [
+        "//common:file",
+        "//worker/engine/mesh",
         "@env//:gtest",
     ],
 )

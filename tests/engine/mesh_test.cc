@@ -1,4 +1,3 @@
-// Ranks are threads here, joined by real Gloo groups.
 #include "worker/engine/mesh/mesh.h"
 
 #include <ATen/TensorOperators.h>
@@ -7,12 +6,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/autograd.h>
 
-#include <barrier>
-#include <thread>
-
-#include "common/file.h"
 #include "gtest/gtest.h"
+#include "tests/engine/ranks.h"
 #include "worker/engine/graph/call.h"
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/mesh/random_stream.h"
@@ -21,23 +18,13 @@
 namespace lockstep {
 namespace {
 
-void OnMesh(int rows, int columns, const std::function<void(Mesh&)>& body) {
-  const int ranks = rows * columns;
-  const std::string file = testing::TempDir() + RandomHex();
-  std::barrier done(ranks);
-  std::vector<std::jthread> threads(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    threads[rank] = std::jthread([&, rank] {
-      Mesh mesh({{"rows", rows}, {"columns", columns}}, rank, at::kCPU,
-                ConnectThroughFile(file, ranks, at::kCPU, "127.0.0.1"));
-      body(mesh);
-      done.arrive_and_wait();
-    });
-  }
-}
+using Placements = DistributedTensor::Placements;
+
+const std::vector<Mesh::Axis> kTwoByThree = {{"rows", 2}, {"columns", 3}};
+const Placement kWhole = Placement::Replicate();
 
 TEST(MeshTest, GroupsHoldTheRanksAlongAnAxis) {
-  OnMesh(2, 3, [](Mesh& mesh) {
+  OnMesh(kTwoByThree, [](const Mesh& mesh) {
     const at::Tensor ranks = at::zeros({3}, at::kLong);
     ranks[mesh.coordinate(1)] = mesh.rank();
     mesh.group("columns").AllGather(ranks).Wait();
@@ -48,17 +35,97 @@ TEST(MeshTest, GroupsHoldTheRanksAlongAnAxis) {
   });
 }
 
-TEST(DistributedTensorTest, BlocksMayBeUnevenOrEmpty) {
-  OnMesh(1, 4, [](Mesh& mesh) {
-    const auto length = [&](int64_t size) {
-      return DistributedTensor(mesh, {size}, {Placement::Replicate(), Placement::Shard(0)},
-                               at::kFloat)
-          .local()
-          .numel();
+TEST(MeshTest, ASubMeshHoldsTheCallerAndRanksOutsideHaveNoData) {
+  OnRanks(4, [](Process& process) {
+    const Mesh column = Mesh(process, {{"rows", 2}, {"columns", 2}}).SubMesh({"rows"});
+    std::array<int64_t, 1> sum = {process.rank()};
+    column.world().SumIntegers(sum);
+    EXPECT_EQ(sum[0], 2 + 2 * (process.rank() % 2));
+
+    const Mesh some(process, {{"x", 2}}, {3, 1});
+    const auto tensor =
+        DistributedTensor::Distribute(at::ones({4}) * process.rank(), some, {Placement::Shard(0)});
+    EXPECT_TRUE(tensor.Whole().equal(at::ones({process.rank() % 2 == 1 ? 4 : 0}) * 3));
+    EXPECT_THROW(DistributedTensor(some, {4}, {kWhole, kWhole}, at::kFloat), c10::Error);
+  });
+}
+
+// MESH-1
+TEST(DistributedTensorTest, SevenPlacementsHaveTheirIndicesAndBlocks) {
+  OnMesh({{"i", 2}, {"j", 2}}, [](const Mesh& mesh) {
+    const Placement rows = Placement::Shard(0);
+    const Placement columns = Placement::Shard(1);
+    const at::Tensor whole = at::arange(16.0).view({4, 4});
+    const auto half = [&](const at::Tensor& of, int dim, int axis) {
+      return of.chunk(2, dim)[mesh.coordinate(axis)];
     };
-    EXPECT_EQ(length(10), (std::array{3, 3, 3, 1}[mesh.rank()]));
-    EXPECT_EQ(length(5), (std::array{2, 2, 1, 0}[mesh.rank()]));
-    EXPECT_THROW(DistributedTensor(mesh, {4}, {Placement::Replicate()}, at::kFloat), c10::Error);
+    const std::vector<std::tuple<Placements, std::array<int, 4>, at::Tensor>> table = {
+        {{rows, columns}, {0, 1, 2, 3}, half(half(whole, 0, 0), 1, 1)},
+        {{columns, rows}, {0, 2, 1, 3}, half(half(whole, 0, 1), 1, 0)},
+        {{rows, kWhole}, {0, 0, 1, 1}, half(whole, 0, 0)},
+        {{kWhole, rows}, {0, 1, 0, 1}, half(whole, 0, 1)},
+        {{columns, kWhole}, {0, 0, 1, 1}, half(whole, 1, 0)},
+        {{kWhole, columns}, {0, 1, 0, 1}, half(whole, 1, 1)},
+        {{kWhole, kWhole}, {0, 0, 0, 0}, whole},
+        // Two axes on one dim: in their order, and as FSDP over tensor parallelism.
+        {{rows, rows}, {0, 1, 2, 3}, half(half(whole, 0, 0), 0, 1)},
+        {{Placement::ShardLast(0), rows}, {0, 2, 1, 3}, half(half(whole, 0, 1), 0, 0)},
+        {{Placement::ShardLast(0), kWhole}, {0, 0, 1, 1}, half(whole, 0, 0)}};
+    auto tensor = DistributedTensor::Distribute(whole + mesh.rank(), mesh, {kWhole, kWhole});
+    for (const auto& [placements, indices, block] : table) {
+      tensor = tensor.Redistribute(placements);
+      EXPECT_EQ(tensor.ShardIndex(), indices[mesh.rank()]);
+      EXPECT_TRUE(tensor.local().equal(block));
+    }
+  });
+}
+
+at::Tensor GradientOf(const at::Tensor& output, const at::Tensor& input, const at::Tensor& seed) {
+  return torch::autograd::grad({output}, {input}, {seed})[0];
+}
+
+// MESH-2
+TEST(DistributedTensorTest, EveryMoveKeepsTheValueAndHasItsBackward) {
+  OnMesh({{"x", 4}}, [](const Mesh& mesh) {
+    for (const auto& [length, blocks] :
+         {std::pair{10, std::array{3, 3, 3, 1}}, {5, {2, 2, 1, 0}}}) {
+      const at::Tensor whole = at::arange(3.0 * length).view({length, 3});
+      const at::Tensor seed = whole.flip(0) + 1;
+      const auto block = [&](const at::Tensor& of, const Placement& placement) {
+        return DistributedTensor::Distribute(of, mesh, {placement.dim ? placement : kWhole})
+            .local();
+      };
+      EXPECT_EQ(block(whole, Placement::Shard(0)).size(0), blocks[mesh.rank()]);
+      // Terms whose reduction is `whole`.
+      const double rank = mesh.rank();
+      const std::vector<std::pair<Placement, at::Tensor>> forms = {
+          {kWhole, whole},
+          {Placement::Shard(0), block(whole, Placement::Shard(0))},
+          {Placement::Shard(1), block(whole, Placement::Shard(1))},
+          {Placement::Partial(), whole / 4 + (rank - 1.5)},
+          {Placement::Partial(Placement::kAverage), whole + (rank - 1.5)},
+          {Placement::Partial(Placement::kMin), whole + rank},
+          {Placement::Partial(Placement::kMax), whole - rank}};
+      for (const auto& [from, local] : forms) {
+        for (const auto& [to, unused] : forms) {
+          const DistributedTensor source(mesh, {length, 3}, {from}, local.clone().requires_grad_());
+          if (from.dim && to.reduction) {
+            EXPECT_THROW(source.Redistribute({to}), c10::Error);
+            continue;
+          }
+          const DistributedTensor moved = source.Redistribute({to});
+          EXPECT_TRUE(moved.Whole().equal(whole));
+          // Gradients are never summed: each rank ends with its own block of the one gradient.
+          EXPECT_TRUE(
+              GradientOf(moved.local(), source.local(), block(seed, to)).equal(block(seed, from)));
+        }
+      }
+      // A gradient that is itself partial is all-reduced.
+      const DistributedTensor source(mesh, {length, 3}, {kWhole}, whole.clone().requires_grad_());
+      EXPECT_TRUE(GradientOf(source.Redistribute({Placement::Partial()}).LocalForOwnUse(),
+                             source.local(), seed * rank)
+                      .equal(seed * 6));
+    }
   });
 }
 
@@ -71,11 +138,11 @@ TEST(DistributedTensorTest, EveryLayoutHasTheValuesAndMeasuresOfOneDevice) {
   AddFingerprint(whole, 0, fingerprint);
   const std::vector<Placement> choices = {Placement::Replicate(), Placement::Shard(0),
                                           Placement::Shard(1)};
-  OnMesh(2, 3, [&](Mesh& mesh) {
+  OnMesh(kTwoByThree, [&](const Mesh& mesh) {
     for (size_t layout = 0; layout < 9; ++layout) {
       const DistributedTensor tensor(mesh, {5, 301}, {choices[layout / 3], choices[layout % 3]},
                                      at::kFloat);
-      RandomStream(7).Fill(tensor, normal);
+      RandomStream(7).Fill(tensor.Runs(), normal);
       const at::Tensor& block = tensor.local();
       EXPECT_TRUE(block.equal(whole.narrow(0, tensor.offsets()[0], block.size(0))
                                   .narrow(1, tensor.offsets()[1], block.size(1))));

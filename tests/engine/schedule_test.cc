@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "gtest/gtest.h"
+#include "worker/engine/schedule/pipeline.h"
 
 namespace lockstep {
 namespace {
@@ -74,7 +75,7 @@ Case RandomCase(int seed) {
 }
 
 std::vector<Action> StepOf(const Case& c, int rank) {
-  return Schedule(c.buckets, c.units, c.deal, rank, Pass::kForwardAndBackward);
+  return Schedule(c.buckets, Stage({0, c.units}, 0), c.deal, rank, Pass::kForwardAndBackward);
 }
 
 TEST(DealTest, EveryTileHasOneRankAndEveryRankATile) {
@@ -158,6 +159,36 @@ TEST(ScheduleTest, RanksThatShareAGroupStartItsCollectivesInOneOrder) {
       ASSERT_EQ(collectives(rank, along_shard),
                 collectives(rank - rank % c.deal.shard, along_shard))
           << seed;
+    }
+  }
+}
+
+TEST(PipelineTest, StagesAreBalancedAndBeginOnlyWhereTheyMay) {
+  const std::vector<double> costs = {1, 2, 2, 2, 2, 7};
+  EXPECT_EQ(BalanceStages(costs, std::vector(6, true), 2), (std::vector{0, 5, 6}));
+  EXPECT_EQ(BalanceStages(costs, {true, true, false, true, false, false}, 2),
+            (std::vector{0, 3, 6}));
+  EXPECT_FALSE(BalanceStages(costs, {true, true, false, false, false, false}, 3));
+}
+
+TEST(PipelineTest, OneForwardOneBackwardBoundsTheTilesAndIdlesForItsRamps) {
+  for (int stages = 1; stages <= 5; ++stages) {
+    for (int tiles = 1; tiles <= 9; ++tiles) {
+      std::vector<int> borders;
+      for (int stage = 0; stage <= stages; ++stage) borders.push_back(stage);
+      std::vector<std::vector<Action>> lists;
+      for (int stage = 0; stage < stages; ++stage) {
+        int held = 0;
+        for (const Action& action : lists.emplace_back(
+                 Schedule({}, {borders, stage}, {.tiles = tiles}, 0, Pass::kForwardAndBackward))) {
+          held += action.kind == Action::kForward ? 1 : action.kind == Action::kBackward ? -1 : 0;
+          ASSERT_LE(held, stages - stage);
+        }
+      }
+      const std::vector<double> costs(stages, 1);
+      ASSERT_NEAR(IdleShare(lists, costs).value(), (stages - 1.0) / (tiles + stages - 1), 1e-12);
+      std::ranges::reverse(lists[0]);
+      ASSERT_EQ(IdleShare(lists, costs).has_value(), stages == 1);
     }
   }
 }

@@ -70,7 +70,7 @@ def with_optimizer(**fields):
         ({"cut": {"data": 8}}, "use a cut.data from 1 to 7"),
         ({"cut": {"data": 2}, "mesh": {"shard": 3}}, "mesh.shard is 3"),
         ({"cut": {"data": 2}, "micro_batch_size": 2}, "disagree"),
-        ({"mesh": {"tensor": 2}}, "mesh.tensor is 2"),
+        ({"mesh": {"tensor": 2}, "cut": {"tensor": 1}}, "mesh.tensor is 2, but cut.tensor 1"),
         ({"optimizer": {"adamw": {"lr": -1}}}, "optimizer.adamw.lr is -1"),
         (with_optimizer(schedule={"min_lr_ratio": 0.1}), "no effect without a decay"),
         (

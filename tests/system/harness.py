@@ -48,6 +48,18 @@ def read_metrics(folder):
     return {key: [float(row[key]) if row[key] else None for row in rows] for key in rows[0]}
 
 
+def on_meshes(job, *meshes):
+    return job | {"compare": {"candidates": [{"mesh": mesh} for mesh in meshes]}}
+
+
+def assert_same_exports(cli, job):
+    assert job["verdict"] == "IDENTICAL"
+    folders = [cli.folder / "out" / run["name"] for run in job["runs"]]
+    assert len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
+    assert len({run["fingerprint"] for run in job["runs"]}) == 1
+    assert len({tuple(read_metrics(folder)["grad_norm"]) for folder in folders}) == 1
+
+
 class Cli:
     """The client, in a folder of its own. Its processes and their children carry a mark."""
 

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import ROOT, TINY_LLAMA, read_metrics, tiny_job
+from harness import ROOT, TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
 
 SHARDINGS = ("optimizer", "gradients", "parameters")
 GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3}
@@ -31,14 +31,6 @@ SOME_MESHES = [
     candidate(2, 3, "optimizer"),
     candidate(3, 2, "parameters"),
 ]
-
-
-def assert_same_exports(cli, job):
-    assert job["verdict"] == "IDENTICAL"
-    folders = [cli.folder / "out" / run["name"] for run in job["runs"]]
-    assert len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
-    assert len({run["fingerprint"] for run in job["runs"]}) == 1
-    assert len({tuple(read_metrics(folder)["grad_norm"]) for folder in folders}) == 1
 
 
 # N3, N4, N7: clipping fires at each of 100 steps, with tied weights and dropout, also in attention.

@@ -17,7 +17,6 @@ cc_binary(
         "//proto:rank",
         "//worker/engine/device",
         "//worker/engine/plan:estimate",
-        "//worker/engine/train:parameters",
         "//worker/engine/train:trainer",
         "@env//:absl",
         "@env//:torch",

@@ -14,7 +14,6 @@
 #include "lockstep/v1/rank.pb.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/plan/estimate.h"
-#include "worker/engine/train/parameters.h"
 #include "worker/engine/train/trainer.h"
 #include "worker/engine/worker_link.h"
 
@@ -68,7 +67,8 @@ v1::CheckResult Check(const v1::CheckTask& request) {
   return result;
 }
 
-absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, std::optional<Mesh>& mesh) {
+absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker,
+                     std::optional<Process>& process) {
   const v1::JobSpec& spec = request.spec();
   const at::Device device = OpenDevice(spec.device(), request.slot(), spec.threads());
   // Operators that are given no dtype follow the job's precision too.
@@ -80,21 +80,22 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, std::optio
           ? ConnectThroughKeys(worker.Keys(), device, request.address())
           : ConnectThroughFile(request.rendezvous_file(), RankCount(spec.mesh()), device,
                                request.address());
-  mesh.emplace(std::vector<Mesh::Axis>{{kReplicateAxis, spec.mesh().replicate()},
-                                       {kShardAxis, spec.mesh().shard()}},
-               request.rank(), device, connect);
+  std::vector<Mesh::Axis> axes;
+  for (const auto& [name, size] : AxesOf(spec.mesh())) axes.push_back({name, size});
+  const Mesh mesh(process.emplace(request.rank(), device, connect), axes);
+  mesh.world();
   ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
                                                 {TextWork::kStore, request.scratch_folder()}));
   return Train(
-      task, *mesh,
+      task, mesh,
       {request.observe(), request.scratch_folder(), std::bind_front(&WorkerLink::Report, &worker)});
 }
 
 // Ends the process without closing its groups, which would wait for ranks that may be gone.
 [[noreturn]] void TrainAndExit(const v1::RankTask& request) {
   WorkerLink worker(request.attempt_id(), request.rank());
-  std::optional<Mesh> mesh;
-  const absl::Status status = Catching([&] { return RunRank(request, worker, mesh); });
+  std::optional<Process> process;
+  const absl::Status status = Catching([&] { return RunRank(request, worker, process); });
   if (!status.ok()) {
     std::cerr << absl::StrCat(status.message(), "\n");
     v1::Report report;

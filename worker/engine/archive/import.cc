@@ -49,7 +49,10 @@ absl::Status WriteBack(ValueId buffer, const Argument& update, Graph& graph) {
   for (Node& node : std::span(first, graph.nodes.end()))
     Redirect(buffer, read.results[0], node.arguments);
   graph.nodes.insert(first, std::move(read));
-  graph.nodes.push_back(std::move(write));
+  const auto maker = std::ranges::find_if(graph.nodes, [&](const Node& node) {
+    return std::ranges::count(node.results, update.value) > 0;
+  });
+  graph.nodes.insert(maker == graph.nodes.end() ? maker : maker + 1, std::move(write));
   return absl::OkStatus();
 }
 

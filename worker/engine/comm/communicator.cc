@@ -24,15 +24,16 @@ auto Guarded(Action action) {
   }
 }
 
+}  // namespace
+
 // Each work keeps its tensors alive.
 template <typename Launch>
-Transfer Start(Launch launch) {
+Transfer Communicator::Start(Launch launch) {
+  ++collectives_;
   return Transfer([works = Works(Guarded(launch))] {
     for (const auto& work : works) Guarded([&] { return work->wait(); });
   });
 }
-
-}  // namespace
 
 void Transfer::Wait() {
   if (wait_) std::exchange(wait_, nullptr)();
@@ -56,7 +57,7 @@ Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at:
     return Start([&] { return Works{backend_->alltoall(receive, send)}; });
   }
   // Gloo's own collectives copy through staging buffers; its messages go straight to their place.
-  const int tag = messages_ = (messages_ + 1) % (1 << 30);
+  const int tag = static_cast<int>(collectives_ % (1 << 30));
   return Start([&] {
     Works works;
     for (int distance = 1; distance < size_; ++distance) {
@@ -69,6 +70,13 @@ Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at:
     }
     return works;
   });
+}
+
+Transfer Communicator::Broadcast(const at::Tensor& values, int root) {
+  std::vector<at::Tensor> receive(size_);
+  receive.at(root) = values;
+  return AllToAll(receive, std::vector(size_, rank_ == root ? values : at::Tensor()),
+                  values.scalar_type());
 }
 
 Transfer Communicator::AllGather(const at::Tensor& whole) {

@@ -43,11 +43,16 @@ class Communicator {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  // How many it has started.
+  int64_t collectives() const { return collectives_; }
 
   // Sends `send[i]` to member i, and fills `receive[i]` from it. An undefined tensor stands for no
   // message, and the caller's own entries are ignored. All tensors have the given dtype.
   Transfer AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
                     at::ScalarType dtype);
+
+  // Gives all members the values that `root` has.
+  Transfer Broadcast(const at::Tensor& values, int root);
 
   // `whole` is 1-D, with an equal block for each member; the caller's block fills the others'.
   Transfer AllGather(const at::Tensor& whole);
@@ -60,11 +65,14 @@ class Communicator {
   void SumIntegers(std::span<int64_t> numbers);
 
  private:
+  template <typename Launch>
+  Transfer Start(Launch launch);
+
   std::shared_ptr<c10d::Backend> backend_;
   at::Device device_ = at::kCPU;
   int rank_ = 0;
   int size_ = 1;
-  int messages_ = 0;
+  int64_t collectives_ = 0;
 };
 
 }  // namespace lockstep

@@ -22,6 +22,8 @@ cc_library(
         "//common:status",
         "//worker/engine/files:array",
         "//worker/engine/files:npy",
+        "//worker/engine/kernels",
+        "//worker/engine/kernels:formulas",
         "@env//:absl",
         "@env//:torch",
     ],

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "worker/engine/files/npy.h"
+#include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {
 namespace {
@@ -166,6 +167,25 @@ absl::StatusOr<Samples> Samples::Open(const std::string& field, TextSource sourc
   return samples;
 }
 
+Samples Samples::Synthetic(int64_t count, uint64_t seed, const std::vector<Input>& wanted,
+                           const std::vector<std::vector<int64_t>>& shapes) {
+  Samples samples;
+  samples.size_ = count;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const Distribution classes = {Distribution::kIntegers, 0,
+                                  static_cast<double>(wanted[i].elements.most) + 1};
+    // No other use of a seed has the two top bits of its counter set.
+    const RandomKey key = {seed, uint64_t{3} << 62 | i};
+    Column column = {{},
+                     wanted[i].dtype,
+                     {{key, wanted[i].is_label ? classes : Distribution{Distribution::kNormal}}}};
+    column.array.stored.shape = shapes[i];
+    column.array.stored.shape.insert(column.array.stored.shape.begin(), count);
+    samples.columns_.emplace_back(std::move(column));
+  }
+  return samples;
+}
+
 Batch Samples::Shapes(int64_t rows) const {
   Batch batch;
   for (const std::optional<Column>& column : columns_) {
@@ -186,6 +206,10 @@ absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows) const {
     batch[i] = at::empty(batch[i].sizes(), column->dtype);
     const at::Tensor flat = batch[i].view({std::ssize(rows), -1});
     for (int64_t row = 0; row < std::ssize(rows); ++row) {
+      if (const auto& drawn = column->drawn) {
+        FillRandom(flat[row], rows[row] * flat.size(1), drawn->first, drawn->second);
+        continue;
+      }
       ASSIGN_OR_RETURN(const at::Tensor values,
                        column->array.Read(rows[row] * flat.size(1), flat.size(1)));
       flat[row].copy_(values);

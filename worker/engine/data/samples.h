@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "worker/engine/data/text_tokens.h"
 #include "worker/engine/files/array.h"
+#include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
 
@@ -25,6 +26,10 @@ class Samples {
                                       const std::vector<Input>& wanted, const Inputs& inputs,
                                       const TextWork& work);
 
+  // `count` samples that are drawn, a column for each of `wanted`, with the row shapes given.
+  static Samples Synthetic(int64_t count, uint64_t seed, const std::vector<Input>& wanted,
+                           const std::vector<std::vector<int64_t>>& shapes);
+
   int64_t size() const { return size_; }
 
   // On the CPU, with the dtypes that the model takes.
@@ -36,6 +41,8 @@ class Samples {
   struct Column {
     Array array;  // With the rows as its first dim.
     at::ScalarType dtype;
+    // In place of the array's file.
+    std::optional<std::pair<RandomKey, Distribution>> drawn = {};
   };
 
   int64_t size_ = 0;

@@ -40,7 +40,10 @@ cc_library(
         "//tools:cuda": ["-lcublas"],
         "//conditions:default": [],
     }),
-    deps = ["@env//:absl"] + select({
+    deps = [
+        "@env//:absl",
+        "@env//:torch",
+    ] + select({
         "//tools:cuda": ["@env//:torch_cuda"],
         "//conditions:default": [],
     }),

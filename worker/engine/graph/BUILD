@@ -39,6 +39,7 @@ cc_library(
     hdrs = ["graph.h"],
     deps = [
         ":signature",
+        "//worker/engine/mesh:moves",
         "@env//:absl",
         "@env//:torch",
     ],
@@ -50,10 +51,20 @@ cc_library(
     hdrs = ["operators.h"],
     deps = [
         "//worker/engine/kernels",
-        "//worker/engine/mesh:random_stream",
+        "//worker/engine/mesh:random",
         "@env//:torch",
     ],
     alwayslink = True,
+)
+
+cc_library(
+    name = "shapes",
+    srcs = ["shapes.cc"],
+    hdrs = ["shapes.h"],
+    deps = [
+        ":call",
+        "@env//:torch",
+    ],
 )
 
 cc_library(

@@ -37,7 +37,9 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
     case Argument::kTraining:
       return context.training;
     case Argument::kRandomKey:
-      return RandomPlace(context.seed, context.step, site, context.first_row, context.rows);
+      return RandomPlace(context.seed, context.step, context.first_row, context.rows,
+                         argument.constant.isNone() ? std::vector<int64_t>{site}
+                                                    : argument.constant.toIntVector());
     case Argument::kList:
       break;
   }
@@ -50,6 +52,8 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
   return list;
 }
 
+}  // namespace
+
 void Call(const Node& node, int site, const TileContext& context, Values& values) {
   const std::vector<c10::Argument>& declared = node.op.schema().arguments();
   torch::jit::Stack stack;
@@ -57,8 +61,11 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   for (size_t i = 0; i < declared.size(); ++i) {
     stack.push_back(Resolve(node.arguments[i], declared[i].type(), site, context, values));
   }
-  const c10::AutoGradMode mode(context.training && node.records_gradient);
-  node.op.callBoxed(stack);
+  if (node.op.schema().name() == "lockstep::move") {
+    stack[0] = Apply(node.move, context.slices[node.axis], stack[0].toTensorVector());
+  } else {
+    node.op.callBoxed(stack);
+  }
 
   size_t count = 0;
   const auto store = [&](const c10::IValue& result) {
@@ -75,8 +82,6 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   TORCH_CHECK(count >= node.results.size(), "it gave ", count, " results, not ",
               node.results.size());
 }
-
-}  // namespace
 
 absl::StatusOr<Node> MakeNode(std::string_view name, std::vector<Argument> positional,
                               NamedArguments named) {
@@ -111,6 +116,7 @@ Argument* FindArgument(Node& node, std::string_view name) {
 
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values) {
   const Node& node = graph.nodes[index];
+  const c10::AutoGradMode mode((context.training || graph.differentiates) && node.records_gradient);
   try {
     Call(node, index, context, values);
   } catch (const c10::Error& error) {

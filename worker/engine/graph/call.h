@@ -1,6 +1,7 @@
 // Making a node from an operator's name, and running it.
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <string_view>
@@ -31,10 +32,15 @@ struct TileContext {
   // The tile's rows of the batch.
   int64_t first_row = 0;
   int64_t rows = 1;
+  // By CutAxis.
+  std::array<Slices, 2> slices = {};
 };
 
 // By ValueId.
 using Values = std::vector<c10::IValue>;
+
+// Runs a node at random site `site`, in the current gradient mode.
+void Call(const Node& node, int site, const TileContext& context, Values& values);
 
 // Runs node `index` with eager autograd. An exception names the node.
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <span>
 
 namespace lockstep {
 namespace {
@@ -106,7 +107,19 @@ std::optional<std::vector<int>> DataOnlySlice(const Graph& graph, ValueId value)
   return slice;
 }
 
-Flow::Flow(const Graph& graph) : last_reads(graph.nodes.size()) {
+std::vector<ValueId> Flow::Crossing(int unit) const {
+  std::set<ValueId> wanted = {loss};
+  for (const UnitFlow& later : std::span(units).subspan(unit))
+    wanted.insert(later.inputs.begin(), later.inputs.end());
+  std::vector<ValueId> crossing;
+  for (const UnitFlow& earlier : std::span(units).first(unit)) {
+    std::ranges::copy_if(earlier.outputs, std::back_inserter(crossing),
+                         [&](ValueId id) { return wanted.contains(id); });
+  }
+  return crossing;
+}
+
+Flow::Flow(const Graph& graph) : loss(graph.loss), last_reads(graph.nodes.size()) {
   constexpr int kNone = -1;
   std::vector<int> parameter_of(graph.values, kNone);
   for (int index = 0; index < std::ssize(graph.state); ++index) {

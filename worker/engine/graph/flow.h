@@ -47,6 +47,10 @@ struct UnitFlow {
 struct Flow {
   explicit Flow(const Graph& graph);
 
+  // The values that are made before a unit, and that it or a later one reads, the loss included.
+  std::vector<ValueId> Crossing(int unit) const;
+
+  ValueId loss;
   std::vector<UnitFlow> units;
   // For each node, the results of nodes that nothing reads after it.
   std::vector<std::vector<ValueId>> last_reads;

@@ -1,8 +1,9 @@
 // Operators of the Llama family that take fewer passes over memory than autograd's own formulas.
 // They have no second derivative.
 //
-//   lockstep::rotate     Rotary position embedding: turns each pair (i, i + size / 2) of the last
-//   dim. lockstep::rms_norm   As aten::rms_norm over the last dim.
+// - lockstep::rotate is rotary position embedding: it turns each pair (i, i + size / 2) of the last
+//   dim.
+// - lockstep::rms_norm is aten::rms_norm over the last dim.
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <ATen/ops/rms_norm.h>

@@ -1,6 +1,7 @@
 #include "worker/engine/graph/graph.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 namespace lockstep {
 namespace {
@@ -11,6 +12,11 @@ void Collect(const Argument& argument, std::vector<ValueId>& values) {
 }
 
 }  // namespace
+
+std::string_view BaseName(const Node& node) {
+  const std::string_view name = node.op.schema().name();
+  return absl::StripSuffix(name.substr(name.find("::") + 2), "_");
+}
 
 std::vector<ValueId> ValuesOf(const Argument& argument) {
   std::vector<ValueId> values;

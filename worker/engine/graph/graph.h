@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "worker/engine/graph/signature.h"
+#include "worker/engine/mesh/moves.h"
 
 namespace lockstep {
 
@@ -36,6 +37,9 @@ struct Argument {
   std::vector<Argument> items = {};
 };
 
+// The directions in which a data tile is cut further.
+enum CutAxis : uint8_t { kTensorCut, kSpatialCut };
+
 struct Node {
   c10::OperatorHandle op;
   // One for each of the schema's.
@@ -46,6 +50,9 @@ struct Node {
   // The path of the module that it belongs to, and for an archive the user's source line.
   std::string module = {};
   std::string source = {};
+  // For lockstep::move, which the partition inserts.
+  Move move = {};
+  CutAxis axis = kTensorCut;
 };
 
 // Consecutive nodes, such as a transformer block. Units come from the model alone, and their
@@ -68,7 +75,12 @@ struct Graph {
   // count must follow from the inputs alone. Without one, the tiles' losses are weighted by rows.
   ValueId loss = -1;
   std::optional<ValueId> count;
+  // Whether it takes gradients of its own, and so needs autograd in eval mode too.
+  bool differentiates = false;
 };
+
+// "add" for aten::add_.Tensor: without namespace, overload or the mark of a write in place.
+std::string_view BaseName(const Node& node);
 
 // The values that an argument or a node reads.
 std::vector<ValueId> ValuesOf(const Argument& argument);

@@ -4,44 +4,63 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/library.h>
 
 #include <cmath>
 #include <limits>
+#include <map>
 
 #include "worker/engine/kernels/kernels.h"
-#include "worker/engine/mesh/random_stream.h"
+#include "worker/engine/mesh/random.h"
 
 namespace lockstep {
 namespace {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-at::Tensor DrawLike(at::IntArrayRef shape, const at::Tensor& like, Distribution of,
+// With `by_channel`, only dims 0 and 1 of `like` get values of their own.
+at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
                     at::IntArrayRef place) {
+  constexpr size_t kFields = 4;
+  std::vector<int64_t> shape = like.sizes().vec();
+  for (size_t dim = 2; by_channel && dim < shape.size(); ++dim) shape[dim] = 1;
   at::Tensor drawn = at::empty(shape, like.options());
+
+  // Each cut, from the innermost, places the runs in a tensor that is whole in its dim too.
+  std::map<int64_t, at::IntArrayRef, std::greater<>> cuts;
+  for (size_t at = kFields; at < place.size(); at += kFields) {
+    if (!by_channel || place[at] < 2) cuts[place[at]] = place.slice(at + 1, kFields - 1);
+  }
+  std::vector<Run> runs = {{0, drawn.view(-1)}};
+  for (const auto& [dim, cut] : cuts) {
+    const int64_t inner = c10::multiply_integers(shape.begin() + dim + 1, shape.end());
+    const Stripe stripe = {cut[1] * inner, cut[2] * inner, shape[dim] / cut[0] * inner};
+    for (const Run& run : std::exchange(runs, {})) {
+      std::ranges::copy(Run{run.first, run.values, stripe}.Unstriped(), std::back_inserter(runs));
+    }
+    shape[dim] = cut[0] * cut[1];
+  }
   const RandomKey key = {static_cast<uint64_t>(place.at(0)), static_cast<uint64_t>(place.at(1))};
-  const int64_t first_row = place.at(2);
+  const int64_t elements = c10::multiply_integers(shape);
   const int64_t rows = place.at(3);
   // A tensor that the rows do not divide has no batch dim, and all tiles share it.
-  FillRandom(drawn, drawn.numel() % rows == 0 ? drawn.numel() / rows * first_row : 0, key, of);
+  const int64_t start = elements % rows == 0 ? elements / rows * place.at(2) : 0;
+  for (const Run& run : runs) FillRandom(run.values, start + run.first, key, of);
   return drawn;
 }
 
 at::Tensor& FillRandomInPlace(at::Tensor& self, int64_t kind, double a, double b,
                               at::IntArrayRef place) {
-  return self.copy_(
-      DrawLike(self.sizes(), self, {static_cast<Distribution::Kind>(kind), a, b}, place));
+  return self.copy_(DrawLike(self, false, {static_cast<Distribution::Kind>(kind), a, b}, place));
 }
 
 at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channel,
                    at::IntArrayRef place) {
-  TORCH_CHECK(p >= 0 && p <= 1, "the dropout probability is ", p);
-  if (!train || p == 0) return input;
-  std::vector<int64_t> shape = input.sizes().vec();
-  for (size_t dim = 2; by_channel && dim < shape.size(); ++dim) shape[dim] = 1;
-  const Distribution keep = {Distribution::kBernoulli, 1 - p, p < 1 ? 1 / (1 - p) : 0};
-  return input.mul(DrawLike(shape, input, keep, place));
+  const Distribution factors = DropoutFactors(p);
+  return !train || p == 0 ? input : input.mul(DrawLike(input, by_channel, factors, place));
 }
 
 at::Tensor Attention(const at::Tensor& query, at::Tensor key, at::Tensor value, OptionalTensor mask,
@@ -81,10 +100,13 @@ OptionalTensor CausalMask(const at::Tensor& input_ids, const OptionalTensor& att
 
 }  // namespace
 
-std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t site, int64_t first_row,
-                                 int64_t rows) {
-  const RandomKey key = RandomStream(seed, step, site).key();
-  return {static_cast<int64_t>(key.seed), static_cast<int64_t>(key.counter), first_row, rows};
+std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
+                                 const std::vector<int64_t>& site) {
+  const RandomKey key = RandomStream(seed, step, site.at(0)).key();
+  std::vector<int64_t> place = {static_cast<int64_t>(key.seed), static_cast<int64_t>(key.counter),
+                                first_row, rows};
+  std::copy(site.begin() + 1, site.end(), std::back_inserter(place));
+  return place;
 }
 
 // All are composites of stock operators, so autograd needs nothing more.
@@ -101,6 +123,16 @@ TORCH_LIBRARY(lockstep, library) {
       Attention);
   library.def("causal_mask(Tensor input_ids, Tensor? attention_mask, int window) -> Tensor?",
               CausalMask);
+  library.def("watch(Tensor self) -> Tensor",
+              [](const at::Tensor& self) { return self.detach().requires_grad_(); });
+  library.def("grad(Tensor output, Tensor[] inputs) -> Tensor[]",
+              [](const at::Tensor& output, at::TensorList inputs) {
+                c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+                return torch::autograd::grad({output}, inputs.vec(), {}, /*retain_graph=*/true,
+                                             /*create_graph=*/true);
+              });
+  // Its node says which move it is, and Call makes it.
+  library.def("move(Tensor[] inputs) -> Tensor[]");
 }
 
 }  // namespace lockstep

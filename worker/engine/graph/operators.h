@@ -7,6 +7,8 @@
 //                              `is_causal`. With dropout it is decomposed, to reach the weights.
 //   lockstep::causal_mask      The boolean mask of causal attention within a window and over the
 //                              unmasked tokens, or None if causality says it all.
+//   lockstep::watch            The same values, as a leaf of which lockstep::grad can be asked.
+//   lockstep::grad             The differentiable gradient of a number with respect to tensors.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +16,10 @@
 
 namespace lockstep {
 
-// The `place` of random operation `site` of a step, for a tile with these rows of the batch.
-std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t site, int64_t first_row,
-                                 int64_t rows);
+// The `place` of a random operation of a step, for a tile with these rows of the batch. `site` is
+// the index of its node before any partition. Then, for each cut of its tensor, follow the dim, the
+// number of parts, the size of a part, and the slice's start within it.
+std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
+                                 const std::vector<int64_t>& site);
 
 }  // namespace lockstep

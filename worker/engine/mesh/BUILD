@@ -2,16 +2,22 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 package(default_visibility = [
     "//:__pkg__",
+    "//examples:__pkg__",
     "//tests:__subpackages__",
     "//worker/engine:__subpackages__",
 ])
 
 cc_library(
     name = "distributed_tensor",
-    srcs = ["distributed_tensor.cc"],
+    srcs = [
+        "distributed_tensor.cc",
+        "redistribute.cc",
+    ],
     hdrs = ["distributed_tensor.h"],
     deps = [
         ":mesh",
+        ":moves",
+        "//common:stripe",
         "//worker/engine/kernels:formulas",
         "@env//:torch",
     ],
@@ -21,7 +27,34 @@ cc_library(
     name = "mesh",
     srcs = ["mesh.cc"],
     hdrs = ["mesh.h"],
-    deps = ["//worker/engine/comm:connect"],
+    deps = [
+        "//worker/engine/comm:connect",
+        "//worker/engine/kernels:formulas",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "moves",
+    srcs = ["moves.cc"],
+    hdrs = ["moves.h"],
+    deps = [
+        "//common:stripe",
+        "//worker/engine/comm:communicator",
+        "//worker/engine/schedule:deal",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "random",
+    srcs = ["random.cc"],
+    hdrs = ["random.h"],
+    deps = [
+        ":distributed_tensor",
+        ":random_stream",
+        "@env//:torch",
+    ],
 )
 
 cc_library(

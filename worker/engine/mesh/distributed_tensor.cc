@@ -3,14 +3,31 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
 
-DistributedTensor::DistributedTensor(const Mesh& mesh, std::vector<int64_t> shape,
-                                     std::vector<Placement> placements, at::Tensor local)
-    : mesh_(&mesh),
+std::vector<Run> Run::Unstriped() const {
+  if (!stripe) return {*this};
+  std::vector<Run> runs;
+  for (const Stripe::Span span : stripe->Spans(first, values.numel())) {
+    runs.push_back({span.in_tensor, values.narrow(0, span.in_slice - first, span.length)});
+  }
+  return runs;
+}
+
+std::vector<size_t> OrderOf(const DistributedTensor::Placements& placements) {
+  std::vector<size_t> order(placements.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t axis) { return placements[axis].is_last; });
+  return order;
+}
+
+DistributedTensor::DistributedTensor(Mesh mesh, std::vector<int64_t> shape, Placements placements,
+                                     at::Tensor local)
+    : mesh_(std::move(mesh)),
       shape_(std::move(shape)),
       placements_(std::move(placements)),
       local_(std::move(local)) {
@@ -19,35 +36,51 @@ DistributedTensor::DistributedTensor(const Mesh& mesh, std::vector<int64_t> shap
               local_.sizes(), "; it must be contiguous, with the shape ", at::IntArrayRef(sizes));
 }
 
-DistributedTensor::DistributedTensor(const Mesh& mesh, std::vector<int64_t> shape,
-                                     std::vector<Placement> placements, at::ScalarType dtype)
-    : mesh_(&mesh), shape_(std::move(shape)), placements_(std::move(placements)) {
-  local_ = at::empty(LocateBlock(), at::TensorOptions(dtype).device(mesh.device()));
+DistributedTensor::DistributedTensor(Mesh mesh, std::vector<int64_t> shape, Placements placements,
+                                     const at::TensorOptions& options)
+    : mesh_(std::move(mesh)), shape_(std::move(shape)), placements_(std::move(placements)) {
+  local_ = at::empty(LocateBlock(),
+                     options.device().is_meta() ? options : options.device(mesh_.device()));
 }
 
 std::vector<int64_t> DistributedTensor::LocateBlock() {
-  TORCH_CHECK(placements_.size() == mesh_->axes().size(),
-              "a tensor needs one placement for each of ", mesh_->axes().size(), " mesh axes, not ",
+  TORCH_CHECK(placements_.size() == mesh_.axes().size(),
+              "a tensor needs one placement for each of ", mesh_.axes().size(), " mesh axes, not ",
               placements_.size());
+  if (!mesh_.is_member()) return {0};
   std::vector<int64_t> sizes = shape_;
   offsets_.assign(shape_.size(), 0);
-  for (size_t axis = 0; axis < placements_.size(); ++axis) {
-    const auto& [dim, borders] = placements_[axis];
+  cuts_.resize(placements_.size());
+  for (const size_t axis : OrderOf(placements_)) {
+    const std::optional<int> dim = placements_[axis].dim;
     if (!dim) continue;
     TORCH_CHECK(*dim >= 0 && *dim < std::ssize(shape_), "the tensor has no dim ", *dim);
-    const int64_t ranks = mesh_->axes()[axis].size;
+    const std::vector<int64_t>& borders = placements_[axis].borders;
+    const int64_t ranks = mesh_.axes()[axis].size;
     const int64_t length = sizes[*dim];
     TORCH_CHECK(borders.empty() || (std::ssize(borders) == ranks + 1 && borders.front() == 0 &&
                                     borders.back() >= length && std::ranges::is_sorted(borders)),
                 "the borders must rise from 0 to the length, with a block for each rank");
-    const auto border = [&](int i) {
-      return std::min(length, borders.empty() ? i * ((length + ranks - 1) / ranks) : borders[i]);
-    };
-    const int coordinate = mesh_->coordinate(axis);
-    offsets_[*dim] += border(coordinate);
-    sizes[*dim] = border(coordinate + 1) - border(coordinate);
+    Cut& cut = cuts_[axis] = {.dim = *dim};
+    for (int64_t i = 0; i <= ranks; ++i) {
+      cut.borders.push_back(
+          std::min(length, borders.empty() ? i * ((length + ranks - 1) / ranks) : borders[i]));
+    }
+    offsets_[*dim] += cut.borders[mesh_.coordinate(axis)];
+    sizes[*dim] = cut.Length(mesh_.coordinate(axis));
   }
   return sizes;
+}
+
+int64_t DistributedTensor::ShardIndex() const {
+  int64_t index = 0;
+  for (int dim = 0; dim < std::ssize(shape_); ++dim) {
+    for (const size_t axis : OrderOf(placements_)) {
+      if (placements_[axis].dim == dim)
+        index = index * mesh_.axes()[axis].size + mesh_.coordinate(axis);
+    }
+  }
+  return index;
 }
 
 std::vector<Run> DistributedTensor::Runs() const {
@@ -73,12 +106,13 @@ std::vector<Run> DistributedTensor::Runs() const {
 }
 
 std::vector<Run> DistributedTensor::OwnRuns() const {
+  if (!mesh_.is_member()) return {};
   int64_t replica = 0;
   int64_t replicas = 1;
   for (size_t axis = 0; axis < placements_.size(); ++axis) {
     if (placements_[axis].dim) continue;
-    replica = replica * mesh_->axes()[axis].size + mesh_->coordinate(axis);
-    replicas *= mesh_->axes()[axis].size;
+    replica = replica * mesh_.axes()[axis].size + mesh_.coordinate(axis);
+    replicas *= mesh_.axes()[axis].size;
   }
   std::vector<Run> own;
   for (const Run& run : Runs()) {

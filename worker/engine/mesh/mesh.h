@@ -1,14 +1,44 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "worker/engine/comm/connect.h"
 
 namespace lockstep {
 
-// An n-dimensional array of ranks, filled row-major, as one of its ranks sees it.
+// One rank among all, and the groups that it has joined.
+class Process {
+ public:
+  Process(int rank, at::Device device, Connector connect)
+      : rank_(rank), device_(device), connect_(std::move(connect)) {}
+  // Meshes point to their process.
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+
+  int rank() const { return rank_; }
+  at::Device device() const { return device_; }
+
+  // The group of `ranks`, in that order. The first call blocks until all of them have made it.
+  // Groups with different `purposes` are independent, so their traffic may cross.
+  Communicator& Group(const std::vector<int>& ranks, const std::string& purpose = "");
+
+  // How many collectives this rank has started.
+  int64_t collectives() const;
+
+ private:
+  int rank_;
+  at::Device device_;
+  Connector connect_;
+  std::map<std::string, Communicator> groups_;
+};
+
+// An n-dimensional array of ranks, filled row-major, as one process sees it. Making one needs no
+// communication, and a copy is cheap.
 class Mesh {
  public:
   struct Axis {
@@ -16,27 +46,36 @@ class Mesh {
     int size = 1;
   };
 
-  // Blocks until all ranks have made theirs.
-  Mesh(std::vector<Axis> axes, int rank, at::Device device, const Connector& connect);
-  // Tensors and sessions point to their mesh.
-  Mesh(const Mesh&) = delete;
-  Mesh& operator=(const Mesh&) = delete;
+  // `ranks` are 0, 1, ... by default, and may leave `process` out. It must outlive the mesh.
+  Mesh(Process& process, std::vector<Axis> axes, std::vector<int> ranks = {});
 
   const std::vector<Axis>& axes() const { return axes_; }
-  int rank() const { return world_.rank(); }
-  int coordinate(size_t axis) const { return coordinates_.at(axis); }
-  at::Device device() const { return device_; }
+  size_t AxisOf(std::string_view name) const;
+  at::Device device() const { return process_->device(); }
+  bool is_member() const { return index_.has_value(); }
 
-  Communicator& world() { return world_; }
-  // The ranks that differ from this one only along the named axis, in the order of that axis.
-  Communicator& group(std::string_view name);
+  // The rest is for members. This is the place in the array, which is the process's rank by
+  // default.
+  int rank() const;
+  int coordinate(size_t axis) const;
+  int coordinate(std::string_view name) const { return coordinate(AxisOf(name)); }
+
+  // The slice with the named axes that holds this rank.
+  Mesh SubMesh(const std::vector<std::string>& names) const;
+
+  Communicator& world() const;
+  // The ranks that differ from this one only along an axis: all of them, or those at `coordinates`.
+  Communicator& group(size_t axis, std::vector<int> coordinates = {},
+                      const std::string& purpose = "") const;
+  Communicator& group(std::string_view name) const { return group(AxisOf(name)); }
 
  private:
+  int Stride(size_t axis) const;
+
+  Process* process_;
   std::vector<Axis> axes_;
-  std::vector<int> coordinates_;
-  at::Device device_;
-  Communicator world_;
-  std::vector<Communicator> groups_;
+  std::vector<int> ranks_;
+  std::optional<int> index_;
 };
 
 }  // namespace lockstep

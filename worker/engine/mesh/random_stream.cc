@@ -4,8 +4,10 @@
 
 namespace lockstep {
 
-void RandomStream::Fill(const DistributedTensor& tensor, Distribution of) {
-  for (const Run& run : tensor.Runs()) FillRandom(run.values, run.first, key_, of);
+void RandomStream::Fill(const std::vector<Run>& runs, Distribution of) {
+  for (const Run& run : runs) {
+    for (const Run& part : run.Unstriped()) FillRandom(part.values, part.first, key_, of);
+  }
   ++key_.counter;
 }
 

@@ -18,7 +18,8 @@ class RandomStream {
 
   RandomKey key() const { return key_; }
 
-  void Fill(const DistributedTensor& tensor, Distribution of);
+  // `runs` are this rank's elements of one tensor.
+  void Fill(const std::vector<Run>& runs, Distribution of);
 
  private:
   RandomKey key_;

@@ -60,6 +60,21 @@ cc_library(
 )
 
 cc_library(
+    name = "layers",
+    srcs = ["layers.cc"],
+    hdrs = ["layers.h"],
+    deps = [
+        ":language_model",
+        ":model",
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/mesh:random",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "llama",
     srcs = ["llama.cc"],
     hdrs = ["llama.h"],
@@ -80,6 +95,7 @@ cc_library(
     hdrs = ["load.h"],
     deps = [
         ":globs",
+        ":layers",
         ":model",
         ":transformers",
         ":weights",
@@ -93,10 +109,12 @@ cc_library(
 
 cc_library(
     name = "model",
+    srcs = ["model.cc"],
     hdrs = ["model.h"],
     deps = [
         ":initial_value",
         "//worker/engine/graph:call",
+        "//worker/engine/graph:shapes",
     ],
 )
 

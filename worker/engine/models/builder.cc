@@ -59,9 +59,9 @@ std::vector<Term> Builder::CallForList(int results, std::string_view op,
   return terms;
 }
 
-Model Builder::Finish(Term loss, Term count) {
+Model Builder::Finish(Term loss, std::optional<Term> count) {
   model_.graph.loss = loss.id;
-  model_.graph.count = count.id;
+  if (count) model_.graph.count = count->id;
   return std::move(model_);
 }
 

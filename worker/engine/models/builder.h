@@ -54,7 +54,8 @@ class Builder {
   std::vector<Term> CallForList(int results, std::string_view op,
                                 const std::vector<Operand>& operands, NamedArguments named = {});
 
-  Model Finish(Term loss, Term count);
+  // Without a count, the loss is a tile's mean.
+  Model Finish(Term loss, std::optional<Term> count = {});
 
  private:
   Term AddState(State state, InitialValue initial);

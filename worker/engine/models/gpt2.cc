@@ -51,7 +51,11 @@ class Gpt2 {
     for (int64_t layer = 0; layer < layers_; ++layer) x = Block(layer, x, mask);
     b_.BeginUnit("lm_head");
     x = Norm("transformer.ln_f", x);
-    return FinishWithHead(b_, {vocabulary_, width_, deviation_, is_tied_}, x, tokens, in.labels);
+    Model model =
+        FinishWithHead(b_, {vocabulary_, width_, deviation_, is_tied_}, x, tokens, in.labels);
+    model.tensor_plan = {
+        .column = {"*.c_attn", "*.c_fc", "lm_head"}, .row = {"*.c_proj", "*.wte"}, .heads = heads_};
+    return model;
   }
 
  private:

@@ -23,10 +23,10 @@ struct RandomNormal {
 using ElementReader = std::function<absl::StatusOr<at::Tensor>(int64_t first, int64_t count)>;
 
 // What a tensor of the model starts as. A double fills it.
-using InitialValue = std::variant<double, RandomNormal, ElementReader>;
+using InitialValue = std::variant<double, Distribution, RandomNormal, ElementReader>;
 
-// Fills this rank's block, and reads no more than that.
+// Fills this rank's elements of the tensor, and reads no more than those.
 absl::Status Initialise(const InitialValue& value, RandomStream stream,
-                        const DistributedTensor& tensor);
+                        const std::vector<Run>& held);
 
 }  // namespace lockstep

@@ -114,8 +114,13 @@ class Llama {
     }
     b_.BeginUnit("lm_head");
     x = Norm("model.norm", x, c_.width);
-    return FinishWithHead(b_, {c_.vocabulary, c_.width, c_.deviation, c_.is_tied}, x, tokens,
-                          in.labels);
+    Model model = FinishWithHead(b_, {c_.vocabulary, c_.width, c_.deviation, c_.is_tied}, x, tokens,
+                                 in.labels);
+    model.tensor_plan = {
+        .column = {"*.q_proj", "*.k_proj", "*.v_proj", "*.gate_proj", "*.up_proj", "lm_head"},
+        .row = {"*.o_proj", "*.down_proj", "*.embed_tokens"},
+        .heads = c_.shared_heads};
+    return model;
   }
 
  private:

@@ -3,6 +3,7 @@
 #include "common/status.h"
 #include "worker/engine/archive/import.h"
 #include "worker/engine/models/globs.h"
+#include "worker/engine/models/layers.h"
 #include "worker/engine/models/transformers.h"
 #include "worker/engine/models/weights.h"
 
@@ -67,14 +68,23 @@ absl::Status UseFolderWeights(const v1::Model& spec, const Inputs& inputs,
 
 }  // namespace
 
-absl::StatusOr<Model> LoadModel(const v1::Model& spec, const Inputs& inputs, at::ScalarType dtype) {
+absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
+                                at::ScalarType dtype) {
+  const v1::Model& spec = run.model();
   Model model;
   if (spec.has_exported()) {
     ASSIGN_OR_RETURN(const InputFile file, Within("model.exported", inputs.Open(spec.exported())));
     ASSIGN_OR_RETURN(model,
                      Within("model.exported: " + file.name, ImportArchive(*file.file, dtype)));
+  } else if (!spec.layers().empty()) {
+    ASSIGN_OR_RETURN(model, BuildLayers(spec, run.loss(), dtype));
   } else {
     ASSIGN_OR_RETURN(model, BuildFromConfig(spec, inputs, dtype));
+  }
+  if (spec.has_tensor_plan()) {
+    const auto& plan = spec.tensor_plan();
+    model.tensor_plan = {{plan.column().begin(), plan.column().end()},
+                         {plan.row().begin(), plan.row().end()}};
   }
   std::vector<bool> given(model.graph.state.size());
   if (spec.has_weights()) {

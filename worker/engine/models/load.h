@@ -8,6 +8,6 @@
 namespace lockstep {
 
 // The model of a run, with floats of `dtype`. InvalidArgument names the field and the file.
-absl::StatusOr<Model> LoadModel(const v1::Model& spec, const Inputs& inputs, at::ScalarType dtype);
+absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs, at::ScalarType dtype);
 
 }  // namespace lockstep

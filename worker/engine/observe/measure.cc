@@ -35,18 +35,21 @@ void AddSquares(std::span<const Share> tensors, SumOf sum_of) {
 
 }  // namespace
 
-double TotalNorm(Mesh& mesh, std::span<const Share> tensors) {
+double TotalNorm(const Mesh& mesh, std::span<const Share> tensors) {
   std::vector<int64_t> words(ExactSum::kWords);
   AddSquares(tensors, [&](size_t) { return SumAt(words, 0); });
   mesh.world().SumIntegers(words);
   return std::sqrt(SumAt(words, 0).Value());
 }
 
-std::vector<Measurement> Measure(Mesh& mesh, std::span<const Share> tensors) {
+std::vector<Measurement> Measure(const Mesh& mesh, std::span<const Share> tensors) {
   const int64_t count = std::ssize(tensors);
   at::Tensor hashes = at::zeros({count}, at::TensorOptions(at::kLong).device(mesh.device()));
   for (int64_t index = 0; index < count; ++index) {
-    for (const Run& run : tensors[index]) AddFingerprint(run.values, run.first, hashes[index]);
+    const at::Tensor hash = hashes[index];
+    for (const Run& run : tensors[index]) {
+      for (const Run& part : run.Unstriped()) AddFingerprint(part.values, part.first, hash);
+    }
   }
   std::vector<int64_t> words(count * ExactSum::kWords);
   AddSquares(tensors, [&](size_t index) { return SumAt(words, index); });

@@ -15,13 +15,13 @@ namespace lockstep {
 using Share = std::vector<Run>;
 
 // The L2 norm of all the tensors together.
-double TotalNorm(Mesh& mesh, std::span<const Share> tensors);
+double TotalNorm(const Mesh& mesh, std::span<const Share> tensors);
 
 struct Measurement {
   uint64_t fingerprint = 0;
   double norm = 0;
 };
 
-std::vector<Measurement> Measure(Mesh& mesh, std::span<const Share> tensors);
+std::vector<Measurement> Measure(const Mesh& mesh, std::span<const Share> tensors);
 
 }  // namespace lockstep

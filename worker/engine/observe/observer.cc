@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-std::vector<Measurement> MeasureAll(Mesh& mesh, const std::vector<Subject>& subjects) {
+std::vector<Measurement> MeasureAll(const Mesh& mesh, const std::vector<Subject>& subjects) {
   std::vector<Share> shares;
   shares.reserve(subjects.size());
   for (const Subject& subject : subjects) shares.push_back(subject.share);
@@ -44,7 +44,7 @@ v1::Observation Observer::EndStep(int step) {
   return observation;
 }
 
-uint64_t JointFingerprint(Mesh& mesh, const std::vector<Subject>& subjects) {
+uint64_t JointFingerprint(const Mesh& mesh, const std::vector<Subject>& subjects) {
   const std::vector<Measurement> results = MeasureAll(mesh, subjects);
   uint64_t joint = 0;
   for (size_t i = 0; i < subjects.size(); ++i) {

@@ -18,7 +18,7 @@ struct Subject {
 class Observer {
  public:
   // `mesh` must outlive the observer.
-  explicit Observer(Mesh& mesh) : mesh_(mesh) {}
+  explicit Observer(const Mesh& mesh) : mesh_(mesh) {}
 
   // Measures the tensors as they are now.
   void Add(v1::Phase phase, const std::vector<Subject>& subjects);
@@ -31,12 +31,12 @@ class Observer {
  private:
   void Record(v1::Phase phase, const std::string& name, Measurement measurement);
 
-  Mesh& mesh_;
+  const Mesh& mesh_;
   v1::Observation current_;
   std::string previous_subjects_;
 };
 
 // One fingerprint for all the tensors and their names. Collective.
-uint64_t JointFingerprint(Mesh& mesh, const std::vector<Subject>& subjects);
+uint64_t JointFingerprint(const Mesh& mesh, const std::vector<Subject>& subjects);
 
 }  // namespace lockstep

@@ -11,10 +11,8 @@ cc_library(
     srcs = ["activations.cc"],
     hdrs = ["activations.h"],
     deps = [
-        ":shapes",
+        "//worker/engine/graph:call",
         "//worker/engine/graph:flow",
-        "//worker/engine/models:model",
-        "@env//:absl",
     ],
 )
 
@@ -23,22 +21,25 @@ cc_library(
     srcs = ["estimate.cc"],
     hdrs = ["estimate.h"],
     deps = [
-        ":activations",
+        ":price",
         "//proto:plan",
-        "//worker/engine/schedule",
-        "//worker/engine/train:optimizer",
-        "//worker/engine/train:parameters",
+        "//worker/engine/partition:stages",
+        "//worker/engine/schedule:pipeline",
         "//worker/engine/train:task",
     ],
 )
 
 cc_library(
-    name = "shapes",
-    srcs = ["shapes.cc"],
-    hdrs = ["shapes.h"],
+    name = "price",
+    srcs = ["price.cc"],
+    hdrs = ["price.h"],
     deps = [
-        "//worker/engine/graph:call",
-        "//worker/engine/models:model",
-        "@env//:torch",
+        ":activations",
+        "//proto:plan",
+        "//worker/engine/schedule",
+        "//worker/engine/train:axes",
+        "//worker/engine/train:optimizer",
+        "//worker/engine/train:parameters",
+        "//worker/engine/train:task",
     ],
 )

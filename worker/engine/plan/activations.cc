@@ -4,9 +4,6 @@
 #include <map>
 #include <set>
 
-#include "absl/strings/strip.h"
-#include "worker/engine/plan/shapes.h"
-
 namespace lockstep {
 namespace {
 
@@ -27,6 +24,8 @@ const Names kSaveNothing = {"add",
                             "repeat",
                             "roll",
                             "rotate",
+                            "move",
+                            "embedding_slice",
                             "rsub",
                             "stack",
                             "sub",
@@ -53,8 +52,8 @@ struct Cost {
 
 class Estimator {
  public:
-  Estimator(const Model& model, const Flow& flow, Values values)
-      : graph_(model.graph),
+  Estimator(const Graph& graph, const Flow& flow, Values values)
+      : graph_(graph),
         flow_(flow),
         values_(std::move(values)),
         needs_gradient_(graph_.values),
@@ -90,11 +89,6 @@ class Estimator {
     int holders = 0;
   };
 
-  static std::string_view NameOf(const Node& node) {
-    const std::string_view name = node.op.schema().name();
-    return absl::StripSuffix(name.substr(name.find("::") + 2), "_");
-  }
-
   int64_t Bytes(ValueId value) const {
     return value >= 0 && values_[value].isTensor()
                ? static_cast<int64_t>(values_[value].toTensor().nbytes())
@@ -108,10 +102,11 @@ class Estimator {
 
   // Whether the result lies in the first argument's memory.
   bool IsView(const Node& node) const {
+    if (BaseName(node) == "move") return node.move.kind == Move::kFanOut;
     if (node.arguments.empty() || node.results.empty() ||
         node.op.schema().arguments()[0].alias_info() == nullptr)
       return false;
-    const std::string_view name = NameOf(node);
+    const std::string_view name = BaseName(node);
     if (name == "dropout") return !Drops(node, "p");
     return name != "to" || Bytes(node.results[0]) == Bytes(node.arguments[0].value);
   }
@@ -129,13 +124,14 @@ class Estimator {
   }
 
   Cost CostOf(const Node& node) const {
-    const std::string_view name = NameOf(node);
+    const std::string_view name = BaseName(node);
     const std::vector<ValueId> reads = ValuesOf(node);
     const int64_t first = Bytes(reads[0]);
     if (name == "attention") return AttentionCost(node);
     if (name == "dropout") return {.saved = {}, .hidden = Drops(node, "p") ? first : 0};
     if (name == "cross_entropy_loss")
       return {.saved = {}, .hidden = first, .backward_scratch = first};
+    if (name == "class_statistics") return {{reads[0]}, 0, first, 2 * first};
     if (name.starts_with("max_pool")) return {{reads[0]}, 2 * Bytes(node.results[0])};
     if (name.starts_with("conv") && reads.size() > 1) {
       // oneDNN works on copies in a layout of its own.
@@ -171,12 +167,13 @@ class Estimator {
   void Forward(int index) {
     const Node& node = graph_.nodes[index];
     const bool is_recorded =
-        node.records_gradient &&
-        std::ranges::any_of(ValuesOf(node), [&](ValueId id) { return needs_gradient_[id]; });
+        BaseName(node) == "watch" ||
+        (node.records_gradient &&
+         std::ranges::any_of(ValuesOf(node), [&](ValueId id) { return needs_gradient_[id]; }));
     for (const ValueId result : node.results) {
       needs_gradient_[result] = is_recorded && values_[result].isTensor() &&
                                 values_[result].toTensor().is_floating_point();
-      const ValueId base = IsView(node) ? node.arguments[0].value : -1;
+      const ValueId base = IsView(node) ? ValuesOf(node)[0] : -1;
       blocks_[result] = base >= 0 ? blocks_[base] : std::ssize(storage_);
       if (base < 0) storage_.push_back({Bytes(result)});
       Hold(result, 1);
@@ -223,9 +220,9 @@ class Estimator {
 
 }  // namespace
 
-std::vector<UnitMemory> EstimateActivations(const Model& model, const Flow& flow,
-                                            const std::vector<at::Tensor>& inputs) {
-  return Estimator(model, flow, InferShapes(model, inputs)).Run();
+std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
+                                            const Values& shapes) {
+  return Estimator(graph, flow, shapes).Run();
 }
 
 }  // namespace lockstep

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "worker/engine/graph/call.h"
 #include "worker/engine/graph/flow.h"
-#include "worker/engine/models/model.h"
 
 namespace lockstep {
 
@@ -16,8 +16,8 @@ struct UnitMemory {
   int64_t backward_peak = 0;  // With the gradients of its parameters.
 };
 
-// `inputs` are one tile's, as meta tensors.
-std::vector<UnitMemory> EstimateActivations(const Model& model, const Flow& flow,
-                                            const std::vector<at::Tensor>& inputs);
+// `shapes` are one tile's values, as meta tensors.
+std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
+                                            const Values& shapes);
 
 }  // namespace lockstep

@@ -21,6 +21,13 @@ cc_library(
 )
 
 cc_library(
+    name = "pipeline",
+    srcs = ["pipeline.cc"],
+    hdrs = ["pipeline.h"],
+    deps = [":schedule"],
+)
+
+cc_library(
     name = "schedule",
     srcs = ["schedule.cc"],
     hdrs = ["schedule.h"],

@@ -8,10 +8,7 @@ int64_t PartStart(int64_t total, int64_t parts, int64_t index) {
   return index * (total / parts) + std::min(index, total % parts);
 }
 
-TileRange Deal::TilesOfTeam(int team) const {
-  return {static_cast<int>(PartStart(tiles, teams(), team)),
-          static_cast<int>(PartStart(tiles, teams(), team + 1))};
-}
+TileRange Deal::TilesOfTeam(int team) const { return PartOf(tiles, teams(), team); }
 
 int Deal::Rounds(int rank) const {
   return (TilesOfTeam(TeamOf(rank)).size() + team_size() - 1) / team_size();

@@ -38,4 +38,9 @@ struct Deal {
 // Where part `index` of `parts` starts, when they differ in size by at most one, the larger first.
 int64_t PartStart(int64_t total, int64_t parts, int64_t index);
 
+inline TileRange PartOf(int tiles, int parts, int index) {
+  return {static_cast<int>(PartStart(tiles, parts, index)),
+          static_cast<int>(PartStart(tiles, parts, index + 1))};
+}
+
 }  // namespace lockstep

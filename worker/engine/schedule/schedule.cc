@@ -1,6 +1,7 @@
 #include "worker/engine/schedule/schedule.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace lockstep {
@@ -8,14 +9,17 @@ namespace {
 
 class Scheduler {
  public:
-  Scheduler(std::span<const Bucket> buckets, int units, const Deal& deal, int rank)
+  Scheduler(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal, int rank)
       : buckets_(buckets),
+        stage_(stage),
         deal_(deal),
         rounds_(deal.Rounds(rank)),
-        needs_(units),
+        needs_(stage.end()),
         gathered_(buckets.size()) {
     for (int bucket = 0; bucket < std::ssize(buckets); ++bucket) {
-      for (const int unit : buckets[bucket].units) needs_[unit].push_back(bucket);
+      for (const int unit : buckets[bucket].units) {
+        if (stage.Has(unit)) needs_[unit].push_back(bucket);
+      }
     }
   }
 
@@ -24,7 +28,7 @@ class Scheduler {
     for (size_t i = 0; i < computes.size(); ++i) {
       const auto ahead = std::span(computes).subspan(i, std::min<size_t>(3, computes.size() - i));
       for (const Action& compute : ahead.first(std::min<size_t>(2, ahead.size()))) Gather(compute);
-      actions_.push_back(computes[i]);
+      Compute(computes[i]);
       Free(computes[i], ahead.subspan(1));
       const std::vector<Action> due = std::exchange(deferred_, {});
       if (computes[i].kind == Action::kBackward) Scatter(computes[i]);
@@ -33,20 +37,38 @@ class Scheduler {
     while (!deferred_.empty()) {
       for (const Action& action : std::exchange(deferred_, {})) Finish(action);
     }
+    for (const int bucket : tied_) actions_.push_back({.kind = Action::kSpread, .bucket = bucket});
     return std::move(actions_);
   }
 
  private:
   std::vector<Action> Computes(Pass pass) const {
-    const int units = static_cast<int>(needs_.size());
+    const int ahead = stage_.count() - 1 - stage_.index();
     std::vector<Action> computes;
-    for (int round = 0; round < rounds_; ++round) {
-      for (int unit = 0; unit < units; ++unit) computes.push_back({Action::kForward, round, unit});
-      for (int unit = units - 1; unit >= 0 && pass == Pass::kForwardAndBackward; --unit) {
-        computes.push_back({Action::kBackward, round, unit});
+    for (int round = 0; round < rounds_ + ahead; ++round) {
+      for (int unit = stage_.begin(); unit < stage_.end() && round < rounds_; ++unit) {
+        computes.push_back({Action::kForward, round, unit});
       }
+      if (pass == Pass::kForwardOnly || round < ahead) continue;
+      for (int unit = stage_.end(); unit-- > stage_.begin();)
+        computes.push_back({Action::kBackward, round - ahead, unit});
     }
     return computes;
+  }
+
+  void Compute(const Action& compute) {
+    const bool is_forward = compute.kind == Action::kForward;
+    const bool meets_earlier = compute.unit == stage_.begin() && !stage_.is_first();
+    const bool meets_later = compute.unit + 1 == stage_.end() && !stage_.is_last();
+    if (is_forward ? meets_earlier : meets_later) {
+      actions_.push_back(
+          {is_forward ? Action::kReceiveValues : Action::kReceiveGradients, compute.round});
+    }
+    actions_.push_back(compute);
+    if (is_forward ? meets_later : meets_earlier) {
+      actions_.push_back(
+          {is_forward ? Action::kSendValues : Action::kSendGradients, compute.round});
+    }
   }
 
   void Gather(const Action& compute) {
@@ -79,10 +101,16 @@ class Scheduler {
 
   void Finish(const Action& action) {
     actions_.push_back(action);
-    const bool is_complete = action.kind == Action::kFold && action.round == rounds_ - 1 &&
-                             action.unit == buckets_[action.bucket].units.front();
+    const bool is_complete =
+        action.kind == Action::kFold && action.round == rounds_ - 1 &&
+        action.unit == *std::ranges::lower_bound(buckets_[action.bucket].units, stage_.begin());
     if (!is_complete) return;
     actions_.push_back({.kind = Action::kCombine, .round = action.round, .bucket = action.bucket});
+    // The other stages' uses of a tied weight are complete only at the end of the step.
+    if (stage_.HoldersOf(buckets_[action.bucket]).size() > 1) {
+      tied_.insert(action.bucket);
+      return;
+    }
     Follow({.kind = Action::kSpread, .round = action.round, .bucket = action.bucket},
            deal_.teams() > 1);
   }
@@ -93,19 +121,27 @@ class Scheduler {
   }
 
   std::span<const Bucket> buckets_;
+  const Stage& stage_;
   Deal deal_;
   int rounds_;
   std::vector<std::vector<int>> needs_;  // The buckets of each unit.
   std::vector<bool> gathered_;
+  std::set<int> tied_;
   std::vector<Action> deferred_;
   std::vector<Action> actions_;
 };
 
 }  // namespace
 
-std::vector<Action> Schedule(std::span<const Bucket> buckets, int units, const Deal& deal, int rank,
-                             Pass pass) {
-  return Scheduler(buckets, units, deal, rank).Run(pass);
+std::vector<int> Stage::HoldersOf(const Bucket& bucket) const {
+  std::set<int> stages;
+  for (const int unit : bucket.units) stages.insert(StageOf(unit));
+  return stages.empty() ? std::vector{0} : std::vector(stages.begin(), stages.end());
+}
+
+std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
+                             int rank, Pass pass) {
+  return Scheduler(buckets, stage, deal, rank).Run(pass);
 }
 
 }  // namespace lockstep

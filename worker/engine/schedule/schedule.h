@@ -1,6 +1,7 @@
 // What a rank does in a step, and in which order. It is a pure function, and needs no tensor.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -20,6 +21,11 @@ struct Action {
     kFold,      // Adds what that brought to the team's partial sums.
     kCombine,   // Starts to send the partial sums of a bucket to their owners among the teams.
     kSpread,    // Adds what that brought, and starts to share the total with the replicas.
+    // The tile's values from the stage before and to the next, and their gradients the other way.
+    kReceiveValues,
+    kSendValues,
+    kReceiveGradients,
+    kSendGradients,
   };
 
   Kind kind = kForward;
@@ -30,9 +36,35 @@ struct Action {
 
 enum class Pass : uint8_t { kForwardOnly, kForwardAndBackward };
 
-// Every member of a team gets the same list, and skips the compute of a round in which it has no
-// tile. Gathers run one unit ahead of the compute, and sums one unit behind.
-std::vector<Action> Schedule(std::span<const Bucket> buckets, int units, const Deal& deal, int rank,
-                             Pass pass);
+// A rank's place in the pipeline. With no pipeline there is one stage.
+class Stage {
+ public:
+  // `borders` are the first unit of each stage, and then the number of units.
+  Stage(std::vector<int> borders, int index) : borders_(std::move(borders)), index_(index) {}
+
+  int index() const { return index_; }
+  int count() const { return static_cast<int>(borders_.size()) - 1; }
+  int begin() const { return borders_[index_]; }
+  int end() const { return borders_[index_ + 1]; }
+  bool is_first() const { return index_ == 0; }
+  bool is_last() const { return index_ + 1 == count(); }
+  bool Has(int unit) const { return unit >= begin() && unit < end(); }
+  int StageOf(int unit) const {
+    return static_cast<int>(std::ranges::upper_bound(borders_, unit) - borders_.begin()) - 1;
+  }
+  // The stages that hold a bucket: those that read it, or else the first.
+  std::vector<int> HoldersOf(const Bucket& bucket) const;
+
+ private:
+  std::vector<int> borders_;
+  int index_;
+};
+
+// `rank` is within the deal. Every member of a team gets the same list, and skips the compute of a
+// round in which it has no tile. Gathers run one unit ahead of the compute, and sums one unit
+// behind. A stage runs a forward for each later stage, and from then on a forward and a backward in
+// turn, so it never holds more tiles than there are stages.
+std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
+                             int rank, Pass pass);
 
 }  // namespace lockstep

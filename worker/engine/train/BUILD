@@ -7,6 +7,11 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "axes",
+    hdrs = ["axes.h"],
+)
+
+cc_library(
     name = "buffers",
     srcs = ["buffers.cc"],
     hdrs = ["buffers.h"],
@@ -39,6 +44,7 @@ cc_library(
     srcs = ["executor.cc"],
     hdrs = ["executor.h"],
     deps = [
+        ":link",
         ":parameters",
         ":reducer",
         ":tile_run",
@@ -54,6 +60,16 @@ cc_library(
         ":session",
         "//worker/engine/observe:observer",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "link",
+    srcs = ["link.cc"],
+    hdrs = ["link.h"],
+    deps = [
+        "//worker/engine/comm:communicator",
+        "@env//:torch",
     ],
 )
 
@@ -74,10 +90,10 @@ cc_library(
     srcs = ["parameters.cc"],
     hdrs = ["parameters.h"],
     deps = [
+        ":axes",
         "//worker/engine/graph:flow",
         "//worker/engine/mesh:distributed_tensor",
-        "//worker/engine/schedule:buckets",
-        "//worker/engine/schedule:deal",
+        "//worker/engine/schedule",
         "@env//:torch",
     ],
 )
@@ -103,7 +119,7 @@ cc_library(
     ],
     hdrs = ["reducer.h"],
     deps = [
-        ":parameters",
+        ":axes",
         "//worker/engine/mesh",
         "//worker/engine/schedule",
         "@env//:torch",
@@ -115,14 +131,13 @@ cc_library(
     srcs = ["session.cc"],
     hdrs = ["session.h"],
     deps = [
+        ":axes",
         ":buffers",
         ":executor",
         ":optimizer",
-        ":parameters",
         "//common:status",
-        "//worker/engine/models:model",
         "//worker/engine/observe:measure",
-        "//worker/engine/schedule",
+        "//worker/engine/partition",
         "@env//:absl",
     ],
 )
@@ -138,7 +153,8 @@ cc_library(
         "//proto:job_spec",
         "//worker/engine/data:samples",
         "//worker/engine/models:load",
-        "//worker/engine/models:model",
+        "//worker/engine/partition",
+        "//worker/engine/partition:stages",
         "//worker/engine/schedule:deal",
         "@env//:absl",
     ],
@@ -160,6 +176,7 @@ cc_library(
     srcs = ["trainer.cc"],
     hdrs = ["trainer.h"],
     deps = [
+        ":axes",
         ":checkpoint",
         ":inventory",
         ":task",

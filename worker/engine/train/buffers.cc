@@ -18,7 +18,7 @@ Placement OnlyAt(int coordinate, int size, int64_t elements) {
 
 }  // namespace
 
-Buffers::Buffers(Mesh& mesh, const Graph& graph, const Deal& deal)
+Buffers::Buffers(const Mesh& mesh, const Graph& graph, const Deal& deal)
     : mesh_(mesh), graph_(graph), deal_(deal) {
   for (int index = 0; index < std::ssize(graph.state); ++index) {
     const State& state = graph.state[index];
@@ -67,12 +67,7 @@ void Buffers::ShareFirstTile() {
     // Tile 0 lies on rank 0.
     const bool has_it = world.rank() == 0;
     shared_[index] = has_it ? held_.at({index, 0}) : Empty(state, state.shape, mesh_);
-    std::vector<at::Tensor> receive(world.size());
-    receive[0] = shared_[index];
-    world
-        .AllToAll(receive, std::vector(world.size(), has_it ? shared_[index] : at::Tensor()),
-                  state.dtype)
-        .Wait();
+    world.Broadcast(shared_[index], 0).Wait();
   }
 }
 

@@ -12,8 +12,8 @@ namespace lockstep {
 // A rank's constants, and its tiles' copies of the written buffers.
 class Buffers {
  public:
-  // They start uninitialised. `mesh` and `graph` must outlive this.
-  Buffers(Mesh& mesh, const Graph& graph, const Deal& deal);
+  // They start uninitialised. `mesh` is the data mesh. `graph` must outlive this.
+  Buffers(const Mesh& mesh, const Graph& graph, const Deal& deal);
 
   // Buffer `index` of the graph's state, as a 1-D tensor. A constant has only copy 0; a written
   // buffer has a copy for each tile, which lies on that tile's rank alone.
@@ -28,7 +28,7 @@ class Buffers {
   void BindShared(Values& values) const;
 
  private:
-  Mesh& mesh_;
+  Mesh mesh_;
   const Graph& graph_;
   Deal deal_;
   // By index and copy, with the buffer's own shape.

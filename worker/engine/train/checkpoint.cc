@@ -29,6 +29,10 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run
     piece.set_tensor(name);
     piece.set_offset(run.first);
     piece.set_length(run.values.numel());
+    if (!run.stripe) continue;
+    piece.mutable_stripe()->set_period(run.stripe->period);
+    piece.mutable_stripe()->set_begin(run.stripe->begin);
+    piece.mutable_stripe()->set_width(run.stripe->width);
   }
   const Path draft = folder / ("shard-" + RandomHex());
   ASSIGN_OR_RETURN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_EXCL));
@@ -55,13 +59,14 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run
 }  // namespace
 
 absl::StatusOr<v1::Checkpoint> WriteShards(const std::vector<Item>& items, const Path& folder) {
-  std::map<bool, std::map<std::string, Run>> files;
+  // A file holds one piece of a tensor, so a rank's second slices go into a second file.
+  std::map<std::pair<bool, size_t>, std::map<std::string, Run>> files;
   for (const Item& item : items) {
-    TORCH_CHECK(item.share.size() <= 1, "a shard holds one piece of ", item.name);
-    for (const Run& run : item.share) files[IsExported(item)][item.name] = run;
+    for (size_t i = 0; i < item.share.size(); ++i)
+      files[{IsExported(item), i}][item.name] = item.share[i];
   }
   v1::Checkpoint manifest;
-  for (const auto& [is_exported, runs] : files) {
+  for (const auto& [key, runs] : files) {
     ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(runs, folder));
   }
   return manifest;

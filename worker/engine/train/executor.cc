@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <set>
 
 namespace lockstep {
 namespace {
@@ -31,7 +30,10 @@ at::Tensor Pack(const Bucket& bucket, const std::map<int, at::Tensor>& gradients
 class Executor {
  public:
   explicit Executor(const PassSetting& setting)
-      : setting_(setting), parameters_(setting.parameters) {}
+      : setting_(setting),
+        parameters_(setting.parameters),
+        incoming_(setting.flow.Crossing(setting.stage.begin())),
+        outgoing_(setting.flow.Crossing(setting.stage.end())) {}
 
   void Run(const Action& action) {
     switch (action.kind) {
@@ -42,7 +44,7 @@ class Executor {
       case Action::kForward:
         return Forward(action);
       case Action::kBackward:
-        return Backward(action.unit);
+        return Backward(action);
       case Action::kScatter:
         return Scatter(action);
       case Action::kFold:
@@ -51,16 +53,15 @@ class Executor {
         return reducers_.at(action.bucket)->Combine();
       case Action::kSpread:
         return reducers_.at(action.bucket)->Spread();
+      default:
+        return Cross(action);
     }
   }
 
   PassResult Finish() {
-    for (const auto& [bucket, reducer] : reducers_) {
-      const at::Tensor shard = reducer->Finish();
-      for (const Bucket::Member& member : parameters_.buckets()[bucket].members) {
-        if (!reached_.contains(member.parameter)) continue;
-        result_.gradients.emplace(member.parameter, parameters_.Flat(member.parameter, shard));
-      }
+    for (const auto& [bucket, reducer] : reducers_) result_.gradients[bucket] = reducer->Finish();
+    for (std::optional<Link>* link : {&setting_.links.values_out, &setting_.links.gradients_out}) {
+      if (*link) (*link)->Flush();
     }
     return std::move(result_);
   }
@@ -72,29 +73,49 @@ class Executor {
     return wanted;
   }
 
+  // Null if the rank has no tile in the round.
+  TileRun* RunOf(int round) {
+    if (!tiles_.contains(round)) tiles_[round] = setting_.start_round(round);
+    return tiles_[round].run.get();
+  }
+
+  void Cross(const Action& action) {
+    TileRun* run = RunOf(action.round);
+    if (run == nullptr) return;
+    Links& links = setting_.links;
+    if (action.kind == Action::kReceiveValues)
+      run->PutValues(incoming_, links.values_in->Receive(incoming_.size()));
+    if (action.kind == Action::kSendValues) links.values_out->Send(run->TakeValues(outgoing_));
+    if (action.kind == Action::kReceiveGradients)
+      run->PutGradients(outgoing_, links.gradients_in->Receive(outgoing_.size()));
+    if (action.kind == Action::kSendGradients)
+      links.gradients_out->Send(run->TakeGradients(incoming_));
+  }
+
   void Forward(const Action& action) {
-    if (action.unit == 0) tile_ = setting_.start_round(action.round);
+    TileRun* run = RunOf(action.round);
     const std::vector<int>& wanted = AwaitParameters(action.unit);
-    if (!tile_.run) return;
+    if (run == nullptr) return;
     std::vector<at::Tensor> leaves;
     leaves.reserve(wanted.size());
     for (const int parameter : wanted) {
       leaves.push_back(parameters_.Whole(parameter).requires_grad_(setting_.is_trained(parameter)));
     }
-    tile_.run->Forward(action.unit, std::move(leaves));
+    run->Forward(action.unit, std::move(leaves));
     if (action.unit + 1 == std::ssize(setting_.flow.units)) {
-      result_.losses[action.round] = tile_.run->EndForward(tile_.weight);
+      result_.losses[action.round] = run->EndForward(tiles_[action.round].weight);
     }
   }
 
-  void Backward(int unit) {
-    const std::vector<int>& wanted = AwaitParameters(unit);
-    if (!tile_.run) return;
-    std::vector<at::Tensor> gradients = tile_.run->Backward(unit);
+  void Backward(const Action& action) {
+    TileRun* run = RunOf(action.round);
+    const std::vector<int>& wanted = AwaitParameters(action.unit);
+    if (run == nullptr) return;
+    std::vector<at::Tensor> gradients = run->Backward(action.unit);
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (!gradients[i].defined()) continue;
       unsent_[wanted[i]] = std::exchange(gradients[i], {}).reshape(-1);
-      reached_.insert(wanted[i]);
+      result_.reached.insert(wanted[i]);
     }
   }
 
@@ -105,16 +126,16 @@ class Executor {
     const GradientSource source = [&](int64_t begin, int64_t length) {
       return Pack(bucket, unsent_, begin, length, parameters_.options(action.bucket));
     };
-    reducer->Scatter(action.round, action.unit, tile_.run ? source : nullptr);
+    reducer->Scatter(action.round, action.unit, RunOf(action.round) != nullptr ? source : nullptr);
     for (const Bucket::Member& member : bucket.members) unsent_.erase(member.parameter);
   }
 
   const PassSetting& setting_;
   Parameters& parameters_;
-  TileWork tile_;
+  std::vector<ValueId> incoming_;
+  std::vector<ValueId> outgoing_;
+  std::map<int, TileWork> tiles_;     // By round.
   std::map<int, at::Tensor> unsent_;  // By parameter, and 1-D.
-  // The graph decides which parameters get a gradient, so every rank finds the same.
-  std::set<int> reached_;
   std::map<int, std::unique_ptr<Reducer>> reducers_;
   PassResult result_;
 };

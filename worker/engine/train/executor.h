@@ -4,9 +4,12 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
+#include "worker/engine/train/link.h"
 #include "worker/engine/train/parameters.h"
 #include "worker/engine/train/reducer.h"
 #include "worker/engine/train/tile_run.h"
@@ -19,8 +22,15 @@ struct TileWork {
   double weight = 0;             // The gradient of its loss.
 };
 
+// To the neighbouring stages, where there are any.
+struct Links {
+  std::optional<Link> values_in, values_out, gradients_in, gradients_out;
+};
+
 struct PassSetting {
   const Flow& flow;
+  const Stage& stage;
+  Links& links;
   Parameters& parameters;
   std::function<TileWork(int round)> start_round;
   std::function<bool(int parameter)> is_trained;
@@ -28,10 +38,12 @@ struct PassSetting {
 };
 
 struct PassResult {
-  // By round.
+  // By round, on the last stage.
   std::map<int, at::Tensor> losses;
-  // By parameter, for those that have one.
-  std::map<int, DistributedTensor> gradients;
+  // By bucket, this rank's shard.
+  std::map<int, at::Tensor> gradients;
+  // The parameters that backward reached in this stage.
+  std::set<int> reached;
 };
 
 PassResult Execute(std::span<const Action> actions, const PassSetting& setting);

@@ -8,27 +8,23 @@ namespace lockstep {
 
 std::vector<Item> InventoryOf(const Session& session) {
   std::vector<Item> items;
-  const std::map<int, Optimizer::Memory>& memories = session.optimizer().memory();
+  const std::vector<std::string> slots = Optimizer::StateNames(session.options().optimizer);
   for (int index = 0; index < std::ssize(session.graph().state); ++index) {
     const State& state = session.graph().state[index];
-    if (state.role == State::kParameter) {
-      items.push_back(
-          {Item::kParameter, state.name, &state, session.parameters().Flat(index).OwnRuns()});
-    }
-    if (const auto memory = memories.find(index); memory != memories.end()) {
-      items.back().updates = memory->second.updates;
-      for (const auto& [name, tensor] : memory->second.tensors) {
-        items.push_back(
-            {Item::kOptimizerState, absl::StrCat(state.name, "@", name), &state, tensor.OwnRuns()});
-      }
-    }
     if (state.role == State::kConstant && !state.is_saved) continue;
-    for (int copy = 0; copy < session.buffers().Copies(index); ++copy) {
-      const Item::Kind first =
-          state.role == State::kWritten ? Item::kWrittenBuffer : Item::kConstant;
-      items.push_back({copy == 0 ? first : Item::kOtherTilesBuffer,
-                       copy == 0 ? state.name : absl::StrCat(state.name, "@tile", copy), &state,
-                       session.buffers().Flat(index, copy).OwnRuns()});
+    const Item::Kind kind = state.role == State::kParameter ? Item::kParameter
+                            : state.role == State::kWritten ? Item::kWrittenBuffer
+                                                            : Item::kConstant;
+    items.push_back(
+        {kind, state.name, &state, session.ShareOfState(index), session.updates(index)});
+    for (size_t slot = 0; slot < slots.size() && session.updates(index) > 0; ++slot) {
+      items.push_back({Item::kOptimizerState, absl::StrCat(state.name, "@", slots[slot]), &state,
+                       session.ShareOfOptimizerState(index, slot)});
+    }
+    for (int tile = 1; tile < session.options().deal.tiles && state.role == State::kWritten;
+         ++tile) {
+      items.push_back({Item::kOtherTilesBuffer, absl::StrCat(state.name, "@tile", tile), &state,
+                       session.ShareOfState(index, tile)});
     }
   }
   return items;

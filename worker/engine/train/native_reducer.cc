@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "worker/engine/train/parameters.h"
+#include "worker/engine/train/axes.h"
 #include "worker/engine/train/reducer.h"
 
 namespace lockstep {
@@ -30,12 +30,13 @@ class NativeReducer final : public Reducer {
   }
 
   void Combine() override {
-    Mesh& mesh = setting_.mesh;
+    const Mesh& mesh = setting_.mesh;
     combining_ = (in_team_ ? mesh.group(kReplicateAxis) : mesh.world()).AllReduce(sum_);
   }
 
   void Spread() override {
     combining_.Wait();
+    setting_.stages.AllReduce(sum_).Wait();
     const Communicator& shards = setting_.mesh.group(kShardAxis);
     if (!in_team_ && shards.size() > 1)
       sum_ = sum_.view({shards.size(), -1})[shards.rank()].clone();

@@ -61,8 +61,8 @@ void Optimizer::Step(const Parameters& parameters,
   for (const auto& [index, gradient] : gradients) {
     Memory& memory = memory_[index];
     if (memory.updates++ == 0) {
-      for (const std::string& name : StateNames(spec_)) {
-        memory.tensors.emplace_back(name, gradient.WithLocal(at::zeros_like(gradient.local())));
+      while (memory.tensors.size() < StateNames(spec_).size()) {
+        memory.tensors.push_back(gradient.WithLocal(at::zeros_like(gradient.local())));
       }
     }
     if (gradient.local().numel() == 0) continue;
@@ -71,7 +71,7 @@ void Optimizer::Step(const Parameters& parameters,
     lists.weights.push_back(parameters.Flat(index).local());
     lists.gradients.push_back(gradient.local());
     for (size_t i = 0; i < memory.tensors.size(); ++i) {
-      lists.state[i].push_back(memory.tensors[i].second.local());
+      lists.state[i].push_back(memory.tensors[i].local());
     }
   }
   const double clip = spec_.has_clip_norm() ? spec_.clip_norm() / (norm + 1e-6) : 1;

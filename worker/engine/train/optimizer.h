@@ -16,8 +16,8 @@ class Optimizer {
  public:
   struct Memory {
     int64_t updates = 0;
-    // Under PyTorch's names, and laid out as the parameter.
-    std::vector<std::pair<std::string, DistributedTensor>> tensors;
+    // In the order of StateNames, and laid out as the parameter.
+    std::vector<DistributedTensor> tensors;
   };
 
   // `rules` has one for each entry of the graph's state.

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "worker/engine/train/parameters.h"
+#include "worker/engine/train/axes.h"
 #include "worker/engine/train/reducer.h"
 
 namespace lockstep {
@@ -21,7 +21,9 @@ class OrderedReducer final : public Reducer {
         chunk_(setting.elements / deal_.ranks()),
         team_(deal_.team_size() > 1 ? &setting.mesh.group(kShardAxis) : &alone_),
         replicas_(setting.mesh.group(kReplicateAxis)),
-        across_teams_(deal_.team_size() > 1 ? replicas_ : setting.mesh.world()) {}
+        across_teams_(deal_.team_size() > 1 ? replicas_ : setting.mesh.world()),
+        stages_(setting.stages),
+        users_(setting.users) {}
 
   void Scatter(int round, int unit, const GradientSource& gradient) override {
     std::vector<at::Tensor> receive(team_->size());
@@ -71,10 +73,14 @@ class OrderedReducer final : public Reducer {
 
   void Spread() override {
     at::Tensor total;
-    for (Arrival& arrival : std::exchange(totals_, {})) {
+    std::vector<Arrival> totals = std::exchange(totals_, {});
+    auto own = totals.begin();
+    for (const int user : users_) {
       TreeSum<at::Tensor> sum(deal_.tiles);
-      arrival.AddTo(sum);
-      const at::Tensor use = sum.Take()[0].sum;
+      if (user == stages_.rank()) own++->AddTo(sum);
+      const at::Tensor use =
+          user == stages_.rank() ? sum.Take()[0].sum : at::empty({chunk_}, options_);
+      stages_.Broadcast(use, user).Wait();
       total = total.defined() ? total.add_(use) : use;
     }
     if (!shard_.defined()) shard_ = at::empty({chunk_ * replicas_.size()}, options_);
@@ -118,6 +124,8 @@ class OrderedReducer final : public Reducer {
   Communicator* team_;
   Communicator& replicas_;
   Communicator& across_teams_;
+  Communicator& stages_;
+  std::vector<int> users_;
 
   std::map<std::pair<int, int>, Arrival> arrivals_;
   std::map<int, TreeSum<at::Tensor>, std::greater<>> uses_;  // By unit, the last first.

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "worker/engine/train/axes.h"
+
 namespace lockstep {
 
 std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks) {
@@ -22,31 +24,28 @@ std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks) {
   return MakeBuckets(uses, ranks);
 }
 
-Parameters::Parameters(Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal)
+Parameters::Parameters(const Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal,
+                       const Stage& stage)
     : mesh_(mesh),
       graph_(graph),
       group_(mesh.group(kShardAxis)),
       frees_(deal.frees_parameters()),
       buckets_(BucketsOf(graph, flow, deal.ranks())),
+      wholes_(buckets_.size()),
+      shards_(buckets_.size()),
       gathers_(buckets_.size()) {
   for (int index = 0; index < std::ssize(buckets_); ++index) {
     const Bucket& bucket = buckets_[index];
+    if (std::ranges::count(stage.HoldersOf(bucket), stage.index()) == 0) continue;
     for (const Bucket::Member& member : bucket.members)
       places_[member.parameter] = {index, member.offset};
     const auto options =
         at::TensorOptions(graph.state[bucket.members[0].parameter].dtype).device(mesh.device());
     const int64_t length = bucket.elements / group_.size();
-    wholes_.push_back(at::zeros({frees_ ? 0 : bucket.elements}, options));
-    shards_.push_back(frees_ ? at::zeros({length}, options)
-                             : wholes_.back().narrow(0, group_.rank() * length, length));
+    wholes_[index] = at::zeros({frees_ ? 0 : bucket.elements}, options);
+    shards_[index] = frees_ ? at::zeros({length}, options)
+                            : wholes_[index].narrow(0, group_.rank() * length, length);
   }
-}
-
-std::vector<int> Parameters::indices() const {
-  std::vector<int> all;
-  all.reserve(places_.size());
-  for (const auto& [index, place] : places_) all.push_back(index);
-  return all;
 }
 
 DistributedTensor Parameters::Flat(int parameter, const at::Tensor& shard) const {

@@ -5,28 +5,24 @@
 
 #include "worker/engine/graph/flow.h"
 #include "worker/engine/mesh/distributed_tensor.h"
-#include "worker/engine/schedule/buckets.h"
-#include "worker/engine/schedule/deal.h"
+#include "worker/engine/schedule/schedule.h"
 
 namespace lockstep {
-
-// The axes of a trainer's mesh, outermost first.
-inline constexpr char kReplicateAxis[] = "replicate";
-inline constexpr char kShardAxis[] = "shard";
 
 // A bucket's members are numbered as in `graph.state`.
 std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks);
 
-// A rank's shard of each bucket, and the whole bucket while it is gathered.
+// A rank's shard of each bucket of its stage, and the whole bucket while it is gathered.
 class Parameters {
  public:
-  // The shards start as zeros. `mesh` and `graph` must outlive this.
-  Parameters(Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal);
+  // The shards start as zeros. `mesh` is the data mesh. `graph` must outlive this.
+  Parameters(const Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal,
+             const Stage& stage);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   at::TensorOptions options(int bucket) const { return shards_[bucket].options(); }
-  // All parameters, in the model's order.
-  std::vector<int> indices() const;
+  bool Holds(int parameter) const { return places_.contains(parameter); }
+  bool HoldsBucket(int bucket) const { return shards_[bucket].defined(); }
   int BucketOf(int parameter) const { return places_.at(parameter).bucket; }
 
   // The parameter as a 1-D tensor, whose block is a view of this rank's shard.
@@ -50,7 +46,7 @@ class Parameters {
     int64_t offset = 0;
   };
 
-  Mesh& mesh_;
+  Mesh mesh_;
   const Graph& graph_;
   Communicator& group_;
   bool frees_;

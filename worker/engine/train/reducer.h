@@ -28,10 +28,14 @@ class Reducer {
 };
 
 struct ReducerSetting {
-  Mesh& mesh;
+  const Mesh& mesh;  // The data mesh.
   Deal deal;
   int64_t elements = 0;  // Of the bucket.
   at::TensorOptions options;
+  // The stages that hold the bucket, and which of them has each use, from the last unit to the
+  // first.
+  Communicator& stages;
+  std::vector<int> users;
 };
 
 // Adds in the tree's order: over tiles for each use, then over uses from the last unit to the

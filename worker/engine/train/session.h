@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "worker/engine/models/model.h"
-#include "worker/engine/schedule/schedule.h"
+#include "worker/engine/observe/measure.h"
+#include "worker/engine/partition/partition.h"
 #include "worker/engine/train/buffers.h"
+#include "worker/engine/train/executor.h"
 #include "worker/engine/train/optimizer.h"
-#include "worker/engine/train/parameters.h"
 
 namespace lockstep {
 
@@ -29,20 +29,24 @@ struct Loss {
   double mean() const { return count == 0 ? 0 : sum / count; }
 };
 
-// One model that trains on a mesh with the axes replicate and shard. Every method that changes it
-// is collective, and the results depend on the tiles but not on the mesh.
+// One model that trains on a mesh with the axes of axes.h. Its constructor and every method that
+// changes it are collective, and the results depend on the cut but not on the mesh.
 class Session {
  public:
   struct Options {
     Deal deal;
+    PerAxis<int> slices = {1, 1};
+    // The first unit of each stage, and then the number of units.
+    std::vector<int> stages;
     bool is_ordered = true;
     uint64_t seed = 0;
     v1::Optimizer optimizer;
+    // By the model's state.
     std::vector<ParameterRule> rules;
   };
 
-  // `mesh` and `model` must outlive the session.
-  Session(Mesh& mesh, const Model& model, const Options& options);
+  // `part` is this rank's. `model` must outlive the session.
+  Session(const Mesh& mesh, const Model& model, Part part, const Options& options);
 
   // Gives each rank its own part of the initial state, and no more.
   absl::Status Initialise();
@@ -50,38 +54,61 @@ class Session {
   // Runs forward and backward on `tiles`, which are this rank's by the deal. If nothing counts
   // towards the loss, nothing runs and there are no gradients.
   Loss ComputeGradients(int64_t step, std::span<const Tile> tiles);
-  double GradientNorm();
+  double GradientNorm() const;
   // Clips the gradients, whose `norm` is given, updates the parameters and drops the gradients.
   void Step(double norm, double learning_rate);
 
   // Runs forward in eval mode with tile 0's buffers, and changes nothing. A tile may have no rows.
   Loss Evaluate(int64_t step, std::span<const Tile> tiles);
 
+  // The whole model's. The indices below are those of its state.
   const Graph& graph() const { return model_.graph; }
-  const Parameters& parameters() const { return parameters_; }
-  const Buffers& buffers() const { return buffers_; }
-  const Optimizer& optimizer() const { return optimizer_; }
-  // By parameter, as 1-D tensors.
-  const std::map<int, DistributedTensor>& gradients() const { return gradients_; }
+  const std::vector<int>& own_tiles() const { return own_tiles_; }
+  // Whether this is the one rank that answers for its tiles' inputs.
+  bool answers_for_tiles() const;
+
+  // Over the mesh, these give each element of a tensor once.
+  Share ShareOfState(int index, int copy = 0) const;
+  Share ShareOfOptimizerState(int index, size_t slot) const;
+  std::map<int, Share> SharesOfGradients() const;
+  // How many steps have changed a parameter.
+  int64_t updates(int index) const { return updates_[index]; }
+  const Options& options() const { return options_; }
 
  private:
+  void JoinGroups();
   Loss RunPass(Pass pass, int64_t step, std::span<const Tile> tiles);
+  std::unique_ptr<Reducer> MakeReducer(int bucket) const;
+  void TakeGradients(const PassResult& result);
   TileContext ContextOf(Pass pass, int64_t step, const Tile& tile) const;
   Values ValuesOf(Pass pass, int round, const Tile& tile) const;
   double CountOf(Pass pass, int64_t step, int round, Tile tile) const;
   // `terms` are those of this rank's tiles.
   double SumOverTiles(std::span<const double> terms);
+  // `flat` gives the tensor for an entry of the part's state.
+  Share ShareOf(int index, const std::function<DistributedTensor(int entry)>& flat) const;
 
-  Mesh& mesh_;
+  Mesh mesh_;
+  Mesh data_mesh_;
   const Model& model_;
+  Part part_;
   Options options_;
   Flow flow_;
+  Stage stage_;
   std::vector<int> own_tiles_;
   std::vector<int> count_nodes_;
   Parameters parameters_;
   Buffers buffers_;
   Optimizer optimizer_;
+  PerAxis<Slices> slices_;
+  Links links_;
+  // For each entry of the model's state, those of the part's that this rank answers for.
+  std::vector<std::vector<int>> answered_;
   std::map<Pass, std::vector<Action>> schedules_;
+  // By the model's state, and alike on all ranks.
+  std::vector<int64_t> has_gradient_;
+  std::vector<int64_t> updates_;
+  // By the part's state.
   std::map<int, DistributedTensor> gradients_;
 };
 

@@ -2,9 +2,11 @@
 
 #include <cmath>
 
+#include "absl/strings/str_join.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "worker/engine/models/load.h"
+#include "worker/engine/partition/stages.h"
 
 namespace lockstep {
 namespace {
@@ -32,6 +34,71 @@ absl::Status CheckTiles(const Task& task, int64_t batch, std::string_view cause)
   return absl::OkStatus();
 }
 
+absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Synthetic& spec,
+                                    const Model& model) {
+  const std::vector<Input>& inputs = model.graph.inputs;
+  std::vector<int64_t> shape(spec.shape().begin(), spec.shape().end());
+  if (shape.size() + 1 != inputs[0].shape.size()) {
+    return BadInput(field, ".synthetic.shape has ", shape.size(),
+                    " sizes, but the model takes the channels and ", inputs[0].shape.size() - 2,
+                    " spatial sizes");
+  }
+  const Samples alone = Samples::Synthetic(1, 0, {inputs[0]}, {shape});
+  const at::Tensor output = model.ShapesFor(alone.Shapes(1))[model.prediction].toTensor();
+  return Samples::Synthetic(spec.samples(), spec.seed(), inputs,
+                            {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
+}
+
+// Names the axis whose cut cannot work, and the sizes that can.
+absl::Status CheckCut(const Task& task) {
+  constexpr int kMostTried = 64;
+  const auto attempt = [&](PerAxis<int> slices) {
+    return Partition(task.model, task.shapes, {slices, task.cut.spatial_dim},
+                     {TileRange{0, 1}, TileRange{0, 1}})
+        .status();
+  };
+  PerAxis<int> slices = {1, 1};
+  for (const auto& [axis, name] : {std::pair{kTensorCut, "tensor"}, {kSpatialCut, "spatial"}}) {
+    const int wanted = slices[axis] = task.cut.slices[axis];
+    const absl::Status status = wanted > 1 ? attempt(slices) : absl::OkStatus();
+    if (status.ok()) continue;
+    std::vector<int> working = {1};
+    for (slices[axis] = 2; slices[axis] <= kMostTried; ++slices[axis]) {
+      if (attempt(slices).ok()) working.push_back(slices[axis]);
+    }
+    return BadInput("cut.", name, " ", wanted, " ", status.message(), "; for cut.", name,
+                    " and mesh.", name, ", these sizes work: ", absl::StrJoin(working, ", "));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LayOut(Task& task) {
+  const v1::JobSpec& spec = task.spec;
+  const Graph& graph = task.model.graph;
+  task.cut = {{spec.cut().tensor(), spec.cut().spatial()}, spec.cut().spatial_dim()};
+  task.stages = {0, static_cast<int>(graph.units.size())};
+  if (task.cut.slices == PerAxis<int>{1, 1} && spec.mesh().pipeline() == 1 &&
+      spec.model().layers().empty())
+    return absl::OkStatus();
+  // With one row, a dim that holds the batch could not be told from one that does not.
+  const Bounds rows = graph.inputs[0].shape[0];
+  const Batch batch = task.samples.Shapes(
+      std::clamp<int64_t>(task.FirstRow(1), std::min<int64_t>(2, rows.most), rows.most));
+  task.shapes = task.model.ShapesFor(batch);
+  if (task.validation) {
+    const Batch held_out = task.validation->Shapes(batch[0].size(0));
+    task.model.ShapesFor(held_out);
+    if (spec.cut().spatial() > 1 && held_out[0].sizes() != batch[0].sizes()) {
+      return BadInput(
+          "validation.data: with cut.spatial, its samples must have the shape of the training "
+          "data's");
+    }
+  }
+  RETURN_IF_ERROR(CheckCut(task));
+  ASSIGN_OR_RETURN(task.stages, CutIntoStages(graph, task.shapes, spec.mesh().pipeline()));
+  return absl::OkStatus();
+}
+
 void AddWarnings(Task& task) {
   Model& model = task.model;
   if (model.loss_depends_on_cut && task.deal.tiles > 1) {
@@ -49,16 +116,24 @@ void AddWarnings(Task& task) {
 
 }  // namespace
 
+absl::StatusOr<Part> Task::PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const {
+  return Partition(
+      model, tile_shapes, cut,
+      {PartOf(cut.slices[kTensorCut], spec.mesh().tensor(), coordinates[kTensorCut]),
+       PartOf(cut.slices[kSpatialCut], spec.mesh().spatial(), coordinates[kSpatialCut])});
+}
+
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work) {
   Task task;
   task.spec = spec;
   task.deal = DealOf(spec);
   const at::ScalarType dtype = spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
-  ASSIGN_OR_RETURN(task.model, LoadModel(spec.model(), inputs, dtype));
+  ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, dtype));
   ASSIGN_OR_RETURN(task.rules, ApplyGroups(spec.optimizer(), task.model.graph.state));
 
   const auto open = [&](const char* field, const v1::Data& data) {
+    if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
     return Samples::Open(field, {data, spec.model().hugging_face(), Bounds(), task.model.end_token},
                          task.model.graph.inputs, inputs, work);
   };
@@ -82,6 +157,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
     // The margin keeps the rounding of a number such as 1.1 from adding a step.
     task.spec.set_steps(std::max(1, static_cast<int>(std::ceil(exact - 1e-6))));
   }
+  RETURN_IF_ERROR(LayOut(task));
   AddWarnings(task);
   return task;
 }

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "lockstep/v1/job_spec.pb.h"
 #include "worker/engine/data/samples.h"
-#include "worker/engine/models/model.h"
+#include "worker/engine/partition/partition.h"
 #include "worker/engine/schedule/deal.h"
 #include "worker/engine/train/recipe.h"
 
@@ -21,15 +21,24 @@ struct Task {
     return std::min(FirstRow(tile + 1), rows) - std::min(FirstRow(tile), rows);
   }
 
+  // The part of the ranks at these coordinates of the tensor and the spatial axis.
+  absl::StatusOr<Part> PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const;
+
   v1::JobSpec spec;  // With `steps`.
   Deal deal;
+  ModelCut cut;
+  // The first unit of each stage, and then the number of units.
+  std::vector<int> stages;
   Model model;
+  // Of the model's values, for a tile that stands for all; empty if nothing needs them.
+  Values shapes;
   std::vector<ParameterRule> rules;
   Samples samples;
   std::optional<Samples> validation;
 };
 
-// `spec` is a resolved run. It reads no weights. InvalidArgument names the field or the file.
+// `spec` is a resolved run. It reads no weights. InvalidArgument names the field or the
+// file; layers whose shapes do not fit throw.
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work);
 

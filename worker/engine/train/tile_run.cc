@@ -3,6 +3,7 @@
 #include <ATen/ops/full_like.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/alignment.h>
+#include <c10/util/strides.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@ at::Tensor AtBorder(const at::Tensor& value, const std::vector<at::Tensor>& para
   const auto holds_value = [&](const at::Tensor& parameter) {
     return parameter.is_alias_of(value);
   };
-  const bool is_fit = value.is_contiguous() &&
+  const bool is_fit = value.strides() == c10::contiguous_strides(value.sizes()) &&
                       value.storage_offset() * value.element_size() % c10::gAlignment == 0 &&
                       std::ranges::none_of(parameters, holds_value);
   return is_fit ? value : value.clone(at::MemoryFormat::Contiguous);
@@ -53,13 +54,40 @@ void TileRun::Forward(int unit, std::vector<at::Tensor> parameters) {
     if (output.requires_grad()) tape.outputs[id] = output;
   }
   tape.parameters = std::move(parameters);
+  // In eval mode no backward will come to release it.
+  if (!context_.training) tape = {};
 }
 
 at::Tensor TileRun::EndForward(double weight) {
   at::Tensor loss = values_[graph_.loss].toTensor().detach();
   gradients_[graph_.loss] = at::full_like(loss, weight);
-  values_.clear();
+  values_ = Values();
   return loss;
+}
+
+Values TileRun::TakeValues(const std::vector<ValueId>& ids) {
+  Values taken;
+  for (const ValueId id : ids) taken.push_back(values_[id]);
+  values_ = Values();
+  return taken;
+}
+
+void TileRun::PutValues(const std::vector<ValueId>& ids, const Values& values) {
+  for (size_t i = 0; i < ids.size(); ++i) values_[ids[i]] = values[i];
+}
+
+Values TileRun::TakeGradients(const std::vector<ValueId>& ids) {
+  Values taken(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (auto gradient = gradients_.extract(ids[i])) taken[i] = gradient.mapped();
+  }
+  return taken;
+}
+
+void TileRun::PutGradients(const std::vector<ValueId>& ids, const Values& gradients) {
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (HasTensor(gradients[i])) gradients_[ids[i]] = gradients[i].toTensor();
+  }
 }
 
 std::vector<at::Tensor> TileRun::Backward(int unit) {

@@ -25,6 +25,13 @@ class TileRun {
   // The gradient of each of the unit's parameters; undefined for one that has none.
   std::vector<at::Tensor> Backward(int unit);
 
+  // What crosses the border of a pipeline stage. TakeValues ends the forward; a gradient may be
+  // None.
+  Values TakeValues(const std::vector<ValueId>& ids);
+  void PutValues(const std::vector<ValueId>& ids, const Values& values);
+  Values TakeGradients(const std::vector<ValueId>& ids);
+  void PutGradients(const std::vector<ValueId>& ids, const Values& gradients);
+
  private:
   struct Tape {
     std::vector<at::Tensor> parameters;

@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "worker/engine/data/order.h"
 #include "worker/engine/device/device.h"
+#include "worker/engine/train/axes.h"
 #include "worker/engine/train/checkpoint.h"
 #include "worker/engine/train/inventory.h"
 
@@ -17,14 +18,14 @@ using Clock = std::chrono::steady_clock;
 
 class Trainer {
  public:
-  Trainer(const Task& task, Mesh& mesh, const TrainerSetting& setting)
+  Trainer(const Task& task, const Mesh& mesh, Part part, const TrainerSetting& setting)
       : task_(task),
         spec_(task.spec),
         mesh_(mesh),
         setting_(setting),
-        session_(mesh, task.model,
-                 {task.deal, spec_.reduction() != v1::JobSpec::NATIVE, spec_.seed(),
-                  spec_.optimizer(), task.rules}),
+        session_(mesh, task.model, std::move(part),
+                 {task.deal, task.cut.slices, task.stages, spec_.reduction() != v1::JobSpec::NATIVE,
+                  spec_.seed(), spec_.optimizer(), task.rules}),
         observer_(mesh) {}
 
   absl::Status Run() {
@@ -62,7 +63,7 @@ class Trainer {
   absl::StatusOr<std::vector<Tile>> ReadTiles(const Samples& samples, int64_t first, int64_t rows,
                                               std::optional<uint64_t> shuffle) const {
     std::vector<Tile> tiles;
-    for (const int index : task_.deal.TilesOf(mesh_.rank())) {
+    for (const int index : session_.own_tiles()) {
       Tile& tile = tiles.emplace_back(Tile{task_.FirstRow(index), task_.RowsOf(index, rows), {}});
       if (tile.rows == 0) continue;
       std::vector<int64_t> picks(tile.rows);
@@ -132,6 +133,7 @@ class Trainer {
       if (!tiles[0].inputs[i].defined()) continue;
       Subject& subject = subjects.emplace_back(Subject{session_.graph().inputs[i].name, {}});
       for (const Tile& tile : tiles) {
+        if (!session_.answers_for_tiles()) break;
         const at::Tensor flat = tile.inputs[i].view(-1);
         subject.share.push_back({flat.numel() / tile.rows * tile.first_row, flat});
       }
@@ -143,8 +145,9 @@ class Trainer {
     observer_.Add(v1::LOSS, "loss", metrics.loss());
     // A fault spreads backwards, so the last tensor that differs is the nearest to it.
     std::vector<Subject> subjects;
-    for (const auto& [index, gradient] : session_.gradients() | std::views::reverse) {
-      subjects.push_back({session_.graph().state[index].name, gradient.OwnRuns()});
+    const std::map<int, Share> gradients = session_.SharesOfGradients();
+    for (const auto& [index, share] : gradients | std::views::reverse) {
+      subjects.push_back({session_.graph().state[index].name, share});
     }
     observer_.Add(v1::GRADIENT, subjects);
     observer_.Add(v1::NORM, "grad_norm", metrics.grad_norm());
@@ -179,7 +182,7 @@ class Trainer {
 
   const Task& task_;
   const v1::JobSpec& spec_;
-  Mesh& mesh_;
+  const Mesh& mesh_;
   const TrainerSetting& setting_;
   Session session_;
   Observer observer_;
@@ -187,8 +190,11 @@ class Trainer {
 
 }  // namespace
 
-absl::Status Train(const Task& task, Mesh& mesh, const TrainerSetting& setting) {
-  return Trainer(task, mesh, setting).Run();
+absl::Status Train(const Task& task, const Mesh& mesh, const TrainerSetting& setting) {
+  ASSIGN_OR_RETURN(
+      Part part,
+      task.PartAt({mesh.coordinate(kTensorAxis), mesh.coordinate(kSpatialAxis)}, task.shapes));
+  return Trainer(task, mesh, std::move(part), setting).Run();
 }
 
 }  // namespace lockstep

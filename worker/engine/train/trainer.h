@@ -21,6 +21,6 @@ struct TrainerSetting {
 
 // Trains one rank of a run, from its first step to its last checkpoint. LibTorch's and the
 // communicator's exceptions pass through.
-absl::Status Train(const Task& task, Mesh& mesh, const TrainerSetting& setting);
+absl::Status Train(const Task& task, const Mesh& mesh, const TrainerSetting& setting);
 
 }  // namespace lockstep

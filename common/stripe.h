@@ -1,0 +1,36 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace lockstep {
+
+// A slice of a tensor along one dim: of every `period` elements in row-major order, `width` from
+// `begin` on.
+struct Stripe {
+  // Elements that are consecutive both in the slice and in the tensor.
+  struct Span {
+    int64_t in_slice = 0;
+    int64_t in_tensor = 0;
+    int64_t length = 0;
+  };
+
+  // Those of elements [first, first + count) of the slice.
+  std::vector<Span> Spans(int64_t first, int64_t count) const {
+    std::vector<Span> spans;
+    for (int64_t at = first; at < first + count; at += spans.back().length) {
+      spans.push_back({at, at / width * period + begin + at % width,
+                       std::min(width - at % width, first + count - at)});
+    }
+    return spans;
+  }
+
+  bool operator==(const Stripe&) const = default;
+
+  int64_t period = 1;
+  int64_t begin = 0;
+  int64_t width = 1;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,17 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+cc_binary(
+    name = "library",
+    srcs = ["library.cc"],
+    deps = [
+        "//worker/engine/mesh:random",
+        "@env//:torch",
+    ],
+)
+
+filegroup(
+    name = "jobs",
+    srcs = glob(["*.yaml"]),
+)

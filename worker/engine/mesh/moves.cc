@@ -1,0 +1,206 @@
+#include "worker/engine/mesh/moves.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full_like.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+namespace lockstep {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+at::Tensor Copy(const at::Tensor& tensor) { return tensor.clone(at::MemoryFormat::Contiguous); }
+
+// Each member adds up one chunk over all slices, and then shares it.
+at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
+  Communicator& group = *slices.group;
+  TreeSum<at::Tensor> own(slices.count);
+  for (int i = 0; i < std::ssize(terms); ++i) own.Add(slices.own().begin + i, Copy(terms[i]));
+  const auto held = own.Take();
+  const auto chunks = [&](const at::Tensor& sum) {
+    return sum.view(-1).tensor_split(group.size());
+  };
+
+  std::vector<std::vector<TileRange>> ranges;
+  size_t most = 0;
+  for (int member = 0; member < group.size(); ++member) {
+    most = std::max(most, ranges.emplace_back(SubtreesOf(slices.Of(member), slices.count)).size());
+  }
+  const Tensors total = chunks(held[0].sum);
+  const at::Tensor& mine = total[group.rank()];
+  std::map<int, TreeSum<at::Tensor>::Subtree> arrivals;
+  for (size_t k = 0; k < most; ++k) {
+    const Tensors send = k < held.size() ? chunks(held[k].sum) : Tensors(group.size());
+    Tensors receive(group.size());
+    for (int member = 0; member < group.size(); ++member) {
+      if (k >= ranges[member].size()) continue;
+      receive[member] =
+          member == group.rank() ? send[member] : at::empty(mine.sizes(), mine.options());
+      arrivals[ranges[member][k].begin] = {ranges[member][k], receive[member]};
+    }
+    group.AllToAll(receive, send, mine.scalar_type()).Wait();
+  }
+  TreeSum<at::Tensor> sum(slices.count);
+  for (const auto& [begin, subtree] : arrivals) sum.Add(subtree.tiles, subtree.sum);
+  mine.copy_(sum.Take()[0].sum);
+  group.AllToAll(total, Tensors(group.size(), mine), mine.scalar_type()).Wait();
+  return held[0].sum;
+}
+
+// A view of some slices of a whole tensor, with the parts as a dim of their own.
+at::Tensor Within(const at::Tensor& whole, const Cut& cut, TileRange slices) {
+  return whole.unflatten(cut.dim, {cut.parts, cut.borders.back()})
+      .slice(cut.dim + 1, cut.borders[slices.begin], cut.borders[slices.end]);
+}
+
+Tensors Split(const Cut& cut, const Slices& slices, const at::Tensor& whole) {
+  TORCH_CHECK(whole.size(cut.dim) == cut.size(), "dim ", cut.dim, " of ", whole.sizes(),
+              " was cut as one of size ", cut.size());
+  Tensors pieces;
+  for (int slice = slices.own().begin; slice < slices.own().end; ++slice) {
+    pieces.push_back(Copy(Within(whole, cut, {slice, slice + 1})).flatten(cut.dim, cut.dim + 1));
+  }
+  return pieces;
+}
+
+at::Tensor Gather(const Cut& cut, const Slices& slices, const Tensors& pieces) {
+  Communicator& group = *slices.group;
+  std::vector<int64_t> shape = pieces[0].sizes().vec();
+  shape[cut.dim] = cut.size();
+  at::Tensor whole = at::empty(shape, pieces[0].options());
+  for (int i = 0, slice = slices.own().begin; i < std::ssize(pieces); ++i, ++slice) {
+    const at::Tensor place = Within(whole, cut, {slice, slice + 1});
+    place.copy_(pieces[i].reshape(place.sizes()));
+  }
+  Tensors blocks;
+  for (int member = 0; member < group.size(); ++member)
+    blocks.push_back(Within(whole, cut, slices.Of(member)).contiguous());
+  group.AllToAll(blocks, Tensors(group.size(), blocks[group.rank()]), whole.scalar_type()).Wait();
+  for (int member = 0; member < group.size(); ++member) {
+    if (member != group.rank()) Within(whole, cut, slices.Of(member)).copy_(blocks[member]);
+  }
+  return whole;
+}
+
+// Passes each slice's edge to the next slice, or with a `step` of -1 to the one before. A slice
+// that has no such neighbour gets `fill`.
+Tensors Shift(const Move& move, const Slices& slices, Tensors edges, int step, double fill) {
+  Communicator& group = *slices.group;
+  const auto neighbour = [&](int distance) -> std::optional<int> {
+    const int member = group.rank() + distance;
+    if (!move.is_circular && (member < 0 || member >= group.size())) return std::nullopt;
+    return (member + group.size()) % group.size();
+  };
+  std::rotate(edges.begin(), step > 0 ? edges.end() - 1 : edges.begin() + 1, edges.end());
+  at::Tensor& crossing = step > 0 ? edges.front() : edges.back();
+  if (group.size() == 1 && move.is_circular) return edges;
+  Tensors send(group.size());
+  Tensors receive(group.size());
+  if (const std::optional<int> target = neighbour(step)) send[*target] = crossing.contiguous();
+  crossing = at::full_like(crossing, fill, {}, at::MemoryFormat::Contiguous);
+  if (const std::optional<int> source = neighbour(-step)) receive[*source] = crossing;
+  group.AllToAll(receive, send, crossing.scalar_type()).Wait();
+  return edges;
+}
+
+// What each slice gets from the last indices of the one before it, and from the first of the next.
+std::pair<Tensors, Tensors> SwapEdges(const Move& move, const Slices& slices, const Tensors& pieces,
+                                      double fill) {
+  const auto edges = [&](int64_t start) {
+    Tensors parts;
+    for (const at::Tensor& piece : pieces)
+      parts.push_back(piece.narrow(move.cut.dim, start, move.cut.overlap));
+    return parts;
+  };
+  Tensors before = Shift(move, slices, edges(-move.cut.overlap), 1, fill);
+  return {std::move(before), Shift(move, slices, edges(0), -1, fill)};
+}
+
+Tensors Extend(const Move& move, const Slices& slices, Tensors pieces) {
+  const auto [before, after] = SwapEdges(move, slices, pieces, move.fill);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    pieces[i] = at::cat({before[i], pieces[i], after[i]}, move.cut.dim).contiguous();
+  }
+  return pieces;
+}
+
+Tensors Fold(const Move& move, const Slices& slices, Tensors pieces) {
+  const auto [before, after] = SwapEdges(move, slices, pieces, 0);
+  const int64_t dim = move.cut.dim;
+  const int64_t halo = move.cut.overlap;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    pieces[i] = Copy(pieces[i].slice(dim, halo, -halo));
+    pieces[i].narrow(dim, 0, halo).add_(before[i]);
+    pieces[i].narrow(dim, -halo, halo).add_(after[i]);
+  }
+  return pieces;
+}
+
+Tensors Compute(const Move& move, const Slices& slices, const Tensors& inputs) {
+  const c10::NoGradGuard no_history;
+  switch (move.kind) {
+    case Move::kFanOut:
+      return Tensors(slices.own().size(), inputs[0]);
+    case Move::kReduce:
+      return {Reduce(slices, inputs)};
+    case Move::kSplit:
+      return Split(move.cut, slices, inputs[0]);
+    case Move::kGather:
+      return {Gather(move.cut, slices, inputs)};
+    case Move::kExtend:
+      return Extend(move, slices, inputs);
+    default:
+      return Fold(move, slices, inputs);
+  }
+}
+
+class MoveBackward final : public torch::autograd::Node {
+ public:
+  MoveBackward(Move move, Slices slices) : move_(std::move(move)), slices_(slices) {}
+
+ private:
+  Tensors apply(Tensors&& gradients) override {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i].defined()) gradients[i] = input_metadata(i).zeros_like();
+    }
+    return Apply(move_.Adjoint(), slices_, gradients);
+  }
+
+  Move move_;
+  Slices slices_;
+};
+
+}  // namespace
+
+Cut Cut::Evenly(int64_t dim, int64_t size, int slices, int64_t parts) {
+  Cut cut = {.dim = dim, .parts = parts};
+  for (int slice = 0; slice <= slices; ++slice)
+    cut.borders.push_back(PartStart(size / parts, slices, slice));
+  return cut;
+}
+
+Stripe Cut::StripeOf(int slice, int64_t inner) const {
+  return {borders.back() * inner, borders[slice] * inner, Length(slice) / parts * inner};
+}
+
+Move Move::Adjoint() const {
+  constexpr std::array kAdjoints = {kReduce, kFanOut, kGather, kSplit, kFold, kExtend};
+  return {kAdjoints[kind], cut, is_circular, 0};
+}
+
+Tensors Apply(const Move& move, const Slices& slices, const Tensors& inputs) {
+  Tensors outputs = Compute(move, slices, inputs);
+  // Each becomes a tensor of its own, with no history and no base.
+  for (at::Tensor& output : outputs) output = output.variable_data();
+  if (torch::autograd::compute_requires_grad(inputs)) {
+    const std::shared_ptr<torch::autograd::Node> node(new MoveBackward(move, slices),
+                                                      torch::autograd::deleteNode);
+    node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+    torch::autograd::set_history(outputs, node);
+  }
+  return outputs;
+}
+
+}  // namespace lockstep

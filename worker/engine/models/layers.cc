@@ -1,0 +1,195 @@
+#include "worker/engine/models/layers.h"
+
+#include <ATen/core/Reduction.h>
+
+#include <numeric>
+
+#include "common/status.h"
+#include "worker/engine/mesh/random.h"
+#include "worker/engine/models/language_model.h"
+
+namespace lockstep {
+namespace {
+
+using v1::Layer;
+
+absl::Status AtLeast(int least, std::initializer_list<std::pair<const char*, int>> fields) {
+  constexpr int kMost = 1 << 20;
+  for (const auto& [name, value] : fields) {
+    if (value < least || value > kMost)
+      return BadInput(name, " is ", value, "; it must be from ", least, " to ", kMost);
+  }
+  return absl::OkStatus();
+}
+
+int ConvolutionDims(const Layer& layer) {
+  return layer.has_conv1d() ? 1 : layer.has_conv2d() ? 2 : layer.has_conv3d() ? 3 : 0;
+}
+
+class Sequential {
+ public:
+  // With a gradient in the loss, all that it reaches must be one unit.
+  Sequential(int spatial_dims, bool is_one_unit, at::ScalarType dtype)
+      : b_(dtype), spatial_dims_(spatial_dims), is_one_unit_(is_one_unit) {
+    b_.BeginUnit("0");
+    x_ = input_ = b_.AddInput(
+        {.name = "input", .dtype = dtype, .shape = std::vector<Bounds>(2 + spatial_dims)});
+    if (is_one_unit) x_ = input_ = b_.Call("lockstep::watch", {x_});
+  }
+
+  absl::Status Add(const std::string& name, const Layer& layer) {
+    const bool has_weight = ConvolutionDims(layer) > 0 || layer.has_linear();
+    if (has_weight && channels_ > 0 && !is_one_unit_) b_.BeginUnit(name);
+    b_.BeginModule(name);
+    if (const int dims = ConvolutionDims(layer); dims > 0) {
+      return Convolve(name, dims,
+                      dims == 1   ? layer.conv1d()
+                      : dims == 2 ? layer.conv2d()
+                                  : layer.conv3d());
+    }
+    if (layer.has_linear()) return Project(name, layer.linear());
+    if (layer.has_group_norm()) return Normalise(name, layer.group_norm());
+    if (layer.has_max_pool() || layer.has_avg_pool() || layer.has_global_avg_pool())
+      return Pool(layer);
+    if (layer.has_dropout()) {
+      const double p = layer.dropout().has_p() ? layer.dropout().p() : 0.5;
+      if (!(p >= 0 && p <= 1)) return BadInput("p is ", p, "; it must be from 0 to 1");
+      x_ = Dropout(b_, x_, p);
+      return absl::OkStatus();
+    }
+    if (layer.kind_case() == Layer::KIND_NOT_SET)
+      return BadInput("it is empty; name a layer, such as conv2d or relu");
+    x_ = b_.Call(
+        absl::StrCat("aten::", Layer::descriptor()->FindFieldByNumber(layer.kind_case())->name()),
+        {x_});
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Model> Finish(const v1::Loss& spec) {
+    if (channels_ == 0) return BadInput("model.layers has no convolution and no linear layer");
+    b_.BeginModule("loss");
+    Input target = {
+        .name = "target", .dtype = b_.dtype(), .shape = std::vector<Bounds>(2 + spatial_dims_)};
+    Term loss;
+    std::optional<Term> count;
+    if (spec.has_mse()) {
+      loss = b_.Call("aten::mse_loss", {x_, b_.AddInput(target)});
+    } else {
+      target = {.name = "target",
+                .shape = std::vector<Bounds>(1 + spatial_dims_),
+                .elements = {0, channels_ - 1},
+                .is_label = true};
+      const Term labels = b_.AddInput(target);
+      loss = b_.Call("aten::cross_entropy_loss",
+                     {x_, labels, c10::IValue(), int64_t{at::Reduction::Sum}, kIgnoredLabel});
+      count = b_.Call("aten::sum", {b_.Call("aten::ne.Scalar", {labels, kIgnoredLabel})});
+    }
+    if (is_one_unit_) {
+      const Term slope =
+          b_.Call("lockstep::grad", {b_.Call("aten::sum", {x_}), std::vector{input_}});
+      Term penalty = b_.Call("aten::mean", {b_.Call("aten::mul.Tensor", {slope, slope})});
+      if (count) penalty = b_.Call("aten::mul.Tensor", {penalty, *count});
+      loss = b_.Call("aten::add.Tensor", {loss, penalty, spec.gradient_penalty()});
+    }
+    Model model = b_.Finish(loss, count);
+    model.graph.differentiates = is_one_unit_;
+    model.prediction = x_.id;
+    return model;
+  }
+
+ private:
+  // The weight, and the bias or None.
+  std::vector<Operand> Affine(const std::string& name, const Ints& shape, bool has_bias) {
+    channels_ = shape[0];
+    const Term weight = b_.Parameter(name + ".weight", shape, DefaultUniform(shape));
+    if (!has_bias) return {weight, c10::IValue()};
+    return {weight, b_.Parameter(name + ".bias", {shape[0]}, DefaultUniform(shape))};
+  }
+
+  absl::Status Convolve(const std::string& name, int dims, const Layer::Convolution& conv) {
+    const int groups = conv.has_groups() ? conv.groups() : 1;
+    const int stride = conv.has_stride() ? conv.stride() : 1;
+    RETURN_IF_ERROR(AtLeast(1, {{"in_channels", conv.in_channels()},
+                                {"out_channels", conv.out_channels()},
+                                {"kernel_size", conv.kernel_size()},
+                                {"stride", stride},
+                                {"groups", groups}}));
+    RETURN_IF_ERROR(AtLeast(0, {{"padding", conv.padding()}}));
+    if (conv.in_channels() % groups != 0 || conv.out_channels() % groups != 0) {
+      return BadInput("groups is ", groups, "; it must divide in_channels and out_channels");
+    }
+    if (dims != spatial_dims_)
+      return BadInput("its input has ", spatial_dims_, " spatial dims, not ", dims);
+    Ints shape = {conv.out_channels(), conv.in_channels() / groups};
+    shape.resize(2 + dims, conv.kernel_size());
+    const std::vector<Operand> affine = Affine(name, shape, !conv.has_bias() || conv.bias());
+    const bool wraps = conv.padding_mode() == Layer::CIRCULAR && conv.padding() > 0;
+    if (wraps)
+      x_ = b_.Call("aten::pad", {x_, Ints(2 * dims, conv.padding()), std::string("circular")});
+    x_ = b_.Call(absl::StrCat("aten::conv", dims, "d"),
+                 {x_, affine[0], affine[1], Ints(dims, stride),
+                  Ints(dims, wraps ? 0 : conv.padding()), Ints(dims, 1), groups});
+    return absl::OkStatus();
+  }
+
+  absl::Status Project(const std::string& name, const Layer::Linear& linear) {
+    RETURN_IF_ERROR(AtLeast(
+        1, {{"in_features", linear.in_features()}, {"out_features", linear.out_features()}}));
+    if (spatial_dims_ > 0)
+      return BadInput("its input has spatial dims; put global_avg_pool before it");
+    const std::vector<Operand> affine = Affine(name, {linear.out_features(), linear.in_features()},
+                                               !linear.has_bias() || linear.bias());
+    x_ = b_.Call("aten::linear", {x_, affine[0], affine[1]});
+    return absl::OkStatus();
+  }
+
+  absl::Status Normalise(const std::string& name, const Layer::GroupNorm& norm) {
+    RETURN_IF_ERROR(
+        AtLeast(1, {{"num_groups", norm.num_groups()}, {"num_channels", norm.num_channels()}}));
+    if (norm.num_channels() % norm.num_groups() != 0)
+      return BadInput("num_groups must divide num_channels");
+    const Term weight = b_.Parameter(name + ".weight", {norm.num_channels()}, 1.0);
+    x_ = b_.Call("aten::group_norm", {x_, norm.num_groups(), weight,
+                                      b_.Parameter(name + ".bias", {norm.num_channels()}, 0.0)});
+    return absl::OkStatus();
+  }
+
+  absl::Status Pool(const Layer& layer) {
+    if (spatial_dims_ == 0) return BadInput("its input has no spatial dim to pool");
+    if (layer.has_global_avg_pool()) {
+      Ints dims(std::exchange(spatial_dims_, 0));
+      std::iota(dims.begin(), dims.end(), 2);
+      x_ = b_.Call("aten::mean.dim", {x_, dims});
+      return absl::OkStatus();
+    }
+    const int kernel = (layer.has_max_pool() ? layer.max_pool() : layer.avg_pool()).kernel_size();
+    RETURN_IF_ERROR(AtLeast(1, {{"kernel_size", kernel}}));
+    x_ = b_.Call(absl::StrCat(layer.has_max_pool() ? "aten::max_pool" : "aten::avg_pool",
+                              spatial_dims_, "d"),
+                 {x_, Ints(spatial_dims_, kernel)});
+    return absl::OkStatus();
+  }
+
+  Builder b_;
+  int spatial_dims_;
+  bool is_one_unit_;
+  int64_t channels_ = 0;
+  Term input_;
+  Term x_;
+};
+
+}  // namespace
+
+absl::StatusOr<Model> BuildLayers(const v1::Model& spec, const v1::Loss& loss,
+                                  at::ScalarType dtype) {
+  const auto first = std::ranges::find_if(spec.layers(), ConvolutionDims);
+  Sequential sequence(first == spec.layers().end() ? 0 : ConvolutionDims(*first),
+                      loss.gradient_penalty() > 0, dtype);
+  for (int i = 0; i < spec.layers_size(); ++i) {
+    RETURN_IF_ERROR(Within(absl::StrCat("model.layers[", i, "]"),
+                           sequence.Add(absl::StrCat(i), spec.layers(i))));
+  }
+  return sequence.Finish(loss);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+// Cuts a data tile's graph by tensor slices and spatial slabs, and writes one rank's part of it: an
+// ordinary graph with a node for each of the rank's slices, and the moves between them. What a
+// slice computes, and in which order, depends on the cut alone.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/models/model.h"
+#include "worker/engine/partition/cells.h"
+
+namespace lockstep {
+
+struct ModelCut {
+  PerAxis<int> slices = {1, 1};
+  int64_t spatial_dim = 2;
+};
+
+struct Part {
+  // Where an entry of the part's state comes from.
+  struct Origin {
+    int index = 0;  // In the whole model's state.
+    std::optional<Stripe> stripe;
+  };
+
+  // Inputs and uncut state keep their ValueIds. It has the same units, and no count.
+  Graph graph;
+  std::vector<Origin> origins;
+  // Meta tensors, by the part's ValueIds.
+  Values shapes;
+  // What each value of the whole graph has become.
+  std::map<ValueId, Cells> cells;
+  // The nodes whose arguments are gathered for want of a rule.
+  std::vector<std::string> fallbacks;
+};
+
+// `shapes` are the model's for some tile; with two rows or more, the part serves tiles of any size.
+// `own` are the rank's slices. InvalidArgument continues a sentence such as "cut.tensor 2 ...".
+absl::StatusOr<Part> Partition(const Model& model, Values shapes, const ModelCut& cut,
+                               PerAxis<TileRange> own);
+
+}  // namespace lockstep

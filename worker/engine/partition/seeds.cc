@@ -1,0 +1,136 @@
+#include "worker/engine/partition/seeds.h"
+
+#include <set>
+
+#include "common/status.h"
+#include "worker/engine/models/globs.h"
+
+namespace lockstep {
+namespace {
+
+// How an operator uses a weight.
+struct Use {
+  size_t weight = 0;
+  std::optional<size_t> bias;
+  int64_t output_dim = 0;  // Of the weight.
+};
+
+std::optional<Use> UseOf(const Node& node) {
+  const std::string_view name = BaseName(node);
+  if (name == "linear" || name == "conv1d" || name == "conv2d" || name == "conv3d")
+    return Use{1, 2, 0};
+  if (name == "addmm") return Use{2, 0, 1};
+  if (name == "mm" || name == "matmul") return Use{1, {}, 1};
+  if (name == "embedding") return Use{0, {}, 1};
+  return std::nullopt;
+}
+
+// A fused projection is cut within each of the equal parts into which its output is then split.
+int64_t PartsOf(const Node& node, const Values& shapes, const std::vector<const Node*>& readers) {
+  const auto shape = [&](const Node& maker) {
+    const c10::IValue& result = shapes[maker.results.at(0)];
+    return result.isTensor() && result.toTensor().dim() > 0 ? result.toTensor().sizes().vec()
+                                                            : std::vector<int64_t>{0};
+  };
+  const int64_t features = shape(node).back();
+  for (const Node* next = readers[node.results.at(0)]; next != nullptr && !next->results.empty();
+       next = readers[next->results[0]]) {
+    const std::string_view name = BaseName(*next);
+    const std::vector<int64_t> sizes = shape(*next);
+    const bool is_split = name == "split" || name == "chunk" || name == "split_with_sizes";
+    if (is_split && sizes.back() * std::ssize(next->results) == features)
+      return std::ssize(next->results);
+    if (name != "view" && name != "reshape" && name != "unflatten") break;
+    if (sizes.back() == features) continue;
+    // Such as [rows, length, 3, heads, size].
+    return sizes.size() > 3 && sizes.end()[-3] == 3 &&
+                   3 * sizes.end()[-2] * sizes.back() == features
+               ? 3
+               : 1;
+  }
+  return 1;
+}
+
+}  // namespace
+
+std::vector<const Node*> OnlyReaders(const Graph& graph) {
+  std::vector<const Node*> readers(graph.values);
+  std::vector<bool> is_read(graph.values);
+  for (const Node& node : graph.nodes) {
+    if (BaseName(node) == "sym_size") continue;
+    for (const ValueId value : ValuesOf(node)) {
+      readers[value] = is_read[value] ? nullptr : &node;
+      is_read[value] = true;
+    }
+  }
+  return readers;
+}
+
+absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const Values& shapes,
+                                                     int slices) {
+  const TensorPlan& plan = model.tensor_plan;
+  if (plan.column.empty() && plan.row.empty())
+    return BadInput("needs a model.tensor_plan for this model");
+  if (plan.heads % slices != 0)
+    return BadInput("splits one of the model's ", plan.heads, " key/value heads");
+  // Each parameter, and whether the value is its transpose.
+  std::map<ValueId, std::pair<const State*, bool>> parameters;
+  for (const State& state : model.graph.state) {
+    if (state.role == State::kParameter) parameters[state.value] = {&state, false};
+  }
+  std::set<std::string> used;
+  const auto names = [&](const std::vector<std::string>& globs, const State& state) {
+    return std::ranges::count_if(globs, [&](const std::string& glob) {
+             if (!Matches(glob, state) && !Matches(glob + ".weight", state)) return false;
+             used.insert(glob);
+             return true;
+           }) > 0;
+  };
+  const std::vector<const Node*> readers = OnlyReaders(model.graph);
+  std::map<ValueId, Cut> cuts;
+  for (const Node& node : model.graph.nodes) {
+    if (BaseName(node) == "t" && parameters.contains(node.arguments[0].value)) {
+      const auto [state, is_transposed] = parameters[node.arguments[0].value];
+      parameters[node.results.at(0)] = {state, !is_transposed};
+    }
+    const std::optional<Use> use = UseOf(node);
+    if (!use || !parameters.contains(node.arguments[use->weight].value)) continue;
+    const auto [state, is_transposed] = parameters[node.arguments[use->weight].value];
+    // A table that is tied to an output matrix is cut by vocabulary under either name.
+    const bool by_row = names(plan.row, *state);
+    const bool by_column = names(plan.column, *state) && !(by_row && BaseName(node) == "embedding");
+    if ((!by_row && !by_column) || state->shape.size() < 2 || cuts.contains(state->value)) continue;
+    if (by_row && by_column && state->aliases.empty())
+      return BadInput("finds ", state->name, " under both column and row of model.tensor_plan");
+    if (by_column && BaseName(node) == "embedding" && !state->aliases.empty()) continue;
+    const int64_t dim = by_column != is_transposed ? use->output_dim : 1 - use->output_dim;
+    const int64_t parts = by_column ? PartsOf(node, shapes, readers) : 1;
+    if (state->shape[dim] / parts < slices)
+      return BadInput("leaves a slice of ", state->name, " empty");
+    const Cut& cut = cuts[state->value] = Cut::Evenly(dim, state->shape[dim], slices, parts);
+    const ValueId bias = use->bias ? node.arguments[*use->bias].value : -1;
+    if (by_column && parameters.contains(bias) &&
+        parameters[bias].first->shape == std::vector{cut.size()})
+      cuts.emplace(bias, cut.At(0));
+  }
+  for (const auto* globs : {&plan.column, &plan.row}) {
+    for (const std::string& glob : *globs) {
+      if (!used.contains(glob))
+        return BadInput("finds no linear, convolution or embedding weight for ", glob,
+                        " of model.tensor_plan");
+    }
+  }
+  return cuts;
+}
+
+absl::StatusOr<Cut> CutInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs) {
+  const Input& input = graph.inputs[0];
+  const at::Tensor& shape = shapes[input.value].toTensor();
+  if (dim >= shape.dim())
+    return BadInput("finds no dim ", dim, " (cut.spatial_dim) in ", input.name, ", which has ",
+                    shape.dim());
+  if (shape.size(dim) < slabs) return BadInput("leaves a slab of ", input.name, " empty");
+  return Cut::Evenly(dim, shape.size(dim), slabs);
+}
+
+}  // namespace lockstep

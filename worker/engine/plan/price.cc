@@ -1,0 +1,261 @@
+#include "worker/engine/plan/price.h"
+
+#include <map>
+
+#include "worker/engine/train/axes.h"
+#include "worker/engine/train/optimizer.h"
+#include "worker/engine/train/parameters.h"
+
+namespace lockstep {
+namespace {
+
+int64_t BytesOf(const State& state) {
+  return state.elements() * static_cast<int64_t>(c10::elementSize(state.dtype));
+}
+
+int64_t BytesOf(const Part& part, std::span<const ValueId> values) {
+  int64_t bytes = 0;
+  for (const ValueId value : values) {
+    if (part.shapes[value].isTensor())
+      bytes += static_cast<int64_t>(part.shapes[value].toTensor().nbytes());
+  }
+  return bytes;
+}
+
+class Pricer {
+ public:
+  Pricer(const Task& task, const TileCosts& costs, const Stage& stage, int rank)
+      : task_(task),
+        deal_(task.deal),
+        graph_(costs.part.graph),
+        buckets_(costs.buckets),
+        stage_(stage),
+        rank_(rank),
+        is_ordered_(task.spec.reduction() != v1::JobSpec::NATIVE) {
+    const std::vector<int> tiles = deal_.TilesOf(rank);
+    now_.set_tiles(static_cast<int>(tiles.size()));
+    int64_t parameters = 0;
+    int64_t trained = 0;
+    for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
+      if (std::ranges::count(stage.HoldersOf(buckets_[bucket]), stage.index()) == 0) continue;
+      parameters += Bytes(bucket) / (deal_.frees_parameters() ? deal_.shard : 1);
+      if (buckets_[bucket].trainable) trained += Bytes(bucket) / deal_.shard;
+    }
+    for (const State& state : graph_.state) {
+      if (state.role == State::kConstant) parameters += BytesOf(state);
+      if (state.role == State::kWritten) parameters += BytesOf(state) * now_.tiles();
+    }
+    now_.set_parameter_bytes(parameters);
+    now_.set_optimizer_bytes(trained * std::ssize(Optimizer::StateNames(task.spec.optimizer())));
+    for (const int tile : tiles) {
+      for (const at::Tensor& input :
+           task.samples.Shapes(task.RowsOf(tile, task.spec.batch_size()))) {
+        if (input.defined()) Activations(static_cast<int64_t>(input.nbytes()));
+      }
+    }
+  }
+
+  // `tile` is the round's, or null if there is none.
+  void Take(const Action& action, const TileCosts* tile) {
+    const int64_t bytes = action.bucket < 0 ? 0 : Bytes(action.bucket);
+    const int64_t part = bytes / deal_.team_size();
+    switch (action.kind) {
+      case Action::kGather:
+        Send(kShardAxis, bytes / deal_.shard * (deal_.shard - 1));
+        if (deal_.frees_parameters()) now_.set_parameter_bytes(now_.parameter_bytes() + bytes);
+        break;
+      case Action::kFree:
+        now_.set_parameter_bytes(now_.parameter_bytes() - bytes);
+        break;
+      case Action::kForward:
+      case Action::kBackward:
+        if (tile != nullptr) Compute(action, *tile);
+        break;
+      case Action::kReceiveValues:
+      case Action::kSendValues:
+      case Action::kReceiveGradients:
+      case Action::kSendGradients:
+        if (tile != nullptr) Cross(action, *tile);
+        break;
+      case Action::kScatter: {
+        const int64_t outgoing = tile != nullptr ? deal_.team_size() - 1 : 0;
+        Send(kShardAxis, outgoing * part);
+        // Autograd's own gradients live until they are packed.
+        Keep(action.bucket, (outgoing + Arrivals(action.round).size()) * part,
+             tile != nullptr ? bytes : 0);
+        break;
+      }
+      case Action::kFold:
+        Fold(action, tile != nullptr, part);
+        break;
+      case Action::kCombine:
+        Combine(action.bucket);
+        break;
+      case Action::kSpread:
+        Send(kReplicateAxis, bytes / deal_.ranks() * (deal_.replicate - 1));
+        Send(kPipelineAxis, bytes / (is_ordered_ ? deal_.ranks() : deal_.team_size()) *
+                                (std::ssize(stage_.HoldersOf(buckets_[action.bucket])) - 1));
+        Keep(action.bucket, bytes / deal_.shard - gradients_[action.bucket]);
+        break;
+    }
+    Note(now_);
+  }
+
+  v1::RankPlan Result() {
+    for (const auto& [axis, bytes] : sent_) {
+      if (bytes > 0) (*peak_.mutable_sent_bytes_by_axis())[axis] = bytes;
+      peak_.set_sent_bytes(peak_.sent_bytes() + bytes);
+    }
+    peak_.set_tensor_all_reduce_bytes(all_reduced_);
+    return peak_;
+  }
+
+ private:
+  int64_t Bytes(int bucket) const {
+    const State& first = graph_.state[buckets_[bucket].members[0].parameter];
+    return buckets_[bucket].elements * static_cast<int64_t>(c10::elementSize(first.dtype));
+  }
+
+  void Send(const char* axis, int64_t bytes) { sent_[axis] += bytes; }
+
+  void Compute(const Action& action, const TileCosts& tile) {
+    const UnitMemory& memory = tile.memory[action.unit];
+    const bool is_forward = action.kind == Action::kForward;
+    Activations(is_forward ? memory.kept : -memory.kept,
+                is_forward ? memory.forward_peak : memory.backward_peak);
+    const Graph& graph = tile.part.graph;
+    for (int index = graph.units[action.unit].begin; index < graph.units[action.unit].end;
+         ++index) {
+      const Node& node = graph.nodes[index];
+      if (node.op.schema().name() != "lockstep::move") continue;
+      const std::vector<ValueId> reads = ValuesOf(node);
+      if (is_forward) Shift(node.move, node.axis, tile.part, reads);
+      // An input has no gradient.
+      if (!is_forward && std::ranges::count(graph.inputs, reads[0], &Input::value) == 0)
+        Shift(node.move.Adjoint(), node.axis, tile.part, node.results);
+    }
+  }
+
+  void Shift(const Move& move, CutAxis axis, const Part& part, std::span<const ValueId> inputs) {
+    const int ranks = axis == kTensorCut ? task_.spec.mesh().tensor() : task_.spec.mesh().spatial();
+    const char* name = axis == kTensorCut ? kTensorAxis : kSpatialAxis;
+    const int64_t first = BytesOf(part, inputs.first(1));
+    if (move.kind == Move::kReduce) {
+      // The first rank's slices stand for any rank's.
+      const int slices = task_.cut.slices[axis];
+      Send(name, (std::ssize(SubtreesOf(PartOf(slices, ranks, 0), slices)) + 1) * first *
+                     (ranks - 1) / ranks);
+      if (axis == kTensorCut) all_reduced_ += first;
+    } else if (move.kind == Move::kGather) {
+      Send(name, BytesOf(part, inputs) * (ranks - 1));
+    } else if ((move.kind == Move::kExtend || move.kind == Move::kFold) && ranks > 1) {
+      Send(name,
+           2 * move.cut.overlap * first / part.shapes[inputs[0]].toTensor().size(move.cut.dim));
+    }
+  }
+
+  // Gradients are taken to be as large as all the values that cross.
+  void Cross(const Action& action, const TileCosts& tile) {
+    const bool is_earlier =
+        action.kind == Action::kReceiveValues || action.kind == Action::kSendGradients;
+    const int border = is_earlier ? stage_.begin() : stage_.end();
+    const auto [known, is_new] = crossing_.try_emplace({&tile, border});
+    if (is_new) known->second = BytesOf(tile.part, tile.flow.Crossing(border));
+    if (action.kind == Action::kSendValues || action.kind == Action::kSendGradients)
+      Send(kPipelineAxis, known->second);
+    if (is_earlier)
+      Activations(action.kind == Action::kReceiveValues ? known->second : -known->second);
+  }
+
+  TileRange Arrivals(int round) const {
+    const TileRange team = deal_.TilesOfTeam(deal_.TeamOf(rank_));
+    const int first = team.begin + round * deal_.team_size();
+    return {first, std::min(first + deal_.team_size(), team.end)};
+  }
+
+  void Fold(const Action& action, bool has_tile, int64_t part) {
+    TreeSum<int>& sum = sums_.try_emplace({action.bucket, action.unit}, deal_.tiles).first->second;
+    const TileRange tiles = Arrivals(action.round);
+    const int64_t before =
+        std::ssize(sum.subtrees()) + tiles.size() + (has_tile ? deal_.team_size() - 1 : 0);
+    // The native sum keeps one term.
+    for (int tile = tiles.begin; tile < tiles.end && (is_ordered_ || sum.subtrees().empty());
+         ++tile)
+      sum.Add(tile, 0);
+    Keep(action.bucket, (std::ssize(sum.subtrees()) - before) * part);
+  }
+
+  void Combine(int bucket) {
+    const int64_t uses =
+        std::ranges::count_if(buckets_[bucket].units, std::bind_front(&Stage::Has, &stage_));
+    const int64_t chunk = Bytes(bucket) / deal_.ranks();
+    for (int team = 0; team < deal_.teams(); ++team) {
+      const int64_t terms =
+          is_ordered_ ? uses * std::ssize(SubtreesOf(deal_.TilesOfTeam(team), deal_.tiles)) : 1;
+      if (team != deal_.TeamOf(rank_)) {
+        Keep(bucket, terms * chunk);
+        continue;
+      }
+      Send(kReplicateAxis, terms * chunk * (deal_.teams() - deal_.teams() / deal_.replicate));
+      Send(kShardAxis, terms * chunk * (deal_.teams() / deal_.replicate - 1));
+    }
+  }
+
+  void Keep(int bucket, int64_t bytes, int64_t scratch = 0) {
+    gradients_[bucket] += bytes;
+    now_.set_gradient_bytes(now_.gradient_bytes() + bytes + scratch);
+    Note(now_);
+    now_.set_gradient_bytes(now_.gradient_bytes() - scratch);
+  }
+
+  void Activations(int64_t change, int64_t peak = 0) {
+    now_.set_activation_bytes(now_.activation_bytes() + peak);
+    Note(now_);
+    now_.set_activation_bytes(now_.activation_bytes() - peak + change);
+  }
+
+  void Note(const v1::RankPlan& state) {
+    const int64_t total = state.parameter_bytes() + state.gradient_bytes() +
+                          state.optimizer_bytes() + state.activation_bytes();
+    if (total <= peak_.peak_tensor_bytes()) return;
+    peak_ = state;
+    peak_.set_peak_tensor_bytes(total);
+  }
+
+  const Task& task_;
+  Deal deal_;
+  const Graph& graph_;
+  const std::vector<Bucket>& buckets_;
+  const Stage& stage_;
+  int rank_;
+  bool is_ordered_;
+  std::map<std::pair<int, int>, TreeSum<int>> sums_;
+  std::map<int, int64_t> gradients_;  // Held for each bucket.
+  std::map<std::pair<const TileCosts*, int>, int64_t> crossing_;
+  std::map<std::string, int64_t> sent_;
+  int64_t all_reduced_ = 0;
+  v1::RankPlan now_;
+  v1::RankPlan peak_;
+};
+
+}  // namespace
+
+TileCosts::TileCosts(const Task& task, Part rank_part)
+    : part(std::move(rank_part)),
+      flow(part.graph),
+      buckets(BucketsOf(part.graph, flow, task.deal.ranks())),
+      memory(EstimateActivations(part.graph, flow, part.shapes)) {}
+
+v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
+                   const std::function<const TileCosts&(int)>& costs) {
+  const TileCosts& first = costs(task.deal.TilesOf(rank)[0]);
+  Pricer pricer(task, first, stage, rank);
+  for (const Action& action :
+       Schedule(first.buckets, stage, task.deal, rank, Pass::kForwardAndBackward)) {
+    const std::optional<int> tile = task.deal.TileOf(rank, action.round);
+    pricer.Take(action, tile ? &costs(*tile) : nullptr);
+  }
+  return pricer.Result();
+}
+
+}  // namespace lockstep
