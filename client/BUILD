@@ -49,7 +49,9 @@ cc_library(
     hdrs = ["export.h"],
     deps = [
         ":connection",
+        ":format",
         ":model_folder",
+        "//common:digest",
         "//common:json",
         "//common:manifest",
         "//common:safetensors",
@@ -77,6 +79,7 @@ cc_library(
     srcs = ["job_file.cc"],
     hdrs = ["job_file.h"],
     deps = [
+        ":image_folder",
         ":model_folder",
         ":yaml_proto",
         "//common:file",
@@ -116,6 +119,7 @@ cc_library(
     hdrs = ["model_folder.h"],
     deps = [
         "//common:file",
+        "//common:manifest",
         "//common:status",
         "@env//:absl",
     ],
@@ -145,5 +149,18 @@ cc_library(
         "@env//:absl",
         "@env//:protobuf",
         "@env//:yaml",
+    ],
+)
+
+cc_library(
+    name = "image_folder",
+    srcs = ["image_folder.cc"],
+    hdrs = ["image_folder.h"],
+    deps = [
+        "//common:file",
+        "//common:status",
+        "//common:text",
+        "@env//:absl",
+        "@env//:zip",
     ],
 )

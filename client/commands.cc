@@ -218,6 +218,13 @@ absl::StatusOr<ExitCode> MetricsCommand(const Arguments& arguments) {
   return Print(arguments, metrics, MetricsCsv);
 }
 
+absl::StatusOr<ExitCode> MemoryCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::MemoryProfile profile,
+                   service->Memory(arguments.id, arguments.run, arguments.stage));
+  return Print(arguments, profile, MemoryText);
+}
+
 absl::StatusOr<ExitCode> CancelCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   RETURN_IF_ERROR(service->Cancel(arguments.id).status());
@@ -237,9 +244,13 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
   ASSIGN_OR_RETURN(const int run, FindRun(job, arguments.run));
-  RETURN_IF_ERROR(
-      Export(*service.connection, job, run, arguments.folder,
-             {.exclude = arguments.exclude, .max_file_bytes = arguments.max_shard_size}));
+  const ExportFormat format = arguments.format == "sliced"    ? ExportFormat::kSliced
+                              : arguments.format == "sharded" ? ExportFormat::kSharded
+                                                              : ExportFormat::kConsolidated;
+  RETURN_IF_ERROR(Export(*service.connection, job, run, arguments.folder,
+                         {.format = format,
+                          .exclude = arguments.exclude,
+                          .max_file_bytes = arguments.max_shard_size}));
   std::cerr << "exported run " << job.runs(run).name() << " to " << arguments.folder << '\n';
   if (arguments.json) std::cout << JsonText(job.runs(run));
   return ExitCode::kDone;
@@ -260,6 +271,7 @@ absl::StatusOr<ExitCode> VersionCommand(const Arguments& arguments) {
 int Execute(Command& command, const Arguments& arguments) {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  AllowManyOpenFiles();
   absl::StatusOr<ExitCode> result = command(arguments);
   if (result.ok() && !std::cout.flush()) {
     result = absl::DataLossError("cannot write to standard output");

@@ -22,6 +22,8 @@ struct Arguments {
   std::string folder;
   std::vector<std::string> exclude;
   int64_t max_shard_size = 0;
+  std::string format;
+  int stage = 0;
   bool follow = false;
 };
 
@@ -30,8 +32,8 @@ enum class ExitCode : uint8_t { kDone = 0, kRunsDiffer = 1, kBadInput = 2, kFail
 using Command = absl::StatusOr<ExitCode>(const Arguments&);
 
 Command RunCommand, SubmitCommand, PlanCommand, WatchCommand, StatusCommand, ListCommand,
-    LogsCommand, MetricsCommand, CancelCommand, DeleteCommand, ExportCommand, WorkersCommand,
-    VersionCommand;
+    LogsCommand, MetricsCommand, MemoryCommand, CancelCommand, DeleteCommand, ExportCommand,
+    WorkersCommand, VersionCommand;
 
 // Runs a command, prints its error if it has one, and returns the exit code.
 int Execute(Command& command, const Arguments& arguments);

@@ -185,6 +185,14 @@ absl::StatusOr<v1::Checkpoint> Connection::Checkpoint(const std::string& id,
   return stubs_->Ask(&Stub::GetCheckpoint, request);
 }
 
+absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, const std::string& run,
+                                                     int stage) {
+  auto request = About<v1::GetMemoryRequest>(id);
+  request.set_run(run);
+  request.set_stage(stage);
+  return stubs_->Ask(&Stub::GetMemory, request);
+}
+
 absl::Status Connection::Download(const std::string& digest, ByteSink sink) {
   Digester digester;
   RETURN_IF_ERROR(stubs_->files().Download(digest, [&](std::string_view bytes) {

@@ -40,6 +40,9 @@ class Connection {
   absl::StatusOr<v1::ListLogsResponse> Logs(const std::string& id, const std::string& token);
   absl::StatusOr<v1::Checkpoint> Checkpoint(const std::string& id, const std::string& run);
 
+  absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
+                                           int stage);
+
   // Passes a stored file's bytes to `sink`; DataLoss after the last if they lack the digest.
   absl::Status Download(const std::string& digest, ByteSink sink);
 

@@ -6,9 +6,12 @@
 #include <algorithm>
 #include <limits>
 #include <list>
+#include <set>
 
 #include "absl/strings/str_format.h"
+#include "client/format.h"
 #include "client/model_folder.h"
+#include "common/digest.h"
 #include "common/json.h"
 #include "common/manifest.h"
 #include "common/safetensors.h"
@@ -114,6 +117,7 @@ Layout SplitIntoFiles(const StoredTensors& tensors, int64_t max_file_bytes) {
 absl::Status WriteIndex(const Layout& layout, const Path& folder) {
   // A loader would prefer, or be misled by, what an earlier export of the other form left.
   Remove(folder / (layout.size() == 1 ? kIndexFile : kWholeFile));
+  Remove(folder / kManifestFile);
   if (layout.size() == 1) return absl::OkStatus();
   Json index;
   int64_t total = 0;
@@ -154,6 +158,53 @@ absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoi
   return WriteIndex(layout, folder);
 }
 
+template <typename Items, typename Test>
+void KeepIf(Items& items, Test test) {
+  items.erase(std::remove_if(items.begin(), items.end(), std::not_fn(test)), items.end());
+}
+
+// Leaves in `shard` only the pieces of the tensors that are `kept`, and gives it its new digest.
+absl::Status WriteShard(const File& source, const std::set<std::string>& kept, const Path& path,
+                        v1::Checkpoint::Shard& shard) {
+  ASSIGN_OR_RETURN(const StoredTensors entries, ReadSafetensorsHeader(source));
+  StoredTensors layout = entries;
+  std::erase_if(layout, [&](const auto& entry) { return !kept.contains(entry.first); });
+  ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path));
+  Digester digester;
+  const auto append = [&](std::string_view bytes) {
+    digester.Add(bytes);
+    return file.Append(bytes);
+  };
+  RETURN_IF_ERROR(append(LayOutSafetensors(layout)));
+  for (const auto& [name, tensor] : layout)
+    RETURN_IF_ERROR(source.Stream(entries.at(name).offset, tensor.bytes(), append));
+  shard.set_digest(digester.Finish());
+  KeepIf(*shard.mutable_pieces(), [&](const auto& piece) { return kept.contains(piece.tensor()); });
+  return file.Commit();
+}
+
+absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
+                          const StoredTensors& chosen, const Path& folder) {
+  std::set<std::string> excluded;
+  std::set<std::string> kept;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
+    if (tensor.in_model() && !chosen.contains(tensor.name())) excluded.insert(tensor.name());
+    // A tensor's optimizer state and copies follow it, as "NAME@...".
+    if (!excluded.contains(tensor.name().substr(0, tensor.name().rfind('@'))))
+      kept.insert(tensor.name());
+  }
+  KeepIf(*checkpoint.mutable_tensors(),
+         [&](const auto& tensor) { return kept.contains(tensor.name()); });
+  Remove(folder / kManifestFile);
+  for (int index = 0; index < checkpoint.shards_size(); ++index) {
+    ASSIGN_OR_RETURN(const File source,
+                     Fetch(connection, checkpoint.shards(index).digest(), folder));
+    RETURN_IF_ERROR(
+        WriteShard(source, kept, folder / ShardFile(index), *checkpoint.mutable_shards(index)));
+  }
+  return WriteFile(folder / kManifestFile, JsonText(checkpoint));
+}
+
 }  // namespace
 
 absl::Status Export(Connection& connection, const v1::Job& job, int run, const Path& folder,
@@ -162,11 +213,18 @@ absl::Status Export(Connection& connection, const v1::Job& job, int run, const P
                    connection.Checkpoint(job.id(), job.runs(run).name()));
   RETURN_IF_ERROR(CheckManifest(checkpoint));
   ASSIGN_OR_RETURN(const StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
+  if (options.format != ExportFormat::kConsolidated && options.max_file_bytes > 0)
+    return BadInput("--max-shard-size applies only to the consolidated format");
+  RETURN_IF_ERROR(MakeFolder(folder));
+  if (options.format == ExportFormat::kSharded)
+    return WriteSharded(connection, checkpoint, tensors, folder);
+
   const bool is_archive = checkpoint.config_json().empty();
-  const int64_t usual = is_archive ? std::numeric_limits<int64_t>::max() : kTransformersFileBytes;
+  const int64_t usual = options.format == ExportFormat::kSliced ? 1
+                        : is_archive ? std::numeric_limits<int64_t>::max()
+                                     : kTransformersFileBytes;
   Layout layout =
       SplitIntoFiles(tensors, options.max_file_bytes > 0 ? options.max_file_bytes : usual);
-  RETURN_IF_ERROR(MakeFolder(folder));
   RETURN_IF_ERROR(WriteWeights(connection, checkpoint, std::move(layout), folder));
   if (is_archive) return absl::OkStatus();
   RETURN_IF_ERROR(WriteFile(folder / "config.json", checkpoint.config_json()));

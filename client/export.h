@@ -9,7 +9,14 @@
 
 namespace lockstep {
 
+enum class ExportFormat : uint8_t {
+  kConsolidated,
+  kSliced,   // A file for each tensor, and an index.
+  kSharded,  // The ranks' own shards with the optimizer's state, and their manifest.
+};
+
 struct ExportOptions {
+  ExportFormat format = ExportFormat::kConsolidated;
   // Globs of tensors to leave out.
   std::vector<std::string> exclude;
   // Weights beyond this are split into numbered files with an index, as Transformers does. 0 means

@@ -95,6 +95,8 @@ std::string CutNotes(const v1::RunPlan& run) {
     absl::StrAppendFormat(&notes, "  stages begin at %s; the pipeline idles %.0f%% of a step\n",
                           absl::StrJoin(run.stages(), ", ", name), 100 * run.idle_share());
   }
+  if (run.couples_tiles())
+    notes += "  operators join the data tiles, so all forwards run before the backwards\n";
   for (const std::string& node : run.fallbacks())
     absl::StrAppend(&notes, "  gathered first: ", node, "\n");
   return notes;
@@ -181,6 +183,30 @@ std::string PlanText(const v1::Plan& plan) {
   return absl::StrJoin(runs, "\n");
 }
 
+std::string MemoryText(const v1::MemoryProfile& profile) {
+  std::vector<Row> rows = {{"LAYER", "DIRECTION", "PARAMETERS", "ALLOCATED", "RESERVED",
+                            "ACTIVATIONS", "CHANGE", "GATHERED", "CUMULATIVE"}};
+  for (const v1::MemoryProfile::Record& record : profile.records()) {
+    Row& row = rows.emplace_back(
+        Row{record.name(),
+            absl::AsciiStrToLower(v1::MemoryProfile::Direction_Name(record.direction()))});
+    for (const int64_t bytes :
+         {record.parameter_bytes(), record.allocated_bytes(), record.reserved_bytes(),
+          record.activation_bytes(), record.allocation_change_bytes(), record.gathered_bytes(),
+          record.cumulative_bytes()})
+      row.push_back(absl::StrCat(bytes));
+  }
+  const v1::MemoryProfile::Summary& summary = profile.summary();
+  std::vector<Row> largest = {{"LARGEST ACTIVATIONS", "BYTES"}};
+  for (const auto& record : summary.largest_activations())
+    largest.push_back({record.name(), absl::StrCat(record.activation_bytes())});
+  return absl::StrCat(Table(rows), "\n", Table(largest), "\npeak allocated ",
+                      BytesText(summary.peak_allocated_bytes()), ", peak reserved ",
+                      BytesText(summary.peak_reserved_bytes()), "\nactivations ",
+                      BytesText(summary.total_activation_bytes()), ", allocated by forward ",
+                      BytesText(summary.total_forward_allocation_bytes()), "\n");
+}
+
 std::string JobsText(const v1::ListJobsResponse& list) {
   std::vector<Row> rows = {{"ID", "NAME", "STATE", "VERDICT", "CREATED"}};
   for (const v1::Job& job : list.jobs()) {
@@ -206,12 +232,14 @@ std::string LogText(const v1::LogLine& line) {
 }
 
 std::string MetricsCsv(const v1::ListMetricsResponse& list) {
-  std::string csv = "step,loss,grad_norm,lr,val_loss,step_seconds,tokens\n";
+  std::string csv = "step,loss,grad_norm,lr,val_loss,step_seconds,tokens,loss_scale,skipped\n";
   for (const v1::StepMetrics& row : list.metrics()) {
     absl::StrAppend(&csv, row.step(), ",", Exact(row.has_loss(), row.loss()), ",",
                     Exact(row.has_grad_norm(), row.grad_norm()), ",", Exact(row.has_lr(), row.lr()),
                     ",", Exact(row.has_val_loss(), row.val_loss()), ",",
-                    Exact(true, row.step_seconds()), ",", row.tokens(), "\n");
+                    Exact(true, row.step_seconds()), ",", row.tokens(), ",",
+                    Exact(row.has_loss_scale(), row.loss_scale()), ",", row.skipped() ? 1 : 0,
+                    "\n");
   }
   return csv;
 }
@@ -219,7 +247,7 @@ std::string MetricsCsv(const v1::ListMetricsResponse& list) {
 std::string StepText(const v1::StepMetrics& metrics) {
   const double seconds = metrics.step_seconds();
   return absl::StrCat(
-      absl::StrFormat("loss %.4f  ", metrics.loss()),
+      absl::StrFormat("loss %.4f  ", metrics.loss()), metrics.skipped() ? "skipped  " : "",
       metrics.has_val_loss() ? absl::StrFormat("val_loss %.4f  ", metrics.val_loss()) : "",
       metrics.tokens() > 0
           ? absl::StrFormat("%.0f tokens/s", static_cast<double>(metrics.tokens()) / seconds)

@@ -14,6 +14,7 @@ std::string JsonText(const google::protobuf::Message& message);
 // A table of the runs, then the first differences, and last the job's state or verdict.
 std::string JobText(const v1::Job& job);
 std::string PlanText(const v1::Plan& plan);
+std::string MemoryText(const v1::MemoryProfile& profile);
 std::string JobsText(const v1::ListJobsResponse& list);
 std::string WorkersText(const v1::ListWorkersResponse& list);
 std::string LogText(const v1::LogLine& line);

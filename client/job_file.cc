@@ -1,9 +1,12 @@
 #include "client/job_file.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cstdlib>
 #include <map>
 
+#include "client/image_folder.h"
 #include "client/model_folder.h"
 #include "client/yaml_proto.h"
 #include "common/run_spec.h"
@@ -16,30 +19,10 @@ namespace {
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
 // Names that the job file's format sets aside for features that this release lacks.
-constexpr auto kPlannedKeys = std::to_array<std::string_view>({"Data.augment",
-                                                               "Data.crops",
-                                                               "Data.images",
-                                                               "JobSpec.attention",
-                                                               "JobSpec.audit",
-                                                               "JobSpec.batch_norm",
-                                                               "JobSpec.broadcast_buffers",
-                                                               "JobSpec.checkpoint",
-                                                               "JobSpec.gather_groups",
-                                                               "JobSpec.max_attempts",
-                                                               "JobSpec.min_mesh",
-                                                               "JobSpec.priority",
-                                                               "JobSpec.profile",
-                                                               "JobSpec.recompute",
-                                                               "JobSpec.recorded",
-                                                               "JobSpec.reshard_after_forward",
-                                                               "JobSpec.step_timeout",
-                                                               "Compare.require",
-                                                               "Loss.barlow_twins",
-                                                               "Loss.simclr",
-                                                               "Loss.swav",
-                                                               "Model.head",
-                                                               "Model.regnet",
-                                                               "Optimizer.larc"});
+constexpr auto kPlannedKeys = std::to_array<std::string_view>(
+    {"JobSpec.attention", "JobSpec.audit", "JobSpec.checkpoint", "JobSpec.max_attempts",
+     "JobSpec.min_mesh", "JobSpec.priority", "JobSpec.profile", "JobSpec.recorded",
+     "JobSpec.step_timeout", "Compare.require"});
 
 Path Locate(const Path& job_file, const std::string& path) {
   const char* home = std::getenv("HOME");
@@ -47,11 +30,18 @@ Path Locate(const Path& job_file, const std::string& path) {
   return job_file.parent_path() / path;
 }
 
-absl::StatusOr<std::vector<v1::LocalFile>> FindFiles(const Path& job_file, const JobPlan& plan) {
+absl::Status FindFiles(const Path& job_file, JobFile& job) {
   std::map<std::pair<std::string, std::string>, Path> locations;
-  for (const v1::JobSpec& run : plan.runs) {
+  for (const v1::JobSpec& run : job.plan.runs) {
     for (const InputPath& input : InputPaths(run)) {
       const Path location = Locate(job_file, input.path);
+      if (input.kind == InputPath::kImages) {
+        if (locations.contains({input.path, ""})) continue;
+        ASSIGN_OR_RETURN(File pack, Within(input.field, PackImages(location, job.plan.warnings)));
+        locations[{input.path, ""}] = absl::StrCat("/proc/", getpid(), "/fd/", pack.descriptor());
+        job.packs.push_back(std::move(pack));
+        continue;
+      }
       std::vector<std::string> members = {""};
       std::error_code unreadable;
       if (input.kind == InputPath::kModelFolder) {
@@ -67,14 +57,14 @@ absl::StatusOr<std::vector<v1::LocalFile>> FindFiles(const Path& job_file, const
       }
     }
   }
-  std::vector<v1::LocalFile> files;
+
   for (const auto& [name, location] : locations) {
-    v1::LocalFile& file = files.emplace_back();
+    v1::LocalFile& file = job.files.emplace_back();
     file.set_path(name.first);
     file.set_member(name.second);
     file.set_location(location.string());
   }
-  return files;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> settings) {
@@ -89,7 +79,7 @@ absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> sett
         SetField(setting.substr(0, equals), setting.substr(equals + 1), kPlannedKeys, job.spec)));
   }
   ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
-  ASSIGN_OR_RETURN(job.files, FindFiles(path, job.plan));
+  RETURN_IF_ERROR(FindFiles(path, job));
   return job;
 }
 

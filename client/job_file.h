@@ -16,6 +16,8 @@ struct JobFile {
   v1::JobSpec spec;
   JobPlan plan;
   std::vector<v1::LocalFile> files;
+  // The nameless files behind those that stand for folders of images.
+  std::vector<File> packs;
 };
 
 // Reads a job, applies `settings` ("a.b=value"), and finds its files. Every error is

@@ -51,10 +51,16 @@ int main(int argc, char** argv) {
   with_id(add("logs", LogsCommand, "Print what a job's ranks wrote"))
       ->add_flag("-f,--follow", arguments.follow, "Go on until the job ends");
   with_run(with_id(add("metrics", MetricsCommand, "Print a run's metrics as CSV")));
+  with_run(with_id(add("memory", MemoryCommand, "Show a run's memory layer by layer")))
+      ->add_option("--stage", arguments.stage, "The pipeline's stage; by default 0");
   with_id(add("cancel", CancelCommand, "Stop a job, and wait until its ranks are gone"));
   with_id(add("delete", DeleteCommand, "Remove a finished job and its files"));
   CLI::App* exporter = with_run(with_id(add("export", ExportCommand, "Write a run's weights")));
   exporter->add_option("dir", arguments.folder, "The folder to write")->required();
+  exporter
+      ->add_option("--format", arguments.format,
+                   "Whole tensors in one file (the default), in a file each, or the ranks' shards")
+      ->check(CLI::IsMember({"consolidated", "sliced", "sharded"}));
   exporter->add_option("--exclude", arguments.exclude, "Leave out the tensors that match a glob")
       ->allow_extra_args(false);
   exporter

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/manifest.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -11,6 +12,10 @@ namespace {
 bool IsWeights(std::string_view name) {
   return name == "model.safetensors.index.json" ||
          (name.starts_with("model") && name.ends_with(".safetensors"));
+}
+
+bool IsSharded(std::string_view name) {
+  return name == kManifestFile || (name.starts_with("shard-") && name.ends_with(".safetensors"));
 }
 
 absl::StatusOr<std::vector<std::string>> List(const Path& folder,
@@ -40,7 +45,10 @@ absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, boo
 }
 
 absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder) {
-  ASSIGN_OR_RETURN(std::vector<std::string> names, List(folder, IsWeights));
+  std::error_code unreadable;
+  const bool is_sharded = exists(folder / kManifestFile, unreadable);
+  ASSIGN_OR_RETURN(std::vector<std::string> names,
+                   List(folder, is_sharded ? IsSharded : IsWeights));
   if (names.empty()) return BadInput(folder.string(), " has no model.safetensors");
   return names;
 }

@@ -13,7 +13,7 @@ namespace lockstep {
 // The names of config.json, the companions and, if wanted, the safetensors weights.
 absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, bool with_weights);
 
-// The names of the safetensors weights in a folder, and of their index.
+// The names of the safetensors weights in a folder, and of their index or manifest.
 absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder);
 
 // Whether a file goes into the export unchanged: the tokenizer's files, the generation settings

@@ -6,7 +6,10 @@ cc_library(
     name = "daemon",
     srcs = ["daemon.cc"],
     hdrs = ["daemon.h"],
-    deps = ["@env//:absl"],
+    deps = [
+        ":file",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
@@ -126,7 +129,9 @@ cc_library(
     srcs = ["run_spec.cc"],
     hdrs = ["run_spec.h"],
     deps = [
+        ":ranges",
         ":status",
+        ":vision_spec",
         "//proto:job_spec",
         "@env//:absl",
     ],
@@ -182,4 +187,21 @@ cc_library(
 cc_library(
     name = "version",
     hdrs = ["version.h"],
+)
+
+cc_library(
+    name = "ranges",
+    hdrs = ["ranges.h"],
+    deps = [":status"],
+)
+
+cc_library(
+    name = "vision_spec",
+    srcs = ["vision_spec.cc"],
+    hdrs = ["vision_spec.h"],
+    deps = [
+        ":ranges",
+        "//proto:job_spec",
+        "@env//:absl",
+    ],
 )

@@ -5,6 +5,7 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/log/log.h"
+#include "common/file.h"
 
 namespace lockstep {
 namespace {
@@ -25,6 +26,7 @@ int RunDaemon(absl::FunctionRef<absl::Status()> serve) {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  AllowManyOpenFiles();
 
   const absl::Status status = serve();
   if (status.ok()) return 0;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -225,6 +226,13 @@ absl::StatusOr<File> ClaimStateFolder(const Path& folder) {
 bool IsClaimed(const Path& folder) {
   const absl::StatusOr<File> lock = File::Open(folder / kStateLock, O_RDWR);
   return lock.ok() && lock->LockOfOthers() != File::Lock::kNone;
+}
+
+void AllowManyOpenFiles() {
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 std::string RandomHex() {

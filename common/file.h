@@ -97,6 +97,10 @@ absl::StatusOr<File> ClaimStateFolder(const Path& folder);
 // Whether a daemon holds the folder.
 bool IsClaimed(const Path& folder);
 
+// Lets this process and its children open as many files as the system allows. A model may have one
+// for each tensor.
+void AllowManyOpenFiles();
+
 // 16 random hexadecimal digits.
 std::string RandomHex();
 

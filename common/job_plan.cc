@@ -99,9 +99,9 @@ std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
 std::vector<std::string> Warnings(const std::vector<v1::JobSpec>& runs) {
   std::vector<std::string> warnings;
   for (size_t i = 1; i < runs.size(); ++i) {
-    const auto task =
-        Differing(runs[0], runs[i],
-                  {"seed", "model", "data", "steps", "epochs", "batch_size", "loss", "optimizer"});
+    const auto task = Differing(runs[0], runs[i],
+                                {"seed", "model", "data", "steps", "epochs", "batch_size", "loss",
+                                 "optimizer", "batch_norm", "broadcast_buffers"});
     const auto rounding = RoundingDifferences(runs[0], runs[i]);
     if (!task.empty()) {
       warnings.push_back(absl::StrCat(runs[i].name(),

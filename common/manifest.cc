@@ -36,6 +36,10 @@ bool CoverOnce(std::vector<const Piece*> pieces, int64_t elements) {
 
 }  // namespace
 
+std::string ShardFile(int index) {
+  return absl::StrCat("shard-", absl::Dec(index, absl::kZeroPad5), ".safetensors");
+}
+
 Stripe StripeOf(const Piece& piece, int64_t elements) {
   if (!piece.has_stripe()) return {elements, 0, elements};
   return {piece.stripe().period(), piece.stripe().begin(), piece.stripe().width()};

@@ -7,6 +7,10 @@
 
 namespace lockstep {
 
+// A sharded export is a folder with the manifest as JSON, and a file for each of its shards.
+inline constexpr char kManifestFile[] = "checkpoint.json";
+std::string ShardFile(int index);
+
 // Checks the format version, and that the pieces cover every element of every tensor once.
 absl::Status CheckManifest(const v1::Checkpoint& checkpoint);
 

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "common/vision_spec.h"
 
 namespace lockstep {
 namespace {
@@ -14,26 +15,17 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxBatchSize = 1 << 24;
 constexpr int kMaxSequenceLength = 1 << 24;
 
-absl::Status CheckRange(std::string_view field, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  return BadInput(field, " is ", value, "; it must be from ", low, " to ", high);
-}
-
-absl::Status CheckNotNegative(std::string_view field, double value) {
-  if (std::isfinite(value) && value >= 0) return absl::OkStatus();
-  return BadInput(field, " is ", value, "; it must be a finite number from 0");
-}
-
 int TilesOfMicroBatches(const v1::JobSpec& run) {
   return (run.batch_size() - 1) / run.micro_batch_size() + 1;
 }
 
 absl::Status CheckModel(const v1::Model& model) {
   if ((model.source_case() == v1::Model::SOURCE_NOT_SET) == model.layers().empty()) {
-    return BadInput("model needs exactly one of hugging_face, exported, llama, gpt2 and layers");
+    return BadInput(
+        "model needs exactly one of hugging_face, exported, llama, gpt2, regnet and layers");
   }
-  if (!model.layers().empty() && model.has_config()) {
-    return BadInput("model.config does not apply to model.layers; remove it");
+  if ((!model.layers().empty() || model.has_regnet()) && model.has_config()) {
+    return BadInput("model.config does not apply to model.layers or model.regnet; remove it");
   }
   if (model.has_exported() && (model.has_init() || model.has_config())) {
     return BadInput(model.has_init() ? "model.init" : "model.config",
@@ -43,21 +35,34 @@ absl::Status CheckModel(const v1::Model& model) {
 }
 
 absl::Status CheckLoss(const v1::JobSpec& run) {
-  if (run.model().layers().empty()) {
-    return run.has_loss() ? BadInput(
-                                "loss applies only to model.layers, as other models bring their "
-                                "own; remove it")
+  if (run.model().layers().empty() && !run.model().has_head()) {
+    return run.has_loss() ? BadInput("loss does not apply, as this model brings its own; remove it")
                           : absl::OkStatus();
   }
   if (run.loss().kind_case() == v1::Loss::KIND_NOT_SET) {
-    return BadInput("loss is missing; model.layers needs mse or cross_entropy");
+    return BadInput("loss is missing; give mse, cross_entropy, swav, simclr or barlow_twins");
+  }
+  if (run.loss().has_gradient_penalty() &&
+      (run.model().layers().empty() || run.batch_norm().sync())) {
+    return BadInput(
+        "loss.gradient_penalty works only with model.layers, and without batch_norm.sync");
   }
   return CheckNotNegative("loss.gradient_penalty", run.loss().gradient_penalty());
 }
 
+absl::Status CheckBatchNorm(const v1::JobSpec& run) {
+  const v1::BatchNorm& norm = run.batch_norm();
+  if (norm.has_group_size() && !norm.sync())
+    return BadInput("batch_norm.group_size has no effect without `sync: true`");
+  if (norm.has_broadcast_buffers() && norm.broadcast_buffers() != run.broadcast_buffers())
+    return BadInput("broadcast_buffers and batch_norm.broadcast_buffers disagree; keep one");
+  return CheckRange("batch_norm.group_size", norm.group_size(), 0, INT32_MAX);
+}
+
 absl::Status CheckSynthetic(const std::string& field, const v1::Data& data,
                             const v1::Model& model) {
-  if (model.layers().empty()) return BadInput(field, " applies only to model.layers");
+  if (model.layers().empty() && !model.has_regnet())
+    return BadInput(field, " applies only to model.layers and model.regnet");
   if (data.has_sequence_length()) return BadInput(field, " takes no sequence_length; remove it");
   RETURN_IF_ERROR(CheckRange(field + ".samples", data.synthetic().samples(), 1, kMaxSteps));
   int64_t elements = 1;
@@ -72,7 +77,7 @@ absl::Status CheckSynthetic(const std::string& field, const v1::Data& data,
 absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
   if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
     return BadInput(field, " is missing; give one of ", field,
-                    ".tokens, .tensors, .text and .synthetic");
+                    ".tokens, .tensors, .text, .images and .synthetic");
   }
   if (data.has_tokenizer() && !data.has_text()) {
     return BadInput(field, ".tokenizer applies only to ", field, ".text; remove it");
@@ -85,10 +90,10 @@ absl::Status CheckData(const std::string& field, const v1::Data& data, const v1:
                     "folder brings a tokenizer");
   }
   if (data.has_synthetic()) return CheckSynthetic(field + ".synthetic", data, model);
-  if (data.has_tensors()) {
+  if (data.has_tensors() || data.has_images()) {
     if (!data.has_sequence_length()) return absl::OkStatus();
     return BadInput(field, ".sequence_length does not apply to ", field,
-                    ".tensors, whose rows have a length of their own; remove it");
+                    ".tensors or .images, whose rows have a size of their own; remove it");
   }
   if (!data.has_sequence_length()) {
     return BadInput(field, ".sequence_length is missing; give the number of tokens in a sample");
@@ -178,6 +183,12 @@ absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
     return BadInput("optimizer.clip_norm is ", optimizer.clip_norm(),
                     "; it must be above 0, or left out for no clipping");
   }
+  if (optimizer.has_larc()) {
+    if (optimizer.has_adamw()) return BadInput("optimizer.larc works only with optimizer.sgd");
+    RETURN_IF_ERROR(
+        CheckPositive("optimizer.larc.trust_coefficient", optimizer.larc().trust_coefficient()));
+    RETURN_IF_ERROR(CheckNotNegative("optimizer.larc.eps", optimizer.larc().eps()));
+  }
   if (optimizer.has_adamw()) return CheckAdamW(optimizer.adamw());
   if (optimizer.has_sgd()) return CheckSgd(optimizer.sgd());
   return BadInput("optimizer is missing; give optimizer.adamw or optimizer.sgd");
@@ -239,6 +250,11 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
 
 void FillOptimizerDefaults(v1::Optimizer& optimizer) {
   if (optimizer.has_sgd() && !optimizer.sgd().has_lr()) optimizer.mutable_sgd()->set_lr(1e-3);
+  if (optimizer.has_larc()) {
+    v1::Optimizer::Larc& larc = *optimizer.mutable_larc();
+    if (!larc.has_trust_coefficient()) larc.set_trust_coefficient(1e-3);
+    if (!larc.has_eps()) larc.set_eps(1e-8);
+  }
   if (!optimizer.has_adamw()) return;
   v1::Optimizer::AdamW& adamw = *optimizer.mutable_adamw();
   if (!adamw.has_lr()) adamw.set_lr(1e-3);
@@ -279,6 +295,10 @@ void FillDefaults(v1::JobSpec& run) {
     FillValidationDefaults(run.data(), *run.mutable_validation()->mutable_data());
   }
   FillOptimizerDefaults(*run.mutable_optimizer());
+  FillVisionDefaults(run);
+  if (!run.has_reshard_after_forward()) run.set_reshard_after_forward(true);
+  if (!run.has_prefetch()) run.set_prefetch(true);
+  if (!run.has_broadcast_buffers()) run.set_broadcast_buffers(run.batch_norm().broadcast_buffers());
 
   v1::MeshShape& mesh = *run.mutable_mesh();
   if (!mesh.has_pipeline()) mesh.set_pipeline(1);
@@ -306,7 +326,9 @@ absl::Status CheckRun(const v1::JobSpec& run) {
                     "value that this release does not know");
   }
   RETURN_IF_ERROR(CheckModel(run.model()));
+  RETURN_IF_ERROR(CheckRegNet(run.model()));
   RETURN_IF_ERROR(CheckLoss(run));
+  RETURN_IF_ERROR(CheckBatchNorm(run));
   RETURN_IF_ERROR(CheckData("data", run.data(), run.model()));
   if (run.has_validation()) RETURN_IF_ERROR(CheckValidation(run));
   RETURN_IF_ERROR(CheckOptimizer(run.optimizer()));
@@ -314,6 +336,8 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   if (!run.has_batch_size()) return BadInput("batch_size is missing; give the samples per step");
   RETURN_IF_ERROR(CheckRange("batch_size", run.batch_size(), 1, kMaxBatchSize));
   RETURN_IF_ERROR(CheckRange("threads", run.threads(), 1, kMaxThreads));
+  RETURN_IF_ERROR(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
+  RETURN_IF_ERROR(CheckVision(run));
   for (const InputPath& input : InputPaths(run)) {
     if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
     if (absl::StartsWith(input.path, "root://")) {
@@ -369,6 +393,7 @@ std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
     if (data.has_tokens()) paths.push_back({field + ".tokens", data.tokens()});
     if (data.has_tensors()) paths.push_back({field + ".tensors", data.tensors()});
     if (data.has_text()) paths.push_back({field + ".text", data.text()});
+    if (data.has_images()) paths.push_back({field + ".images", data.images(), InputPath::kImages});
   };
   add("data", run.data());
   add("validation.data", run.validation().data());

@@ -7,11 +7,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/ranges.h"
 #include "lockstep/v1/job_spec.pb.h"
 
 namespace lockstep {
-
-inline constexpr int kMaxSteps = 1'000'000'000;
 
 // Fills in every default but the seed, the device and `cut.data`, which depend on other things.
 void FillDefaults(v1::JobSpec& run);
@@ -35,7 +34,7 @@ bool IsJsonLines(std::string_view path);
 
 // A file or folder that a run reads.
 struct InputPath {
-  enum Kind : uint8_t { kFile, kModelFolder, kWeights };
+  enum Kind : uint8_t { kFile, kModelFolder, kWeights, kImages };
 
   std::string field;  // Such as "data.tokens".
   std::string path;

@@ -26,6 +26,11 @@ struct Stripe {
     return spans;
   }
 
+  // How many elements of the slice lie before an index of the tensor.
+  int64_t Before(int64_t index) const {
+    return index / period * width + std::clamp<int64_t>(index % period - begin, 0, width);
+  }
+
   bool operator==(const Stripe&) const = default;
 
   int64_t period = 1;

@@ -104,6 +104,11 @@ class JobService final : public v1::JobService::Service {
     return Reply(LastCheckpoint(*request), checkpoint);
   }
 
+  grpc::Status GetMemory(grpc::ServerContext*, const v1::GetMemoryRequest* request,
+                         v1::MemoryProfile* profile) override {
+    return Reply(MemoryOf(*request), profile);
+  }
+
   grpc::Status ListWorkers(grpc::ServerContext*, const v1::ListWorkersRequest* request,
                            v1::ListWorkersResponse* response) override {
     const absl::StatusOr<int> limit = PageSize(*request, 1000);
@@ -132,6 +137,18 @@ class JobService final : public v1::JobService::Service {
     if (checkpoint) return *std::move(checkpoint);
     return absl::FailedPreconditionError(
         "the run has no checkpoint; it saves one when it succeeds");
+  }
+
+  absl::StatusOr<v1::MemoryProfile> MemoryOf(const v1::GetMemoryRequest& request) {
+    ASSIGN_OR_RETURN(const v1::Job job, cluster_.GetJob(request.id()));
+    ASSIGN_OR_RETURN(const int run, FindRun(job, request.run()));
+    const int stages = job.runs(run).spec().mesh().pipeline();
+    if (request.stage() < 0 || request.stage() >= stages)
+      return BadInput("stage is ", request.stage(), "; the run has stages 0 to ", stages - 1);
+    ASSIGN_OR_RETURN(auto profile, store_.GetMemory(request.id(), run, request.stage()));
+    if (profile) return *std::move(profile);
+    return absl::FailedPreconditionError(
+        "the run has no memory records; it takes them in its last step");
   }
 
   Cluster& cluster_;

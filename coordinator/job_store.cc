@@ -37,6 +37,9 @@ constexpr char kSchema[] = R"sql(
     job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
     run INTEGER, step INTEGER, message BLOB,
     PRIMARY KEY (job, run, step));
+  CREATE TABLE memory (
+    job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+    run INTEGER, stage INTEGER, message BLOB, PRIMARY KEY (job, run, stage));
   CREATE TABLE logs (
     position INTEGER PRIMARY KEY AUTOINCREMENT,
     job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
@@ -135,6 +138,11 @@ absl::Status JobStore::Record(const v1::Job& job, int run, const v1::Report& rep
           "REPLACE INTO observations VALUES (?, ?, ?, ?)",
           {job.id(), run, observation.step(), Blob{observation.SerializeAsString()}}));
     }
+    for (const v1::MemoryProfile& profile : report.memory()) {
+      RETURN_IF_ERROR(
+          database_.Execute("REPLACE INTO memory VALUES (?, ?, ?, ?)",
+                            {job.id(), run, profile.stage(), Blob{profile.SerializeAsString()}}));
+    }
     for (v1::LogLine line : report.logs()) {
       line.set_run(job.runs(run).name());
       RETURN_IF_ERROR(database_.Execute("INSERT INTO logs (job, message) VALUES (?, ?)",
@@ -203,6 +211,12 @@ absl::StatusOr<std::optional<v1::Observation>> JobStore::GetObservation(std::str
   return SelectOne<v1::Observation>(
       "SELECT 0, message FROM observations WHERE job = ? AND run = ? AND step = ?",
       {id, run, step});
+}
+
+absl::StatusOr<std::optional<v1::MemoryProfile>> JobStore::GetMemory(std::string_view id, int run,
+                                                                     int stage) {
+  return SelectOne<v1::MemoryProfile>(
+      "SELECT 0, message FROM memory WHERE job = ? AND run = ? AND stage = ?", {id, run, stage});
 }
 
 absl::StatusOr<double> JobStore::MedianStepSeconds(std::string_view id, int run) {

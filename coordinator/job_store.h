@@ -44,6 +44,8 @@ class JobStore {
   absl::StatusOr<std::optional<v1::Checkpoint>> LastCheckpoint(std::string_view id, int run);
   absl::StatusOr<std::optional<v1::Observation>> GetObservation(std::string_view id, int run,
                                                                 int step);
+  absl::StatusOr<std::optional<v1::MemoryProfile>> GetMemory(std::string_view id, int run,
+                                                             int stage);
   absl::StatusOr<double> MedianStepSeconds(std::string_view id, int run);
 
   // A cursor of 0 starts a list. A page ends at `limit` items or about 2 MiB.

@@ -13,5 +13,5 @@ cc_binary(
 
 filegroup(
     name = "jobs",
-    srcs = glob(["*.yaml"]),
+    srcs = ["draw_patterns.py"] + glob(["*.yaml"]),
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import grpc
 from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor
 
+from lockstep import _images
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import job_service_pb2 as api
@@ -20,13 +22,26 @@ from lockstep.v1.job_spec_pb2 import JobSpec
 
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
-_MODEL_FILES = ("*.json", "*.jinja", "merges.txt", "model*.safetensors", "tokenizer.model")
+_MODEL_FILES = (
+    "*.json",
+    "*.jinja",
+    "merges.txt",
+    "model*.safetensors",
+    "shard-*.safetensors",
+    "tokenizer.model",
+)
 
 
-def _with_upper_enums(value: object, message: Descriptor) -> object:
-    """A job file spells enum values in either case, and the proto's JSON in upper case."""
+def _as_proto_json(value: object, message: Descriptor) -> object:
+    """A job file may spell enum values in lower case, and `{relu: {}}` as `relu`."""
+    if (
+        isinstance(value, str)
+        and message.file.package == "lockstep.v1"
+        and "kind" in message.oneofs_by_name
+    ):
+        return {value: {}}
     if isinstance(value, list):
-        return [_with_upper_enums(item, message) for item in value]
+        return [_as_proto_json(item, message) for item in value]
     if not isinstance(value, Mapping) or message.file.package != "lockstep.v1":
         return value
     result = dict(value)
@@ -34,18 +49,23 @@ def _with_upper_enums(value: object, message: Descriptor) -> object:
         if field.enum_type and isinstance(value.get(field.name), str):
             result[field.name] = value[field.name].upper()
         elif field.message_type and field.name in value:
-            result[field.name] = _with_upper_enums(value[field.name], field.message_type)
+            result[field.name] = _as_proto_json(value[field.name], field.message_type)
     return result
 
 
-def _paths(spec: JobSpec) -> set[str]:
-    paths = {spec.model.hugging_face, spec.model.exported, getattr(spec.model.weights, "from")}
+def _paths(spec: JobSpec) -> dict[str, bool]:
+    """Each path, with whether it is a folder of images."""
+    model = spec.model
+    paths = dict.fromkeys(
+        (model.hugging_face, model.exported, getattr(model.weights, "from")), False
+    )
     for data in (spec.data, spec.validation.data):
-        paths |= {data.tokens, data.tensors, data.text}
+        paths |= {data.tokens: False, data.tensors: False, data.text: False, data.images: True}
     if spec.HasField("compare"):
         for run in (spec.compare.reference, *spec.compare.candidates):
             paths |= _paths(run)
-    return paths - {""}
+    del paths[""]
+    return paths
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
@@ -82,10 +102,17 @@ class Client:
         """Uploads the files of a job, whose relative paths start at `folder`, and queues it."""
         spec = job if isinstance(job, JobSpec) else JobSpec()
         if spec is not job:
-            json_format.ParseDict(_with_upper_enums(job, JobSpec.DESCRIPTOR), spec)
+            json_format.ParseDict(_as_proto_json(job, JobSpec.DESCRIPTOR), spec)
         inputs = []
-        for path in sorted(_paths(spec)):
+        for path, has_images in sorted(_paths(spec).items()):
             location = Path(folder) / Path(path).expanduser()
+            if has_images:
+                with tempfile.TemporaryDirectory() as scratch:
+                    _images.pack(location, Path(scratch) / "images.zip")
+                    inputs.append(
+                        InputFile(path=path, digest=self._upload(Path(scratch) / "images.zip"))
+                    )
+                continue
             members = {file.name for pattern in _MODEL_FILES for file in location.glob(pattern)}
             for member in sorted(members) or [""]:
                 inputs.append(

@@ -110,3 +110,19 @@ cc_library(
         "@env//:gtest",
     ],
 )
+
+cc_test(
+    name = "session_test",
+    size = "small",
+    srcs = ["session_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":ranks",
+        "//worker/engine/kernels",
+        "//worker/engine/models:modules",
+        "//worker/engine/train:axes",
+        "//worker/engine/train:session",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)

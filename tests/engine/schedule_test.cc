@@ -53,6 +53,7 @@ struct Case {
   Deal deal;
   int units = 0;
   std::vector<Bucket> buckets;
+  Pace pace;
 };
 
 Case RandomCase(int seed) {
@@ -68,14 +69,17 @@ Case RandomCase(int seed) {
   std::vector<ParameterUse> uses;
   for (int parameter = 0; parameter < 10; ++parameter) {
     const std::set<int> readers = {draw(0, c.units - 1), parameter % c.units};
-    uses.push_back({parameter, draw(1, 3000), {readers.begin(), readers.end()}, draw(0, 4) > 0});
+    const std::vector<int> units(readers.begin(), readers.end());
+    uses.push_back({parameter, draw(1, 3000), {units, units, draw(0, 4) > 0}});
   }
-  c.buckets = MakeBuckets(uses, c.deal.ranks());
+  c.buckets = MakeBuckets(uses, c.deal.ranks(), draw(0, 10000));
+  c.pace = {.prefetches = draw(0, 1) > 0, .couples_tiles = draw(0, 1) > 0};
   return c;
 }
 
 std::vector<Action> StepOf(const Case& c, int rank) {
-  return Schedule(c.buckets, Stage({0, c.units}, 0), c.deal, rank, Pass::kForwardAndBackward);
+  return Schedule(c.buckets, Stage({0, c.units}, 0), c.deal, rank, Pass::kForwardAndBackward,
+                  c.pace);
 }
 
 TEST(DealTest, EveryTileHasOneRankAndEveryRankATile) {
@@ -113,7 +117,7 @@ TEST(ScheduleTest, AUnitFindsItsParametersAndAtMostTheNextUnitsToo) {
         if (distance == 0) {
           ASSERT_TRUE(gathered.contains(bucket)) << seed;
         }
-        if (distance > 1 && c.deal.frees_parameters()) {
+        if (distance > (c.pace.prefetches ? 1 : 0) && c.deal.frees_parameters()) {
           ASSERT_FALSE(gathered.contains(bucket)) << seed;
         }
       }

@@ -15,6 +15,7 @@ load("@env//:paths.bzl", "TOOLS_PREFIX")
             "conftest.py",
             "harness.py",
             "oracle.py",
+            "vision_oracle.py",
             "zoo.py",
             "//:dist",
             "//:docs",

@@ -274,7 +274,8 @@ def test_a_pipeline_holds_no_more_for_more_micro_batches(cli):
     [
         (
             tiny_job(model={"gpt2": GPT2}, mesh={"tensor": 2}),
-            "cut.tensor 2 splits one of the model's 3 key/value heads; for cut.tensor and mesh.tensor, these sizes work: 1, 3",
+            "cut.tensor 2 splits one of the model's 3 key/value heads; "
+            "for cut.tensor and mesh.tensor, these sizes work: 1, 3",
         ),
         (tiny_job(mesh={"pipeline": 5}), "use 1 to 4"),
         (

@@ -54,3 +54,19 @@ def test_two_gpus_give_the_bits_of_one(cli):
         | {"device": "cuda", "compare": {"candidates": [*candidates, {"mesh": {"replicate": 2}}]}}
     )
     assert job["verdict"] == "IDENTICAL"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_two_gpus_synchronise_batch_norm_with_the_bits_of_one(cli, precision):
+    need_gpus(cli, 2)
+    trunk = {"depth": 4, "w_0": 8, "w_a": 8, "w_m": 2, "group_width": 8}
+    job = JOB | {
+        "model": {"regnet": trunk, "head": {"swav": {"widths": [16, 8], "prototypes": [10]}}},
+        "data": {"synthetic": {"samples": 20}, "crops": [{"size": 32, "count": 2}]},
+        "loss": "swav",
+        "batch_norm": {"sync": True},
+        "precision": precision,
+        "device": "cuda",
+        "compare": {"candidates": [{"mesh": {"shard": 2}, "recompute": True}]},
+    }
+    assert cli.run(job)["verdict"] == "IDENTICAL"

@@ -60,8 +60,8 @@ cc_library(
     deps = [
         ":nodes",
         ":payloads",
-        ":zip",
         "//common:status",
+        "//worker/engine/files:zip",
         "//worker/engine/models:model",
         "@env//:absl",
     ],
@@ -103,8 +103,8 @@ cc_library(
     hdrs = ["payloads.h"],
     deps = [
         ":types",
-        ":zip",
         "//common:status",
+        "//worker/engine/files:zip",
         "//worker/engine/models:initial_value",
         "@env//:absl",
         "@env//:torch",
@@ -146,18 +146,5 @@ cc_library(
         "//worker/engine/graph",
         "//worker/engine/graph:flow",
         "@env//:absl",
-    ],
-)
-
-cc_library(
-    name = "zip",
-    srcs = ["zip.cc"],
-    hdrs = ["zip.h"],
-    deps = [
-        "//common:file",
-        "//common:json",
-        "//common:status",
-        "@env//:absl",
-        "@env//:zip",
     ],
 )

@@ -166,7 +166,7 @@ void BoundInputs(Graph& graph, const RecordedShapes& shapes) {
 }
 
 absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
-  ASSIGN_OR_RETURN(const Zip zip, Zip::Open(file));
+  ASSIGN_OR_RETURN(const Zip zip, Zip::Open(file, "torch.export.save"));
   ASSIGN_OR_RETURN(const Json program, ReadProgram(zip));
   const Json& module = program.at("graph_module");
   Model model;

@@ -2,7 +2,7 @@
 
 #include "absl/status/statusor.h"
 #include "worker/engine/archive/nodes.h"
-#include "worker/engine/archive/zip.h"
+#include "worker/engine/files/zip.h"
 #include "worker/engine/models/model.h"
 
 namespace lockstep {

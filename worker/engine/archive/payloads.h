@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/engine/archive/zip.h"
+#include "worker/engine/files/zip.h"
 #include "worker/engine/models/initial_value.h"
 
 namespace lockstep {

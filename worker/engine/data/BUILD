@@ -18,6 +18,7 @@ cc_library(
     srcs = ["samples.cc"],
     hdrs = ["samples.h"],
     deps = [
+        ":images",
         ":text_tokens",
         "//common:status",
         "//worker/engine/files:array",
@@ -43,5 +44,44 @@ cc_library(
         "//worker/engine/text:documents",
         "//worker/engine/text:tokenizer",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "augment",
+    srcs = ["augment.cc"],
+    hdrs = ["augment.h"],
+    deps = [
+        "//proto:job_spec",
+        "//worker/engine/kernels:formulas",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "decode",
+    srcs = ["decode.cc"],
+    hdrs = ["decode.h"],
+    deps = [
+        "//common:status",
+        "@env//:absl",
+        "@env//:images",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "images",
+    srcs = ["images.cc"],
+    hdrs = ["images.h"],
+    deps = [
+        ":augment",
+        ":decode",
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/files:inputs",
+        "//worker/engine/files:zip",
+        "//worker/engine/kernels:formulas",
+        "@env//:torch",
     ],
 )

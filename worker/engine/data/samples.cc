@@ -186,6 +186,48 @@ Samples Samples::Synthetic(int64_t count, uint64_t seed, const std::vector<Input
   return samples;
 }
 
+absl::StatusOr<Samples> Samples::OfImages(const v1::Data& spec,
+                                          std::shared_ptr<const Images> images,
+                                          const std::vector<Input>& wanted) {
+  const auto is_float = [](const Input& input) { return c10::isFloatingType(input.dtype); };
+  if (std::ranges::count_if(wanted, is_float) != spec.crops_size() ||
+      std::ssize(wanted) > spec.crops_size() + 1) {
+    return BadInput("it gives an input for each of its ", spec.crops_size(),
+                    " crops and a class, but the model takes ", Names(wanted));
+  }
+  Samples samples;
+  samples.size_ = images->size();
+  auto crop = spec.crops().begin();
+  for (const Input& input : wanted) {
+    Array array = {.input = {},
+                   .stored = {.dtype = is_float(input) ? "F32" : "I64", .shape = {samples.size_}}};
+    std::vector<int64_t>& shape = array.stored.shape;
+    if (is_float(input)) {
+      if (crop->count() > 1 || input.shape.size() == 5) shape.push_back(crop->count());
+      shape.insert(shape.end(), {3, crop->size(), crop->size()});
+      ++crop;
+    } else if (!input.elements.Contains(std::ssize(images->classes()) - 1)) {
+      return BadInput("it has ", images->classes().size(), " classes, but the model has ",
+                      input.elements.most + 1);
+    }
+    RETURN_IF_ERROR(Within("as " + input.name, CheckShape(array, input)));
+    samples.columns_.emplace_back(Column{array, input.dtype});
+  }
+  samples.images_ = std::move(images);
+  return samples;
+}
+
+absl::Status Samples::ReadImage(int64_t index, RandomKey key, int64_t row,
+                                const Batch& batch) const {
+  ASSIGN_OR_RETURN(const std::vector<at::Tensor> crops, images_->Crops(index, key));
+  auto crop = crops.begin();
+  for (const at::Tensor& column : batch) {
+    column.is_floating_point() ? column[row].copy_(crop++->view_as(column[row]))
+                               : column[row].fill_(images_->ClassOf(index));
+  }
+  return absl::OkStatus();
+}
+
 Batch Samples::Shapes(int64_t rows) const {
   Batch batch;
   for (const std::optional<Column>& column : columns_) {
@@ -198,12 +240,14 @@ Batch Samples::Shapes(int64_t rows) const {
   return batch;
 }
 
-absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows) const {
+absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows, uint64_t seed,
+                                    int64_t position) const {
   Batch batch = Shapes(std::ssize(rows));
   for (size_t i = 0; i < batch.size(); ++i) {
     const std::optional<Column>& column = columns_[i];
     if (!column) continue;
     batch[i] = at::empty(batch[i].sizes(), column->dtype);
+    if (images_) continue;
     const at::Tensor flat = batch[i].view({std::ssize(rows), -1});
     for (int64_t row = 0; row < std::ssize(rows); ++row) {
       if (const auto& drawn = column->drawn) {
@@ -214,6 +258,11 @@ absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows) const {
                        column->array.Read(rows[row] * flat.size(1), flat.size(1)));
       flat[row].copy_(values);
     }
+  }
+  for (int64_t row = 0; images_ && row < std::ssize(rows); ++row) {
+    // No other use of a seed has the second bit of its counter set, and the first clear.
+    const RandomKey key = {seed, uint64_t{1} << 62 | static_cast<uint64_t>(position + row)};
+    RETURN_IF_ERROR(ReadImage(rows[row], key, row, batch));
   }
   return batch;
 }

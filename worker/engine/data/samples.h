@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/engine/data/images.h"
 #include "worker/engine/data/text_tokens.h"
 #include "worker/engine/files/array.h"
 #include "worker/engine/kernels/formulas.h"
@@ -30,10 +31,18 @@ class Samples {
   static Samples Synthetic(int64_t count, uint64_t seed, const std::vector<Input>& wanted,
                            const std::vector<std::vector<int64_t>>& shapes);
 
+  // The crops go to the model's float inputs in order, and the class to its integer input.
+  static absl::StatusOr<Samples> OfImages(const v1::Data& spec,
+                                          std::shared_ptr<const Images> images,
+                                          const std::vector<Input>& wanted);
+
+  // Null for other data.
+  const Images* images() const { return images_.get(); }
   int64_t size() const { return size_; }
 
-  // On the CPU, with the dtypes that the model takes.
-  absl::StatusOr<Batch> Read(std::span<const int64_t> rows) const;
+  // On the CPU, with the dtypes that the model takes. Images are augmented by `seed` and by their
+  // places in the endless sequence of samples, which begin at `position`. Thread-safe.
+  absl::StatusOr<Batch> Read(std::span<const int64_t> rows, uint64_t seed, int64_t position) const;
   // A batch of meta tensors.
   Batch Shapes(int64_t rows) const;
 
@@ -45,7 +54,10 @@ class Samples {
     std::optional<std::pair<RandomKey, Distribution>> drawn = {};
   };
 
+  absl::Status ReadImage(int64_t index, RandomKey key, int64_t row, const Batch& batch) const;
+
   int64_t size_ = 0;
+  std::shared_ptr<const Images> images_;
   std::vector<std::optional<Column>> columns_;
 };
 

@@ -56,4 +56,6 @@ void InstallCpuAllocator() {
 
 int64_t PeakCpuTensorBytes() { return peak_bytes; }
 
+int64_t CpuTensorBytes() { return held_bytes; }
+
 }  // namespace lockstep

@@ -11,5 +11,6 @@ void InstallCpuAllocator();
 
 // The most bytes that CPU tensors have held at once.
 int64_t PeakCpuTensorBytes();
+int64_t CpuTensorBytes();
 
 }  // namespace lockstep

@@ -28,6 +28,10 @@ std::string ProcField(const char* path, std::string_view key) {
   return "";
 }
 
+int64_t StatusBytes(std::string_view key) {
+  return 1024 * std::strtoll(ProcField("/proc/self/status", key).c_str(), nullptr, 10);
+}
+
 std::string CpuNumerics() {
   // MKL picks its kernels by the vendor too, and these variables steer MKL and oneDNN.
   std::string text =
@@ -72,13 +76,16 @@ c10::Device OpenDevice(v1::Device kind, int slot, int threads) {
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(slot)};
 }
 
-MemoryPeaks PeakMemory(c10::Device device) {
-  if (device.is_cuda()) {
-    const int64_t bytes = PeakGpuTensorBytes(device.index());
-    return {bytes, bytes};
-  }
-  const std::string kibibytes = ProcField("/proc/self/status", "VmHWM");
-  return {1024 * std::strtoll(kibibytes.c_str(), nullptr, 10), PeakCpuTensorBytes()};
+MemoryUse PeakMemory(c10::Device device) {
+  if (device.is_cpu()) return {StatusBytes("VmHWM"), PeakCpuTensorBytes()};
+  const int64_t bytes = GpuMemory(device.index()).peak_allocated;
+  return {bytes, bytes};
+}
+
+MemoryUse CurrentMemory(c10::Device device) {
+  if (device.is_cpu()) return {StatusBytes("VmRSS"), CpuTensorBytes()};
+  const GpuBytes bytes = GpuMemory(device.index());
+  return {bytes.reserved, bytes.allocated};
 }
 
 }  // namespace lockstep

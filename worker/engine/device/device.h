@@ -18,11 +18,13 @@ v1::HostDevices DescribeDevices();
 // Call once, before the first tensor is made.
 c10::Device OpenDevice(v1::Device kind, int slot, int threads);
 
-struct MemoryPeaks {
-  int64_t total_bytes = 0;  // Resident on CPU, allocated on GPU.
+struct MemoryUse {
+  int64_t total_bytes = 0;  // Resident on CPU.
   int64_t tensor_bytes = 0;
 };
 
-MemoryPeaks PeakMemory(c10::Device device);
+// On a GPU, the total is what was allocated at the peak, and what is reserved now.
+MemoryUse PeakMemory(c10::Device device);
+MemoryUse CurrentMemory(c10::Device device);
 
 }  // namespace lockstep

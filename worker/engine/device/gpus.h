@@ -16,6 +16,11 @@ absl::StatusOr<std::vector<std::string>> DescribeGpus();
 // Makes a GPU the current one, and turns off all that would make its results vary.
 void SelectGpu(int index);
 
-int64_t PeakGpuTensorBytes(int index);
+struct GpuBytes {
+  int64_t peak_allocated = 0;
+  int64_t allocated = 0;
+  int64_t reserved = 0;
+};
+GpuBytes GpuMemory(int index);
 
 }  // namespace lockstep

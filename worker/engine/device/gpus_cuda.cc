@@ -52,11 +52,12 @@ void SelectGpu(int index) {
   context.setSDPUseCuDNN(false);
 }
 
-int64_t PeakGpuTensorBytes(int index) {
+GpuBytes GpuMemory(int index) {
   const auto stats =
       c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(index));
-  return stats.allocated_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)]
-      .peak;
+  const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  return {stats.allocated_bytes[all].peak, stats.allocated_bytes[all].current,
+          stats.reserved_bytes[all].current};
 }
 
 }  // namespace lockstep

@@ -13,6 +13,6 @@ absl::StatusOr<std::vector<std::string>> DescribeGpus() { return absl::NotFoundE
 
 void SelectGpu(int /*index*/) { throw std::runtime_error(kNoCuda); }
 
-int64_t PeakGpuTensorBytes(int /*index*/) { throw std::runtime_error(kNoCuda); }
+GpuBytes GpuMemory(int /*index*/) { throw std::runtime_error(kNoCuda); }
 
 }  // namespace lockstep

@@ -42,3 +42,40 @@ cc_library(
         "@env//:absl",
     ],
 )
+
+cc_library(
+    name = "element_reader",
+    hdrs = ["element_reader.h"],
+    deps = [
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "sharded",
+    srcs = ["sharded.cc"],
+    hdrs = ["sharded.h"],
+    deps = [
+        ":array",
+        ":element_reader",
+        "//common:manifest",
+        "//common:safetensors",
+        "//common:status",
+        "@env//:protobuf",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "zip",
+    srcs = ["zip.cc"],
+    hdrs = ["zip.h"],
+    deps = [
+        "//common:file",
+        "//common:json",
+        "//common:status",
+        "@env//:absl",
+        "@env//:zip",
+    ],
+)

@@ -14,6 +14,7 @@ cc_library(
         ":graph",
         ":operators",
         "//common:status",
+        "//worker/engine/mesh:tiles",
         "@env//:absl",
         "@env//:torch",
     ],

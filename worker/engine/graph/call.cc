@@ -1,6 +1,7 @@
 #include "worker/engine/graph/call.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
 #include "absl/strings/str_split.h"
@@ -9,6 +10,23 @@
 
 namespace lockstep {
 namespace {
+
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype) : device_(device) {
+    if (!dtype) return;
+    // A cached cast would be one autograd value for several tiles.
+    at::autocast::set_autocast_cache_enabled(false);
+    at::autocast::set_autocast_dtype(device, *dtype);
+    at::autocast::set_autocast_enabled(device, true);
+  }
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast() { at::autocast::set_autocast_enabled(device_, false); }
+
+ private:
+  c10::DeviceType device_;
+};
 
 const c10::TypePtr& WithoutOptional(const c10::TypePtr& type) {
   return type->kind() == c10::OptionalType::Kind ? type->containedTypes()[0] : type;
@@ -36,6 +54,10 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
       return context.device;
     case Argument::kTraining:
       return context.training;
+    case Argument::kStep:
+      return context.step;
+    case Argument::kFirstRow:
+      return context.first_row;
     case Argument::kRandomKey:
       return RandomPlace(context.seed, context.step, context.first_row, context.rows,
                          argument.constant.isNone() ? std::vector<int64_t>{site}
@@ -117,11 +139,29 @@ Argument* FindArgument(Node& node, std::string_view name) {
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values) {
   const Node& node = graph.nodes[index];
   const c10::AutoGradMode mode((context.training || graph.differentiates) && node.records_gradient);
+  const Autocast autocast(context.device.type(),
+                          node.follows_autocast ? context.autocast : std::nullopt);
   try {
     Call(node, index, context, values);
   } catch (const c10::Error& error) {
     throw std::runtime_error(absl::StrCat(Describe(node), ": ", error.what_without_backtrace()));
   }
+}
+
+void RunNode(const Graph& graph, int index, std::span<TileValues> tiles) {
+  const Node& node = graph.nodes[index];
+  if (!tiles[0].context.training || !CouplesTiles(node)) {
+    for (TileValues& tile : tiles) RunNode(graph, index, tile.context, tile.values);
+    return;
+  }
+  std::vector<at::Tensor> blocks;
+  for (const TileValues& tile : tiles)
+    blocks.push_back(tile.values[node.arguments[0].value].toTensor());
+  const c10::AutoGradMode mode(node.records_gradient);
+  blocks =
+      GatherTiles(*tiles[0].context.tiles, static_cast<int>(node.arguments[1].constant.toInt()),
+                  node.arguments[2].constant.toBool(), blocks);
+  for (size_t i = 0; i < tiles.size(); ++i) tiles[i].values[node.results[0]] = blocks[i];
 }
 
 }  // namespace lockstep

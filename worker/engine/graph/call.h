@@ -3,12 +3,14 @@
 
 #include <array>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "worker/engine/graph/graph.h"
+#include "worker/engine/mesh/tiles.h"
 
 namespace lockstep {
 
@@ -34,6 +36,9 @@ struct TileContext {
   int64_t rows = 1;
   // By CutAxis.
   std::array<Slices, 2> slices = {};
+  const DataTiles* tiles = nullptr;
+  // The 16-bit type of autocast, if it is on.
+  std::optional<c10::ScalarType> autocast = {};
 };
 
 // By ValueId.
@@ -44,5 +49,13 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
 
 // Runs node `index` with eager autograd. An exception names the node.
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values);
+
+struct TileValues {
+  TileContext context;
+  Values values;
+};
+
+// The same for several tiles. If the node couples them, they must be all of the rank's.
+void RunNode(const Graph& graph, int index, std::span<TileValues> tiles);
 
 }  // namespace lockstep

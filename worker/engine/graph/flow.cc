@@ -37,6 +37,17 @@ std::vector<int> LastReads(const Graph& graph) {
   return last;
 }
 
+std::vector<bool> Overwritten(const Graph& graph) {
+  const Aliases aliases(graph);
+  std::set<ValueId> roots;
+  for (const int writer : aliases.final_writers())
+    roots.insert(aliases.Root(graph.nodes[writer].arguments[0].value));
+  std::vector<bool> overwritten(graph.values);
+  for (ValueId value = 0; value < graph.values; ++value)
+    overwritten[value] = !aliases.Writers(value).empty() || roots.contains(aliases.Root(value));
+  return overwritten;
+}
+
 }  // namespace
 
 Aliases::Aliases(const Graph& graph) : parents_(graph.values), writers_(graph.values) {
@@ -119,7 +130,8 @@ std::vector<ValueId> Flow::Crossing(int unit) const {
   return crossing;
 }
 
-Flow::Flow(const Graph& graph) : loss(graph.loss), last_reads(graph.nodes.size()) {
+Flow::Flow(const Graph& graph)
+    : loss(graph.loss), last_reads(graph.nodes.size()), is_overwritten(Overwritten(graph)) {
   constexpr int kNone = -1;
   std::vector<int> parameter_of(graph.values, kNone);
   for (int index = 0; index < std::ssize(graph.state); ++index) {
@@ -131,16 +143,21 @@ Flow::Flow(const Graph& graph) : loss(graph.loss), last_reads(graph.nodes.size()
   for (int unit = 0; unit < std::ssize(graph.units); ++unit) {
     std::set<ValueId> inputs;
     std::set<int> parameters;
+    std::set<ValueId> reads;
     for (int index = graph.units[unit].begin; index < graph.units[unit].end; ++index) {
       for (const ValueId value : ValuesOf(graph.nodes[index])) {
         if (parameter_of[value] != kNone) parameters.insert(parameter_of[value]);
+        if (parameter_of[value] == kNone && maker[value] != unit) reads.insert(value);
         if (maker[value] == kNone || maker[value] == unit) continue;
         inputs.insert(value);
         outputs[maker[value]].insert(value);
       }
       for (const ValueId value : graph.nodes[index].results) maker[value] = unit;
     }
-    units.push_back({{inputs.begin(), inputs.end()}, {}, {parameters.begin(), parameters.end()}});
+    units.push_back({{inputs.begin(), inputs.end()},
+                     {},
+                     {parameters.begin(), parameters.end()},
+                     {reads.begin(), reads.end()}});
   }
   outputs.at(maker.at(graph.loss)).insert(graph.loss);
   for (size_t unit = 0; unit < units.size(); ++unit) {

@@ -42,6 +42,8 @@ struct UnitFlow {
   std::vector<ValueId> outputs;
   // Indices into `Graph::state`.
   std::vector<int> parameters;
+  // All else that it reads and does not make: `inputs`, the graph's inputs and buffers.
+  std::vector<ValueId> reads;
 };
 
 struct Flow {
@@ -54,6 +56,8 @@ struct Flow {
   std::vector<UnitFlow> units;
   // For each node, the results of nodes that nothing reads after it.
   std::vector<std::vector<ValueId>> last_reads;
+  // The values whose memory some node writes in place.
+  std::vector<bool> is_overwritten;
 };
 
 }  // namespace lockstep

@@ -76,9 +76,10 @@ TORCH_LIBRARY_FRAGMENT(lockstep, library) {
               });
   library.def("rms_norm(Tensor x, Tensor weight, float epsilon) -> Tensor",
               [](const at::Tensor& x, const at::Tensor& weight, double epsilon) {
+                const at::Tensor wide = x.to(weight.scalar_type());
                 // On a GPU the stock operator is fused already.
-                return x.is_cpu() ? RmsNorm::apply(x.contiguous(), weight, epsilon)
-                                  : at::rms_norm(x, weight.sizes(), weight, epsilon);
+                return x.is_cpu() ? RmsNorm::apply(wide.contiguous(), weight, epsilon)
+                                  : at::rms_norm(wide, weight.sizes(), weight, epsilon);
               });
 }
 

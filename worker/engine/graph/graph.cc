@@ -1,5 +1,7 @@
 #include "worker/engine/graph/graph.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 
@@ -16,6 +18,12 @@ void Collect(const Argument& argument, std::vector<ValueId>& values) {
 std::string_view BaseName(const Node& node) {
   const std::string_view name = node.op.schema().name();
   return absl::StripSuffix(name.substr(name.find("::") + 2), "_");
+}
+
+bool CouplesTiles(const Node& node) { return node.op.schema().name() == "lockstep::gather_tiles"; }
+
+bool CouplesTiles(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) { return CouplesTiles(node); });
 }
 
 std::vector<ValueId> ValuesOf(const Argument& argument) {

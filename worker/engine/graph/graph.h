@@ -20,6 +20,8 @@ struct Argument {
     kList,
     kDevice,     // The rank's device.
     kTraining,   // True, but false in eval mode.
+    kStep,       // From 1.
+    kFirstRow,   // Of the tile, within the batch.
     kRandomKey,  // Where the node and the tile stand in the random stream; see operators.h.
   };
 
@@ -47,6 +49,8 @@ struct Node {
   // The operator's returns, with each list among them spread out.
   std::vector<ValueId> results = {};
   bool records_gradient = true;
+  // If not, it runs in the type of its arguments under any precision.
+  bool follows_autocast = true;
   // The path of the module that it belongs to, and for an archive the user's source line.
   std::string module = {};
   std::string source = {};
@@ -81,6 +85,10 @@ struct Graph {
 
 // "add" for aten::add_.Tensor: without namespace, overload or the mark of a write in place.
 std::string_view BaseName(const Node& node);
+
+// Whether a node, or any of a graph, needs all data tiles at once in training.
+bool CouplesTiles(const Node& node);
+bool CouplesTiles(const Graph& graph);
 
 // The values that an argument or a node reads.
 std::vector<ValueId> ValuesOf(const Argument& argument);

@@ -131,6 +131,8 @@ TORCH_LIBRARY(lockstep, library) {
                 return torch::autograd::grad({output}, inputs.vec(), {}, /*retain_graph=*/true,
                                              /*create_graph=*/true);
               });
+  library.def("gather_tiles(Tensor block, int group_size, bool by_rows) -> Tensor",
+              [](const at::Tensor& block, int64_t, bool) { return block.clone(); });
   // Its node says which move it is, and Call makes it.
   library.def("move(Tensor[] inputs) -> Tensor[]");
 }

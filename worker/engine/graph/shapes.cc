@@ -31,14 +31,17 @@ std::vector<int64_t> WindowedShape(const Node& node, const at::Tensor& input,
 std::optional<std::vector<int64_t>> ShapeByRule(const Node& node,
                                                 const std::vector<at::Tensor>& reads) {
   static const std::set<std::string_view> kKeepShape = {
-      "attention", "dropout", "layer_norm", "relu", "rms_norm", "rotate", "watch"};
+      "attention", "dropout",  "gather_tiles", "layer_norm",     "push_queue",
+      "relu",      "rms_norm", "rotate",       "sinkhorn_codes", "sinkhorn_step",
+      "unit_rows", "watch",    "with_queue"};
   const std::string_view name = BaseName(node);
   if (kKeepShape.contains(name)) return reads[0].sizes().vec();
   if (name == "grad") return reads[1].sizes().vec();
   if (name.starts_with("conv")) return WindowedShape(node, reads[0], reads[1]);
   if (name.starts_with("max_pool") || name.starts_with("avg_pool"))
     return WindowedShape(node, reads[0], {});
-  if (name == "group_norm") {
+  if (name == "barlow_twins" || name == "simclr" || name == "swav") return std::vector<int64_t>();
+  if (name == "group_norm" || name == "batch_norm") {
     TORCH_CHECK(reads[0].size(1) == reads[1].numel(), "it takes ", reads[1].numel(),
                 " channels, not ", reads[0].sizes());
     return reads[0].sizes().vec();

@@ -60,6 +60,8 @@ struct State {
   bool requires_grad = true;
   // Whether it is in the model's state_dict, and so in an export.
   bool is_saved = true;
+  // Whether each row is scaled to length 1 after every update.
+  bool has_unit_rows = false;
 };
 
 }  // namespace lockstep

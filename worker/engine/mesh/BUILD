@@ -67,3 +67,14 @@ cc_library(
         "//worker/engine/kernels:formulas",
     ],
 )
+
+cc_library(
+    name = "tiles",
+    srcs = ["tiles.cc"],
+    hdrs = ["tiles.h"],
+    deps = [
+        "//worker/engine/comm:communicator",
+        "//worker/engine/schedule:deal",
+        "@env//:torch",
+    ],
+)

@@ -83,7 +83,9 @@ Mesh Mesh::SubMesh(const std::vector<std::string>& names) const {
   return {*process_, kept, places};
 }
 
-Communicator& Mesh::world() const { return process_->Group(ranks_); }
+Communicator& Mesh::world(const std::string& purpose) const {
+  return process_->Group(ranks_, purpose);
+}
 
 Communicator& Mesh::group(size_t axis, std::vector<int> coordinates,
                           const std::string& purpose) const {

@@ -63,7 +63,7 @@ class Mesh {
   // The slice with the named axes that holds this rank.
   Mesh SubMesh(const std::vector<std::string>& names) const;
 
-  Communicator& world() const;
+  Communicator& world(const std::string& purpose = "") const;
   // The ranks that differ from this one only along an axis: all of them, or those at `coordinates`.
   Communicator& group(size_t axis, std::vector<int> coordinates = {},
                       const std::string& purpose = "") const;

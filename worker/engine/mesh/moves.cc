@@ -13,11 +13,18 @@ using Tensors = std::vector<at::Tensor>;
 
 at::Tensor Copy(const at::Tensor& tensor) { return tensor.clone(at::MemoryFormat::Contiguous); }
 
-// Each member adds up one chunk over all slices, and then shares it.
+// Each member adds up one chunk over all slices, and then shares it. 16-bit terms add in fp32.
 at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
   Communicator& group = *slices.group;
   TreeSum<at::Tensor> own(slices.count);
-  for (int i = 0; i < std::ssize(terms); ++i) own.Add(slices.own().begin + i, Copy(terms[i]));
+  const at::ScalarType dtype = terms[0].scalar_type();
+  for (int i = 0; i < std::ssize(terms); ++i) {
+    own.Add(slices.own().begin + i,
+            terms[i]
+                .to(c10::isReducedFloatingType(dtype) ? at::kFloat : dtype, /*non_blocking=*/false,
+                    /*copy=*/true, at::MemoryFormat::Contiguous)
+                .contiguous());
+  }
   const auto held = own.Take();
   const auto chunks = [&](const at::Tensor& sum) {
     return sum.view(-1).tensor_split(group.size());
@@ -46,7 +53,7 @@ at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
   for (const auto& [begin, subtree] : arrivals) sum.Add(subtree.tiles, subtree.sum);
   mine.copy_(sum.Take()[0].sum);
   group.AllToAll(total, Tensors(group.size(), mine), mine.scalar_type()).Wait();
-  return held[0].sum;
+  return held[0].sum.to(dtype);
 }
 
 // A view of some slices of a whole tensor, with the parts as a dim of their own.

@@ -29,6 +29,7 @@ cc_library(
     deps = [
         ":language_model",
         ":model",
+        ":modules",
         ":settings",
         "//common:status",
         "@env//:absl",
@@ -41,6 +42,7 @@ cc_library(
     hdrs = ["initial_value.h"],
     deps = [
         "//common:status",
+        "//worker/engine/files:element_reader",
         "//worker/engine/mesh:distributed_tensor",
         "//worker/engine/mesh:random_stream",
         "@env//:absl",
@@ -66,6 +68,8 @@ cc_library(
     deps = [
         ":language_model",
         ":model",
+        ":modules",
+        ":supervised",
         "//common:status",
         "//proto:job_spec",
         "//worker/engine/mesh:random",
@@ -98,6 +102,7 @@ cc_library(
         ":layers",
         ":model",
         ":transformers",
+        ":vision",
         ":weights",
         "//common:status",
         "//proto:job_spec",
@@ -162,8 +167,66 @@ cc_library(
     hdrs = ["weights.h"],
     deps = [
         ":model",
+        "//common:manifest",
         "//common:status",
         "//worker/engine/files:array",
+        "//worker/engine/files:sharded",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "crop_losses",
+    srcs = ["crop_losses.cc"],
+    deps = ["@env//:torch"],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "modules",
+    srcs = ["modules.cc"],
+    hdrs = ["modules.h"],
+    deps = [
+        ":builder",
+        "//worker/engine/mesh:random",
+    ],
+)
+
+cc_library(
+    name = "regnet",
+    srcs = ["regnet.cc"],
+    hdrs = ["regnet.h"],
+    deps = [
+        ":modules",
+        "//proto:job_spec",
+        "//worker/engine/mesh:random",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "supervised",
+    srcs = ["supervised.cc"],
+    hdrs = ["supervised.h"],
+    deps = [
+        ":builder",
+        "//proto:job_spec",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "vision",
+    srcs = ["vision.cc"],
+    hdrs = ["vision.h"],
+    deps = [
+        ":crop_losses",
+        ":model",
+        ":regnet",
+        ":supervised",
+        "//common:vision_spec",
+        "//proto:job_spec",
+        "//worker/engine/mesh:random",
         "@env//:absl",
     ],
 )

@@ -27,6 +27,26 @@ void Builder::Tie(Term parameter, const std::string& alias) {
   std::ranges::find(model_.graph.state, parameter.id, &State::value)->aliases.push_back(alias);
 }
 
+void Builder::KeepUnitRows(Term parameter) {
+  std::ranges::find(model_.graph.state, parameter.id, &State::value)->has_unit_rows = true;
+}
+
+Term Builder::Buffer(const std::string& name, Ints shape, at::ScalarType dtype,
+                     InitialValue initial, bool is_saved) {
+  return AddState({.name = name,
+                   .role = State::kWritten,
+                   .dtype = dtype,
+                   .shape = std::move(shape),
+                   .requires_grad = false,
+                   .is_saved = is_saved},
+                  std::move(initial));
+}
+
+Term Builder::LeaveAutocast(Term x) {
+  follows_autocast_ = false;
+  return Call("aten::to.dtype", {x, dtype_});
+}
+
 Term Builder::Constant(const std::string& name, const at::Tensor& values) {
   return AddState({.name = name,
                    .role = State::kConstant,
@@ -53,6 +73,7 @@ std::vector<Term> Builder::CallForList(int results, std::string_view op,
   Node& node =
       model_.graph.nodes.emplace_back(MakeNode(op, std::move(arguments), std::move(named)).value());
   node.module = module_;
+  node.follows_autocast = follows_autocast_;
   ++model_.graph.units.back().end;
   std::vector<Term> terms(results);
   for (Term& term : terms) term.id = node.results.emplace_back(model_.graph.NewValue());

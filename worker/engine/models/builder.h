@@ -41,12 +41,19 @@ class Builder {
   Term Parameter(const std::string& name, Ints shape, InitialValue initial);
   // Gives a parameter a second name.
   void Tie(Term parameter, const std::string& alias);
+  // Makes each row of a parameter return to length 1 after every update.
+  void KeepUnitRows(Term parameter);
+  // A buffer that calls write.
+  Term Buffer(const std::string& name, Ints shape, at::ScalarType dtype, InitialValue initial,
+              bool is_saved = true);
   // A buffer that exports leave out.
   Term Constant(const std::string& name, const at::Tensor& values);
 
   // The calls that follow belong to this unit, or to this module within it.
   void BeginUnit(const std::string& name);
   void BeginModule(const std::string& path) { module_ = path; }
+  // The calls that follow run in the type of the model's floats, to which this casts `x`.
+  Term LeaveAutocast(Term x);
 
   Term Call(std::string_view op, const std::vector<Operand>& operands, NamedArguments named = {}) {
     return CallForList(1, op, operands, std::move(named))[0];
@@ -63,6 +70,7 @@ class Builder {
   at::ScalarType dtype_;
   Model model_;
   std::string module_;
+  bool follows_autocast_ = true;
 };
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "worker/engine/models/language_model.h"
+#include "worker/engine/models/modules.h"
 
 namespace lockstep {
 namespace {

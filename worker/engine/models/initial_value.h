@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "absl/status/statusor.h"
+#include "worker/engine/files/element_reader.h"
 #include "worker/engine/mesh/distributed_tensor.h"
 #include "worker/engine/mesh/random_stream.h"
 
@@ -18,9 +19,6 @@ struct RandomNormal {
   int64_t zeros_begin = 0;
   int64_t zeros_end = 0;
 };
-
-// Gives elements [first, first + count) in row-major order, as a 1-D CPU tensor of any dtype.
-using ElementReader = std::function<absl::StatusOr<at::Tensor>(int64_t first, int64_t count)>;
 
 // What a tensor of the model starts as. A double fills it.
 using InitialValue = std::variant<double, Distribution, RandomNormal, ElementReader>;

@@ -37,11 +37,6 @@ Term Attend(Builder& b, Term query, Term key, Term value, Term mask, double drop
   return b.Call("aten::flatten.using_ints", {b.Call("aten::transpose.int", {heads, 1, 2}), 2});
 }
 
-Term Dropout(Builder& b, Term x, double probability) {
-  return b.Call("lockstep::dropout",
-                {x, probability, Argument::kTraining, /*by_channel=*/false, Argument::kRandomKey});
-}
-
 std::string ReadActivation(Settings& settings, const std::string& key, const std::string& usual) {
   std::vector<std::string> names = {"gelu", "gelu_new", "gelu_pytorch_tanh",
                                     "relu", "silu",     "swish"};

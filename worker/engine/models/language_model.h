@@ -28,8 +28,6 @@ Term SplitHeads(Builder& b, Term x, int64_t heads);
 // Causal attention of split heads, which gives [rows, length, heads × size].
 Term Attend(Builder& b, Term query, Term key, Term value, Term mask, double dropout, double scale);
 
-Term Dropout(Builder& b, Term x, double probability);
-
 // Reads the name of an activation function; `usual` is the default.
 std::string ReadActivation(Settings& settings, const std::string& key, const std::string& usual);
 Term Activate(Builder& b, const std::string& activation, Term x);

@@ -1,12 +1,10 @@
 #include "worker/engine/models/layers.h"
 
-#include <ATen/core/Reduction.h>
-
 #include <numeric>
 
 #include "common/status.h"
-#include "worker/engine/mesh/random.h"
-#include "worker/engine/models/language_model.h"
+#include "worker/engine/models/modules.h"
+#include "worker/engine/models/supervised.h"
 
 namespace lockstep {
 namespace {
@@ -51,6 +49,11 @@ class Sequential {
     if (layer.has_group_norm()) return Normalise(name, layer.group_norm());
     if (layer.has_max_pool() || layer.has_avg_pool() || layer.has_global_avg_pool())
       return Pool(layer);
+    if (layer.has_batch_norm()) {
+      RETURN_IF_ERROR(AtLeast(1, {{"num_features", layer.batch_norm().num_features()}}));
+      x_ = AddBatchNorm(b_, name, {x_}, layer.batch_norm().num_features())[0];
+      return absl::OkStatus();
+    }
     if (layer.has_dropout()) {
       const double p = layer.dropout().has_p() ? layer.dropout().p() : 0.5;
       if (!(p >= 0 && p <= 1)) return BadInput("p is ", p, "; it must be from 0 to 1");
@@ -67,45 +70,12 @@ class Sequential {
 
   absl::StatusOr<Model> Finish(const v1::Loss& spec) {
     if (channels_ == 0) return BadInput("model.layers has no convolution and no linear layer");
-    b_.BeginModule("loss");
-    Input target = {
-        .name = "target", .dtype = b_.dtype(), .shape = std::vector<Bounds>(2 + spatial_dims_)};
-    Term loss;
-    std::optional<Term> count;
-    if (spec.has_mse()) {
-      loss = b_.Call("aten::mse_loss", {x_, b_.AddInput(target)});
-    } else {
-      target = {.name = "target",
-                .shape = std::vector<Bounds>(1 + spatial_dims_),
-                .elements = {0, channels_ - 1},
-                .is_label = true};
-      const Term labels = b_.AddInput(target);
-      loss = b_.Call("aten::cross_entropy_loss",
-                     {x_, labels, c10::IValue(), int64_t{at::Reduction::Sum}, kIgnoredLabel});
-      count = b_.Call("aten::sum", {b_.Call("aten::ne.Scalar", {labels, kIgnoredLabel})});
-    }
-    if (is_one_unit_) {
-      const Term slope =
-          b_.Call("lockstep::grad", {b_.Call("aten::sum", {x_}), std::vector{input_}});
-      Term penalty = b_.Call("aten::mean", {b_.Call("aten::mul.Tensor", {slope, slope})});
-      if (count) penalty = b_.Call("aten::mul.Tensor", {penalty, *count});
-      loss = b_.Call("aten::add.Tensor", {loss, penalty, spec.gradient_penalty()});
-    }
-    Model model = b_.Finish(loss, count);
-    model.graph.differentiates = is_one_unit_;
-    model.prediction = x_.id;
-    return model;
+    return FinishSupervised(
+        b_, spec,
+        {x_, channels_, spatial_dims_, is_one_unit_ ? std::optional(input_) : std::nullopt});
   }
 
  private:
-  // The weight, and the bias or None.
-  std::vector<Operand> Affine(const std::string& name, const Ints& shape, bool has_bias) {
-    channels_ = shape[0];
-    const Term weight = b_.Parameter(name + ".weight", shape, DefaultUniform(shape));
-    if (!has_bias) return {weight, c10::IValue()};
-    return {weight, b_.Parameter(name + ".bias", {shape[0]}, DefaultUniform(shape))};
-  }
-
   absl::Status Convolve(const std::string& name, int dims, const Layer::Convolution& conv) {
     const int groups = conv.has_groups() ? conv.groups() : 1;
     const int stride = conv.has_stride() ? conv.stride() : 1;
@@ -122,7 +92,8 @@ class Sequential {
       return BadInput("its input has ", spatial_dims_, " spatial dims, not ", dims);
     Ints shape = {conv.out_channels(), conv.in_channels() / groups};
     shape.resize(2 + dims, conv.kernel_size());
-    const std::vector<Operand> affine = Affine(name, shape, !conv.has_bias() || conv.bias());
+    channels_ = conv.out_channels();
+    const std::vector<Operand> affine = AddAffine(b_, name, shape, !conv.has_bias() || conv.bias());
     const bool wraps = conv.padding_mode() == Layer::CIRCULAR && conv.padding() > 0;
     if (wraps)
       x_ = b_.Call("aten::pad", {x_, Ints(2 * dims, conv.padding()), std::string("circular")});
@@ -137,9 +108,9 @@ class Sequential {
         1, {{"in_features", linear.in_features()}, {"out_features", linear.out_features()}}));
     if (spatial_dims_ > 0)
       return BadInput("its input has spatial dims; put global_avg_pool before it");
-    const std::vector<Operand> affine = Affine(name, {linear.out_features(), linear.in_features()},
-                                               !linear.has_bias() || linear.bias());
-    x_ = b_.Call("aten::linear", {x_, affine[0], affine[1]});
+    channels_ = linear.out_features();
+    x_ = AddLinear(b_, name, x_, linear.in_features(), channels_,
+                   !linear.has_bias() || linear.bias());
     return absl::OkStatus();
   }
 

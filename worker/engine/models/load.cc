@@ -5,6 +5,7 @@
 #include "worker/engine/models/globs.h"
 #include "worker/engine/models/layers.h"
 #include "worker/engine/models/transformers.h"
+#include "worker/engine/models/vision.h"
 #include "worker/engine/models/weights.h"
 
 namespace lockstep {
@@ -76,6 +77,8 @@ absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
     ASSIGN_OR_RETURN(const InputFile file, Within("model.exported", inputs.Open(spec.exported())));
     ASSIGN_OR_RETURN(model,
                      Within("model.exported: " + file.name, ImportArchive(*file.file, dtype)));
+  } else if (spec.has_regnet()) {
+    model = BuildVisionModel(run, dtype);
   } else if (!spec.layers().empty()) {
     ASSIGN_OR_RETURN(model, BuildLayers(spec, run.loss(), dtype));
   } else {

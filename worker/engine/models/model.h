@@ -33,7 +33,7 @@ struct Model {
   // Ends each document of a JSON Lines file.
   std::optional<int64_t> end_token;
   TensorPlan tensor_plan;
-  // What `model.layers` gives before its loss.
+  // What a model with a `target` of the job's loss gives before that loss.
   ValueId prediction = -1;
   // Whether the tiles' losses may not add up to the loss of the whole batch.
   bool loss_depends_on_cut = false;

@@ -1,6 +1,7 @@
 #include "worker/engine/models/weights.h"
 
 #include "absl/strings/strip.h"
+#include "common/manifest.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -8,6 +9,16 @@ namespace {
 
 constexpr char kWholeFile[] = "model.safetensors";
 constexpr char kIndexFile[] = "model.safetensors.index.json";
+
+absl::StatusOr<Weights> OpenFile(const Inputs& inputs, const std::string& path,
+                                 const std::string& member) {
+  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, member));
+  ASSIGN_OR_RETURN(const auto arrays, OpenSafetensors(file));
+  Weights weights;
+  for (const auto& [name, array] : arrays)
+    weights[name] = {file.name, array.stored, std::bind_front(&Array::Read, array)};
+  return weights;
+}
 
 absl::StatusOr<Weights> OpenShards(const Inputs& inputs, const std::string& folder) {
   ASSIGN_OR_RETURN(const InputFile index_file, inputs.Open(folder, kIndexFile));
@@ -19,8 +30,7 @@ absl::StatusOr<Weights> OpenShards(const Inputs& inputs, const std::string& fold
     if (!entry.is_string()) return BadInput(index_file.name, " gives no file for ", name);
     const std::string member = entry;
     if (!shards.contains(member)) {
-      ASSIGN_OR_RETURN(const InputFile shard, inputs.Open(folder, member));
-      ASSIGN_OR_RETURN(shards[member], OpenSafetensors(shard));
+      ASSIGN_OR_RETURN(shards[member], OpenFile(inputs, folder, member));
     }
     if (!shards[member].contains(name)) {
       return BadInput(index_file.name, " puts ", name, " in ", member, ", which lacks it");
@@ -37,7 +47,7 @@ bool IsDerived(std::string_view name) {
 }
 
 // Takes all entries for the state out of `weights`, and returns that of its first name.
-std::optional<Array> Take(Weights& weights, const State& state, bool is_from_transformers) {
+std::optional<SavedTensor> Take(Weights& weights, const State& state, bool is_from_transformers) {
   std::vector<std::string> names = {state.name};
   for (const std::string_view prefix : {"model.", "transformer."}) {
     if (is_from_transformers && state.name.starts_with(prefix)) {
@@ -45,7 +55,7 @@ std::optional<Array> Take(Weights& weights, const State& state, bool is_from_tra
     }
   }
   names.insert(names.end(), state.aliases.begin(), state.aliases.end());
-  std::optional<Array> first;
+  std::optional<SavedTensor> first;
   for (const std::string& name : names) {
     auto entry = weights.extract(name);
     if (entry && !first) first = std::move(entry.mapped());
@@ -53,8 +63,8 @@ std::optional<Array> Take(Weights& weights, const State& state, bool is_from_tra
   return first;
 }
 
-absl::Status CheckFit(const Array& array, const State& state) {
-  const std::string where = absl::StrCat(array.input.name, ": ", state.name);
+absl::Status CheckFit(const SavedTensor& array, const State& state) {
+  const std::string where = absl::StrCat(array.file, ": ", state.name);
   if (array.stored.shape != state.shape) {
     return BadInput(where, " has the shape ", ShapeText(array.stored.shape),
                     ", but the model's is ", ShapeText(state.shape));
@@ -74,10 +84,10 @@ bool HasWeights(const Inputs& inputs, const std::string& folder) {
 }
 
 absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& path) {
+  if (inputs.Has(path, kManifestFile)) return OpenSharded(inputs, path);
   if (inputs.Has(path, kIndexFile) && !inputs.Has(path, kWholeFile))
     return OpenShards(inputs, path);
-  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, inputs.Has(path, "") ? "" : kWholeFile));
-  return OpenSafetensors(file);
+  return OpenFile(inputs, path, inputs.Has(path, "") ? "" : kWholeFile);
 }
 
 absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave,
@@ -87,14 +97,14 @@ absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& l
   for (int index = 0; index < std::ssize(model.graph.state); ++index) {
     const State& state = model.graph.state[index];
     if (!state.is_saved) continue;
-    const std::optional<Array> array = Take(weights, state, is_from_transformers);
+    const std::optional<SavedTensor> array = Take(weights, state, is_from_transformers);
     if (leave[index]) continue;
     if (!array) {
       unmatched.missing.push_back(index);
       continue;
     }
     RETURN_IF_ERROR(CheckFit(*array, state));
-    model.initial[index] = ElementReader(std::bind_front(&Array::Read, *array));
+    model.initial[index] = array->read;
   }
   for (const auto& [name, array] : weights) {
     if (!is_from_transformers || !IsDerived(name)) unmatched.unused.push_back(name);

@@ -6,16 +6,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/engine/files/array.h"
+#include "worker/engine/files/sharded.h"
 #include "worker/engine/models/model.h"
 
 namespace lockstep {
 
-using Weights = std::map<std::string, Array>;
+using Weights = std::map<std::string, SavedTensor>;
 
 bool HasWeights(const Inputs& inputs, const std::string& folder);
 
-// `path` is a file, or a folder with model.safetensors or with shards and their index.
+// `path` is a file, or a folder with model.safetensors, with an index or with a manifest.
 absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& path);
 
 struct Unmatched {

@@ -42,6 +42,16 @@ double TotalNorm(const Mesh& mesh, std::span<const Share> tensors) {
   return std::sqrt(SumAt(words, 0).Value());
 }
 
+std::vector<double> Norms(const Mesh& mesh, std::span<const Share> tensors) {
+  std::vector<int64_t> words(tensors.size() * ExactSum::kWords);
+  AddSquares(tensors, [&](size_t index) { return SumAt(words, index); });
+  mesh.world().SumIntegers(words);
+  std::vector<double> norms;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    norms.push_back(std::sqrt(SumAt(words, index).Value()));
+  return norms;
+}
+
 std::vector<Measurement> Measure(const Mesh& mesh, std::span<const Share> tensors) {
   const int64_t count = std::ssize(tensors);
   at::Tensor hashes = at::zeros({count}, at::TensorOptions(at::kLong).device(mesh.device()));

@@ -17,6 +17,9 @@ using Share = std::vector<Run>;
 // The L2 norm of all the tensors together.
 double TotalNorm(const Mesh& mesh, std::span<const Share> tensors);
 
+// That of each tensor.
+std::vector<double> Norms(const Mesh& mesh, std::span<const Share> tensors);
+
 struct Measurement {
   uint64_t fingerprint = 0;
   double norm = 0;

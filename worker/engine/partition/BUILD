@@ -22,6 +22,7 @@ cc_library(
     srcs = ["decompose.cc"],
     hdrs = ["decompose.h"],
     deps = [
+        ":batch_norm",
         ":rule",
         "//worker/engine/graph:shapes",
         "@env//:torch",
@@ -93,4 +94,11 @@ cc_library(
         "//worker/engine/schedule:pipeline",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "batch_norm",
+    srcs = ["batch_norm.cc"],
+    deps = ["@env//:torch"],
+    alwayslink = True,
 )

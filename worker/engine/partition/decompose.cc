@@ -24,14 +24,17 @@ class Decomposer {
   Decomposer(const std::array<Site, 2>& sites, Values& shapes)
       : sites_(sites), site_(sites[0]), node_(site_.node), shapes_(shapes) {}
 
-  std::vector<Node> Run() {
+  std::vector<Node> Run(std::optional<int> sync_group) {
     const std::string_view name = BaseName(node_);
     if (node_.results.size() != 1 || !site_.HasShape(site_.result())) return {};
     if (name == "addmm" || name == "mm" || name == "matmul") AsLinear(name == "addmm" ? 1 : 0);
     if (name == "linear" || name == "conv1d" || name == "conv2d" || name == "conv3d")
       TakeOutBias(name != "linear");
     if (name == "cross_entropy_loss") SplitByClasses();
-    if (name.ends_with("_norm") && site_.HasShape(site_[0]) && IsCut(site_[0], 0)) Normalise(name);
+    if (name == "batch_norm") NormaliseBatch(sync_group);
+    if (name.ends_with("_norm") && name != "batch_norm" && site_.HasShape(site_[0]) &&
+        IsCut(site_[0], 0))
+      Normalise(name);
     if (!nodes_.empty()) nodes_.back().results = node_.results;
     return std::move(nodes_);
   }
@@ -112,6 +115,29 @@ class Decomposer {
          {shapes_[site_.result()]});
   }
 
+  void NormaliseBatch(std::optional<int> sync_group) {
+    const Argument& x = node_.arguments[0];
+    const bool syncs = sync_group && (*this)["training"].kind == Argument::kTraining;
+    if (!syncs && !IsCut(x.value, 2)) return;
+    const at::Tensor input = ShapeOf(x);
+    Argument moments = Call("lockstep::moments", {x}, {Meta({1, 3, input.size(1)}, at::kDouble)});
+    if (syncs)
+      moments = Call("lockstep::gather_tiles", {moments, Constant(*sync_group), Constant(false)});
+
+    std::vector<Argument> arguments = {moments};
+    for (const char* key :
+         {"weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"})
+      arguments.push_back((*this)[key]);
+    arguments.insert(arguments.end(), {Constant(input.dim()), Constant(input.scalar_type())});
+    Ints shape(input.dim() - 1, 1);
+    shape[0] = input.size(1);
+    const Argument factor = Call("lockstep::batch_coefficients", arguments,
+                                 Values(2, Meta(shape, input.scalar_type())));
+    const Argument y = Call("aten::addcmul", {Argument::Of(factor.value + 1), x, factor}, {input});
+    // Under autocast the input may be narrower than the coefficients.
+    Call("aten::type_as", {y, x}, {input});
+  }
+
   void Normalise(std::string_view name) {
     Argument x = node_.arguments[0];
     const at::Tensor input = ShapeOf(x);
@@ -128,8 +154,7 @@ class Decomposer {
       x = Call("aten::unflatten.int",
                {x, Constant(1), Constant(Ints{groups, input.size(1) / groups})});
       dims.push_back(input.dim());
-    } else if (name == "batch_norm") {
-      dims.insert(dims.begin(), 0);
+
     } else if (name != "instance_norm" || site_.HasShape((*this)["running_mean"].value)) {
       return;
     }
@@ -137,18 +162,8 @@ class Decomposer {
       return Call("aten::mean.dim", {values, Constant(dims), Constant(true)});
     };
     const Argument mean = mean_of(x);
-    Argument centred = Call("aten::sub.Tensor", {x, mean});
-    Argument variance = mean_of(Call("aten::mul.Tensor", {centred, centred}));
-    if (name == "batch_norm") {
-      const Argument rows = Call("aten::sym_size.int", {x, Constant(0)});
-      const Argument used = Call(
-          "lockstep::batch_statistics",
-          {mean, variance, (*this)["running_mean"], (*this)["running_var"], (*this)["training"],
-           (*this)["momentum"], rows, Constant(c10::multiply_integers(input.sizes().slice(2)))},
-          {ShapeOf(mean), ShapeOf(mean)});
-      variance = Argument::Of(used.value + 1);
-      centred = Call("aten::sub.Tensor", {x, used});
-    }
+    const Argument centred = Call("aten::sub.Tensor", {x, mean});
+    const Argument variance = mean_of(Call("aten::mul.Tensor", {centred, centred}));
     Argument y = Call(
         "aten::mul.Tensor",
         {centred, Call("aten::rsqrt", {Call("aten::add.Tensor", {variance, (*this)["eps"]})})});
@@ -170,8 +185,9 @@ class Decomposer {
 
 }  // namespace
 
-std::vector<Node> Decompose(const std::array<Site, 2>& sites, Values& shapes) {
-  return Decomposer(sites, shapes).Run();
+std::vector<Node> Decompose(const std::array<Site, 2>& sites, std::optional<int> sync_group,
+                            Values& shapes) {
+  return Decomposer(sites, shapes).Run(sync_group);
 }
 
 }  // namespace lockstep

@@ -4,8 +4,7 @@
 //   lockstep::class_statistics  For logits of the classes from `begin` on: each row's log-sum-exp,
 //                               and its target's logit or 0, as [1, 2, rows].
 //   lockstep::class_loss        The summed cross-entropy, from those of all slices.
-//   lockstep::batch_statistics  The mean and variance that batch norm uses; in training it also
-//                               updates the running ones.
+#include <ATen/OpMathType.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/stack.h>
@@ -28,7 +27,8 @@ at::Tensor EmbeddingSlice(const at::Tensor& table, const at::Tensor& ids, int64_
       .masked_fill(outside.unsqueeze(-1), 0);
 }
 
-at::Tensor ClassStatistics(const at::Tensor& logits, const at::Tensor& targets, int64_t begin) {
+at::Tensor ClassStatistics(const at::Tensor& scores, const at::Tensor& targets, int64_t begin) {
+  const at::Tensor logits = scores.to(at::toOpMathType(scores.scalar_type()));
   const auto [local, outside] = Localise(targets, begin, logits.size(1));
   const at::Tensor picked = logits.gather(1, local.unsqueeze(1)).squeeze(1).masked_fill(outside, 0);
   return at::stack({logits.logsumexp(1), picked}).unsqueeze(0);
@@ -40,20 +40,6 @@ at::Tensor ClassLoss(const at::Tensor& statistics, const at::Tensor& targets, in
   return losses.masked_fill(targets.eq(ignored), 0).sum();
 }
 
-std::tuple<at::Tensor, at::Tensor> BatchStatistics(const at::Tensor& mean,
-                                                   const at::Tensor& variance,
-                                                   const std::optional<at::Tensor>& running_mean,
-                                                   const std::optional<at::Tensor>& running_var,
-                                                   bool training, double momentum, int64_t rows,
-                                                   int64_t per_row) {
-  if (!running_mean || !running_var) return {mean, variance};
-  if (!training) return {running_mean->view_as(mean), running_var->view_as(mean)};
-  const auto count = static_cast<double>(rows * per_row);
-  running_mean->lerp_(mean.detach().view(-1), momentum);
-  running_var->lerp_(variance.detach().view(-1).mul(count / (count - 1)), momentum);
-  return {mean, variance};
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lockstep, library) {
@@ -62,11 +48,6 @@ TORCH_LIBRARY_FRAGMENT(lockstep, library) {
   library.def("class_statistics(Tensor logits, Tensor targets, int begin) -> Tensor",
               ClassStatistics);
   library.def("class_loss(Tensor statistics, Tensor targets, int ignored) -> Tensor", ClassLoss);
-  library.def(
-      "batch_statistics(Tensor mean, Tensor variance, Tensor? running_mean, Tensor? running_var, "
-      "bool training, "
-      "float momentum, int rows, int per_row) -> (Tensor, Tensor)",
-      BatchStatistics);
 }
 
 }  // namespace lockstep

@@ -64,6 +64,7 @@ class Partitioner {
   }
 
   absl::StatusOr<Part> Run(const ModelCut& cut) {
+    sync_group_ = cut.sync_group;
     is_cut_ = cut.slices != PerAxis<int>{1, 1};
     RETURN_IF_ERROR(PlaceState(cut.slices[kTensorCut]));
     for (const Input& input : whole_.inputs) part_.cells[input.value] = {.ids = {input.value}};
@@ -161,13 +162,17 @@ class Partitioner {
     if (meets_cut && name == "sym_size") return AddSize(node);
     if (meets_cut && name == "grad") return AddGradient(node);
 
-    Rules rules;
-    if (meets_cut && !node.op.schema().is_mutable() &&
-        std::ranges::none_of(node.results, std::bind_front(&Partitioner::IsWritten, this))) {
-      if (const std::vector<Node> steps = Decompose(sites, shapes_); !steps.empty()) {
+    const bool stays_cut =
+        meets_cut && !node.op.schema().is_mutable() &&
+        std::ranges::none_of(node.results, std::bind_front(&Partitioner::IsWritten, this));
+    if (stays_cut || (sync_group_ && name == "batch_norm")) {
+      if (const std::vector<Node> steps = Decompose(sites, sync_group_, shapes_); !steps.empty()) {
         for (const Node& step : steps) RETURN_IF_ERROR(Add(step));
         return absl::OkStatus();
       }
+    }
+    Rules rules;
+    if (stays_cut) {
       for (const CutAxis axis : kAxes) {
         if (sites[axis].cuts.empty()) continue;
         ASSIGN_OR_RETURN(rules[axis], FindRule(sites[axis]));
@@ -305,6 +310,7 @@ class Partitioner {
   Part part_;
   CellWriter writer_;
   bool is_cut_ = false;
+  std::optional<int> sync_group_;
   int site_ = 0;
   std::set<ValueId> has_gradient_;
   std::map<std::tuple<ValueId, CutAxis, Move::Kind, Cut, bool, double>, Cells> moved_;

@@ -16,6 +16,8 @@ namespace lockstep {
 struct ModelCut {
   PerAxis<int> slices = {1, 1};
   int64_t spatial_dim = 2;
+  // If set, batch norm is synchronised over groups of this many data tiles; 0 for all.
+  std::optional<int> sync_group = {};
 };
 
 struct Part {

@@ -51,7 +51,7 @@ MaybeRule FindRule(const Site& site);
 // FindRule's three parts.
 MaybeRule ShapeRule(const Site& site);    // Views, and operators that work along some dims.
 MaybeRule ProductRule(const Site& site);  // Linear maps, embeddings and attention.
-MaybeRule WindowRule(const Site& site);   // Convolution, pooling and padding.
+MaybeRule WindowRule(const Site& site);   // Convolution, pooling, padding and moments.
 
 // Replaces an item of an argument that is a list of sizes.
 void SetItem(Argument& list, size_t index, int64_t value);

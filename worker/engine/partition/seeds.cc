@@ -104,6 +104,9 @@ absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const V
       return BadInput("finds ", state->name, " under both column and row of model.tensor_plan");
     if (by_column && BaseName(node) == "embedding" && !state->aliases.empty()) continue;
     const int64_t dim = by_column != is_transposed ? use->output_dim : 1 - use->output_dim;
+    if (state->has_unit_rows && dim != 0)
+      return BadInput("splits the rows of ", state->name,
+                      ", which are normalised; list it under column");
     const int64_t parts = by_column ? PartsOf(node, shapes, readers) : 1;
     if (state->shape[dim] / parts < slices)
       return BadInput("leaves a slice of ", state->name, " empty");

@@ -159,6 +159,8 @@ MaybeRule WindowRule(const Site& site) {
   if (IsConvolution(site.node)) return Convolution(site);
   const Cut* cut = site.CutOf(site[0]);
   if (cut == nullptr) return std::nullopt;
+  if (name == "moments")
+    return Rule{{{site[0], *cut}}, cut->dim == 1 ? std::optional(cut->At(2)) : std::nullopt};
   if (name == "pad" || name == "constant_pad_nd") return Padding(site, *cut);
   for (const char* kind : {"max_pool", "avg_pool", "adaptive_avg_pool"}) {
     if (name.starts_with(kind)) return Pooling(site, *cut);

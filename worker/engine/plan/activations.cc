@@ -26,6 +26,7 @@ const Names kSaveNothing = {"add",
                             "rotate",
                             "move",
                             "embedding_slice",
+                            "gather_tiles",
                             "rsub",
                             "stack",
                             "sub",
@@ -70,7 +71,8 @@ class Estimator {
       for (int node = graph_.units[unit].begin; node < graph_.units[unit].end; ++node)
         Forward(node);
       for (const ValueId output : flow_.units[unit].outputs) Hold(output, 1);
-      units[unit] = {peak_ - start, held_ - start, 0};
+      units[unit] = {0, peak_ - start, held_ - start, 0};
+      for (const ValueId output : flow_.units[unit].outputs) units[unit].outputs += Bytes(output);
     }
     for (size_t unit = units.size(); unit-- > 0;) {
       const int64_t start = peak_ = held_;

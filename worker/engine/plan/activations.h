@@ -11,6 +11,7 @@ namespace lockstep {
 
 // Each is in bytes, above what is held when the unit's forward or backward begins.
 struct UnitMemory {
+  int64_t outputs = 0;  // All that it keeps if it is recomputed.
   int64_t forward_peak = 0;
   int64_t kept = 0;           // From its forward to its backward.
   int64_t backward_peak = 0;  // With the gradients of its parameters.

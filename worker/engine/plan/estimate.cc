@@ -28,7 +28,7 @@ class Planner {
     std::vector<std::vector<Action>> stages;
     for (int stage = 0; stage < task_.spec.mesh().pipeline(); ++stage) {
       stages.push_back(Schedule(CostsOf({}, 0).buckets, {task_.stages, stage}, task_.deal, 0,
-                                Pass::kForwardAndBackward));
+                                Pass::kForwardAndBackward, CostsOf({}, 0).pace));
     }
     const std::optional<double> idle =
         IdleShare(stages, UnitCosts(task_.model.graph, ShapesOf(task_.FirstRow(1))));
@@ -65,6 +65,7 @@ v1::RunPlan Estimate(const Task& task) {
   const Part part = task.PartAt({}, task.shapes).value();
   plan.mutable_fallbacks()->Assign(part.fallbacks.begin(), part.fallbacks.end());
 
+  plan.set_couples_tiles(CouplesTiles(part.graph));
   Planner planner(task);
   plan.set_idle_share(planner.Idle());
   const v1::MeshShape& mesh = task.spec.mesh();

@@ -38,7 +38,9 @@ class Pricer {
     int64_t trained = 0;
     for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
       if (std::ranges::count(stage.HoldersOf(buckets_[bucket]), stage.index()) == 0) continue;
-      parameters += Bytes(bucket) / (deal_.frees_parameters() ? deal_.shard : 1);
+      if (!deal_.frees_parameters()) parameters += WholeBytes(bucket);
+      if (deal_.frees_parameters() || buckets_[bucket].is_narrow)
+        parameters += Bytes(bucket) / deal_.shard;
       if (buckets_[bucket].trainable) trained += Bytes(bucket) / deal_.shard;
     }
     for (const State& state : graph_.state) {
@@ -61,11 +63,12 @@ class Pricer {
     const int64_t part = bytes / deal_.team_size();
     switch (action.kind) {
       case Action::kGather:
-        Send(kShardAxis, bytes / deal_.shard * (deal_.shard - 1));
-        if (deal_.frees_parameters()) now_.set_parameter_bytes(now_.parameter_bytes() + bytes);
+        Send(kShardAxis, WholeBytes(action.bucket) / deal_.shard * (deal_.shard - 1));
+        if (deal_.frees_parameters())
+          now_.set_parameter_bytes(now_.parameter_bytes() + WholeBytes(action.bucket));
         break;
       case Action::kFree:
-        now_.set_parameter_bytes(now_.parameter_bytes() - bytes);
+        now_.set_parameter_bytes(now_.parameter_bytes() - WholeBytes(action.bucket));
         break;
       case Action::kForward:
       case Action::kBackward:
@@ -116,20 +119,28 @@ class Pricer {
     return buckets_[bucket].elements * static_cast<int64_t>(c10::elementSize(first.dtype));
   }
 
+  int64_t WholeBytes(int bucket) const {
+    return Bytes(bucket) / (buckets_[bucket].is_narrow ? 2 : 1);
+  }
+
   void Send(const char* axis, int64_t bytes) { sent_[axis] += bytes; }
 
   void Compute(const Action& action, const TileCosts& tile) {
     const UnitMemory& memory = tile.memory[action.unit];
     const bool is_forward = action.kind == Action::kForward;
-    Activations(is_forward ? memory.kept : -memory.kept,
-                is_forward ? memory.forward_peak : memory.backward_peak);
+    const bool runs_twice = task_.savers.recomputes && action.unit + 1 < std::ssize(tile.memory);
+    const int64_t kept = runs_twice ? memory.outputs : memory.kept;
+    const int64_t backward_peak =
+        runs_twice ? std::max(memory.forward_peak, memory.kept + memory.backward_peak) - kept
+                   : memory.backward_peak;
+    Activations(is_forward ? kept : -kept, is_forward ? memory.forward_peak : backward_peak);
     const Graph& graph = tile.part.graph;
     for (int index = graph.units[action.unit].begin; index < graph.units[action.unit].end;
          ++index) {
       const Node& node = graph.nodes[index];
       if (node.op.schema().name() != "lockstep::move") continue;
       const std::vector<ValueId> reads = ValuesOf(node);
-      if (is_forward) Shift(node.move, node.axis, tile.part, reads);
+      if (is_forward || runs_twice) Shift(node.move, node.axis, tile.part, reads);
       // An input has no gradient.
       if (!is_forward && std::ranges::count(graph.inputs, reads[0], &Input::value) == 0)
         Shift(node.move.Adjoint(), node.axis, tile.part, node.results);
@@ -243,17 +254,21 @@ class Pricer {
 TileCosts::TileCosts(const Task& task, Part rank_part)
     : part(std::move(rank_part)),
       flow(part.graph),
-      buckets(BucketsOf(part.graph, flow, task.deal.ranks())),
-      memory(EstimateActivations(part.graph, flow, part.shapes)) {}
+      buckets(
+          BucketsOf(part.graph, flow, task.deal.ranks(), task.savers, task.autocast.has_value())),
+      memory(EstimateActivations(part.graph, flow, part.shapes)),
+      pace{task.savers.prefetches, CouplesTiles(part.graph)} {}
 
 v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
                    const std::function<const TileCosts&(int)>& costs) {
   const TileCosts& first = costs(task.deal.TilesOf(rank)[0]);
   Pricer pricer(task, first, stage, rank);
   for (const Action& action :
-       Schedule(first.buckets, stage, task.deal, rank, Pass::kForwardAndBackward)) {
-    const std::optional<int> tile = task.deal.TileOf(rank, action.round);
-    pricer.Take(action, tile ? &costs(*tile) : nullptr);
+       Schedule(first.buckets, stage, task.deal, rank, Pass::kForwardAndBackward, first.pace)) {
+    for (int round = action.round; round < action.round + action.rounds; ++round) {
+      const std::optional<int> tile = task.deal.TileOf(rank, round);
+      pricer.Take(action, tile ? &costs(*tile) : nullptr);
+    }
   }
   return pricer.Result();
 }

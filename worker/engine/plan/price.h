@@ -18,6 +18,7 @@ struct TileCosts {
   Flow flow;
   std::vector<Bucket> buckets;
   std::vector<UnitMemory> memory;
+  Pace pace;
 };
 
 // Follows one rank through a step after the first, as the executor would. `rank` is within the

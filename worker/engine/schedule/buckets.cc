@@ -12,13 +12,16 @@ int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit 
 
 }  // namespace
 
-std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ranks) {
+std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ranks,
+                                int64_t capacity) {
   std::vector<Bucket> buckets;
-  std::map<std::pair<std::vector<int>, bool>, size_t> index;
+  std::map<Usage, size_t> open;
   for (const ParameterUse& use : parameters) {
-    const auto [entry, is_new] = index.try_emplace({use.units, use.trainable}, buckets.size());
-    if (is_new) buckets.push_back({.members = {}, .units = use.units, .trainable = use.trainable});
-    Bucket& bucket = buckets[entry->second];
+    if (!open.contains(use.usage) || buckets[open[use.usage]].elements + use.elements > capacity) {
+      open[use.usage] = buckets.size();
+      buckets.push_back({use.usage});
+    }
+    Bucket& bucket = buckets[open[use.usage]];
     bucket.members.push_back({use.parameter, bucket.elements, use.elements});
     bucket.elements += RoundUp(use.elements, kBlock);
   }

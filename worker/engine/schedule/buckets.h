@@ -7,29 +7,41 @@
 
 namespace lockstep {
 
-// What the schedule knows of a parameter.
+// How a parameter is used. Only parameters that agree in all of it share a bucket, so a tied weight
+// has one of its own.
+struct Usage {
+  auto operator<=>(const Usage&) const = default;
+
+  std::vector<int> units;  // That read it, in rising order.
+  // The units during which it is whole: those, and the others of its gather group.
+  std::vector<int> held;
+  bool trainable = true;
+  // Whether it stays whole from a forward to its backward.
+  bool stays = false;
+  // Whether it is gathered in the 16-bit type of autocast.
+  bool is_narrow = false;
+};
+
 struct ParameterUse {
   int parameter = 0;
   int64_t elements = 0;
-  std::vector<int> units;  // That read it, in rising order.
-  bool trainable = true;
+  Usage usage;
 };
 
-// The parameters that the same units read. A tied weight thus has a bucket of its own.
-struct Bucket {
+struct Bucket : Usage {
   struct Member {
     int parameter = 0;
     int64_t offset = 0;  // A multiple of kBlock, so that alignment does not depend on the mesh.
     int64_t elements = 0;
   };
 
-  std::vector<Member> members;
-  std::vector<int> units;
-  bool trainable = true;
+  std::vector<Member> members = {};
   // With padding, which gives every rank a whole number of blocks.
   int64_t elements = 0;
 };
 
-std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ranks);
+// A bucket has at most `capacity` elements before its last padding, or one member.
+std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ranks,
+                                int64_t capacity = INT64_MAX);
 
 }  // namespace lockstep

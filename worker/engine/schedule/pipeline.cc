@@ -30,7 +30,8 @@ bool Play(const Action& action, size_t stage, std::span<const double> costs, Run
       action.kind == Action::kSendValues || action.kind == Action::kReceiveGradients;
   Link& link = links[stage + (faces_later ? 1 : 0)][is_backward ? 1 : 0];
   if (action.kind == Action::kForward || action.kind == Action::kBackward) {
-    const double cost = costs[action.unit] * (action.kind == Action::kForward ? 1 : 2);
+    const double cost =
+        costs[action.unit] * action.rounds * (action.kind == Action::kForward ? 1 : 2);
     runner.clock += cost;
     runner.busy += cost;
   } else if (action.kind == Action::kSendValues || action.kind == Action::kSendGradients) {

@@ -1,6 +1,7 @@
 #include "worker/engine/schedule/schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 #include <utility>
 
@@ -9,27 +10,34 @@ namespace {
 
 class Scheduler {
  public:
-  Scheduler(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal, int rank)
+  Scheduler(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal, int rank,
+            Pass pass, Pace pace)
       : buckets_(buckets),
         stage_(stage),
         deal_(deal),
+        pass_(pass),
+        pace_(pace),
         rounds_(deal.Rounds(rank)),
         needs_(stage.end()),
         gathered_(buckets.size()) {
     for (int bucket = 0; bucket < std::ssize(buckets); ++bucket) {
-      for (const int unit : buckets[bucket].units) {
+      if (std::ranges::none_of(buckets[bucket].units, std::bind_front(&Stage::Has, &stage)))
+        continue;
+      for (const int unit : buckets[bucket].held) {
         if (stage.Has(unit)) needs_[unit].push_back(bucket);
       }
     }
   }
 
-  std::vector<Action> Run(Pass pass) {
-    const std::vector<Action> computes = Computes(pass);
+  std::vector<Action> Run() {
+    const std::vector<Action> computes = Computes();
     for (size_t i = 0; i < computes.size(); ++i) {
-      const auto ahead = std::span(computes).subspan(i, std::min<size_t>(3, computes.size() - i));
-      for (const Action& compute : ahead.first(std::min<size_t>(2, ahead.size()))) Gather(compute);
+      const auto next =
+          std::span(computes).subspan(i + 1, std::min<size_t>(2, computes.size() - i - 1));
+      Gather(computes[i]);
+      if (pace_.prefetches && !next.empty()) Gather(next[0]);
       Compute(computes[i]);
-      Free(computes[i], ahead.subspan(1));
+      Free(computes[i], next);
       const std::vector<Action> due = std::exchange(deferred_, {});
       if (computes[i].kind == Action::kBackward) Scatter(computes[i]);
       for (const Action& action : due) Finish(action);
@@ -42,16 +50,18 @@ class Scheduler {
   }
 
  private:
-  std::vector<Action> Computes(Pass pass) const {
-    const int ahead = stage_.count() - 1 - stage_.index();
+  std::vector<Action> Computes() const {
+    const bool has_backward = pass_ == Pass::kForwardAndBackward;
+    const int width = pace_.couples_tiles && has_backward ? rounds_ : 1;
+    const int ahead = width > 1 ? 0 : stage_.count() - 1 - stage_.index();
     std::vector<Action> computes;
-    for (int round = 0; round < rounds_ + ahead; ++round) {
+    for (int round = 0; round < rounds_ + ahead; round += width) {
       for (int unit = stage_.begin(); unit < stage_.end() && round < rounds_; ++unit) {
-        computes.push_back({Action::kForward, round, unit});
+        computes.push_back({Action::kForward, round, unit, -1, width});
       }
-      if (pass == Pass::kForwardOnly || round < ahead) continue;
+      if (!has_backward || round < ahead) continue;
       for (int unit = stage_.end(); unit-- > stage_.begin();)
-        computes.push_back({Action::kBackward, round - ahead, unit});
+        computes.push_back({Action::kBackward, round - ahead, unit, -1, width});
     }
     return computes;
   }
@@ -60,32 +70,37 @@ class Scheduler {
     const bool is_forward = compute.kind == Action::kForward;
     const bool meets_earlier = compute.unit == stage_.begin() && !stage_.is_first();
     const bool meets_later = compute.unit + 1 == stage_.end() && !stage_.is_last();
-    if (is_forward ? meets_earlier : meets_later) {
-      actions_.push_back(
-          {is_forward ? Action::kReceiveValues : Action::kReceiveGradients, compute.round});
-    }
+    const auto cross = [&](Action::Kind kind) {
+      for (int i = 0; i < compute.rounds; ++i) actions_.push_back({kind, compute.round + i});
+    };
+    if (is_forward ? meets_earlier : meets_later)
+      cross(is_forward ? Action::kReceiveValues : Action::kReceiveGradients);
     actions_.push_back(compute);
-    if (is_forward ? meets_later : meets_earlier) {
-      actions_.push_back(
-          {is_forward ? Action::kSendValues : Action::kSendGradients, compute.round});
-    }
+    if (is_forward ? meets_later : meets_earlier)
+      cross(is_forward ? Action::kSendValues : Action::kSendGradients);
   }
 
   void Gather(const Action& compute) {
     for (const int bucket : needs_[compute.unit]) {
-      if (deal_.shard == 1 || gathered_[bucket]) continue;
+      if ((deal_.shard == 1 && !buckets_[bucket].is_narrow) || gathered_[bucket]) continue;
       gathered_[bucket] = true;
       actions_.push_back({.kind = Action::kGather, .round = compute.round, .bucket = bucket});
     }
   }
 
-  // Keeps what would be gathered again at once for one of the `next` two computes.
+  // A prefetch would gather again at once what one of the `next` two computes needs, so that is
+  // kept.
   void Free(const Action& compute, std::span<const Action> next) {
+    const bool awaits_backward =
+        compute.kind == Action::kForward && pass_ == Pass::kForwardAndBackward;
     for (const int bucket : needs_[compute.unit]) {
       const auto needs = [&](const Action& later) {
-        return std::ranges::binary_search(buckets_[bucket].units, later.unit);
+        return std::ranges::binary_search(buckets_[bucket].held, later.unit) &&
+               (pace_.prefetches || (&later == next.data() && later.kind == compute.kind));
       };
-      if (!deal_.frees_parameters() || std::ranges::any_of(next, needs)) continue;
+      if (!deal_.frees_parameters() || (awaits_backward && buckets_[bucket].stays) ||
+          std::ranges::any_of(next, needs))
+        continue;
       gathered_[bucket] = false;
       actions_.push_back({.kind = Action::kFree, .round = compute.round, .bucket = bucket});
     }
@@ -93,9 +108,13 @@ class Scheduler {
 
   void Scatter(const Action& backward) {
     for (const int bucket : needs_[backward.unit]) {
-      if (!buckets_[bucket].trainable) continue;
-      actions_.push_back({Action::kScatter, backward.round, backward.unit, bucket});
-      Follow({Action::kFold, backward.round, backward.unit, bucket}, deal_.team_size() > 1);
+      if (!buckets_[bucket].trainable ||
+          !std::ranges::binary_search(buckets_[bucket].units, backward.unit))
+        continue;
+      for (int round = backward.round; round < backward.round + backward.rounds; ++round) {
+        actions_.push_back({Action::kScatter, round, backward.unit, bucket});
+        Follow({Action::kFold, round, backward.unit, bucket}, deal_.team_size() > 1);
+      }
     }
   }
 
@@ -123,8 +142,10 @@ class Scheduler {
   std::span<const Bucket> buckets_;
   const Stage& stage_;
   Deal deal_;
+  Pass pass_;
+  Pace pace_;
   int rounds_;
-  std::vector<std::vector<int>> needs_;  // The buckets of each unit.
+  std::vector<std::vector<int>> needs_;  // The buckets that are whole during each unit.
   std::vector<bool> gathered_;
   std::set<int> tied_;
   std::vector<Action> deferred_;
@@ -140,8 +161,8 @@ std::vector<int> Stage::HoldersOf(const Bucket& bucket) const {
 }
 
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
-                             int rank, Pass pass) {
-  return Scheduler(buckets, stage, deal, rank).Run(pass);
+                             int rank, Pass pass, Pace pace) {
+  return Scheduler(buckets, stage, deal, rank, pass, pace).Run();
 }
 
 }  // namespace lockstep

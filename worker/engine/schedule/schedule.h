@@ -32,6 +32,15 @@ struct Action {
   int round = 0;
   int unit = -1;
   int bucket = -1;
+  // A forward or a backward takes the tiles of this many rounds together.
+  int rounds = 1;
+};
+
+struct Pace {
+  // Whether gathers run one unit ahead of the compute.
+  bool prefetches = true;
+  // Whether operators join the data tiles, so that a rank's tiles must all advance together.
+  bool couples_tiles = false;
 };
 
 enum class Pass : uint8_t { kForwardOnly, kForwardAndBackward };
@@ -61,10 +70,10 @@ class Stage {
 };
 
 // `rank` is within the deal. Every member of a team gets the same list, and skips the compute of a
-// round in which it has no tile. Gathers run one unit ahead of the compute, and sums one unit
-// behind. A stage runs a forward for each later stage, and from then on a forward and a backward in
-// turn, so it never holds more tiles than there are stages.
+// round in which it has no tile. Sums run one unit behind the compute. Unless tiles are coupled, a
+// stage runs a forward for each later stage, and from then on a forward and a backward in turn, so
+// it never holds more tiles than there are stages.
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
-                             int rank, Pass pass);
+                             int rank, Pass pass, Pace pace = {});
 
 }  // namespace lockstep

@@ -44,10 +44,11 @@ cc_library(
     srcs = ["executor.cc"],
     hdrs = ["executor.h"],
     deps = [
+        ":layer_tracker",
         ":link",
         ":parameters",
         ":reducer",
-        ":tile_run",
+        ":wave",
         "@env//:torch",
     ],
 )
@@ -135,6 +136,8 @@ cc_library(
         ":buffers",
         ":executor",
         ":optimizer",
+        ":savers",
+        ":scaler",
         "//common:status",
         "//worker/engine/observe:measure",
         "//worker/engine/partition",
@@ -148,8 +151,10 @@ cc_library(
     hdrs = ["task.h"],
     deps = [
         ":recipe",
+        ":savers",
         "//common:run_spec",
         "//common:status",
+        "//common:vision_spec",
         "//proto:job_spec",
         "//worker/engine/data:samples",
         "//worker/engine/models:load",
@@ -161,10 +166,11 @@ cc_library(
 )
 
 cc_library(
-    name = "tile_run",
-    srcs = ["tile_run.cc"],
-    hdrs = ["tile_run.h"],
+    name = "wave",
+    srcs = ["wave.cc"],
+    hdrs = ["wave.h"],
     deps = [
+        ":layer_tracker",
         "//worker/engine/graph:call",
         "//worker/engine/graph:flow",
         "@env//:torch",
@@ -178,7 +184,9 @@ cc_library(
     deps = [
         ":axes",
         ":checkpoint",
+        ":feeder",
         ":inventory",
+        ":layer_tracker",
         ":task",
         "//common:file",
         "//common:status",
@@ -188,4 +196,46 @@ cc_library(
         "//worker/engine/mesh",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "feeder",
+    srcs = ["feeder.cc"],
+    hdrs = ["feeder.h"],
+    deps = [
+        ":session",
+        ":task",
+        "//common:status",
+        "//worker/engine/data:order",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "layer_tracker",
+    srcs = ["layer_tracker.cc"],
+    hdrs = ["layer_tracker.h"],
+    deps = [
+        "//proto:job",
+        "//worker/engine/device",
+        "//worker/engine/graph:call",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "savers",
+    srcs = ["savers.cc"],
+    hdrs = ["savers.h"],
+    deps = [
+        "//common:status",
+        "//worker/engine/graph:flow",
+        "//worker/engine/schedule:buckets",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "scaler",
+    hdrs = ["scaler.h"],
 )

@@ -71,6 +71,14 @@ void Buffers::ShareFirstTile() {
   }
 }
 
+void Buffers::Broadcast() {
+  ShareFirstTile();
+  for (const auto& [key, copy] : held_) {
+    const State& state = graph_.state[key.first];
+    if (state.role == State::kWritten && state.is_saved) copy.copy_(shared_.at(key.first));
+  }
+}
+
 void Buffers::BindShared(Values& values) const {
   for (int index = 0; index < std::ssize(graph_.state); ++index) {
     const State& state = graph_.state[index];

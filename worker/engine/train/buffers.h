@@ -24,7 +24,9 @@ class Buffers {
 
   // Sends tile 0's written buffers to all ranks. Collective.
   void ShareFirstTile();
-  // Binds throwaway copies of those.
+  // Makes every tile's saved buffers those of tile 0. Collective.
+  void Broadcast();
+  // Binds throwaway copies of the shared buffers.
   void BindShared(Values& values) const;
 
  private:

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "worker/engine/train/layer_tracker.h"
+
 namespace lockstep {
 namespace {
 
@@ -27,125 +29,140 @@ at::Tensor Pack(const Bucket& bucket, const std::map<int, at::Tensor>& gradients
   return flat;
 }
 
-class Executor {
- public:
-  explicit Executor(const PassSetting& setting)
-      : setting_(setting),
-        parameters_(setting.parameters),
-        incoming_(setting.flow.Crossing(setting.stage.begin())),
-        outgoing_(setting.flow.Crossing(setting.stage.end())) {}
-
-  void Run(const Action& action) {
-    switch (action.kind) {
-      case Action::kGather:
-        return parameters_.StartGather(action.bucket);
-      case Action::kFree:
-        return parameters_.Free(action.bucket);
-      case Action::kForward:
-        return Forward(action);
-      case Action::kBackward:
-        return Backward(action);
-      case Action::kScatter:
-        return Scatter(action);
-      case Action::kFold:
-        return reducers_.at(action.bucket)->Fold(action.round, action.unit);
-      case Action::kCombine:
-        return reducers_.at(action.bucket)->Combine();
-      case Action::kSpread:
-        return reducers_.at(action.bucket)->Spread();
-      default:
-        return Cross(action);
-    }
-  }
-
-  PassResult Finish() {
-    for (const auto& [bucket, reducer] : reducers_) result_.gradients[bucket] = reducer->Finish();
-    for (std::optional<Link>* link : {&setting_.links.values_out, &setting_.links.gradients_out}) {
-      if (*link) (*link)->Flush();
-    }
-    return std::move(result_);
-  }
-
- private:
-  const std::vector<int>& AwaitParameters(int unit) {
-    const std::vector<int>& wanted = setting_.flow.units[unit].parameters;
-    for (const int parameter : wanted) parameters_.AwaitGather(parameters_.BucketOf(parameter));
-    return wanted;
-  }
-
-  // Null if the rank has no tile in the round.
-  TileRun* RunOf(int round) {
-    if (!tiles_.contains(round)) tiles_[round] = setting_.start_round(round);
-    return tiles_[round].run.get();
-  }
-
-  void Cross(const Action& action) {
-    TileRun* run = RunOf(action.round);
-    if (run == nullptr) return;
-    Links& links = setting_.links;
-    if (action.kind == Action::kReceiveValues)
-      run->PutValues(incoming_, links.values_in->Receive(incoming_.size()));
-    if (action.kind == Action::kSendValues) links.values_out->Send(run->TakeValues(outgoing_));
-    if (action.kind == Action::kReceiveGradients)
-      run->PutGradients(outgoing_, links.gradients_in->Receive(outgoing_.size()));
-    if (action.kind == Action::kSendGradients)
-      links.gradients_out->Send(run->TakeGradients(incoming_));
-  }
-
-  void Forward(const Action& action) {
-    TileRun* run = RunOf(action.round);
-    const std::vector<int>& wanted = AwaitParameters(action.unit);
-    if (run == nullptr) return;
-    std::vector<at::Tensor> leaves;
-    leaves.reserve(wanted.size());
-    for (const int parameter : wanted) {
-      leaves.push_back(parameters_.Whole(parameter).requires_grad_(setting_.is_trained(parameter)));
-    }
-    run->Forward(action.unit, std::move(leaves));
-    if (action.unit + 1 == std::ssize(setting_.flow.units)) {
-      result_.losses[action.round] = run->EndForward(tiles_[action.round].weight);
-    }
-  }
-
-  void Backward(const Action& action) {
-    TileRun* run = RunOf(action.round);
-    const std::vector<int>& wanted = AwaitParameters(action.unit);
-    if (run == nullptr) return;
-    std::vector<at::Tensor> gradients = run->Backward(action.unit);
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      if (!gradients[i].defined()) continue;
-      unsent_[wanted[i]] = std::exchange(gradients[i], {}).reshape(-1);
-      result_.reached.insert(wanted[i]);
-    }
-  }
-
-  void Scatter(const Action& action) {
-    std::unique_ptr<Reducer>& reducer = reducers_[action.bucket];
-    if (!reducer) reducer = setting_.make_reducer(action.bucket);
-    const Bucket& bucket = parameters_.buckets()[action.bucket];
-    const GradientSource source = [&](int64_t begin, int64_t length) {
-      return Pack(bucket, unsent_, begin, length, parameters_.options(action.bucket));
-    };
-    reducer->Scatter(action.round, action.unit, RunOf(action.round) != nullptr ? source : nullptr);
-    for (const Bucket::Member& member : bucket.members) unsent_.erase(member.parameter);
-  }
-
-  const PassSetting& setting_;
-  Parameters& parameters_;
-  std::vector<ValueId> incoming_;
-  std::vector<ValueId> outgoing_;
-  std::map<int, TileWork> tiles_;     // By round.
-  std::map<int, at::Tensor> unsent_;  // By parameter, and 1-D.
-  std::map<int, std::unique_ptr<Reducer>> reducers_;
-  PassResult result_;
-};
-
 }  // namespace
 
-PassResult Execute(std::span<const Action> actions, const PassSetting& setting) {
-  Executor executor(setting);
-  for (const Action& action : actions) executor.Run(action);
-  return executor.Finish();
+Executor::Executor(std::span<const Action> actions, PassSetting setting)
+    : actions_(actions),
+      setting_(std::move(setting)),
+      parameters_(setting_.parameters),
+      width_(std::ranges::max(actions, {}, &Action::rounds).rounds),
+      incoming_(setting_.flow.Crossing(setting_.stage.begin())),
+      outgoing_(setting_.flow.Crossing(setting_.stage.end())) {}
+
+void Executor::RunForwards() {
+  for (auto left = std::ranges::count(actions_, Action::kForward, &Action::kind); left > 0;
+       actions_ = actions_.subspan(1)) {
+    Run(actions_[0]);
+    if (actions_[0].kind == Action::kForward) --left;
+  }
+}
+
+PassResult Executor::Finish() {
+  for (const Action& action : std::exchange(actions_, {})) Run(action);
+  for (const auto& [bucket, reducer] : reducers_) result_.gradients[bucket] = reducer->Finish();
+  for (std::optional<Link>* link : {&setting_.links.values_out, &setting_.links.gradients_out}) {
+    if (*link) (*link)->Flush();
+  }
+  return std::move(result_);
+}
+
+void Executor::Run(const Action& action) {
+  if (!setting_.syncs && action.kind >= Action::kScatter && action.kind <= Action::kSpread) return;
+  switch (action.kind) {
+    case Action::kGather:
+      return Gather(action);
+    case Action::kFree:
+      return parameters_.Free(action.bucket);
+    case Action::kForward:
+      return Forward(action);
+    case Action::kBackward:
+      return Backward(action);
+    case Action::kScatter:
+      return Scatter(action);
+    case Action::kFold:
+      return reducers_.at(action.bucket)->Fold(action.round, action.unit);
+    case Action::kCombine:
+      return reducers_.at(action.bucket)->Combine();
+    case Action::kSpread:
+      return reducers_.at(action.bucket)->Spread();
+    default:
+      return Cross(action);
+  }
+}
+
+std::vector<at::Tensor> Executor::ParametersOf(int unit) {
+  std::vector<at::Tensor> wholes;
+  for (const int parameter : setting_.flow.units[unit].parameters) {
+    parameters_.AwaitGather(parameters_.BucketOf(parameter));
+    wholes.push_back(parameters_.Whole(parameter).requires_grad_(setting_.is_trained(parameter)));
+  }
+  return wholes;
+}
+
+Wave* Executor::WaveOf(int round) {
+  const int first = round - round % width_;
+  if (!waves_.contains(first)) waves_[first] = setting_.start_wave(first, width_);
+  Wave* wave = waves_[first].get();
+  return wave != nullptr && std::cmp_less(round - first, wave->size()) ? wave : nullptr;
+}
+
+void Executor::Gather(const Action& action) {
+  parameters_.StartGather(action.bucket);
+  if (setting_.tracker != nullptr && action.round == 0)
+    setting_.tracker->AddGathered(parameters_.GatheredBytes(action.bucket));
+}
+
+void Executor::Cross(const Action& action) {
+  Wave* wave = WaveOf(action.round);
+  if (wave == nullptr) return;
+  const size_t tile = action.round % width_;
+  Links& links = setting_.links;
+  if (action.kind == Action::kReceiveValues)
+    wave->PutValues(tile, incoming_, links.values_in->Receive(incoming_.size()));
+  if (action.kind == Action::kSendValues) links.values_out->Send(wave->TakeValues(tile, outgoing_));
+  if (action.kind == Action::kReceiveGradients)
+    wave->PutGradients(tile, outgoing_, links.gradients_in->Receive(outgoing_.size()));
+  if (action.kind == Action::kSendGradients)
+    links.gradients_out->Send(wave->TakeGradients(tile, incoming_));
+}
+
+void Executor::Forward(const Action& action) {
+  const std::vector<at::Tensor> parameters = ParametersOf(action.unit);
+  Wave* wave = WaveOf(action.round);
+  if (wave == nullptr) return;
+  if (setting_.tracker != nullptr) {
+    int64_t bytes = 0;
+    for (int bucket = 0; bucket < std::ssize(parameters_.buckets()); ++bucket) {
+      if (std::ranges::binary_search(parameters_.buckets()[bucket].held, action.unit))
+        bytes += parameters_.GatheredBytes(bucket);
+    }
+    setting_.tracker->set_cumulative(bytes);
+  }
+  wave->Forward(action.unit, parameters);
+  for (size_t tile = 0; tile < wave->size() && action.unit + 1 == std::ssize(setting_.flow.units);
+       ++tile) {
+    const int round = action.round + static_cast<int>(tile);
+    result_.losses[round] = wave->EndForward(tile, setting_.weight_of(round));
+  }
+}
+
+void Executor::Backward(const Action& action) {
+  const std::vector<at::Tensor> parameters = ParametersOf(action.unit);
+  Wave* wave = WaveOf(action.round);
+  if (wave == nullptr) return;
+  int round = action.round;
+  for (std::vector<at::Tensor>& gradients : wave->Backward(action.unit, parameters)) {
+    std::map<int, at::Tensor>& unsent = setting_.unsent[{round++, action.unit}];
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].defined())
+        AddTo(unsent[setting_.flow.units[action.unit].parameters[i]],
+              std::exchange(gradients[i], {}).reshape(-1));
+    }
+  }
+}
+
+void Executor::Scatter(const Action& action) {
+  std::unique_ptr<Reducer>& reducer = reducers_[action.bucket];
+  if (!reducer) reducer = setting_.make_reducer(action.bucket);
+  const Bucket& bucket = parameters_.buckets()[action.bucket];
+  std::map<int, at::Tensor>& unsent = setting_.unsent[{action.round, action.unit}];
+  const GradientSource source = [&](int64_t begin, int64_t length) {
+    return Pack(bucket, unsent, begin, length, parameters_.options(action.bucket));
+  };
+  reducer->Scatter(action.round, action.unit, WaveOf(action.round) != nullptr ? source : nullptr);
+  for (const Bucket::Member& member : bucket.members) {
+    if (unsent.erase(member.parameter) > 0) result_.reached.insert(member.parameter);
+  }
 }
 
 }  // namespace lockstep

@@ -12,27 +12,31 @@
 #include "worker/engine/train/link.h"
 #include "worker/engine/train/parameters.h"
 #include "worker/engine/train/reducer.h"
-#include "worker/engine/train/tile_run.h"
+#include "worker/engine/train/wave.h"
 
 namespace lockstep {
-
-// One tile of a pass.
-struct TileWork {
-  std::unique_ptr<TileRun> run;  // Null if the rank has no tile in the round.
-  double weight = 0;             // The gradient of its loss.
-};
 
 // To the neighbouring stages, where there are any.
 struct Links {
   std::optional<Link> values_in, values_out, gradients_in, gradients_out;
 };
 
+// Gradients that have not left for their owners: by round and unit, and then by parameter.
+using Unsent = std::map<std::pair<int, int>, std::map<int, at::Tensor>>;
+
 struct PassSetting {
   const Flow& flow;
   const Stage& stage;
   Links& links;
   Parameters& parameters;
-  std::function<TileWork(int round)> start_round;
+  Unsent& unsent;
+  // If not, gradients only add up in `unsent`.
+  bool syncs = true;
+  LayerTracker* tracker = nullptr;
+  // Gives the rank's tiles of some rounds, or null if it has none there.
+  std::function<std::unique_ptr<Wave>(int round, int rounds)> start_wave;
+  // The gradient of a tile's loss.
+  std::function<double(int round)> weight_of;
   std::function<bool(int parameter)> is_trained;
   std::function<std::unique_ptr<Reducer>(int bucket)> make_reducer;
 };
@@ -46,6 +50,37 @@ struct PassResult {
   std::set<int> reached;
 };
 
-PassResult Execute(std::span<const Action> actions, const PassSetting& setting);
+class Executor {
+ public:
+  // `actions`, and all that `setting` refers to, must outlive the executor.
+  Executor(std::span<const Action> actions, PassSetting setting);
+
+  // Runs up to the last forward. With several rounds, the earlier ones' backwards lie before it.
+  void RunForwards();
+  // Runs the rest.
+  PassResult Finish();
+
+ private:
+  void Run(const Action& action);
+  // Waits for the unit's parameters, and returns them.
+  std::vector<at::Tensor> ParametersOf(int unit);
+  // Null if the rank has no tile in the round.
+  Wave* WaveOf(int round);
+  void Gather(const Action& action);
+  void Cross(const Action& action);
+  void Forward(const Action& action);
+  void Backward(const Action& action);
+  void Scatter(const Action& action);
+
+  std::span<const Action> actions_;  // Those still to run.
+  PassSetting setting_;
+  Parameters& parameters_;
+  int width_ = 1;  // The rounds in a wave.
+  std::vector<ValueId> incoming_;
+  std::vector<ValueId> outgoing_;
+  std::map<int, std::unique_ptr<Wave>> waves_;  // By first round.
+  std::map<int, std::unique_ptr<Reducer>> reducers_;
+  PassResult result_;
+};
 
 }  // namespace lockstep

@@ -54,8 +54,27 @@ std::vector<std::string> Optimizer::StateNames(const v1::Optimizer& spec) {
   return {};
 }
 
-void Optimizer::Step(const Parameters& parameters,
-                     const std::map<int, DistributedTensor>& gradients, double norm,
+void Optimizer::Clip(const Gradients& gradients, double norm) const {
+  const double factor = spec_.has_clip_norm() ? spec_.clip_norm() / (norm + 1e-6) : 1;
+  if (factor >= 1 || gradients.empty()) return;
+  std::vector<at::Tensor> locals;
+  for (const auto& [index, gradient] : gradients) locals.push_back(gradient.local());
+  at::_foreach_mul_(locals, factor);
+}
+
+void Optimizer::Adapt(int parameter, const at::Tensor& weight, const at::Tensor& gradient,
+                      double weight_norm, double gradient_norm, double learning_rate) const {
+  if (weight_norm == 0 || gradient_norm == 0) return;
+  const ParameterRule& rule = rules_[parameter];
+  const v1::Optimizer::Larc& larc = spec_.larc();
+  double factor = larc.trust_coefficient() * weight_norm /
+                  (gradient_norm + rule.weight_decay * weight_norm + larc.eps());
+  if (larc.clip()) factor = std::min(factor / (learning_rate * rule.lr_scale), 1.0);
+  // One kernel for both would fuse the product in its vector body, but not in its tail.
+  gradient.add_(weight.mul(rule.weight_decay)).mul_(factor);
+}
+
+void Optimizer::Step(const Parameters& parameters, const Gradients& gradients,
                      double learning_rate) {
   std::map<Hyper, Lists> calls;
   for (const auto& [index, gradient] : gradients) {
@@ -67,18 +86,15 @@ void Optimizer::Step(const Parameters& parameters,
     }
     if (gradient.local().numel() == 0) continue;
     const ParameterRule& rule = rules_[index];
-    Lists& lists = calls[{learning_rate * rule.lr_scale, rule.weight_decay, memory.updates}];
+    Lists& lists = calls[{learning_rate * rule.lr_scale, spec_.has_larc() ? 0 : rule.weight_decay,
+                          memory.updates}];
     lists.weights.push_back(parameters.Flat(index).local());
     lists.gradients.push_back(gradient.local());
     for (size_t i = 0; i < memory.tensors.size(); ++i) {
       lists.state[i].push_back(memory.tensors[i].local());
     }
   }
-  const double clip = spec_.has_clip_norm() ? spec_.clip_norm() / (norm + 1e-6) : 1;
-  for (const auto& [hyper, lists] : calls) {
-    if (clip < 1) at::_foreach_mul_(lists.gradients, clip);
-    Update(spec_, hyper, lists);
-  }
+  for (const auto& [hyper, lists] : calls) Update(spec_, hyper, lists);
 }
 
 }  // namespace lockstep

@@ -27,9 +27,14 @@ class Optimizer {
   // The names of the tensors that the rule keeps for each parameter.
   static std::vector<std::string> StateNames(const v1::Optimizer& spec);
 
-  // `norm` is that of all gradients, which are clipped in place.
-  void Step(const Parameters& parameters, const std::map<int, DistributedTensor>& gradients,
-            double norm, double learning_rate);
+  // Gradients are by parameter, and are changed in place. `norm` is that of all of them.
+  using Gradients = std::map<int, DistributedTensor>;
+  void Clip(const Gradients& gradients, double norm) const;
+  // LARC's change to one gradient, by the norms of its whole tensor. It takes over the weight
+  // decay.
+  void Adapt(int parameter, const at::Tensor& weight, const at::Tensor& gradient,
+             double weight_norm, double gradient_norm, double learning_rate) const;
+  void Step(const Parameters& parameters, const Gradients& gradients, double learning_rate);
 
   // By parameter.
   const std::map<int, Memory>& memory() const { return memory_; }

@@ -9,28 +9,13 @@
 
 namespace lockstep {
 
-std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks) {
-  std::vector<std::vector<int>> readers(graph.state.size());
-  for (int unit = 0; unit < std::ssize(flow.units); ++unit) {
-    for (const int parameter : flow.units[unit].parameters) readers[parameter].push_back(unit);
-  }
-  std::vector<ParameterUse> uses;
-  for (int index = 0; index < std::ssize(graph.state); ++index) {
-    const State& state = graph.state[index];
-    if (state.role != State::kParameter) continue;
-    uses.push_back(
-        {index, state.elements(), readers[index], state.requires_grad && !readers[index].empty()});
-  }
-  return MakeBuckets(uses, ranks);
-}
-
-Parameters::Parameters(const Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal,
-                       const Stage& stage)
+Parameters::Parameters(const Mesh& mesh, const Graph& graph, std::vector<Bucket> buckets,
+                       const Deal& deal, const Stage& stage, std::optional<at::ScalarType> autocast)
     : mesh_(mesh),
       graph_(graph),
       group_(mesh.group(kShardAxis)),
       frees_(deal.frees_parameters()),
-      buckets_(BucketsOf(graph, flow, deal.ranks())),
+      buckets_(std::move(buckets)),
       wholes_(buckets_.size()),
       shards_(buckets_.size()),
       gathers_(buckets_.size()) {
@@ -42,9 +27,11 @@ Parameters::Parameters(const Mesh& mesh, const Graph& graph, const Flow& flow, c
     const auto options =
         at::TensorOptions(graph.state[bucket.members[0].parameter].dtype).device(mesh.device());
     const int64_t length = bucket.elements / group_.size();
-    wholes_[index] = at::zeros({frees_ ? 0 : bucket.elements}, options);
-    shards_[index] = frees_ ? at::zeros({length}, options)
-                            : wholes_[index].narrow(0, group_.rank() * length, length);
+    wholes_[index] = at::zeros({frees_ ? 0 : bucket.elements},
+                               bucket.is_narrow ? options.dtype(autocast) : options);
+    shards_[index] = frees_ || bucket.is_narrow
+                         ? at::zeros({length}, options)
+                         : wholes_[index].narrow(0, group_.rank() * length, length);
   }
 }
 
@@ -63,17 +50,25 @@ DistributedTensor Parameters::Flat(int parameter, const at::Tensor& shard) const
       mesh_, {elements}, {Placement::Replicate(), Placement::Shard(0, borders)}, std::move(local)};
 }
 
+int64_t Parameters::GatheredBytes(int bucket) const {
+  if (group_.size() == 1 || !HoldsBucket(bucket)) return 0;
+  int64_t elements = 0;
+  for (const Bucket::Member& member : buckets_[bucket].members) elements += member.elements;
+  return elements * wholes_[bucket].element_size();
+}
+
 void Parameters::StartGather(int bucket) {
   at::Tensor& whole = wholes_[bucket];
+  const int64_t length = shards_[bucket].numel();
   if (frees_) {
-    const int64_t length = shards_[bucket].numel();
     const c10::Storage& storage = whole.storage();
     const size_t bytes = buckets_[bucket].elements * whole.element_size();
     storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
     storage.set_nbytes(bytes);
     whole = whole.as_strided({buckets_[bucket].elements}, {1}, 0);
-    whole.narrow(0, group_.rank() * length, length).copy_(shards_[bucket]);
   }
+  if (frees_ || buckets_[bucket].is_narrow)
+    whole.narrow(0, group_.rank() * length, length).copy_(shards_[bucket]);
   gathers_[bucket] = group_.AllGather(whole);
 }
 

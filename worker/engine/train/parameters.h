@@ -9,15 +9,13 @@
 
 namespace lockstep {
 
-// A bucket's members are numbered as in `graph.state`.
-std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks);
-
 // A rank's shard of each bucket of its stage, and the whole bucket while it is gathered.
 class Parameters {
  public:
-  // The shards start as zeros. `mesh` is the data mesh. `graph` must outlive this.
-  Parameters(const Mesh& mesh, const Graph& graph, const Flow& flow, const Deal& deal,
-             const Stage& stage);
+  // The shards start as zeros. `mesh` is the data mesh, and `autocast` the type of narrow buckets.
+  // `graph` must outlive this.
+  Parameters(const Mesh& mesh, const Graph& graph, std::vector<Bucket> buckets, const Deal& deal,
+             const Stage& stage, std::optional<at::ScalarType> autocast);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   at::TensorOptions options(int bucket) const { return shards_[bucket].options(); }
@@ -32,6 +30,8 @@ class Parameters {
   // The same within another vector that is laid out as the bucket's shard, such as its gradient.
   DistributedTensor Flat(int parameter, const at::Tensor& shard) const;
 
+  // What an all-gather of the bucket gives, without padding; 0 if there is none.
+  int64_t GatheredBytes(int bucket) const;
   void StartGather(int bucket);
   // Autograd keeps the tensors that it saved, so this takes the memory from under them. The next
   // gather refills the same storage.
@@ -53,7 +53,7 @@ class Parameters {
   std::vector<Bucket> buckets_;
   std::map<int, Place> places_;
   std::vector<at::Tensor> wholes_;
-  std::vector<at::Tensor> shards_;  // Views of `wholes_`, unless those are freed.
+  std::vector<at::Tensor> shards_;  // Views of `wholes_`, unless those are freed or narrow.
   std::vector<Transfer> gathers_;
 };
 

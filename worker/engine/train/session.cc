@@ -1,6 +1,7 @@
 #include "worker/engine/train/session.h"
 
 #include <bit>
+#include <cmath>
 #include <ranges>
 
 #include "common/status.h"
@@ -42,18 +43,22 @@ Session::Session(const Mesh& mesh, const Model& model, Part part, const Options&
       flow_(part_.graph),
       stage_(options.stages, mesh.coordinate(kPipelineAxis)),
       own_tiles_(options.deal.TilesOf(data_mesh_.rank())),
-      parameters_(data_mesh_, part_.graph, flow_, options.deal, stage_),
+      parameters_(data_mesh_, part_.graph,
+                  BucketsOf(part_.graph, flow_, options.deal.ranks(), options.savers,
+                            options.autocast.has_value()),
+                  options.deal, stage_, options.autocast),
       buffers_(data_mesh_, part_.graph, options.deal),
       optimizer_(options.optimizer, RulesOf(part_, options.rules)),
       answered_(model.graph.state.size()),
       has_gradient_(model.graph.state.size()),
       updates_(model.graph.state.size()) {
   JoinGroups();
+  if (options.autocast == at::kHalf) scaler_.emplace();
   if (const std::optional<ValueId> count = model.graph.count)
     count_nodes_ = DataOnlySlice(model.graph, *count).value();
   for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
-    schedules_[pass] =
-        Schedule(parameters_.buckets(), stage_, options.deal, data_mesh_.rank(), pass);
+    schedules_[pass] = Schedule(parameters_.buckets(), stage_, options.deal, data_mesh_.rank(),
+                                pass, {options.savers.prefetches, CouplesTiles(part_.graph)});
   }
   const std::vector<int> readers = FirstReaders(part_.graph);
   for (int entry = 0; entry < std::ssize(part_.origins); ++entry) {
@@ -69,6 +74,7 @@ Session::Session(const Mesh& mesh, const Model& model, Part part, const Options&
 void Session::JoinGroups() {
   for (const char* axis : {kShardAxis, kReplicateAxis, kPipelineAxis}) mesh_.group(axis);
   data_mesh_.world();
+  if (CouplesTiles(part_.graph)) data_tiles_ = {&data_mesh_.world("tiles"), options_.deal, {}};
   slices_ = {Slices{&mesh_.group(kTensorAxis), options_.slices[kTensorCut]},
              Slices{&mesh_.group(kSpatialAxis), options_.slices[kSpatialCut]}};
   const auto link = [&](int first, const char* direction) {
@@ -104,15 +110,87 @@ absl::Status Session::Initialise() {
   return absl::OkStatus();
 }
 
-Loss Session::ComputeGradients(int64_t step, std::span<const Tile> tiles) {
-  gradients_.clear();
-  std::ranges::fill(has_gradient_, 0);
-  return RunPass(Pass::kForwardAndBackward, step, tiles);
+void Session::CheckIdle(std::string_view attempt) const {
+  TORCH_CHECK(!awaits_backward_, attempt,
+              " came while a training forward awaits its backward; call Backward first");
 }
 
-Loss Session::Evaluate(int64_t step, std::span<const Tile> tiles) {
-  buffers_.ShareFirstTile();
-  return RunPass(Pass::kForwardOnly, step, tiles);
+void Session::Eval() {
+  CheckIdle("a switch to eval mode");
+  is_training_ = false;
+}
+
+void Session::set_sync(bool syncs) {
+  CheckIdle("a switch of sync");
+  syncs_ = syncs;
+}
+
+void Session::Forward(int64_t step, std::vector<Tile> tiles, LayerTracker* tracker) {
+  CheckIdle("a second forward");
+  TORCH_CHECK(tiles.size() == own_tiles_.size(), "the rank has ", own_tiles_.size(), " tiles, not ",
+              tiles.size());
+  step_ = step;
+  tiles_ = std::move(tiles);
+  awaits_backward_ = is_training_;
+  if (!is_training_) buffers_.ShareFirstTile();
+  if (is_training_ && syncs_ && options_.broadcasts_buffers) buffers_.Broadcast();
+  if (is_training_ && data_tiles_.group != nullptr) {
+    data_tiles_.rows.assign(options_.deal.tiles, 0);
+    for (size_t i = 0; i < tiles_.size(); ++i) data_tiles_.rows[own_tiles_[i]] = tiles_[i].rows;
+    data_tiles_.group->SumIntegers(data_tiles_.rows);
+  }
+
+  std::vector<double> counts(tiles_.size());
+  for (int round = 0; round < std::ssize(tiles_); ++round) counts[round] = CountOf(round);
+  loss_ = {.count = SumOverTiles(counts)};
+  if (loss_.count == 0) return;
+
+  const auto start_wave = [this, tracker](int round, int rounds) {
+    return StartWave(round, rounds, round == 0 ? tracker : nullptr);
+  };
+  const auto weight_of = [this](int round) {
+    return FactorOf(round) / loss_.count * (scaler_ ? scaler_->scale() : 1);
+  };
+  const auto is_trained = [this](int entry) {
+    return is_training_ && part_.graph.state[entry].requires_grad &&
+           step_ > options_.rules[part_.origins[entry].index].frozen_steps;
+  };
+  executor_.emplace(
+      schedules_.at(is_training_ ? Pass::kForwardAndBackward : Pass::kForwardOnly),
+      PassSetting{flow_, stage_, links_, parameters_, unsent_, syncs_, tracker, start_wave,
+                  weight_of, is_trained, std::bind_front(&Session::MakeReducer, this)});
+  is_training_ ? executor_->RunForwards() : FinishPass();
+}
+
+void Session::Backward() {
+  TORCH_CHECK(std::exchange(awaits_backward_, false),
+              "a backward needs a training forward before it");
+  if (executor_) FinishPass();
+}
+
+std::unique_ptr<Wave> Session::StartWave(int round, int rounds, LayerTracker* tracker) const {
+  std::vector<TileValues> tiles;
+  for (int i = round; i < round + rounds && i < std::ssize(tiles_) && tiles_[i].rows > 0; ++i)
+    tiles.push_back({ContextOf(tiles_[i]), ValuesOf(i, tiles_[i])});
+  if (tiles.empty()) return nullptr;
+  return std::make_unique<Wave>(
+      Wave::Setting{part_.graph, flow_, options_.savers.recomputes, tracker}, std::move(tiles));
+}
+
+// A graph with no count gives its tile's mean.
+double Session::FactorOf(int round) const {
+  return graph().count ? 1 : static_cast<double>(tiles_[round].rows);
+}
+
+void Session::FinishPass() {
+  const PassResult result = executor_->Finish();
+  executor_.reset();
+  if (is_training_ && syncs_) TakeGradients(result);
+  std::vector<double> terms(tiles_.size());
+  for (const auto& [round, value] : result.losses)
+    terms[round] = FactorOf(round) * value.item<double>();
+  loss_.sum = SumOverTiles(terms);
+  tiles_.clear();
 }
 
 double Session::GradientNorm() const {
@@ -121,10 +199,51 @@ double Session::GradientNorm() const {
   return TotalNorm(mesh_, shares);
 }
 
+void Session::ZeroGradients() {
+  CheckIdle("a call to drop the gradients");
+  gradients_.clear();
+  unsent_.clear();
+  std::ranges::fill(has_gradient_, 0);
+}
+
 void Session::Step(double norm, double learning_rate) {
-  optimizer_.Step(parameters_, std::exchange(gradients_, {}), norm, learning_rate);
-  for (size_t index = 0; index < updates_.size(); ++index)
-    updates_[index] += std::exchange(has_gradient_[index], 0) > 0 ? 1 : 0;
+  CheckIdle("a step");
+  if (scaler_) scaler_->Update(std::isfinite(norm));
+  if (!scaler_ || std::isfinite(norm)) {
+    optimizer_.Clip(gradients_, norm);
+    if (options_.optimizer.has_larc()) AdaptGradients(learning_rate);
+    optimizer_.Step(parameters_, gradients_, learning_rate);
+    for (size_t index = 0; index < updates_.size(); ++index)
+      updates_[index] += has_gradient_[index] > 0 ? 1 : 0;
+    NormaliseRows();
+  }
+  ZeroGradients();
+}
+
+void Session::AdaptGradients(double learning_rate) {
+  // Each tensor, and then its gradient.
+  std::vector<Share> shares(2 * has_gradient_.size());
+  for (auto& [index, share] : SharesOfGradients()) {
+    shares[2 * index] = ShareOfState(index);
+    shares[2 * index + 1] = std::move(share);
+  }
+  const std::vector<double> norms = Norms(mesh_, shares);
+  for (const auto& [entry, gradient] : gradients_) {
+    const int index = part_.origins[entry].index;
+    optimizer_.Adapt(entry, parameters_.Flat(entry).local(), gradient.local(), norms[2 * index],
+                     norms[2 * index + 1], learning_rate);
+  }
+}
+
+void Session::NormaliseRows() {
+  for (int entry = 0; entry < std::ssize(part_.origins); ++entry) {
+    const State& state = part_.graph.state[entry];
+    if (!state.has_unit_rows || !parameters_.Holds(entry)) continue;
+    const DistributedTensor flat = parameters_.Flat(entry);
+    const at::Tensor rows = flat.Whole().view(state.shape);
+    const at::Tensor scaled = rows.div(rows.norm(2, {1}, /*keepdim=*/true).clamp_min(1e-12));
+    flat.local().copy_(scaled.view(-1).narrow(0, flat.offsets()[0], flat.local().numel()));
+  }
 }
 
 bool Session::answers_for_tiles() const {
@@ -160,42 +279,6 @@ std::map<int, Share> Session::SharesOfGradients() const {
   return shares;
 }
 
-Loss Session::RunPass(Pass pass, int64_t step, std::span<const Tile> tiles) {
-  TORCH_CHECK(tiles.size() == own_tiles_.size(), "the rank has ", own_tiles_.size(), " tiles, not ",
-              tiles.size());
-  std::vector<double> terms(tiles.size());
-  for (int round = 0; round < std::ssize(tiles); ++round) {
-    terms[round] = CountOf(pass, step, round, tiles[round]);
-  }
-  Loss loss = {.count = SumOverTiles(terms)};
-  if (loss.count == 0) return loss;
-
-  // A graph with no count gives its tile's mean.
-  const auto factor = [&](int round) {
-    return graph().count ? 1 : static_cast<double>(tiles[round].rows);
-  };
-  const auto start_round = [&](int round) -> TileWork {
-    if (round >= std::ssize(tiles) || tiles[round].rows == 0) return {};
-    return {std::make_unique<TileRun>(part_.graph, flow_, ContextOf(pass, step, tiles[round]),
-                                      ValuesOf(pass, round, tiles[round])),
-            factor(round) / loss.count};
-  };
-  const auto is_trained = [&](int entry) {
-    return pass == Pass::kForwardAndBackward && part_.graph.state[entry].requires_grad &&
-           step > options_.rules[part_.origins[entry].index].frozen_steps;
-  };
-  const PassResult result =
-      Execute(schedules_.at(pass), {flow_, stage_, links_, parameters_, start_round, is_trained,
-                                    std::bind_front(&Session::MakeReducer, this)});
-  if (pass == Pass::kForwardAndBackward) TakeGradients(result);
-
-  std::ranges::fill(terms, 0);
-  for (const auto& [round, value] : result.losses)
-    terms[round] = factor(round) * value.item<double>();
-  loss.sum = SumOverTiles(terms);
-  return loss;
-}
-
 std::unique_ptr<Reducer> Session::MakeReducer(int bucket) const {
   const Bucket& layout = parameters_.buckets()[bucket];
   const std::vector<int> holders = stage_.HoldersOf(layout);
@@ -213,43 +296,46 @@ std::unique_ptr<Reducer> Session::MakeReducer(int bucket) const {
 }
 
 void Session::TakeGradients(const PassResult& result) {
-  for (const int entry : result.reached) has_gradient_[part_.origins[entry].index] = 1;
+  std::vector<int64_t> reached(has_gradient_.size());
+  for (const int entry : result.reached) reached[part_.origins[entry].index] = 1;
   // Only a pipeline's ranks see different parameters.
-  mesh_.group(kPipelineAxis).SumIntegers(has_gradient_);
+  mesh_.group(kPipelineAxis).SumIntegers(reached);
+  for (size_t index = 0; index < reached.size(); ++index) has_gradient_[index] += reached[index];
   for (const auto& [bucket, shard] : result.gradients) {
+    if (scaler_) shard.mul_(1 / scaler_->scale());
     for (const Bucket::Member& member : parameters_.buckets()[bucket].members) {
-      if (has_gradient_[part_.origins[member.parameter].index] == 0) continue;
-      gradients_.emplace(member.parameter, parameters_.Flat(member.parameter, shard));
+      if (reached[part_.origins[member.parameter].index] == 0) continue;
+      const DistributedTensor gradient = parameters_.Flat(member.parameter, shard);
+      const auto [sum, is_first] = gradients_.emplace(member.parameter, gradient);
+      if (!is_first) sum->second.local().add_(gradient.local());
     }
   }
 }
 
-TileContext Session::ContextOf(Pass pass, int64_t step, const Tile& tile) const {
-  return {mesh_.device(), pass == Pass::kForwardAndBackward,
-          options_.seed,  step,
-          tile.first_row, tile.rows,
-          slices_};
+TileContext Session::ContextOf(const Tile& tile) const {
+  return {mesh_.device(), is_training_, options_.seed,    step_, tile.first_row, tile.rows,
+          slices_,        &data_tiles_, options_.autocast};
 }
 
-Values Session::ValuesOf(Pass pass, int round, const Tile& tile) const {
+Values Session::ValuesOf(int round, const Tile& tile) const {
   Values values(part_.graph.values);
   for (size_t i = 0; i < tile.inputs.size(); ++i) {
     if (tile.inputs[i].defined()) values[graph().inputs[i].value] = tile.inputs[i];
   }
-  pass == Pass::kForwardOnly ? buffers_.BindShared(values)
-                             : buffers_.Bind(own_tiles_[round], values);
+  is_training_ ? buffers_.Bind(own_tiles_[round], values) : buffers_.BindShared(values);
   return values;
 }
 
-double Session::CountOf(Pass pass, int64_t step, int round, Tile tile) const {
+double Session::CountOf(int round) const {
+  Tile tile = tiles_[round];
   const std::optional<ValueId> count = graph().count;
   if (!count || tile.rows == 0) return static_cast<double>(tile.rows);
   // The nodes may write to an input, which the pass itself must find as they were.
   for (at::Tensor& input : tile.inputs) {
     if (input.defined()) input = input.clone();
   }
-  Values values = ValuesOf(pass, round, tile);
-  for (const int node : count_nodes_) RunNode(graph(), node, ContextOf(pass, step, tile), values);
+  Values values = ValuesOf(round, tile);
+  for (const int node : count_nodes_) RunNode(graph(), node, ContextOf(tile), values);
   return values[*count].toTensor().item<double>();
 }
 

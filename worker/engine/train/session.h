@@ -10,6 +10,8 @@
 #include "worker/engine/train/buffers.h"
 #include "worker/engine/train/executor.h"
 #include "worker/engine/train/optimizer.h"
+#include "worker/engine/train/savers.h"
+#include "worker/engine/train/scaler.h"
 
 namespace lockstep {
 
@@ -43,6 +45,10 @@ class Session {
     v1::Optimizer optimizer;
     // By the model's state.
     std::vector<ParameterRule> rules;
+    // The type of autocast. fp16 comes with a Scaler.
+    std::optional<at::ScalarType> autocast = {};
+    bool broadcasts_buffers = false;
+    Savers savers = {};
   };
 
   // `part` is this rank's. `model` must outlive the session.
@@ -51,16 +57,33 @@ class Session {
   // Gives each rank its own part of the initial state, and no more.
   absl::Status Initialise();
 
-  // Runs forward and backward on `tiles`, which are this rank's by the deal. If nothing counts
-  // towards the loss, nothing runs and there are no gradients.
-  Loss ComputeGradients(int64_t step, std::span<const Tile> tiles);
+  // A session starts in training mode. In eval mode a forward uses tile 0's buffers, changes
+  // nothing,
+  // needs no backward, and may have tiles with no rows.
+  void Train() { is_training_ = true; }
+  void Eval();
+  // While this is off, each tile's gradients only add up where they are, and buffers are not
+  // broadcast. The next backward with it on sums the totals.
+  void set_sync(bool syncs);
+
+  // `tiles` are this rank's by the deal. If nothing counts towards the loss, nothing runs. In
+  // training, Backward must come before anything else, or that throws. A rank with several tiles
+  // runs the backwards of all but the last here, to bound its memory.
+  void Forward(int64_t step, std::vector<Tile> tiles, LayerTracker* tracker = nullptr);
+  // Adds to the gradients.
+  void Backward();
+  // Of the last backward, or forward in eval mode.
+  Loss loss() const { return loss_; }
+
   double GradientNorm() const;
-  // Clips the gradients, whose `norm` is given, updates the parameters and drops the gradients.
+  void ZeroGradients();
+  // Clips the gradients, whose `norm` is given, updates the parameters and drops the gradients. If
+  // the scaler finds the norm not finite, it only lowers its scale.
   void Step(double norm, double learning_rate);
+  const std::optional<Scaler>& scaler() const { return scaler_; }
 
-  // Runs forward in eval mode with tile 0's buffers, and changes nothing. A tile may have no rows.
-  Loss Evaluate(int64_t step, std::span<const Tile> tiles);
-
+  // This rank's part of the model.
+  const Graph& own_graph() const { return part_.graph; }
   // The whole model's. The indices below are those of its state.
   const Graph& graph() const { return model_.graph; }
   const std::vector<int>& own_tiles() const { return own_tiles_; }
@@ -77,12 +100,18 @@ class Session {
 
  private:
   void JoinGroups();
-  Loss RunPass(Pass pass, int64_t step, std::span<const Tile> tiles);
+  void CheckIdle(std::string_view attempt) const;
+  std::unique_ptr<Wave> StartWave(int round, int rounds, LayerTracker* tracker) const;
+  // What a tile's loss is multiplied by, to give its term of the sum.
+  double FactorOf(int round) const;
+  void FinishPass();
   std::unique_ptr<Reducer> MakeReducer(int bucket) const;
   void TakeGradients(const PassResult& result);
-  TileContext ContextOf(Pass pass, int64_t step, const Tile& tile) const;
-  Values ValuesOf(Pass pass, int round, const Tile& tile) const;
-  double CountOf(Pass pass, int64_t step, int round, Tile tile) const;
+  void AdaptGradients(double learning_rate);
+  void NormaliseRows();
+  TileContext ContextOf(const Tile& tile) const;
+  Values ValuesOf(int round, const Tile& tile) const;
+  double CountOf(int round) const;
   // `terms` are those of this rank's tiles.
   double SumOverTiles(std::span<const double> terms);
   // `flat` gives the tensor for an entry of the part's state.
@@ -102,6 +131,8 @@ class Session {
   Optimizer optimizer_;
   PerAxis<Slices> slices_;
   Links links_;
+  DataTiles data_tiles_;
+  std::optional<Scaler> scaler_;
   // For each entry of the model's state, those of the part's that this rank answers for.
   std::vector<std::vector<int>> answered_;
   std::map<Pass, std::vector<Action>> schedules_;
@@ -109,7 +140,17 @@ class Session {
   std::vector<int64_t> has_gradient_;
   std::vector<int64_t> updates_;
   // By the part's state.
-  std::map<int, DistributedTensor> gradients_;
+  Optimizer::Gradients gradients_;
+  Unsent unsent_;
+
+  bool is_training_ = true;
+  bool syncs_ = true;
+  bool awaits_backward_ = false;
+  // The pass that is under way.
+  int64_t step_ = 0;
+  std::vector<Tile> tiles_;
+  std::optional<Executor> executor_;
+  Loss loss_;
 };
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "common/run_spec.h"
 #include "common/status.h"
+#include "common/vision_spec.h"
 #include "worker/engine/models/load.h"
 #include "worker/engine/partition/stages.h"
 
@@ -18,18 +19,29 @@ Deal DealOf(const v1::JobSpec& spec) {
   return {spec.cut().data(), spec.mesh().replicate(), spec.mesh().shard(), sharding};
 }
 
-// An archive may take only some numbers of rows.
+Savers SaversOf(const v1::JobSpec& spec) {
+  return {spec.recompute(),
+          spec.reshard_after_forward(),
+          spec.prefetch(),
+          spec.has_bucket_size() ? spec.bucket_size() : INT64_MAX,
+          {spec.gather_groups().begin(), spec.gather_groups().end()}};
+}
+
+// An archive, or the tiny RegNet, may take only some numbers of rows.
 absl::Status CheckTiles(const Task& task, int64_t batch, std::string_view cause) {
   const Bounds allowed = task.model.graph.inputs[0].shape[0];
   for (int tile = 0; tile < task.deal.tiles; ++tile) {
     const int64_t rows = task.RowsOf(tile, batch);
     if (rows == 0 || allowed.Contains(rows)) continue;
     const int64_t nearest = std::clamp(rows, allowed.least, allowed.most);
-    return BadInput(cause, " a tile of ", rows, " samples, but model.exported takes ",
-                    allowed.least == allowed.most ? "exactly "
-                    : rows < nearest              ? "at least "
-                                                  : "at most ",
-                    nearest, "; export it with a dynamic batch, or make every tile that size");
+    return BadInput(
+        cause, " a tile of ", rows, " samples, but model.",
+        task.spec.model().has_exported() ? "exported" : "regnet", " takes ",
+        allowed.least == allowed.most ? "exactly "
+        : rows < nearest              ? "at least "
+                                      : "at most ",
+        nearest, task.spec.model().has_exported() ? "; export it with a dynamic batch, or " : "; ",
+        "make every tile that size");
   }
   return absl::OkStatus();
 }
@@ -38,6 +50,18 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
                                     const Model& model) {
   const std::vector<Input>& inputs = model.graph.inputs;
   std::vector<int64_t> shape(spec.shape().begin(), spec.shape().end());
+  if (model.prediction < 0) {
+    // It has no target, and its inputs have one shape each.
+    std::vector<std::vector<int64_t>> shapes(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      for (const Bounds& size : std::span(inputs[i].shape).subspan(1))
+        shapes[i].push_back(size.least);
+    }
+    if (!shape.empty() && shape != shapes[0])
+      return BadInput(field, ".synthetic.shape must be ", ShapeText(shapes[0]),
+                      " for this model; leave it out");
+    return Samples::Synthetic(spec.samples(), spec.seed(), inputs, shapes);
+  }
   if (shape.size() + 1 != inputs[0].shape.size()) {
     return BadInput(field, ".synthetic.shape has ", shape.size(),
                     " sizes, but the model takes the channels and ", inputs[0].shape.size() - 2,
@@ -47,6 +71,46 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
   const at::Tensor output = model.ShapesFor(alone.Shapes(1))[model.prediction].toTensor();
   return Samples::Synthetic(spec.samples(), spec.seed(), inputs,
                             {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
+}
+
+absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs,
+                                   bool verifies) {
+  ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs));
+  const Images* training = task.samples.images();
+  if (training != nullptr && training->classes() != images->classes())
+    return BadInput("it must have the same folders of classes as data.images");
+  if (verifies) RETURN_IF_ERROR(images->Verify());
+  return Samples::OfImages(spec, images, task.model.graph.inputs);
+}
+
+absl::Status CheckBatchNorms(const Task& task) {
+  const bool syncs = task.cut.sync_group.has_value();
+  const bool sees_one_row = task.RowsOf(task.deal.tiles - 1, task.spec.batch_size()) == 1;
+  const int group = task.cut.sync_group.value_or(1);
+  const bool ends_alone = task.deal.tiles == 1 || (group > 0 && (task.deal.tiles - 1) % group == 0);
+  bool has_any = false;
+  for (const Node& node : task.model.graph.nodes) {
+    const Argument* mode = FindArgument(node, "training");
+    if (BaseName(node).find("batch_norm") == std::string_view::npos || mode == nullptr ||
+        mode->kind != Argument::kTraining)
+      continue;
+    has_any = true;
+    if (syncs && BaseName(node) != "batch_norm")
+      return BadInput("batch_norm.sync cannot reach ", Describe(node),
+                      "; export the model without decompositions");
+    if (task.shapes.empty() || !sees_one_row || !ends_alone) continue;
+    if (c10::multiply_integers(task.shapes[node.arguments[0].value].toTensor().sizes().slice(2)) ==
+            1 &&
+        !ComparesCrops(task.spec.loss())) {
+      return BadInput(
+          Describe(node),
+          " would see one value of each channel; use a smaller cut.data, or batch_norm.sync");
+    }
+  }
+  return syncs && !has_any ? BadInput(
+                                 "batch_norm.sync has no effect, as the model has no batch norm in "
+                                 "training mode; remove it")
+                           : absl::OkStatus();
 }
 
 // Names the axis whose cut cannot work, and the sizes that can.
@@ -76,9 +140,10 @@ absl::Status LayOut(Task& task) {
   const v1::JobSpec& spec = task.spec;
   const Graph& graph = task.model.graph;
   task.cut = {{spec.cut().tensor(), spec.cut().spatial()}, spec.cut().spatial_dim()};
+  if (spec.batch_norm().sync()) task.cut.sync_group = spec.batch_norm().group_size();
   task.stages = {0, static_cast<int>(graph.units.size())};
   if (task.cut.slices == PerAxis<int>{1, 1} && spec.mesh().pipeline() == 1 &&
-      spec.model().layers().empty())
+      spec.model().layers().empty() && !spec.model().has_regnet() && !task.cut.sync_group)
     return absl::OkStatus();
   // With one row, a dim that holds the batch could not be told from one that does not.
   const Bounds rows = graph.inputs[0].shape[0];
@@ -106,6 +171,8 @@ void AddWarnings(Task& task) {
         "the loss is no plain mean that Lockstep knows, so a step's loss is the mean of its tiles' "
         "losses, weighted by their rows, and may depend on cut.data");
   }
+  if (task.savers.recomputes && model.graph.units.size() == 1)
+    model.warnings.emplace_back("recompute saves nothing, as the model is one unit");
   for (const Node& node : model.graph.nodes) {
     if (!task.validation || node.op.schema().name() != "lockstep::fill_random_") continue;
     model.warnings.push_back(
@@ -128,11 +195,20 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   Task task;
   task.spec = spec;
   task.deal = DealOf(spec);
+  task.savers = SaversOf(spec);
+  if (spec.precision() == v1::JobSpec::BF16) task.autocast = at::kBFloat16;
+  if (spec.precision() == v1::JobSpec::FP16) task.autocast = at::kHalf;
   const at::ScalarType dtype = spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
   ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, dtype));
   ASSIGN_OR_RETURN(task.rules, ApplyGroups(spec.optimizer(), task.model.graph.state));
 
-  const auto open = [&](const char* field, const v1::Data& data) {
+  RETURN_IF_ERROR(CheckGatherGroups(task.model.graph, task.savers.gather_groups));
+
+  const auto open = [&](const std::string& field, const v1::Data& data) {
+    // The ranks that train rely on the check at submission, and name an image that still fails.
+    if (data.has_images())
+      return Within(field + ".images",
+                    OpenImages(data, task, inputs, work.kind != TextWork::kStore));
     if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
     return Samples::Open(field, {data, spec.model().hugging_face(), Bounds(), task.model.end_token},
                          task.model.graph.inputs, inputs, work);
@@ -158,6 +234,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
     task.spec.set_steps(std::max(1, static_cast<int>(std::ceil(exact - 1e-6))));
   }
   RETURN_IF_ERROR(LayOut(task));
+  RETURN_IF_ERROR(CheckBatchNorms(task));
   AddWarnings(task);
   return task;
 }

@@ -9,6 +9,7 @@
 #include "worker/engine/partition/partition.h"
 #include "worker/engine/schedule/deal.h"
 #include "worker/engine/train/recipe.h"
+#include "worker/engine/train/savers.h"
 
 namespace lockstep {
 
@@ -27,6 +28,8 @@ struct Task {
   v1::JobSpec spec;  // With `steps`.
   Deal deal;
   ModelCut cut;
+  std::optional<at::ScalarType> autocast;
+  Savers savers;
   // The first unit of each stage, and then the number of units.
   std::vector<int> stages;
   Model model;

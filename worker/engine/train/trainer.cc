@@ -2,14 +2,16 @@
 
 #include <chrono>
 #include <cmath>
+#include <iostream>
 #include <ranges>
 
 #include "common/status.h"
-#include "worker/engine/data/order.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/train/axes.h"
 #include "worker/engine/train/checkpoint.h"
+#include "worker/engine/train/feeder.h"
 #include "worker/engine/train/inventory.h"
+#include "worker/engine/train/layer_tracker.h"
 
 namespace lockstep {
 namespace {
@@ -25,7 +27,9 @@ class Trainer {
         setting_(setting),
         session_(mesh, task.model, std::move(part),
                  {task.deal, task.cut.slices, task.stages, spec_.reduction() != v1::JobSpec::NATIVE,
-                  spec_.seed(), spec_.optimizer(), task.rules}),
+                  spec_.seed(), spec_.optimizer(), task.rules, task.autocast,
+                  spec_.broadcast_buffers(), task.savers}),
+        feeder_(task, session_.own_tiles(), mesh.device()),
         observer_(mesh) {}
 
   absl::Status Run() {
@@ -59,45 +63,47 @@ class Trainer {
     return mesh_.rank() == 0 ? setting_.report(report) : absl::OkStatus();
   }
 
-  // This rank's tiles of the `rows` samples that follow position `first`.
-  absl::StatusOr<std::vector<Tile>> ReadTiles(const Samples& samples, int64_t first, int64_t rows,
-                                              std::optional<uint64_t> shuffle) const {
-    std::vector<Tile> tiles;
-    for (const int index : session_.own_tiles()) {
-      Tile& tile = tiles.emplace_back(Tile{task_.FirstRow(index), task_.RowsOf(index, rows), {}});
-      if (tile.rows == 0) continue;
-      std::vector<int64_t> picks(tile.rows);
-      for (int64_t i = 0; i < tile.rows; ++i) {
-        picks[i] = SampleAt(first + tile.first_row + i, samples.size(), shuffle);
-      }
-      ASSIGN_OR_RETURN(tile.inputs, samples.Read(picks));
-      for (at::Tensor& input : tile.inputs) {
-        if (input.defined()) input = input.to(mesh_.device());
-      }
+  // Whether it is the first of its pipeline stage.
+  bool LeadsStage() const {
+    return mesh_.rank() % (mesh_.world().size() / spec_.mesh().pipeline()) == 0;
+  }
+
+  // A step that the scaler skips is no failure, as long as a lower scale may still help.
+  absl::Status CheckFinite(v1::StepMetrics& metrics) const {
+    constexpr double kLeastScale = 0x1p-14;
+    metrics.set_skipped(!std::isfinite(metrics.grad_norm()) && metrics.loss_scale() > kLeastScale);
+    if (metrics.skipped() && mesh_.rank() == 0) {
+      std::cerr << absl::StrCat(
+          "step ", metrics.step(),
+          " is skipped, as a gradient is not finite; the loss scale falls to ",
+          metrics.loss_scale() / 2, "\n");
     }
-    return tiles;
+    if (metrics.skipped() || (std::isfinite(metrics.loss()) && std::isfinite(metrics.grad_norm())))
+      return absl::OkStatus();
+    return absl::OutOfRangeError(
+        absl::StrCat("the ", std::isfinite(metrics.loss()) ? "gradient" : "loss",
+                     " is not finite; lower the learning rate, or check the data and the weights"));
   }
 
   absl::StatusOr<v1::StepMetrics> Step(int step) {
     const int64_t rows = spec_.batch_size();
-    ASSIGN_OR_RETURN(
-        const std::vector<Tile> tiles,
-        ReadTiles(task_.samples, (step - 1) * rows, rows,
-                  spec_.data().shuffle() ? std::optional(spec_.seed()) : std::nullopt));
+    ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.NextStep());
     if (setting_.observes) ObserveBatch(tiles);
     v1::StepMetrics metrics;
     metrics.set_step(step);
     metrics.set_samples(spec_.batch_size());
     metrics.set_tokens(rows * TokensPerSample(tiles[0]));
     metrics.set_lr(LearningRate(spec_.optimizer(), step, spec_.steps()));
-    metrics.set_loss(session_.ComputeGradients(step, tiles).mean());
+    if (session_.scaler()) metrics.set_loss_scale(session_.scaler()->scale());
+    if (step == spec_.steps() && LeadsStage())
+      tracker_.emplace(session_.own_graph(), mesh_.device());
+    session_.Forward(step, std::move(tiles), tracker_ ? &*tracker_ : nullptr);
+    session_.Backward();
+    metrics.set_loss(session_.loss().mean());
     metrics.set_grad_norm(session_.GradientNorm());
-    if (!std::isfinite(metrics.loss()) || !std::isfinite(metrics.grad_norm())) {
-      return absl::OutOfRangeError(absl::StrCat(
-          "the ", std::isfinite(metrics.loss()) ? "gradient" : "loss",
-          " is not finite; lower the learning rate, or check the data and the weights"));
-    }
-    if (setting_.observes) ObserveGradients(metrics);
+    RETURN_IF_ERROR(CheckFinite(metrics));
+    // The bits of a NaN depend on the order of a kernel's operands, and mean nothing.
+    if (setting_.observes && !metrics.skipped()) ObserveGradients(metrics);
     session_.Step(metrics.grad_norm(), metrics.lr());
     if (setting_.observes) ObserveState();
 
@@ -111,13 +117,15 @@ class Trainer {
 
   absl::StatusOr<double> Validate(const Samples& samples, int step) {
     Loss total;
+    session_.Eval();
     for (int64_t first = 0; first < samples.size(); first += spec_.batch_size()) {
       const int64_t rows = std::min<int64_t>(spec_.batch_size(), samples.size() - first);
-      ASSIGN_OR_RETURN(const std::vector<Tile> tiles,
-                       ReadTiles(samples, first, rows, std::nullopt));
-      const Loss loss = session_.Evaluate(step, tiles);
+      ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.HeldOut(first, rows));
+      session_.Forward(step, std::move(tiles));
+      const Loss loss = session_.loss();
       total = {total.sum + loss.sum, total.count + loss.count};
     }
+    session_.Train();
     return total.mean();
   }
 
@@ -174,7 +182,9 @@ class Trainer {
       *manifest.mutable_cut() = spec_.cut();
       RETURN_IF_ERROR(DescribeTensors(items, task_.model, manifest));
     }
-    const MemoryPeaks peaks = PeakMemory(mesh_.device());
+    if (tracker_)
+      (*report.add_memory() = tracker_->Summarised()).set_stage(mesh_.coordinate(kPipelineAxis));
+    const MemoryUse peaks = PeakMemory(mesh_.device());
     report.add_peak_memory_bytes(peaks.total_bytes);
     report.add_peak_tensor_bytes(peaks.tensor_bytes);
     return setting_.report(report);
@@ -185,7 +195,9 @@ class Trainer {
   const Mesh& mesh_;
   const TrainerSetting& setting_;
   Session session_;
+  Feeder feeder_;
   Observer observer_;
+  std::optional<LayerTracker> tracker_;
 };
 
 }  // namespace

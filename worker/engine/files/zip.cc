@@ -1,4 +1,4 @@
-#include "worker/engine/archive/zip.h"
+#include "worker/engine/files/zip.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,21 +8,32 @@
 
 namespace lockstep {
 
-absl::StatusOr<Zip> Zip::Open(const File& file) {
+absl::StatusOr<Zip> Zip::Open(const File& file, std::string_view writer) {
   Zip archive;
+  archive.writer_ = writer;
   ASSIGN_OR_RETURN(archive.file_bytes_, file.Size());
   const int copy = fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 0);
   int error = 0;
   zip_t* opened = zip_fdopen(copy, 0, &error);
   if (opened == nullptr) {
     close(copy);
-    return BadInput("it is truncated, or not a zip file; write it with torch.export.save");
+    return BadInput("it is truncated, or not a zip file; write it with ", writer);
   }
   archive.zip_.reset(opened, zip_discard);
   const char* first = zip_get_name(opened, 0, 0);
   const std::string_view name = first == nullptr ? "" : first;
   archive.top_ = name.substr(0, name.find('/') + 1);
   return archive;
+}
+
+std::vector<std::string> Zip::Names() const {
+  std::vector<std::string> names;
+  for (zip_int64_t index = 0; index < zip_get_num_entries(zip_.get(), 0); ++index) {
+    const char* name = zip_get_name(zip_.get(), index, 0);
+    if (name != nullptr && std::string_view(name).starts_with(top_))
+      names.emplace_back(name + top_.size());
+  }
+  return names;
 }
 
 bool Zip::Has(const std::string& name) const {
@@ -34,7 +45,7 @@ absl::StatusOr<int64_t> Zip::Size(const std::string& name) const {
   if (zip_stat(zip_.get(), (top_ + name).c_str(), 0, &entry) != 0)
     return BadInput("it lacks ", name);
   if (entry.comp_method != ZIP_CM_STORE) {
-    return BadInput(name, " is compressed; give the file as torch.export.save wrote it");
+    return BadInput(name, " is compressed; give the file as ", writer_, " wrote it");
   }
   if (entry.size != entry.comp_size || entry.size > static_cast<uint64_t>(file_bytes_)) {
     return BadInput(name, " claims more bytes than the file has");

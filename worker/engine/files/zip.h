@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/file.h"
@@ -12,13 +13,15 @@ struct zip;
 
 namespace lockstep {
 
-// The zip file of a .pt2 archive. Names leave out its one top folder. Entries must be stored
-// without compression, as PyTorch stores them, so none can be larger than the file. Not
+// The zip file of a .pt2 archive or of images. Names leave out its one top folder. Entries must be
+// stored without compression, as PyTorch stores them, so none can be larger than the file. Not
 // thread-safe.
 class Zip {
  public:
-  static absl::StatusOr<Zip> Open(const File& file);
+  // Errors advise to make the file with `writer`.
+  static absl::StatusOr<Zip> Open(const File& file, std::string_view writer);
 
+  std::vector<std::string> Names() const;
   bool Has(const std::string& name) const;
   absl::StatusOr<int64_t> Size(const std::string& name) const;
   absl::Status ReadAt(const std::string& name, int64_t offset, int64_t size,
@@ -30,6 +33,7 @@ class Zip {
  private:
   std::shared_ptr<zip> zip_;
   std::string top_;
+  std::string writer_;
   int64_t file_bytes_ = 0;
 };
 

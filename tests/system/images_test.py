@@ -1,0 +1,181 @@
+"""Folders of images: what the model sees is what Pillow and torchvision give."""
+
+import shutil
+import subprocess
+import sys
+
+import lockstep
+import numpy as np
+import pytest
+import torch
+from harness import ROOT, assert_same_exports, read_metrics, tiny_job
+from PIL import Image, ImageOps
+from safetensors.torch import load_file
+from torchvision.transforms import functional
+
+SIZE = 16
+
+
+class Witness(torch.nn.Module):
+    """Keeps its last batch in buffers."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.register_buffer("images", torch.zeros(rows, 3, SIZE, SIZE))
+        self.register_buffer("classes", torch.zeros(rows, dtype=torch.long))
+
+    def forward(self, x, y):
+        self.images.copy_(x)
+        self.classes.copy_(y)
+        return (self.weight * x).mean()
+
+
+def witness_job(cli, rows, **data):
+    model = Witness(rows)
+    torch.export.save(
+        torch.export.export(model, (model.images + 1, model.classes + 1)), cli.folder / "model.pt2"
+    )
+    usual = {
+        "images": "photos",
+        "shuffle": False,
+        "crops": [{"size": SIZE}],
+        "mean": [0] * 3,
+        "std": [1] * 3,
+    }
+    return tiny_job(model={"exported": "model.pt2"}, data=usual | data, steps=1, batch_size=rows)
+
+
+def seen(cli, job):
+    cli.run(job)
+    return load_file(cli.folder / "out/model.safetensors")
+
+
+def save(cli, name, image, **options):
+    path = cli.folder / "photos" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def picture(width=SIZE, height=SIZE):
+    pixels = np.random.default_rng(0).integers(40, 200, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(pixels).resize((width, height))
+
+
+def test_images_as_people_have_them(cli):
+    photo = picture(40, 24)
+    paths = [
+        save(cli, f"a/{mode}.png", photo.convert(mode)) for mode in ("1", "L", "LA", "P", "RGB")
+    ]
+    paths += [save(cli, f"a-b/{mode}.JPG", photo.convert(mode)) for mode in ("CMYK", "L", "RGB")]
+    paths.append(save(cli, "a-b/deeper/été 1.Jpeg", photo, progressive=True))
+    paths.append(save(cli, "a-b/misnamed.jpg", photo, format="PNG"))
+    photo.putalpha(100)
+    paths.append(save(cli, "b/alpha.PNG", photo))
+    for turn in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = turn
+        paths.append(save(cli, f"b/turn{turn}.jpg", photo.convert("RGB"), exif=exif))
+    for stray in ("README.txt", "a/Thumbs.db", "a/._L.png", ".DS_Store"):
+        (cli.folder / "photos" / stray).write_text("no image")
+
+    job = witness_job(cli, len(paths), mean=[0.1, 0.2, 0.3], std=[0.5, 1, 2])
+    assert "left out 2 files" in cli("plan", cli.write(job)).stderr
+    state = seen(cli, job)
+    assert state["classes"].tolist() == [0] * 5 + [1] * 5 + [2] * 9
+    for path, image in zip(paths, state["images"], strict=True):
+        want = functional.center_crop(
+            functional.to_tensor(ImageOps.exif_transpose(Image.open(path)).convert("RGB")), 24
+        )
+        want = functional.normalize(
+            functional.resize(want, SIZE), job["data"]["mean"], job["data"]["std"]
+        )
+        torch.testing.assert_close(
+            image, want, atol=0.02 if "CMYK" in path.name else 1e-5, rtol=0, msg=path.name
+        )
+
+    cli.start_coordinator()
+    cli.start_worker("one", 1)
+    with lockstep.Client(cli.address) as client:
+        by_python = client.wait(client.submit(job, cli.folder).id).runs[0].fingerprint
+    assert by_python == cli.run(job)["runs"][0]["fingerprint"]
+
+
+@pytest.mark.parametrize("kind", ["jpg", "png"])
+@pytest.mark.parametrize("share", [0, 0.1, 0.8])
+def test_a_corrupt_image_is_named(cli, kind, share):
+    save(cli, "a/good.png", picture())
+    path = save(cli, f"a/bad one.{kind}", picture(200, 200))
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    assert f"the image photos/a/bad one.{kind}" in cli.refusal(witness_job(cli, 2))
+
+
+def test_a_folder_that_does_not_fit_is_refused(cli):
+    job = witness_job(cli, 2)
+    assert "cannot read the folder" in cli.refusal(job)
+    save(cli, "loose.png", picture())
+    assert "put them in a folder for each class" in cli.refusal(job)
+    save(cli, "a/one.png", picture())
+    assert "the model takes exactly 16" in cli.refusal(
+        job | {"data": job["data"] | {"crops": [{"size": 8}]}}
+    )
+    (cli.folder / "photos/b").mkdir()
+    assert "photos/b has no JPEG or PNG" in cli.refusal(job)
+
+
+def test_crops_have_their_areas_and_half_are_flipped(cli):
+    across, down = np.meshgrid(*[np.arange(256, dtype=np.uint8)] * 2)
+    save(cli, "a/ramp.png", Image.fromarray(np.dstack([across, down, down])))
+    images = seen(
+        cli,
+        witness_job(cli, 200, crops=[{"size": SIZE, "scale": [0.2, 0.5]}], augment={"flip": 0.5}),
+    )["images"]
+    # Away from the edges, a ramp's step gives the side of the region.
+    widths = (images[:, 0, 0, 12] - images[:, 0, 0, 4]) * 2
+    heights = (images[:, 1, 12, 0] - images[:, 1, 4, 0]) * 2
+    areas, aspects = (widths * heights).abs(), (widths / heights).abs()
+    assert (areas.min().item(), areas.max().item()) == pytest.approx((0.2, 0.5), abs=0.02)
+    assert (aspects.min().item(), aspects.max().item()) == pytest.approx((3 / 4, 4 / 3), abs=0.03)
+    assert 70 < (widths < 0).sum() < 130
+    assert images[:, 1].mean((1, 2)).std() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("change", "middle"), [("brightness", 1), ("contrast", 1), ("saturation", 1), ("hue", 0)]
+)
+def test_colour_jitter_is_torchvisions(cli, change, middle):
+    plain = functional.to_tensor(Image.open(save(cli, "a/one.png", picture())))
+    images = seen(cli, witness_job(cli, 20, augment={"color_jitter": {change: 0.4}}))["images"]
+    amounts = torch.linspace(middle - 0.4, middle + 0.4, 801)
+    options = torch.stack(
+        [getattr(functional, f"adjust_{change}")(plain, amount) for amount in amounts.tolist()]
+    )
+    errors, nearest = (images[:, None] - options).abs().amax((2, 3, 4)).min(1)
+    assert errors.max() < 3e-3
+    assert amounts[nearest].std() > 0.15
+
+
+def test_blur_and_grey_are_torchvisions(cli):
+    plain = functional.to_tensor(Image.open(save(cli, "a/one.png", picture())))
+    image = seen(cli, witness_job(cli, 2, augment={"grayscale": 1, "blur": {"sigma": [1, 1]}}))[
+        "images"
+    ][0]
+    want = functional.gaussian_blur(functional.rgb_to_grayscale(plain, 3), 7, 1.0)
+    torch.testing.assert_close(image[:, 3:-3, 3:-3], want[:, 3:-3, 3:-3])
+
+
+@pytest.mark.parametrize("steps", [3, pytest.param(100, marks=pytest.mark.full)])
+def test_the_swav_example(cli, steps):
+    for name in ("swav.yaml", "draw_patterns.py"):
+        shutil.copy(ROOT / "examples" / name, cli.folder)
+    subprocess.run([sys.executable, cli.folder / "draw_patterns.py"], check=True)
+    assert_same_exports(
+        cli,
+        cli.json(
+            "run", "swav.yaml", "--set", f"steps={steps}", "--set", "device=cpu", "--out", "out"
+        ),
+    )
+    losses = read_metrics(cli.folder / "out/fsdp")["loss"]
+    print("the first and last ten losses:", np.mean(losses[:10]), np.mean(losses[-10:]))
+    assert steps < 100 or np.mean(losses[-10:]) < 0.75 * np.mean(losses[:10])

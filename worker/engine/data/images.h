@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "lockstep/v1/job_spec.pb.h"
+#include "worker/engine/files/inputs.h"
+#include "worker/engine/files/zip.h"
+#include "worker/engine/kernels/formulas.h"
+
+namespace lockstep {
+
+// The images of `data.images`, sorted by class and then by name. Thread-safe.
+class Images {
+ public:
+  static absl::StatusOr<std::shared_ptr<const Images>> Open(const v1::Data& spec,
+                                                            const Inputs& inputs);
+
+  int64_t size() const { return std::ssize(names_); }
+  const std::vector<std::string>& classes() const { return classes_; }
+  int64_t ClassOf(int64_t index) const { return labels_[index]; }
+
+  // Decodes every image, on all cores. The error names the first that fails.
+  absl::Status Verify() const;
+
+  // For each entry of `crops`, a tensor of count × 3 × size × size.
+  absl::StatusOr<std::vector<at::Tensor>> Crops(int64_t index, RandomKey key) const;
+
+ private:
+  absl::StatusOr<at::Tensor> Decode(int64_t index) const;
+
+  v1::Data spec_;
+  mutable std::mutex zip_mutex_;
+  Zip zip_;
+  std::vector<std::string> names_;
+  std::vector<int64_t> labels_;
+  std::vector<std::string> classes_;
+};
+
+}  // namespace lockstep

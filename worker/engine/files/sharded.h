@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "common/safetensors.h"
+#include "worker/engine/files/array.h"
+#include "worker/engine/files/element_reader.h"
+
+namespace lockstep {
+
+// A whole tensor that stays on disk, in one file or in pieces.
+struct SavedTensor {
+  std::string file;  // As the user knows it.
+  StoredTensor stored;
+  ElementReader read;
+};
+
+// The model's tensors in a sharded export. A read touches only the pieces that it needs.
+absl::StatusOr<std::map<std::string, SavedTensor>> OpenSharded(const Inputs& inputs,
+                                                               const std::string& folder);
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <deque>
+#include <future>
+#include <vector>
+
+#include "worker/engine/train/session.h"
+#include "worker/engine/train/task.h"
+
+namespace lockstep {
+
+// Reads a rank's tiles onto its device. Images are decoded ahead of their step, on other threads.
+class Feeder {
+ public:
+  // `task` must outlive the feeder.
+  Feeder(const Task& task, std::vector<int> own_tiles, at::Device device)
+      : task_(task), own_tiles_(std::move(own_tiles)), device_(device) {}
+
+  // Of step 1, then of step 2, and so on.
+  absl::StatusOr<std::vector<Tile>> NextStep();
+  // Of the `rows` validation samples from `first` on.
+  absl::StatusOr<std::vector<Tile>> HeldOut(int64_t first, int64_t rows) const;
+
+ private:
+  using Tiles = absl::StatusOr<std::vector<Tile>>;
+
+  Tiles Read(const Samples& samples, int64_t first, int64_t rows, bool shuffles) const;
+  Tiles OnDevice(Tiles tiles) const;
+
+  const Task& task_;
+  std::vector<int> own_tiles_;
+  at::Device device_;
+  int64_t started_ = 0;
+  std::deque<std::future<Tiles>> coming_;
+};
+
+}  // namespace lockstep
