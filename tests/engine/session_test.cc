@@ -142,7 +142,7 @@ TEST(SessionTest, GradientsAddUpWithAndWithoutSync) {
 
 // SDP-4
 TEST(SessionTest, ShardsHoldTheirShareOfTheStateAndGiveTheBitsOfReplicas) {
-  const Model model = Chain({2, 128, 128}, true);
+  const Model model = Chain({2, 256, 256}, true);
   for (int choice = 0; choice < 8; ++choice) {
     const bool accumulates = (choice & 1) != 0;
     std::set<std::vector<uint64_t>> results;

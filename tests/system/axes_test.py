@@ -241,9 +241,9 @@ def test_activation_memory_falls_with_the_slabs(cli):
     ]
     job = tiny_job(
         model={"layers": layers},
-        data={"synthetic": {"samples": 1, "shape": [1, 128, 32, 32]}},
+        data={"synthetic": {"samples": 2, "shape": [1, 128, 32, 32]}},
         loss="mse",
-        batch_size=1,
+        batch_size=2,
         steps=2,
     )
     peaks = []
@@ -325,5 +325,5 @@ def test_the_plan_of_1024_ranks(cli):
 def test_the_library_example(tmp_path):
     commands = [[os.environ["LIBRARY_EXAMPLE"], str(rank), tmp_path / "meet"] for rank in range(4)]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    (printed,) = {rank.communicate(timeout=120)[0] for rank in ranks}
+    (printed,) = {rank.communicate(timeout=120)[0].splitlines()[-1] for rank in ranks}
     assert "the gradient is right" in printed

@@ -106,7 +106,7 @@ class RandomNet(nn.Module):
         between = [
             nn.Tanh(),
             nn.GELU(),
-            nn.LeakyReLU(inplace=True),
+            nn.Sequential(nn.SiLU(), nn.LeakyReLU(inplace=True)),
             nn.Softmax(1),
             nn.Softmax(2),
             getattr(nn, f"InstanceNorm{dims}d")(6, affine=True),

@@ -57,7 +57,8 @@ def assert_same_exports(cli, job):
     folders = [cli.folder / "out" / run["name"] for run in job["runs"]]
     assert len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
     assert len({run["fingerprint"] for run in job["runs"]}) == 1
-    assert len({tuple(read_metrics(folder)["grad_norm"]) for folder in folders}) == 1
+    # As text, the NaNs of skipped steps are equal.
+    assert len({str(read_metrics(folder)["grad_norm"]) for folder in folders}) == 1
 
 
 class Cli:

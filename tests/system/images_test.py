@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 
-import lockstep
 import numpy as np
 import pytest
 import torch
@@ -94,12 +93,6 @@ def test_images_as_people_have_them(cli):
         torch.testing.assert_close(
             image, want, atol=0.02 if "CMYK" in path.name else 1e-5, rtol=0, msg=path.name
         )
-
-    cli.start_coordinator()
-    cli.start_worker("one", 1)
-    with lockstep.Client(cli.address) as client:
-        by_python = client.wait(client.submit(job, cli.folder).id).runs[0].fingerprint
-    assert by_python == cli.run(job)["runs"][0]["fingerprint"]
 
 
 @pytest.mark.parametrize("kind", ["jpg", "png"])

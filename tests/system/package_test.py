@@ -11,7 +11,9 @@ import pytest
 import tokenizers
 import transformers
 from harness import ROOT, tiny_job
+from PIL import Image
 from safetensors.numpy import load_file
+from vision_oracle import SMALL
 
 SCRIPT = """
 import json, sys, lockstep
@@ -37,7 +39,19 @@ def call(*command, **options):
 def assert_client_works(cli, python, environment):
     cli.start_coordinator()
     cli.start_worker("one", 2)
-    cli.write(job := tiny_job(mesh={"shard": 2}, sharding="gradients"))
+    for shade, name in enumerate(
+        ["a/1.png", "a/deep/2.JPG", "a-b/é.png", "b/.hidden.png", "b/1.png"]
+    ):
+        (path := cli.folder / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (9, 9), 50 * shade).save(path)
+    job = tiny_job(
+        model={"regnet": SMALL, "head": {"classifier": {"classes": 3}}},
+        loss="cross_entropy",
+        data={"images": "photos", "crops": [{"size": 8}]},
+        mesh={"shard": 2},
+        sharding="gradients",
+    )
+    cli.write(job)
     found = json.loads(call(python, "-c", SCRIPT, cli.address, cwd=cli.folder, env=environment))
     fingerprint = cli.run(job)["runs"][0]["fingerprint"]
     assert found == {"fingerprint": fingerprint, "steps": [1, 2, 3], "ranks": [0, 1], "jobs": 1,
