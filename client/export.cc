@@ -114,10 +114,20 @@ Layout SplitIntoFiles(const StoredTensors& tensors, int64_t max_file_bytes) {
   return layout;
 }
 
+// Makes the folder for weights whose loaders start at the file `entry`. They would prefer, or be
+// misled by, weights in another form, which are the user's to remove.
+absl::Status PrepareFolder(const Path& folder, std::string_view entry) {
+  for (const std::string_view other : {kWholeFile, kIndexFile, kManifestFile}) {
+    std::error_code unreadable;
+    if (other == entry || !exists(folder / other, unreadable)) continue;
+    if (other == kManifestFile && !IsShardedExport(folder)) continue;
+    return BadInput(folder.string(), " holds weights in another form (", other,
+                    "); remove them, or export to another folder");
+  }
+  return MakeFolder(folder);
+}
+
 absl::Status WriteIndex(const Layout& layout, const Path& folder) {
-  // A loader would prefer, or be misled by, what an earlier export of the other form left.
-  Remove(folder / (layout.size() == 1 ? kIndexFile : kWholeFile));
-  Remove(folder / kManifestFile);
   if (layout.size() == 1) return absl::OkStatus();
   Json index;
   int64_t total = 0;
@@ -133,6 +143,7 @@ absl::Status WriteIndex(const Layout& layout, const Path& folder) {
 
 absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint, Layout layout,
                           const Path& folder) {
+  RETURN_IF_ERROR(PrepareFolder(folder, layout.size() == 1 ? kWholeFile : kIndexFile));
   std::map<std::string, std::string> originals;
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
     originals[tensor.name()] = tensor.name();
@@ -189,12 +200,19 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
   std::set<std::string> kept;
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
     if (tensor.in_model() && !chosen.contains(tensor.name())) excluded.insert(tensor.name());
+    for (const std::string& alias : tensor.aliases()) {
+      if (chosen.contains(alias) == chosen.contains(tensor.name())) continue;
+      return BadInput(tensor.name(), " and ", alias,
+                      " are one tensor in a sharded export; exclude both or neither");
+    }
     // A tensor's optimizer state and copies follow it, as "NAME@...".
     if (!excluded.contains(tensor.name().substr(0, tensor.name().rfind('@'))))
       kept.insert(tensor.name());
   }
   KeepIf(*checkpoint.mutable_tensors(),
          [&](const auto& tensor) { return kept.contains(tensor.name()); });
+  RETURN_IF_ERROR(PrepareFolder(folder, kManifestFile));
+  // It is written last, so that an interrupted export has none.
   Remove(folder / kManifestFile);
   for (int index = 0; index < checkpoint.shards_size(); ++index) {
     ASSIGN_OR_RETURN(const File source,
@@ -215,9 +233,6 @@ absl::Status Export(Connection& connection, const v1::Job& job, int run, const P
   ASSIGN_OR_RETURN(const StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
   if (options.format != ExportFormat::kConsolidated && options.max_file_bytes > 0)
     return BadInput("--max-shard-size applies only to the consolidated format");
-  RETURN_IF_ERROR(MakeFolder(folder));
-  if (options.format == ExportFormat::kSharded)
-    return WriteSharded(connection, checkpoint, tensors, folder);
 
   const bool is_archive = checkpoint.config_json().empty();
   const int64_t usual = options.format == ExportFormat::kSliced ? 1
@@ -225,7 +240,9 @@ absl::Status Export(Connection& connection, const v1::Job& job, int run, const P
                                      : kTransformersFileBytes;
   Layout layout =
       SplitIntoFiles(tensors, options.max_file_bytes > 0 ? options.max_file_bytes : usual);
-  RETURN_IF_ERROR(WriteWeights(connection, checkpoint, std::move(layout), folder));
+  RETURN_IF_ERROR(options.format == ExportFormat::kSharded
+                      ? WriteSharded(connection, checkpoint, tensors, folder)
+                      : WriteWeights(connection, checkpoint, std::move(layout), folder));
   if (is_archive) return absl::OkStatus();
   RETURN_IF_ERROR(WriteFile(folder / "config.json", checkpoint.config_json()));
 

@@ -44,11 +44,14 @@ absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, boo
   return names;
 }
 
-absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder) {
+bool IsShardedExport(const Path& folder) {
   std::error_code unreadable;
-  const bool is_sharded = exists(folder / kManifestFile, unreadable);
+  return exists(folder / kManifestFile, unreadable) && exists(folder / ShardFile(0), unreadable);
+}
+
+absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder) {
   ASSIGN_OR_RETURN(std::vector<std::string> names,
-                   List(folder, is_sharded ? IsSharded : IsWeights));
+                   List(folder, IsShardedExport(folder) ? IsSharded : IsWeights));
   if (names.empty()) return BadInput(folder.string(), " has no model.safetensors");
   return names;
 }

@@ -20,4 +20,7 @@ absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder);
 // and the chat template.
 bool IsCompanion(std::string_view name);
 
+// Other programs write files that are named as its manifest is.
+bool IsShardedExport(const Path& folder);
+
 }  // namespace lockstep

@@ -61,17 +61,23 @@ absl::Status CheckSizes(const std::string& field, const Sizes& sizes) {
   return absl::OkStatus();
 }
 
+template <typename Mlp>
+absl::Status CheckMlp(const std::string& field, const Mlp& mlp) {
+  RETURN_IF_ERROR(CheckSizes(field + ".widths", mlp.widths()));
+  if (mlp.widths_size() == 1 && (mlp.batch_norm() || mlp.dropout() != 0))
+    return BadInput(
+        field,
+        ": batch_norm and dropout lie between layers, and one width gives one layer; remove them");
+  return CheckBetween(field + ".dropout", mlp.dropout(), 0, 1);
+}
+
 absl::Status CheckHead(const v1::Head& head) {
   if (head.has_classifier())
     return CheckRange("model.head.classifier.classes", head.classifier().classes(), 1, kMaxWidth);
-  if (head.has_mlp()) {
-    RETURN_IF_ERROR(CheckSizes("model.head.mlp.widths", head.mlp().widths()));
-    return CheckBetween("model.head.mlp.dropout", head.mlp().dropout(), 0, 1);
-  }
+  if (head.has_mlp()) return CheckMlp("model.head.mlp", head.mlp());
   if (!head.has_swav()) return BadInput("model.head is missing; give classifier, mlp or swav");
-  RETURN_IF_ERROR(CheckSizes("model.head.swav.widths", head.swav().widths()));
   RETURN_IF_ERROR(CheckSizes("model.head.swav.prototypes", head.swav().prototypes()));
-  return CheckBetween("model.head.swav.dropout", head.swav().dropout(), 0, 1);
+  return CheckMlp("model.head.swav", head.swav());
 }
 
 absl::Status CheckInterval(const std::string& field, const Numbers& ends, double most) {

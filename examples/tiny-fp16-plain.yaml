@@ -3,7 +3,7 @@ name: tiny-fp16-plain
 seed: 7
 model: {regnet: {preset: tiny}}
 data: {synthetic: {samples: 20}}
-steps: 5
+steps: 12  # The scaler skips the first few.
 batch_size: 4
 optimizer: {sgd: {lr: 0.1}}
 precision: fp16

@@ -1,27 +1,42 @@
 """Packs a folder of images as the coordinator takes it."""
 
-import os
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+
+_MAX_DEPTH = 16  # It also ends a circle of links.
+
+
+def _files(folder: Path, depth: int = 0) -> Iterator[Path]:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{folder} is nested more than {_MAX_DEPTH} deep")
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if not path.is_dir():
+            yield path
+            continue
+        below = list(_files(path, depth + 1))
+        if depth == 0 and not any(map(_is_image, below)):
+            raise ValueError(f"the class {path} has no JPEG or PNG file; remove the folder")
+        yield from below
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in (".jpg", ".jpeg", ".png")
 
 
 def pack(folder: Path, target: Path) -> None:
     """Hidden files are left out, and with a warning all that is no JPEG or PNG in a class."""
-    images: list[Path] = []
-    strays: list[Path] = []
-    for name, folders, names in os.walk(folder, followlinks=True):
-        parent = Path(name)
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__MACOSX"]
-        for path in (parent / name for name in names if not name.startswith(".")):
-            is_image = parent != folder and path.suffix.lower() in (".jpg", ".jpeg", ".png")
-            (images if is_image else strays).append(path.relative_to(folder))
+    files = set(_files(folder))
+    images = {path for path in files if path.parent != folder and _is_image(path)}
     if not images:
         raise ValueError(f"{folder} has no folder of JPEG or PNG files")
-    if strays:
-        warnings.warn(f"{folder}: left out {len(strays)} files, such as {strays[0]}", stacklevel=3)
+    if strays := files - images:
+        message = f"{folder}: left out {len(strays)} files, such as {min(strays)}"
+        warnings.warn(message, stacklevel=3)
     with zipfile.ZipFile(target, "w") as archive:
         for image in sorted(images):
-            archive.writestr(
-                zipfile.ZipInfo(f"images/{image.as_posix()}"), (folder / image).read_bytes()
-            )
+            entry = zipfile.ZipInfo(f"images/{image.relative_to(folder).as_posix()}")
+            archive.writestr(entry, image.read_bytes())

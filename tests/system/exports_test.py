@@ -101,3 +101,16 @@ def test_shards_of_tensor_slices_load_under_another_cut(cli):
     manifest = cli.folder / "sharded/checkpoint.json"
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
     assert "upgrade Lockstep" in cli.refusal(loading)
+
+
+def test_an_export_removes_no_file_of_the_users(cli):
+    (cli.folder / "out").mkdir()
+    (notes := cli.folder / "out/checkpoint.json").write_text("{}")
+    done = cli.run(job := tiny_job())
+    assert notes.read_text() == "{}"
+    cli("plan", cli.write(job | {"model": job["model"] | {"weights": {"from": "out"}}}))
+    for kind in ("sliced", "sharded"):
+        assert "another form" in cli("export", done["id"], "out", "--format", kind, code=2).stderr
+        cli("export", done["id"], kind, "--format", kind)
+        assert (cli.folder / kind / "config.json").exists()
+        assert "another form" in cli("export", done["id"], kind, code=2).stderr

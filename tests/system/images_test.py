@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import ROOT, assert_same_exports, read_metrics, tiny_job
+from lockstep import _images
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from torchvision.transforms import functional
@@ -115,6 +116,8 @@ def test_a_folder_that_does_not_fit_is_refused(cli):
     )
     (cli.folder / "photos/b").mkdir()
     assert "photos/b has no JPEG or PNG" in cli.refusal(job)
+    with pytest.raises(ValueError, match="photos/b has no JPEG or PNG"):
+        _images.pack(cli.folder / "photos", cli.folder / "pack.zip")
 
 
 def test_crops_have_their_areas_and_half_are_flipped(cli):

@@ -207,7 +207,17 @@ def test_skipping_ends_where_no_scale_can_help(cli):
         steps=40,
         batch_size=2,
     )
-    assert "step 31: the loss is not finite" in cli.run(job, code=3)["error"]
+    assert "step 3: the loss is not finite" in cli.run(job, code=3)["error"]
+
+
+def test_skipping_ends_at_the_least_scale(cli):
+    def loss(model, x):
+        return model(x).mul(0).sum().sqrt()
+
+    save_file(data := {"x": torch.ones(2, 1)}, cli.folder / "rows.safetensors")
+    lockstep.export(nn.Linear(1, 1), data, cli.folder / "model.pt2", loss=loss)
+    job = tiny_job(model={"exported": "model.pt2"}, data=ROWS, precision="fp16", steps=40)
+    assert "step 31: the gradient is not finite" in cli.run(job, code=3)["error"]
 
 
 # MEM-1

@@ -232,7 +232,10 @@ def test_sharded_half_precision_files_load_and_exports_are_sharded(cli, dtype):
     assert len(list(cli.folder.glob("model/*.safetensors"))) > 2
     (cli.folder / "model/chat_template.jinja").write_text("{{ messages }}")
     assert_trains_alike(cli, model, folder_job(mesh={"shard": 2}))
-    cli("export", cli.json("list")["jobs"][0]["id"], "out", "--max-shard-size", "20KB")
+    export = ("export", cli.json("list")["jobs"][0]["id"], "out", "--max-shard-size", "20KB")
+    assert "another form (model.safetensors)" in cli(*export, code=2).stderr
+    (cli.folder / "out/model.safetensors").unlink()
+    cli(*export)
     names = {path.name for path in (cli.folder / "out").iterdir()}
     assert {
         "model-00002-of-00003.safetensors",

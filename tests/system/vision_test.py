@@ -202,6 +202,26 @@ def test_swav_with_two_crop_sizes_and_dropout(cli):
     )
 
 
+def test_neighbouring_crops_of_one_size_are_one_batch(cli):
+    both = torch.randn(4, 2, 3, 16, 16)
+    prints = set()
+    for groups in ([both], both.split(1, 1)):
+        save_file(
+            {f"crops{i}": group.contiguous() for i, group in enumerate(groups)},
+            cli.folder / "rows.safetensors",
+        )
+        job = swav_job(SMALL, [8], 5, [{"size": 16, "count": group.shape[1]} for group in groups])
+        prints.add(cli.run(job)["runs"][0]["fingerprint"])
+    assert len(prints) == 1
+
+
+def test_a_start_past_the_last_step_is_a_warning(cli):
+    job = SWAV | {"loss": {"swav": {"queue_length": 4, "queue_start": 5}}}
+    assert "the queue is never used" in cli("plan", cli.write(job)).stderr
+    job = tiny_job(validation={"data": {"tokens": "tokens.npy"}, "every": 4})
+    assert "no validation runs" in cli("plan", cli.write(job)).stderr
+
+
 # LARC-1 and LARC-2
 @pytest.mark.parametrize(("ranks", "clip"), [(1, False), (2, False), (2, True)])
 def test_larc_with_sharded_norms(cli, ranks, clip):
@@ -333,6 +353,7 @@ def test_the_tiny_regnet_under_ddp_and_fsdp(cli, biases):
         )
         state = load_file(cli.folder / "out/reference/model.safetensors")
         assert {tensor.dtype for tensor in state.values()} == {torch.float32, torch.int64}
+        assert read_metrics(cli.folder / "out/reference")["skipped"].count(0) >= 5
         norms[precision, norm] = sum(tensor.double().norm().item() for tensor in state.values())
     assert len(set(norms.values())) == 4
     assert (
@@ -356,6 +377,7 @@ def test_the_tiny_regnet_matches_pytorch(cli):
     )
     model.trunk_output = nn.ModuleDict({"block1": stage})
     stage[0].f.se.forward = stage[0].f.se._scale
+    stage[0].f.se.fc1.bias = stage[0].f.se.fc2.bias = None
     model.head = nn.Sequential(
         nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 8), nn.Linear(8, 15, bias=False)
     )
@@ -389,6 +411,21 @@ SWAV = swav_job(SMALL, [8], 5, CROPS, data={"synthetic": {"samples": 9}, "crops"
         (SWAV | {"batch_norm": {"group_size": 2}}, "no effect without `sync: true`"),
         (SWAV | {"gather_groups": ["stern"]}, "stern matches no module"),
         (SWAV | {"model": {"regnet": SMALL}}, "model.head is missing"),
+        (
+            SWAV
+            | {
+                "model": {
+                    "regnet": SMALL,
+                    "head": {"swav": {"widths": [8], "prototypes": [5], "dropout": 0.1}},
+                }
+            },
+            "one width gives one layer",
+        ),
+        (
+            SWAV
+            | {"data": SWAV["data"] | {"crops": [{"size": 16}, {"size": 8}]}, "cut": {"data": 2}},
+            "would see one value of each channel",
+        ),
         (tiny_job(batch_norm={"sync": True}), "the model has no batch norm"),
         (
             tiny_example("fp32", "plain") | {"batch_size": 6},

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <set>
 
 #include "absl/log/initialize.h"
 #include "absl/time/clock.h"
@@ -42,8 +43,19 @@ Inputs InputsOf(const google::protobuf::RepeatedPtrField<v1::LocalFile>& files) 
   return inputs;
 }
 
+// Decodes the images of each folder that is not yet `done`. The ranks that train do not, and name
+// an image that fails when they reach it.
+absl::Status VerifyImages(const Task& task, std::set<std::string>& done) {
+  for (const Images* images :
+       {task.samples.images(), task.validation ? task.validation->images() : nullptr}) {
+    if (images != nullptr && done.insert(images->path()).second) RETURN_IF_ERROR(images->Verify());
+  }
+  return absl::OkStatus();
+}
+
 v1::CheckResult Check(const v1::CheckTask& request) {
   const Inputs inputs = InputsOf(request.files());
+  std::set<std::string> verified;
   v1::CheckResult result;
   v1::Plan& plan = *result.mutable_plan();
   for (const v1::JobSpec& run : request.runs()) {
@@ -51,6 +63,7 @@ v1::CheckResult Check(const v1::CheckTask& request) {
       ASSIGN_OR_RETURN(
           const Task task,
           PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
+      RETURN_IF_ERROR(VerifyImages(task, verified));
       for (const std::string& warning : task.model.warnings) {
         const std::string text = ValidUtf8(warning);
         if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);

@@ -20,6 +20,7 @@ class Images {
   static absl::StatusOr<std::shared_ptr<const Images>> Open(const v1::Data& spec,
                                                             const Inputs& inputs);
 
+  const std::string& path() const { return spec_.images(); }
   int64_t size() const { return std::ssize(names_); }
   const std::vector<std::string>& classes() const { return classes_; }
   int64_t ClassOf(int64_t index) const { return labels_[index]; }

@@ -42,9 +42,9 @@ class Blocks {
     return has_relu ? Each(path + ".2", "aten::relu", xs) : xs;
   }
 
-  // The tiny preset passes the gate on as it is, where others multiply by it.
+  // The tiny preset's gate has no biases, and is passed on as it is, where others multiply by it.
   Terms Block(const std::string& path, const Terms& xs, const Convolution& shape, int64_t squeezed,
-              bool applies_gate) {
+              bool is_tiny) {
     b_.BeginUnit(path);
     const int64_t width = shape.out;
     const Terms shortcut =
@@ -56,11 +56,11 @@ class Blocks {
 
     const std::string se = path + ".f.se";
     Terms gates = Each(se + ".avgpool", "aten::mean.dim", ys, {Ints{2, 3}, true});
-    gates = Convolve(se + ".fc1", gates, {.in = width, .out = squeezed, .has_bias = true});
+    gates = Convolve(se + ".fc1", gates, {.in = width, .out = squeezed, .has_bias = !is_tiny});
     gates = Convolve(se + ".fc2", Each(se + ".activation", "aten::relu", gates),
-                     {.in = squeezed, .out = width, .has_bias = true});
+                     {.in = squeezed, .out = width, .has_bias = !is_tiny});
     gates = Each(se + ".scale_activation", "aten::sigmoid", gates);
-    ys = Normed(path + ".f.c", applies_gate ? Pairs(se, "aten::mul.Tensor", gates, ys) : gates,
+    ys = Normed(path + ".f.c", is_tiny ? gates : Pairs(se, "aten::mul.Tensor", gates, ys),
                 {width, width}, false);
     return Each(path + ".activation", "aten::relu", Pairs(path, "aten::add.Tensor", shortcut, ys));
   }
@@ -115,7 +115,7 @@ Features AddRegNet(Builder& b, const v1::RegNet& spec, Terms images) {
     const int64_t groups = Round(static_cast<double>(plain) / static_cast<double>(group));
     xs = blocks.Block(absl::StrCat("trunk_output.block", stage, ".block", stage, "-", within), xs,
                       {in, group * groups, 3, within == 0 ? 2 : 1, groups},
-                      Round(0.25 * static_cast<double>(in)), true);
+                      Round(0.25 * static_cast<double>(in)), /*is_tiny=*/false);
     in = group * groups;
   }
   return {blocks.Each("avgpool", "aten::mean.dim", xs, {Ints{2, 3}}), in};
@@ -128,7 +128,7 @@ Model BuildTinyRegNet(const v1::RegNet& spec, at::ScalarType dtype) {
   const Term input =
       b.AddInput({.name = "input", .dtype = dtype, .shape = std::vector(4, Bounds{2, 2})});
   Terms xs = blocks.Normed("stem", {input}, {2, 4, 3, 2, 1, spec.conv_bias()}, true);
-  xs = blocks.Block("trunk_output.block1.block1-0", xs, {4, 8, 3, 2, 2}, 2, false);
+  xs = blocks.Block("trunk_output.block1.block1-0", xs, {4, 8, 3, 2, 2}, 2, /*is_tiny=*/true);
 
   b.BeginUnit("head");
   Term x = b.Call("aten::reshape", {xs[0], Ints{1, 16}});

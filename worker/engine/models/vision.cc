@@ -97,22 +97,34 @@ Term AddSwav(Builder& b, const v1::JobSpec& run, Term rows) {
 // A tile's rows stay sample by sample throughout, with each sample's crops together.
 Model BuildOnCrops(Builder& b, const v1::JobSpec& run) {
   const auto& crops = run.data().crops();
-  Terms images;
-  for (const v1::Data::Crop& crop : crops) {
+  // Neighbours of one size pass through the trunk as one batch.
+  std::vector<Terms> groups;
+  Ints counts;
+  for (int i = 0; i < crops.size(); ++i) {
+    const v1::Data::Crop& crop = crops[i];
+    if (i == 0 || crop.size() != crops[i - 1].size()) {
+      groups.emplace_back();
+      counts.push_back(0);
+    }
+    counts.back() += crop.count();
     const Bounds side = {crop.size(), crop.size()};
-    const Term input =
-        b.AddInput({.name = absl::StrCat("crops", images.size()),
+    groups.back().push_back(
+        b.AddInput({.name = absl::StrCat("crops", i),
                     .dtype = b.dtype(),
-                    .shape = {Bounds(), {crop.count(), crop.count()}, {3, 3}, side, side}});
-    images.push_back(b.Call("aten::flatten.using_ints", {input, 0, 1}));
+                    .shape = {Bounds(), {crop.count(), crop.count()}, {3, 3}, side, side}}));
+  }
+  Terms images;
+  for (const Terms& group : groups) {
+    const Term joined = group.size() == 1 ? group[0] : b.Call("aten::cat", {group, 1});
+    images.push_back(b.Call("aten::flatten.using_ints", {joined, 0, 1}));
   }
   auto [features, width] = AddRegNet(b, run.model().regnet(), images);
 
   b.BeginUnit("head");
   int64_t total = 0;
-  for (int i = 0; i < crops.size(); ++i) {
-    features[i] = b.Call("aten::unflatten.int", {features[i], 0, Ints{-1, crops[i].count()}});
-    total += crops[i].count();
+  for (size_t i = 0; i < counts.size(); ++i) {
+    features[i] = b.Call("aten::unflatten.int", {features[i], 0, Ints{-1, counts[i]}});
+    total += counts[i];
   }
   Term x = b.Call("aten::flatten.using_ints", {b.Call("aten::cat", {features, 1}), 0, 1});
   const v1::Head& head = run.model().head();

@@ -84,7 +84,8 @@ bool HasWeights(const Inputs& inputs, const std::string& folder) {
 }
 
 absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& path) {
-  if (inputs.Has(path, kManifestFile)) return OpenSharded(inputs, path);
+  if (inputs.Has(path, kManifestFile) && inputs.Has(path, ShardFile(0)))
+    return OpenSharded(inputs, path);
   if (inputs.Has(path, kIndexFile) && !inputs.Has(path, kWholeFile))
     return OpenShards(inputs, path);
   return OpenFile(inputs, path, inputs.Has(path, "") ? "" : kWholeFile);

@@ -73,13 +73,11 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
                             {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
 }
 
-absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs,
-                                   bool verifies) {
+absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs) {
   ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs));
   const Images* training = task.samples.images();
   if (training != nullptr && training->classes() != images->classes())
     return BadInput("it must have the same folders of classes as data.images");
-  if (verifies) RETURN_IF_ERROR(images->Verify());
   return Samples::OfImages(spec, images, task.model.graph.inputs);
 }
 
@@ -99,12 +97,12 @@ absl::Status CheckBatchNorms(const Task& task) {
       return BadInput("batch_norm.sync cannot reach ", Describe(node),
                       "; export the model without decompositions");
     if (task.shapes.empty() || !sees_one_row || !ends_alone) continue;
-    if (c10::multiply_integers(task.shapes[node.arguments[0].value].toTensor().sizes().slice(2)) ==
-            1 &&
-        !ComparesCrops(task.spec.loss())) {
-      return BadInput(
-          Describe(node),
-          " would see one value of each channel; use a smaller cut.data, or batch_norm.sync");
+    const at::Tensor& input = task.shapes[node.arguments[0].value].toTensor();
+    if (input.numel() / input.size(1) ==
+        task.shapes[task.model.graph.inputs[0].value].toTensor().size(0)) {
+      return BadInput(Describe(node),
+                      " would see one value of each channel; give each tile two samples",
+                      task.deal.tiles > 1 ? ", or use batch_norm.sync over all tiles" : "");
     }
   }
   return syncs && !has_any ? BadInput(
@@ -164,13 +162,19 @@ absl::Status LayOut(Task& task) {
   return absl::OkStatus();
 }
 
-void AddWarnings(Task& task) {
+void AddWarnings(Task& task, bool knows_steps) {
   Model& model = task.model;
   if (model.loss_depends_on_cut && task.deal.tiles > 1) {
     model.warnings.emplace_back(
         "the loss is no plain mean that Lockstep knows, so a step's loss is the mean of its tiles' "
         "losses, weighted by their rows, and may depend on cut.data");
   }
+  const v1::JobSpec& spec = task.spec;
+  if (knows_steps && spec.validation().every() > spec.steps())
+    model.warnings.emplace_back("validation.every is past the last step, so no validation runs");
+  if (spec.loss().swav().queue_start() >= spec.steps())
+    model.warnings.emplace_back(
+        "loss.swav.queue_start is not before the last step, so the queue is never used");
   if (task.savers.recomputes && model.graph.units.size() == 1)
     model.warnings.emplace_back("recompute saves nothing, as the model is one unit");
   for (const Node& node : model.graph.nodes) {
@@ -205,10 +209,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   RETURN_IF_ERROR(CheckGatherGroups(task.model.graph, task.savers.gather_groups));
 
   const auto open = [&](const std::string& field, const v1::Data& data) {
-    // The ranks that train rely on the check at submission, and name an image that still fails.
-    if (data.has_images())
-      return Within(field + ".images",
-                    OpenImages(data, task, inputs, work.kind != TextWork::kStore));
+    if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));
     if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
     return Samples::Open(field, {data, spec.model().hugging_face(), Bounds(), task.model.end_token},
                          task.model.graph.inputs, inputs, work);
@@ -235,7 +236,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   }
   RETURN_IF_ERROR(LayOut(task));
   RETURN_IF_ERROR(CheckBatchNorms(task));
-  AddWarnings(task);
+  AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
   return task;
 }
 

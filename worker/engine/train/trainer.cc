@@ -68,10 +68,14 @@ class Trainer {
     return mesh_.rank() % (mesh_.world().size() / spec_.mesh().pipeline()) == 0;
   }
 
-  // A step that the scaler skips is no failure, as long as a lower scale may still help.
-  absl::Status CheckFinite(v1::StepMetrics& metrics) const {
+  // A step that the scaler skips is no failure, as long as a lower scale may still help. No scale
+  // repairs a loss, though the next batch may.
+  absl::Status CheckFinite(v1::StepMetrics& metrics) {
     constexpr double kLeastScale = 0x1p-14;
-    metrics.set_skipped(!std::isfinite(metrics.grad_norm()) && metrics.loss_scale() > kLeastScale);
+    constexpr int kMostBadLosses = 3;
+    bad_losses_ = std::isfinite(metrics.loss()) ? 0 : bad_losses_ + 1;
+    metrics.set_skipped(!std::isfinite(metrics.grad_norm()) && metrics.loss_scale() > kLeastScale &&
+                        bad_losses_ < kMostBadLosses);
     if (metrics.skipped() && mesh_.rank() == 0) {
       std::cerr << absl::StrCat(
           "step ", metrics.step(),
@@ -103,6 +107,8 @@ class Trainer {
     metrics.set_grad_norm(session_.GradientNorm());
     RETURN_IF_ERROR(CheckFinite(metrics));
     // The bits of a NaN depend on the order of a kernel's operands, and mean nothing.
+    if (setting_.observes && std::isfinite(metrics.loss()))
+      observer_.Add(v1::LOSS, "loss", metrics.loss());
     if (setting_.observes && !metrics.skipped()) ObserveGradients(metrics);
     session_.Step(metrics.grad_norm(), metrics.lr());
     if (setting_.observes) ObserveState();
@@ -150,7 +156,6 @@ class Trainer {
   }
 
   void ObserveGradients(const v1::StepMetrics& metrics) {
-    observer_.Add(v1::LOSS, "loss", metrics.loss());
     // A fault spreads backwards, so the last tensor that differs is the nearest to it.
     std::vector<Subject> subjects;
     const std::map<int, Share> gradients = session_.SharesOfGradients();
@@ -198,6 +203,7 @@ class Trainer {
   Feeder feeder_;
   Observer observer_;
   std::optional<LayerTracker> tracker_;
+  int bad_losses_ = 0;  // In a row.
 };
 
 }  // namespace
