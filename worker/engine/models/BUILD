@@ -94,25 +94,6 @@ cc_library(
 )
 
 cc_library(
-    name = "load",
-    srcs = ["load.cc"],
-    hdrs = ["load.h"],
-    deps = [
-        ":globs",
-        ":layers",
-        ":model",
-        ":transformers",
-        ":vision",
-        ":weights",
-        "//common:status",
-        "//proto:job_spec",
-        "//worker/engine/archive:import",
-        "//worker/engine/files:inputs",
-        "@env//:absl",
-    ],
-)
-
-cc_library(
     name = "model",
     srcs = ["model.cc"],
     hdrs = ["model.h"],

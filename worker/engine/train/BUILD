@@ -75,6 +75,25 @@ cc_library(
 )
 
 cc_library(
+    name = "load_model",
+    srcs = ["load_model.cc"],
+    hdrs = ["load_model.h"],
+    deps = [
+        "//common:status",
+        "//proto:job_spec",
+        "//worker/engine/archive:import",
+        "//worker/engine/files:inputs",
+        "//worker/engine/models:globs",
+        "//worker/engine/models:layers",
+        "//worker/engine/models:model",
+        "//worker/engine/models:transformers",
+        "//worker/engine/models:vision",
+        "//worker/engine/models:weights",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "optimizer",
     srcs = ["optimizer.cc"],
     hdrs = ["optimizer.h"],
@@ -150,6 +169,7 @@ cc_library(
     srcs = ["task.cc"],
     hdrs = ["task.h"],
     deps = [
+        ":load_model",
         ":recipe",
         ":savers",
         "//common:run_spec",
@@ -157,7 +177,6 @@ cc_library(
         "//common:vision_spec",
         "//proto:job_spec",
         "//worker/engine/data:samples",
-        "//worker/engine/models:load",
         "//worker/engine/partition",
         "//worker/engine/partition:stages",
         "//worker/engine/schedule:deal",

@@ -6,8 +6,8 @@
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/vision_spec.h"
-#include "worker/engine/models/load.h"
 #include "worker/engine/partition/stages.h"
+#include "worker/engine/train/load_model.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "worker/engine/models/load.h"
+#include "worker/engine/train/load_model.h"
 
 #include "common/status.h"
 #include "worker/engine/archive/import.h"
