@@ -316,7 +316,9 @@ class Reader {
   int values_ = 0;
 };
 
-absl::StatusOr<YAML::Node> LoadDocument(const std::string& text) {
+absl::StatusOr<YAML::Node> LoadDocument(const std::string& file) {
+  // YAML counts a lone CR as a line break, and yaml-cpp does not.
+  const std::string text = absl::StrReplaceAll(file, {{"\r\n", "\n"}, {"\r", "\n"}});
   const size_t valid = utf8_range::SpanStructurallyValid(text);
   if (const size_t end = std::min(valid, text.find('\0')); end < text.size()) {
     return BadInput("line ", 1 + std::count(text.data(), text.data() + end, '\n'),
@@ -333,8 +335,10 @@ absl::StatusOr<YAML::Node> LoadDocument(const std::string& text) {
     }
     return documents.empty() ? YAML::Node(YAML::NodeType::Null) : documents[0];
   } catch (const YAML::Exception& error) {
-    return BadInput("line ", error.mark.line + 1, ": not valid YAML: ", error.msg,
-                    absl::StrContains(text, '\t') ? " (indent with spaces, not tabs)" : "");
+    return BadInput(
+        "line ", error.mark.line + 1, ": not valid YAML: ", error.msg,
+        absl::StrContains(text, '\t') ? " (indent with spaces, not tabs)" : "",
+        absl::StrContains(text, "\u00a0") ? " (replace no-break spaces with plain ones)" : "");
   }
 }
 

@@ -22,6 +22,13 @@ def _messages(line: bytes) -> Messages:
         isinstance(message, dict) and "role" in message for message in messages
     ):
         raise ValueError('it must be {"messages": [{"role": ..., "content": ...}, ...]}')
+    # A template would print these as nothing or as "None", or mask a misspelt role's answer.
+    for number, message in enumerate(messages, 1):
+        role = str(message["role"])
+        if role != role.strip().lower():
+            raise ValueError(f"message {number} has the role {role!r}; write it in lower case only")
+        if message.get("content") is None and "tool_calls" not in message:
+            raise ValueError(f"message {number} has no content")
     return messages
 
 
@@ -29,9 +36,12 @@ def _encode(
     messages: Messages, tokenizer: "PreTrainedTokenizerBase"
 ) -> tuple[list[int], list[int]]:
     def render(count: int, prompt: bool = False) -> str:
-        text = tokenizer.apply_chat_template(
-            messages[:count], tokenize=False, add_generation_prompt=prompt
-        )
+        try:
+            text = tokenizer.apply_chat_template(
+                messages[:count], tokenize=False, add_generation_prompt=prompt
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"the chat template failed: {error}") from error
         return str(text)
 
     text = render(len(messages))

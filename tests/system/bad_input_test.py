@@ -32,6 +32,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(cli):
 
     want = fingerprint(CLEAN)
     assert fingerprint("\ufeff" + CLEAN.replace("\n", "\r\n")) == want
+    assert fingerprint(CLEAN.replace("\n", "\r")) == want
     assert (
         fingerprint("---\n" + CLEAN.replace("0.0001", "1e-4").replace("0.00001", "1e-5").strip())
         == want
@@ -50,6 +51,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(cli):
         (CLEAN + "precision: fp8\n", "this release has fp32, fp64, bf16, fp16"),
         (CLEAN.replace("steps: 2", "steps: 2.5"), "whole number"),
         (CLEAN.replace("  adamw", "\tadamw"), "tabs"),
+        (CLEAN.replace("steps: ", "steps:\u00a0"), "no-break spaces"),
         (CLEAN.encode("utf-16"), "save the file as UTF-8"),
         (CLEAN + "labels: " + "[" * 5000, "line 11"),
         ("", "empty"),

@@ -127,3 +127,22 @@ def test_only_the_answers_of_a_chat_are_targets(cli, tokenizer):
     source.write_text(chat("ask"))
     with pytest.raises(ValueError, match="line 1: it has no assistant's answer"):
         lockstep.write_chat(source, tokenizer, target, sequence_length=8)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (chat("ask", None), "message 2 has no content"),
+        (chat("ask", "answer").replace("content", "text"), "message 1 has no content"),
+        (chat("ask", "answer", "ask", "more").replace("assistant", "Assistant", 1), "'Assistant'"),
+        (chat(*["ask"] * 6), "the chat template failed: too many turns"),
+    ],
+)
+def test_a_wrong_conversation_is_named_by_its_line(tmp_path, tokenizer, line, words):
+    guard = "{% if messages | length > 4 %}{{ raise_exception('too many turns') }}{% endif %}"
+    tokenizer.chat_template = guard + tokenizer.chat_template
+    (tmp_path / "chat.jsonl").write_text(chat("ask", "answer") + "\n" + line)
+    with pytest.raises(ValueError, match=f"line 2: .*{words}"):
+        lockstep.write_chat(
+            tmp_path / "chat.jsonl", tokenizer, tmp_path / "out", sequence_length=32
+        )
