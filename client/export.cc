@@ -20,8 +20,6 @@
 namespace lockstep {
 namespace {
 
-constexpr char kWholeFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
 constexpr int64_t kTransformersFileBytes = 5'000'000'000;
 
 absl::StatusOr<StoredTensors> ChooseTensors(const v1::Checkpoint& checkpoint,

@@ -10,8 +10,7 @@ namespace lockstep {
 namespace {
 
 bool IsWeights(std::string_view name) {
-  return name == "model.safetensors.index.json" ||
-         (name.starts_with("model") && name.ends_with(".safetensors"));
+  return name == kIndexFile || (name.starts_with("model") && name.ends_with(".safetensors"));
 }
 
 bool IsSharded(std::string_view name) {

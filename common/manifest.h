@@ -7,6 +7,10 @@
 
 namespace lockstep {
 
+// Whole tensors lie in one file, or in several with an index, under the names of Transformers.
+inline constexpr char kWholeFile[] = "model.safetensors";
+inline constexpr char kIndexFile[] = "model.safetensors.index.json";
+
 // A sharded export is a folder with the manifest as JSON, and a file for each of its shards.
 inline constexpr char kManifestFile[] = "checkpoint.json";
 std::string ShardFile(int index);

@@ -9,8 +9,7 @@
 //                              unmasked tokens, or None if causality says it all.
 //   lockstep::watch            The same values, as a leaf of which lockstep::grad can be asked.
 //   lockstep::grad             The differentiable gradient of a number with respect to tensors.
-//   lockstep::gather_tiles     GatherTiles of tiles.h. In eval mode a tile gets its own block
-//   alone.
+//   lockstep::gather_tiles     GatherTiles of tiles.h. In eval mode a tile gets only its own block.
 #pragma once
 
 #include <cstdint>

@@ -7,9 +7,6 @@
 namespace lockstep {
 namespace {
 
-constexpr char kWholeFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
-
 absl::StatusOr<Weights> OpenFile(const Inputs& inputs, const std::string& path,
                                  const std::string& member) {
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, member));

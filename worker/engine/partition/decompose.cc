@@ -154,7 +154,6 @@ class Decomposer {
       x = Call("aten::unflatten.int",
                {x, Constant(1), Constant(Ints{groups, input.size(1) / groups})});
       dims.push_back(input.dim());
-
     } else if (name != "instance_norm" || site_.HasShape((*this)["running_mean"].value)) {
       return;
     }

@@ -58,8 +58,7 @@ class Session {
   absl::Status Initialise();
 
   // A session starts in training mode. In eval mode a forward uses tile 0's buffers, changes
-  // nothing,
-  // needs no backward, and may have tiles with no rows.
+  // nothing, needs no backward, and may have tiles with no rows.
   void Train() { is_training_ = true; }
   void Eval();
   // While this is off, each tile's gradients only add up where they are, and buffers are not
