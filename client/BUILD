@@ -66,6 +66,7 @@ cc_library(
     hdrs = ["format.h"],
     deps = [
         "//common:job_plan",
+        "//common:job_state",
         "//common:run_spec",
         "//proto:job_service",
         "//proto:plan",
@@ -143,6 +144,7 @@ cc_library(
     srcs = ["yaml_proto.cc"],
     hdrs = ["yaml_proto.h"],
     deps = [
+        "//common:proto_time",
         "//common:spelling",
         "//common:status",
         "//common:text",

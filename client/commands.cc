@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <ranges>
 #include <set>
 
 #include "absl/log/globals.h"
@@ -76,10 +77,10 @@ absl::StatusOr<v1::Plan> CheckAndWarn(const JobFile& job, bool estimate = false)
   return plan;
 }
 
-absl::Status StartLocalWorker(LocalCluster& local, const JobPlan& plan) {
+absl::Status StartLocalWorker(LocalCluster& local, std::span<const v1::JobSpec> runs) {
   int slots = 1;
   std::set<v1::Device> devices;
-  for (const v1::JobSpec& run : plan.runs) {
+  for (const v1::JobSpec& run : runs) {
     slots = std::max(slots, RankCount(run.mesh()));
     if (run.device() != v1::DEVICE_UNSPECIFIED) devices.insert(run.device());
   }
@@ -98,13 +99,14 @@ absl::Status StartLocalWorker(LocalCluster& local, const JobPlan& plan) {
 
 // Shows progress until the job is final. The first Ctrl-C cancels the job or detaches from it; a
 // second ends the client at once.
-absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bool owns_job) {
+absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bool owns_job,
+                               const v1::Job& known) {
   struct sigaction action = {};
   action.sa_handler = [](int) { interrupted = true; };
   action.sa_flags = static_cast<int>(SA_RESETHAND);
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
 
-  Progress progress;
+  Progress progress(known);
   const auto show = [&](const v1::Job& job) { progress.Show(job); };
   absl::StatusOr<v1::Job> job = connection.Watch(id, show, [] { return interrupted.load(); });
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
@@ -127,33 +129,73 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path
   return absl::OkStatus();
 }
 
-}  // namespace
+// So that a job does not run for hours and then find nowhere to write.
+absl::Status CheckOutFolder(const Arguments& arguments) {
+  if (arguments.folder.empty()) return absl::OkStatus();
+  absl::Status usable = MakeFolder(arguments.folder);
+  if (usable.ok()) usable = AtomicFile::Create(Path(arguments.folder) / "metrics.csv").status();
+  return usable.ok() ? usable : BadInput("--out: ", usable.message());
+}
 
-absl::StatusOr<ExitCode> RunCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
-  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  // The worker starts while the job is checked.
-  if (service.local) RETURN_IF_ERROR(StartLocalWorker(*service.local, file.plan));
-  RETURN_IF_ERROR(CheckAndWarn(file).status());
-  if (!arguments.folder.empty()) {
-    absl::Status usable = MakeFolder(arguments.folder);
-    if (usable.ok()) usable = AtomicFile::Create(Path(arguments.folder) / "metrics.csv").status();
-    if (!usable.ok()) return BadInput("--out: ", usable.message());
-  }
-  std::string worker;
-  if (service.local) {
-    ASSIGN_OR_RETURN(worker, service.local->AwaitWorker(*service.connection));
-  }
+// The name of the worker to which a job is confined: the local one, or none.
+absl::StatusOr<std::string> OwnWorker(const Service& service) {
+  return service.local ? service.local->AwaitWorker(*service.connection) : std::string();
+}
 
-  ASSIGN_OR_RETURN(v1::Job job, service->Submit(file.spec, file.files, worker));
-  std::cerr << absl::StrCat("job ", job.id(), ", seed ", job.seed(), "\n");
-  ASSIGN_OR_RETURN(job, Follow(*service.connection, job.id(), service.local != nullptr));
+absl::StatusOr<ExitCode> SeeThrough(const Arguments& arguments, const Service& service,
+                                    const v1::Job& queued) {
+  std::cerr << absl::StrCat("job ", queued.id(), ", seed ", queued.seed(), "\n");
+  ASSIGN_OR_RETURN(const v1::Job job,
+                   Follow(*service.connection, queued.id(), service.local != nullptr, queued));
   Print(arguments, job, JobText);
   if (job.state() == v1::SUCCEEDED && !arguments.folder.empty()) {
     RETURN_IF_ERROR(Within("the job is kept, and `lockstep export` can try again, but --out failed",
                            WriteResults(*service.connection, job, arguments.folder)));
   }
   return Outcome(job);
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> RunCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  // The worker starts while the job is checked.
+  if (service.local) RETURN_IF_ERROR(StartLocalWorker(*service.local, file.plan.runs));
+  RETURN_IF_ERROR(CheckAndWarn(file).status());
+  RETURN_IF_ERROR(CheckOutFolder(arguments));
+  ASSIGN_OR_RETURN(const std::string worker, OwnWorker(service));
+  ASSIGN_OR_RETURN(const v1::Job job, service->Submit(file.spec, file.files, worker));
+  return SeeThrough(arguments, service, job);
+}
+
+absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
+  v1::ResumeJobRequest request;
+  request.set_id(arguments.id);
+  request.set_run(arguments.run);
+  request.set_allow_other_numerics(arguments.allow_other_numerics);
+  if (arguments.steps) request.set_steps(*arguments.steps);
+  if (arguments.mesh) {
+    ASSIGN_OR_RETURN(*request.mutable_mesh(), ParseMesh(*arguments.mesh));
+  }
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Job before, service->Get(arguments.id));
+  if (service.local) {
+    ASSIGN_OR_RETURN(const int chosen, FindRun(before, arguments.run));
+    std::vector<v1::JobSpec> runs;
+    for (const v1::Run& run : before.runs()) runs.push_back(run.spec());
+    if (request.has_mesh()) {
+      *runs[chosen].mutable_mesh() = WithAllAxes(request.mesh());
+      RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(runs[chosen])));
+    }
+    RETURN_IF_ERROR(StartLocalWorker(*service.local, runs));
+  }
+  RETURN_IF_ERROR(CheckOutFolder(arguments));
+  ASSIGN_OR_RETURN(*request.mutable_worker(), OwnWorker(service));
+  ASSIGN_OR_RETURN(const v1::Job job, service->Resume(request));
+  for (const std::string& warning : job.warnings() | std::views::drop(before.warnings_size()))
+    std::cerr << "warning: " << warning << '\n';
+  return SeeThrough(arguments, service, job);
 }
 
 absl::StatusOr<ExitCode> SubmitCommand(const Arguments& arguments) {
@@ -177,7 +219,7 @@ absl::StatusOr<ExitCode> PlanCommand(const Arguments& arguments) {
 
 absl::StatusOr<ExitCode> WatchCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::Job job, Follow(*service.connection, arguments.id, false));
+  ASSIGN_OR_RETURN(const v1::Job job, Follow(*service.connection, arguments.id, false, {}));
   Print(arguments, job, JobText);
   return Outcome(job);
 }
@@ -218,6 +260,18 @@ absl::StatusOr<ExitCode> MetricsCommand(const Arguments& arguments) {
   return Print(arguments, metrics, MetricsCsv);
 }
 
+absl::StatusOr<ExitCode> EventsCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::ListEventsResponse list, service->Events(arguments.id));
+  return Print(arguments, list, EventsText);
+}
+
+absl::StatusOr<ExitCode> CheckpointsCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const auto list, service->Checkpoints(arguments.id, arguments.run));
+  return Print(arguments, list, CheckpointsText);
+}
+
 absl::StatusOr<ExitCode> MemoryCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::MemoryProfile profile,
@@ -250,7 +304,8 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   RETURN_IF_ERROR(Export(*service.connection, job, run, arguments.folder,
                          {.format = format,
                           .exclude = arguments.exclude,
-                          .max_file_bytes = arguments.max_shard_size}));
+                          .max_file_bytes = arguments.max_shard_size,
+                          .step = arguments.step}));
   std::cerr << "exported run " << job.runs(run).name() << " to " << arguments.folder << '\n';
   if (arguments.json) std::cout << JsonText(job.runs(run));
   return ExitCode::kDone;
@@ -260,6 +315,27 @@ absl::StatusOr<ExitCode> WorkersCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::ListWorkersResponse list, service->Workers());
   return Print(arguments, list, WorkersText);
+}
+
+absl::StatusOr<ExitCode> DrainCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(v1::Worker worker, service->Drain(arguments.worker));
+  if (worker.busy_slots() > 0) std::cerr << "waiting for its runs to save and move\n";
+  while (worker.busy_slots() > 0 && worker.draining()) {
+    absl::SleepFor(absl::Milliseconds(100));
+    ASSIGN_OR_RETURN(const v1::ListWorkersResponse list, service->Workers());
+    const auto found = std::ranges::find(list.workers(), arguments.worker, &v1::Worker::name);
+    if (found == list.workers().end())
+      return absl::UnavailableError(arguments.worker + " left before its runs had moved");
+    worker = *found;
+  }
+  return Print(arguments, worker, WorkerText);
+}
+
+absl::StatusOr<ExitCode> UncordonCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Worker worker, service->Uncordon(arguments.worker));
+  return Print(arguments, worker, WorkerText);
 }
 
 absl::StatusOr<ExitCode> VersionCommand(const Arguments& arguments) {

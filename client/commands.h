@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,11 @@ struct Arguments {
   std::string format;
   int stage = 0;
   bool follow = false;
+  std::optional<int> step;
+  std::optional<int> steps;
+  std::optional<std::string> mesh;
+  bool allow_other_numerics = false;
+  std::string worker;
 };
 
 enum class ExitCode : uint8_t { kDone = 0, kRunsDiffer = 1, kBadInput = 2, kFailed = 3 };
@@ -33,7 +39,8 @@ using Command = absl::StatusOr<ExitCode>(const Arguments&);
 
 Command RunCommand, SubmitCommand, PlanCommand, WatchCommand, StatusCommand, ListCommand,
     LogsCommand, MetricsCommand, MemoryCommand, CancelCommand, DeleteCommand, ExportCommand,
-    WorkersCommand, VersionCommand;
+    ResumeCommand, EventsCommand, CheckpointsCommand, WorkersCommand, DrainCommand, UncordonCommand,
+    VersionCommand;
 
 // Runs a command, prints its error if it has one, and returns the exit code.
 int Execute(Command& command, const Arguments& arguments);

@@ -15,13 +15,20 @@ namespace {
 
 using Stub = v1::JobService::Stub;
 
-constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr absl::Duration kPatience = absl::Minutes(1);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
 
 template <typename Request>
 Request About(const std::string& id) {
   Request request;
   request.set_id(id);
+  return request;
+}
+
+template <typename Request>
+Request AboutWorker(const std::string& name) {
+  Request request;
+  request.set_name(name);
   return request;
 }
 
@@ -115,6 +122,11 @@ absl::StatusOr<v1::Job> Connection::Submit(const v1::JobSpec& spec,
   return stubs_->Ask(&Stub::CreateJob, request);
 }
 
+absl::StatusOr<v1::Job> Connection::Resume(v1::ResumeJobRequest request) {
+  request.set_request_id(RandomHex() + RandomHex());
+  return stubs_->Ask(&Stub::ResumeJob, request);
+}
+
 absl::StatusOr<v1::Job> Connection::Get(const std::string& id) {
   return stubs_->Ask(&Stub::GetJob, About<v1::GetJobRequest>(id));
 }
@@ -178,11 +190,31 @@ absl::StatusOr<v1::ListLogsResponse> Connection::Logs(const std::string& id,
   return stubs_->AskForAll(&Stub::ListLogs, request);
 }
 
-absl::StatusOr<v1::Checkpoint> Connection::Checkpoint(const std::string& id,
-                                                      const std::string& run) {
+absl::StatusOr<v1::ListEventsResponse> Connection::Events(const std::string& id) {
+  return stubs_->AskForAll(&Stub::ListEvents, About<v1::ListEventsRequest>(id));
+}
+
+absl::StatusOr<v1::ListCheckpointsResponse> Connection::Checkpoints(const std::string& id,
+                                                                    const std::string& run) {
+  auto request = About<v1::ListCheckpointsRequest>(id);
+  request.set_run(run);
+  return stubs_->AskForAll(&Stub::ListCheckpoints, request);
+}
+
+absl::StatusOr<v1::Checkpoint> Connection::Checkpoint(const std::string& id, const std::string& run,
+                                                      std::optional<int> step) {
   auto request = About<v1::GetCheckpointRequest>(id);
   request.set_run(run);
+  if (step) request.set_step(*step);
   return stubs_->Ask(&Stub::GetCheckpoint, request);
+}
+
+absl::StatusOr<v1::Worker> Connection::Drain(const std::string& worker) {
+  return stubs_->Ask(&Stub::DrainWorker, AboutWorker<v1::DrainWorkerRequest>(worker));
+}
+
+absl::StatusOr<v1::Worker> Connection::Uncordon(const std::string& worker) {
+  return stubs_->Ask(&Stub::UncordonWorker, AboutWorker<v1::UncordonWorkerRequest>(worker));
 }
 
 absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, const std::string& run,
@@ -193,12 +225,26 @@ absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, cons
   return stubs_->Ask(&Stub::GetMemory, request);
 }
 
-absl::Status Connection::Download(const std::string& digest, ByteSink sink) {
+absl::Status Connection::Download(const std::string& digest, ByteSink sink,
+                                  const std::string& checkpoint_id) {
+  v1::DownloadFileRequest request;
+  request.set_digest(digest);
+  request.set_checkpoint_id(checkpoint_id);
   Digester digester;
-  RETURN_IF_ERROR(stubs_->files().Download(digest, [&](std::string_view bytes) {
-    digester.Add(bytes);
-    return sink(bytes);
-  }));
+  const absl::Status status = stubs_->Persist([&] {
+    grpc::ClientContext context;
+    return stubs_->files().Download(context, request, [&](std::string_view bytes) {
+      stubs_->Heard();
+      digester.Add(bytes);
+      return sink(bytes);
+    });
+  });
+  if (absl::IsNotFound(status)) {
+    return absl::DataLossError(
+        absl::StrCat("the coordinator's file is gone, or its checkpoint was ",
+                     "pruned meanwhile: ", status.message()));
+  }
+  RETURN_IF_ERROR(status);
   if (digester.Finish() == digest) return absl::OkStatus();
   return absl::DataLossError(absl::StrCat("the coordinator's file ", digest, " is damaged"));
 }

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,12 +24,14 @@ class Connection {
   // Uploads the files that the coordinator lacks, and creates the job.
   absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec, std::span<const v1::LocalFile> files,
                                  const std::string& worker);
+  absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request);
   absl::StatusOr<v1::Job> Get(const std::string& id);
   absl::StatusOr<v1::Job> Cancel(const std::string& id);
   absl::Status Delete(const std::string& id);
 
-  // Calls `on_change` until the job is final, and returns it. Rides out 30 s without a coordinator.
-  // Cancelled as soon as `interrupted`, which is called on another thread, returns true.
+  // Calls `on_change` until the job is final, and returns it. Rides out a minute without a
+  // coordinator. Cancelled as soon as `interrupted`, which is called on another thread, returns
+  // true.
   absl::StatusOr<v1::Job> Watch(const std::string& id,
                                 const std::function<void(const v1::Job&)>& on_change,
                                 const std::function<bool()>& interrupted);
@@ -38,13 +41,20 @@ class Connection {
   absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& id, const std::string& run);
   // The lines after `token`, which is empty at first and then the result's `follow_token`.
   absl::StatusOr<v1::ListLogsResponse> Logs(const std::string& id, const std::string& token);
-  absl::StatusOr<v1::Checkpoint> Checkpoint(const std::string& id, const std::string& run);
+  absl::StatusOr<v1::ListEventsResponse> Events(const std::string& id);
+  absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& id,
+                                                          const std::string& run);
+  absl::StatusOr<v1::Checkpoint> Checkpoint(const std::string& id, const std::string& run,
+                                            std::optional<int> step);
+  absl::StatusOr<v1::Worker> Drain(const std::string& worker);
+  absl::StatusOr<v1::Worker> Uncordon(const std::string& worker);
 
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
                                            int stage);
 
   // Passes a stored file's bytes to `sink`; DataLoss after the last if they lack the digest.
-  absl::Status Download(const std::string& digest, ByteSink sink);
+  absl::Status Download(const std::string& digest, ByteSink sink,
+                        const std::string& checkpoint_id = "");
 
  private:
   class Stubs;

@@ -45,14 +45,16 @@ absl::StatusOr<StoredTensors> ChooseTensors(const v1::Checkpoint& checkpoint,
 }
 
 // Downloads a shard into a file with no name, on the disk that must have room for the export.
-absl::StatusOr<File> Fetch(Connection& connection, const std::string& digest, const Path& folder) {
+absl::StatusOr<File> Fetch(Connection& connection, const v1::Checkpoint& checkpoint,
+                           const std::string& digest, const Path& folder) {
   const Path path = folder / (".shard-" + RandomHex());
   ASSIGN_OR_RETURN(File file, File::Open(path, O_RDWR | O_CREAT | O_EXCL));
   Remove(path);
   int64_t size = 0;
-  RETURN_IF_ERROR(connection.Download(digest, [&](std::string_view bytes) {
+  const auto append = [&](std::string_view bytes) {
     return file.WriteAt(std::exchange(size, size + std::ssize(bytes)), bytes);
-  }));
+  };
+  RETURN_IF_ERROR(connection.Download(digest, append, checkpoint.id()));
   return file;
 }
 
@@ -160,7 +162,7 @@ absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoi
   for (const v1::Checkpoint::Shard& shard : checkpoint.shards()) {
     const auto is_wanted = [&](const auto& piece) { return destinations.contains(piece.tensor()); };
     if (std::ranges::none_of(shard.pieces(), is_wanted)) continue;
-    ASSIGN_OR_RETURN(const File source, Fetch(connection, shard.digest(), folder));
+    ASSIGN_OR_RETURN(const File source, Fetch(connection, checkpoint, shard.digest(), folder));
     RETURN_IF_ERROR(Within("shard " + shard.digest(), CopyPieces(shard, source, destinations)));
   }
   for (AtomicFile& file : files) RETURN_IF_ERROR(file.Commit());
@@ -214,10 +216,11 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
   Remove(folder / kManifestFile);
   for (int index = 0; index < checkpoint.shards_size(); ++index) {
     ASSIGN_OR_RETURN(const File source,
-                     Fetch(connection, checkpoint.shards(index).digest(), folder));
+                     Fetch(connection, checkpoint, checkpoint.shards(index).digest(), folder));
     RETURN_IF_ERROR(
         WriteShard(source, kept, folder / ShardFile(index), *checkpoint.mutable_shards(index)));
   }
+  checkpoint.clear_id();
   return WriteFile(folder / kManifestFile, JsonText(checkpoint));
 }
 
@@ -226,7 +229,7 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
 absl::Status Export(Connection& connection, const v1::Job& job, int run, const Path& folder,
                     const ExportOptions& options) {
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint,
-                   connection.Checkpoint(job.id(), job.runs(run).name()));
+                   connection.Checkpoint(job.id(), job.runs(run).name(), options.step));
   RETURN_IF_ERROR(CheckManifest(checkpoint));
   ASSIGN_OR_RETURN(const StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
   if (options.format != ExportFormat::kConsolidated && options.max_file_bytes > 0)

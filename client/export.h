@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct ExportOptions {
   // Weights beyond this are split into numbered files with an index, as Transformers does. 0 means
   // 5 GB for a Hugging Face model and no limit for an archive.
   int64_t max_file_bytes = 0;
+  // By default, that of the newest good checkpoint.
+  std::optional<int> step = {};
 };
 
 // Writes the whole weights of the job's run number `run` to `folder`, with the files that

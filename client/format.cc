@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "common/job_plan.h"
+#include "common/job_state.h"
 #include "common/run_spec.h"
 #include "google/protobuf/util/json_util.h"
 
@@ -61,7 +62,7 @@ Row RunRow(const v1::Run& run) {
   const v1::JobSpec& spec = run.spec();
   const bool succeeded = run.state() == v1::SUCCEEDED;
   return {run.name(),
-          MeshText(spec.mesh()),
+          MeshText(run.has_mesh() ? run.mesh() : spec.mesh()),
           ShardingText(spec),
           absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial()),
           succeeded ? "" : v1::State_Name(run.state()),
@@ -154,6 +155,15 @@ std::string JobText(const v1::Job& job) {
   for (const v1::Run& run : job.runs()) {
     rows.push_back(RunRow(run));
     if (run.has_first_difference()) notes += DifferenceText(job.runs(0), run);
+    if (!run.interruption().empty()) {
+      absl::StrAppend(&notes, run.name(), " has had ", run.attempts(),
+                      run.attempts() == 1 ? " attempt" : " attempts",
+                      "; its last interruption: ", run.interruption(), "\n");
+    }
+    if (run.checkpoint_step() > 0 && IsFinal(job.state()) && run.state() != v1::SUCCEEDED) {
+      absl::StrAppend(&notes, run.name(), " has a checkpoint of step ", run.checkpoint_step(),
+                      ", from which `lockstep resume` goes on\n");
+    }
     if (!run.waiting_reason().empty()) {
       absl::StrAppend(&notes, run.name(), " waits: ", run.waiting_reason(), "\n");
     }
@@ -217,11 +227,43 @@ std::string JobsText(const v1::ListJobsResponse& list) {
 }
 
 std::string WorkersText(const v1::ListWorkersResponse& list) {
-  std::vector<Row> rows = {{"NAME", "DEVICE", "BUSY", "SLOTS", "ADDRESS", "NUMERICS"}};
+  std::vector<Row> rows = {
+      {"NAME", "DEVICE", "BUSY", "SLOTS", "STATE", "QUARANTINED", "ADDRESS", "NUMERICS"}};
   for (const v1::Worker& worker : list.workers()) {
     rows.push_back({worker.name(), v1::Device_Name(worker.device()),
                     absl::StrCat(worker.busy_slots()), absl::StrCat(worker.slots()),
-                    worker.address(), worker.numerics()});
+                    worker.draining() ? (worker.busy_slots() > 0 ? "draining" : "drained") : "",
+                    absl::StrJoin(worker.quarantined_slots(), ","), worker.address(),
+                    worker.numerics()});
+  }
+  return Table(rows);
+}
+
+std::string WorkerText(const v1::Worker& worker) {
+  v1::ListWorkersResponse list;
+  *list.add_workers() = worker;
+  return WorkersText(list);
+}
+
+std::string EventsText(const v1::ListEventsResponse& list) {
+  std::vector<Row> rows = {{"TIME", "RUN", "ATTEMPT", "STEP", "EVENT"}};
+  for (const v1::Event& event : list.events()) {
+    std::string kind = absl::AsciiStrToLower(v1::Event::Kind_Name(event.kind()));
+    std::ranges::replace(kind, '_', ' ');
+    rows.push_back({TimeText(event.time()), event.run(),
+                    event.attempt() > 0 ? absl::StrCat(event.attempt()) : "",
+                    event.has_step() ? absl::StrCat(event.step()) : "",
+                    absl::StrCat(kind, ": ", event.text())});
+  }
+  return Table(rows);
+}
+
+std::string CheckpointsText(const v1::ListCheckpointsResponse& list) {
+  std::vector<Row> rows = {{"STEP", "SIZE", "ATTEMPT", "MESH", "SAVED", "DAMAGE"}};
+  for (const v1::CheckpointSummary& saved : list.checkpoints()) {
+    rows.push_back({absl::StrCat(saved.step()), BytesText(saved.size_bytes()),
+                    absl::StrCat(saved.attempt()), MeshText(saved.mesh()),
+                    TimeText(saved.create_time()), saved.damage()});
   }
   return Table(rows);
 }

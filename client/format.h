@@ -17,6 +17,9 @@ std::string PlanText(const v1::Plan& plan);
 std::string MemoryText(const v1::MemoryProfile& profile);
 std::string JobsText(const v1::ListJobsResponse& list);
 std::string WorkersText(const v1::ListWorkersResponse& list);
+std::string WorkerText(const v1::Worker& worker);
+std::string EventsText(const v1::ListEventsResponse& list);
+std::string CheckpointsText(const v1::ListCheckpointsResponse& list);
 std::string LogText(const v1::LogLine& line);
 
 // Every number reads back as the same double.

@@ -5,7 +5,10 @@
 #include <array>
 #include <cstdlib>
 #include <map>
+#include <set>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "client/image_folder.h"
 #include "client/model_folder.h"
 #include "client/yaml_proto.h"
@@ -19,10 +22,9 @@ namespace {
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
 // Names that the job file's format sets aside for features that this release lacks.
-constexpr auto kPlannedKeys = std::to_array<std::string_view>(
-    {"JobSpec.attention", "JobSpec.audit", "JobSpec.checkpoint", "JobSpec.max_attempts",
-     "JobSpec.min_mesh", "JobSpec.priority", "JobSpec.profile", "JobSpec.recorded",
-     "JobSpec.step_timeout", "Compare.require"});
+constexpr auto kPlannedKeys =
+    std::to_array<std::string_view>({"JobSpec.attention", "JobSpec.audit", "JobSpec.priority",
+                                     "JobSpec.profile", "JobSpec.recorded", "Compare.require"});
 
 Path Locate(const Path& job_file, const std::string& path) {
   const char* home = std::getenv("HOME");
@@ -89,6 +91,20 @@ absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::strin
   absl::StatusOr<JobFile> job = Read(path, settings);
   if (!job.ok()) return BadInput(job.status().message());
   return job;
+}
+
+absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text) {
+  v1::MeshShape mesh;
+  std::set<std::string> axes;
+  for (const std::string_view part : absl::StrSplit(text, ',')) {
+    const std::pair<std::string_view, std::string> pair =
+        absl::StrSplit(part, absl::MaxSplits('=', 1));
+    const std::string axis(absl::StripAsciiWhitespace(pair.first));
+    if (pair.second.empty() || !axes.insert(axis).second)
+      return BadInput("--mesh ", text, ": name each axis once, as in replicate=2,shard=3");
+    RETURN_IF_ERROR(Within("--mesh", SetField(axis, pair.second, {}, mesh)));
+  }
+  return mesh;
 }
 
 absl::StatusOr<v1::Plan> CheckWithEngine(const JobFile& job, bool estimate) {

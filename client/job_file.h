@@ -24,6 +24,9 @@ struct JobFile {
 // InvalidArgument.
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings);
 
+// Reads "replicate=2,shard=3".
+absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text);
+
 // Has the rank program check each run against its model and data. The result has all warnings and,
 // if `estimate` is set, the runs.
 absl::StatusOr<v1::Plan> CheckWithEngine(const JobFile& job, bool estimate);

@@ -71,7 +71,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Join(const Path& sta
 LocalCluster::~LocalCluster() {
   const absl::Time limit = absl::Now() + kStopLimit;
   if (worker_) {
-    worker_->Signal(SIGTERM);
+    worker_->Signal(SIGINT);
     while (!worker_->Poll() && absl::Now() < limit) absl::SleepFor(kPollPeriod);
     worker_.reset();
     Remove(WorkerFolder());
@@ -118,7 +118,7 @@ absl::Status LocalCluster::StartWorker(int slots, v1::Device device) {
                     state_dir_ / "coordinator" / "files", "--slots", absl::StrCat(slots)},
       .descriptors = {nothing.descriptor(), worker_log_.descriptor(), worker_log_.descriptor(),
                       folder_.descriptor()},
-      .orphan_signal = SIGTERM};
+      .orphan_signal = SIGINT};
   if (device != v1::DEVICE_UNSPECIFIED) {
     options.arguments.push_back("--device=" + absl::AsciiStrToLower(v1::Device_Name(device)));
   }

@@ -44,12 +44,23 @@ int main(int argc, char** argv) {
   with_file(add("run", RunCommand, "Submit a job and watch it"))
       ->add_option("--out", arguments.folder, "Write the weights and metrics.csv here");
   with_file(add("submit", SubmitCommand, "Queue a job on a coordinator and print its id"));
+  CLI::App* resume = with_id(add(
+      "resume", ResumeCommand, "Continue or extend a job from its last checkpoint, and watch it"));
+  resume->add_option("--mesh", arguments.mesh,
+                     "Any mesh that fits the cut, as in replicate=2,shard=3");
+  resume->add_option("--run", arguments.run, "In a comparison, the run whose mesh changes");
+  resume->add_option("--steps", arguments.steps, "The new total of steps");
+  resume->add_option("--out", arguments.folder, "Write the weights and metrics.csv here");
+  resume->add_flag("--allow-other-numerics", arguments.allow_other_numerics,
+                   "Go on with other processors or libraries, where the bits may differ");
   with_file(add("plan", PlanCommand, "Check a job, and estimate its memory and traffic"));
   with_id(add("status", StatusCommand, "Show a job"));
   with_id(add("watch", WatchCommand, "Follow a job to its end"));
   add("list", ListCommand, "List the jobs, newest first");
   with_id(add("logs", LogsCommand, "Print what a job's ranks wrote"))
       ->add_flag("-f,--follow", arguments.follow, "Go on until the job ends");
+  with_id(add("events", EventsCommand, "Tell what happened to a job, attempt by attempt"));
+  with_run(with_id(add("checkpoints", CheckpointsCommand, "List a run's checkpoints")));
   with_run(with_id(add("metrics", MetricsCommand, "Print a run's metrics as CSV")));
   with_run(with_id(add("memory", MemoryCommand, "Show a run's memory layer by layer")))
       ->add_option("--stage", arguments.stage, "The pipeline's stage; by default 0");
@@ -57,6 +68,7 @@ int main(int argc, char** argv) {
   with_id(add("delete", DeleteCommand, "Remove a finished job and its files"));
   CLI::App* exporter = with_run(with_id(add("export", ExportCommand, "Write a run's weights")));
   exporter->add_option("dir", arguments.folder, "The folder to write")->required();
+  exporter->add_option("--step", arguments.step, "The checkpoint's step; by default the newest");
   exporter
       ->add_option("--format", arguments.format,
                    "Whole tensors in one file (the default), in a file each, or the ranks' shards")
@@ -69,7 +81,14 @@ int main(int argc, char** argv) {
           "Split the weights into files of this size; by default 5GB for a Hugging Face model")
       ->transform(CLI::AsSizeValue(true))
       ->check(CLI::PositiveNumber);
-  add("workers", WorkersCommand, "List the connected workers");
+  CLI::App* workers = add("workers", WorkersCommand, "List the connected workers");
+  const auto add_to_workers = [&](const char* name, Command& command, const char* help) {
+    CLI::App* parser = workers->add_subcommand(name, help);
+    parser->add_option("name", arguments.worker, "The worker's name")->required();
+    commands[parser] = command;
+  };
+  add_to_workers("drain", DrainCommand, "Move a worker's runs away, and give it no more");
+  add_to_workers("uncordon", UncordonCommand, "End a worker's drain, and its slots' quarantine");
   add("version", VersionCommand, "Print the version");
 
   try {
@@ -81,5 +100,7 @@ int main(int argc, char** argv) {
     std::cerr << app.help();
     return static_cast<int>(ExitCode::kBadInput);
   }
-  return Execute(*commands.at(app.get_subcommands()[0]), arguments);
+  CLI::App* chosen = &app;
+  while (!chosen->get_subcommands().empty()) chosen = chosen->get_subcommands()[0];
+  return Execute(*commands.at(chosen), arguments);
 }

@@ -29,7 +29,13 @@ std::string Bar(const v1::Run& run) {
 
 }  // namespace
 
-Progress::Progress() {
+Progress::Progress(const v1::Job& known) {
+  if (known.runs_size() > 0) warnings_ = known.warnings_size();
+  for (const v1::Run& run : known.runs()) {
+    Told& told = told_.emplace_back();
+    told.step = run.state() == v1::SUCCEEDED ? run.step() : run.checkpoint_step();
+    told.attempts = told.ended_attempts = run.attempts();
+  }
   const char* terminal = std::getenv("TERM");
   on_terminal_ =
       isatty(STDERR_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
@@ -38,6 +44,9 @@ Progress::Progress() {
 void Progress::Show(const v1::Job& job) {
   if (told_.empty() && IsFinal(job.state())) return;
   told_.resize(job.runs_size());
+  for (int next = warnings_.value_or(job.warnings_size()); next < job.warnings_size(); ++next)
+    PrintLine("warning: " + job.warnings(next));
+  warnings_ = job.warnings_size();
   const auto running = std::ranges::find(job.runs(), v1::RUNNING, &v1::Run::state);
   const bool idle = running == job.runs().end();
   for (int index = 0; index < job.runs_size(); ++index) {
@@ -47,13 +56,20 @@ void Progress::Show(const v1::Job& job) {
 }
 
 void Progress::ShowRun(const v1::Run& run, bool job_is_idle, Told& told) {
+  const int ended = run.attempts() - (run.state() == v1::QUEUED ? 0 : 1);
+  if (!run.interruption().empty() && ended > std::exchange(told.ended_attempts, ended))
+    PrintLine(absl::StrCat(run.name(), ": attempt ", ended, " ended: ", run.interruption()));
   if (job_is_idle && !run.waiting_reason().empty() && run.waiting_reason() != told.waiting_reason) {
     told.waiting_reason = run.waiting_reason();
     PrintLine(absl::StrCat(run.name(), ": waiting: ", run.waiting_reason()));
   }
-  if (run.attempts() > 0 && !std::exchange(told.started, true)) {
-    PrintLine(absl::StrCat(run.name(), ": started on ", v1::Device_Name(run.spec().device()), ", ",
-                           MeshText(run.spec().mesh()), ", ", CutText(run.spec().cut())));
+  if (run.attempts() > told.attempts && run.state() != v1::QUEUED) {
+    told.attempts = run.attempts();
+    told.step = std::min(told.step, run.step());
+    told.waiting_reason.clear();
+    PrintLine(absl::StrCat(run.name(), run.attempts() == 1 ? ": started on " : ": restarted on ",
+                           v1::Device_Name(run.spec().device()), ", ", MeshText(run.mesh()), ", ",
+                           CutText(run.spec().cut())));
   }
   const int steps = run.spec().steps();
   const bool due = run.step() - told.step >= (steps + kLinesPerRun - 1) / kLinesPerRun ||

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace lockstep {
 // Shows a job's progress on standard error: a live bar on a terminal, and plain lines elsewhere.
 class Progress {
  public:
-  Progress();
+  // `known` is the job as the user last heard of it, or an empty one.
+  explicit Progress(const v1::Job& known);
   // Takes the bar away.
   ~Progress() { DrawBar(""); }
 
@@ -23,7 +25,8 @@ class Progress {
     int step = 0;
     absl::Time time = absl::InfinitePast();
     std::string waiting_reason;
-    bool started = false;
+    int attempts = 0;
+    int ended_attempts = 0;
   };
 
   void ShowRun(const v1::Run& run, bool job_is_idle, Told& told);
@@ -32,6 +35,7 @@ class Progress {
 
   bool on_terminal_;
   std::vector<Told> told_;
+  std::optional<int> warnings_;
 };
 
 }  // namespace lockstep

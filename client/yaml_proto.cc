@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "common/proto_time.h"
 #include "common/spelling.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -131,6 +132,20 @@ absl::Status ReadScalar(const Place& place, const FieldDescriptor* field, Messag
   }
 }
 
+absl::Status ReadDuration(const Place& place, google::protobuf::Duration& message) {
+  const std::string& text = place.node.Scalar();
+  absl::Duration duration = absl::InfiniteDuration();
+  if (const std::optional<double> seconds = AsNumber(text)) {
+    duration = absl::Seconds(*seconds);
+  } else if (!absl::ParseDuration(absl::StrReplaceAll(text, {{" ", ""}}), &duration)) {
+    duration = absl::InfiniteDuration();
+  }
+  if (absl::AbsDuration(duration) > absl::Hours(1'000'000))
+    return place.Error(" is \"", text, "\"; give seconds, or a time such as 90s, 10m or 1h30m");
+  message = ToProto(duration);
+  return absl::OkStatus();
+}
+
 bool HasKinds(const google::protobuf::Descriptor& type) {
   return type.FindOneofByName("kind") != nullptr;
 }
@@ -140,6 +155,8 @@ class Reader {
   explicit Reader(std::span<const std::string_view> planned) : planned_(planned) {}
 
   absl::Status ReadMessage(const Place& place, Message& message) {
+    if (auto* duration = DynamicCastMessage<google::protobuf::Duration>(&message))
+      return ReadDuration(place, *duration);
     // Where one of several kinds is chosen, `relu` is short for `{relu: {}}`.
     Entries entries = {{place.node.Scalar(), place.Child(YAML::Node(YAML::NodeType::Null),
                                                          place.node.Scalar(), place.node.Mark())}};

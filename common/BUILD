@@ -37,6 +37,15 @@ cc_library(
 )
 
 cc_library(
+    name = "failure",
+    hdrs = ["failure.h"],
+    deps = [
+        ":text",
+        "//proto:report",
+    ],
+)
+
+cc_library(
     name = "file",
     srcs = ["file.cc"],
     hdrs = ["file.h"],
@@ -114,6 +123,15 @@ cc_library(
 )
 
 cc_library(
+    name = "proto_time",
+    hdrs = ["proto_time.h"],
+    deps = [
+        "@env//:absl",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
     name = "rpc",
     srcs = ["rpc.cc"],
     hdrs = ["rpc.h"],
@@ -129,6 +147,7 @@ cc_library(
     srcs = ["run_spec.cc"],
     hdrs = ["run_spec.h"],
     deps = [
+        ":proto_time",
         ":ranges",
         ":status",
         ":vision_spec",

@@ -1,5 +1,6 @@
 #include "common/daemon.h"
 
+#include <algorithm>
 #include <csignal>
 
 #include "absl/log/globals.h"
@@ -34,10 +35,10 @@ int RunDaemon(absl::FunctionRef<absl::Status()> serve) {
   return absl::IsInvalidArgument(status) ? 2 : 3;
 }
 
-bool WaitForStopSignal(absl::Duration timeout) {
+int WaitForStopSignal(absl::Duration timeout) {
   const sigset_t signals = StopSignals();
   const timespec limit = absl::ToTimespec(timeout);
-  return sigtimedwait(&signals, nullptr, &limit) > 0;
+  return std::max(0, sigtimedwait(&signals, nullptr, &limit));
 }
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ namespace lockstep {
 // starts.
 int RunDaemon(absl::FunctionRef<absl::Status()> serve);
 
-// Waits for SIGTERM or SIGINT, and says whether one came in time.
-bool WaitForStopSignal(absl::Duration timeout);
+// Waits for SIGTERM or SIGINT. Returns its number, or 0 if none came in time.
+int WaitForStopSignal(absl::Duration timeout);
 
 }  // namespace lockstep

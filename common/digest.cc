@@ -36,6 +36,12 @@ absl::StatusOr<std::string> DigestOfFile(const Path& path) {
   return digester.Finish();
 }
 
+absl::Status VerifyFile(const Path& path, std::string_view digest) {
+  ASSIGN_OR_RETURN(const std::string actual, DigestOfFile(path));
+  if (actual == digest) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat(path.string(), " does not have its checksum"));
+}
+
 absl::Status CheckDigest(std::string_view text) {
   if (text.size() == 2 * kDigestBytes &&
       text.find_first_not_of("0123456789abcdef") == std::string_view::npos) {

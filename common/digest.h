@@ -25,6 +25,9 @@ class Digester {
 
 absl::StatusOr<std::string> DigestOfFile(const Path& path);
 
+// DataLoss unless the file has the digest.
+absl::Status VerifyFile(const Path& path, std::string_view digest);
+
 // InvalidArgument unless `text` is a digest, which makes it safe as a file name.
 absl::Status CheckDigest(std::string_view text);
 

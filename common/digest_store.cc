@@ -8,8 +8,7 @@ namespace lockstep {
 absl::StatusOr<Path> DigestStore::Find(std::string_view digest) const {
   RETURN_IF_ERROR(CheckDigest(digest));
   Path path = folder_ / digest;
-  std::error_code ignored;
-  if (!std::filesystem::exists(path, ignored)) {
+  if (!Exists(path)) {
     return absl::NotFoundError(absl::StrCat("no stored file has the digest ", digest));
   }
   return path;

@@ -15,6 +15,8 @@ class DigestStore {
   // `folder` must exist.
   explicit DigestStore(Path folder) : folder_(std::move(folder)) {}
 
+  const Path& folder() const { return folder_; }
+
   // NotFound if the store lacks the file.
   absl::StatusOr<Path> Find(std::string_view digest) const;
 

@@ -118,6 +118,10 @@ absl::Status File::WriteAt(int64_t offset, std::string_view bytes) const {
   return absl::OkStatus();
 }
 
+absl::Status File::Sync() const {
+  return fsync(descriptor_) == 0 ? absl::OkStatus() : Failure("save");
+}
+
 absl::Status File::WaitForLock(Lock lock) const {
   struct flock request = WholeFile(lock);
   while (fcntl(descriptor_, F_OFD_SETLKW, &request) != 0) {
@@ -179,15 +183,10 @@ absl::Status AtomicFile::WriteAt(int64_t offset, std::string_view bytes) {
 }
 
 absl::Status AtomicFile::Commit() {
-  ASSIGN_OR_RETURN(const File folder,
-                   File::Open(std::filesystem::absolute(path_).parent_path(), O_RDONLY));
-  if (fsync(file_.descriptor()) != 0 || rename(draft_.c_str(), path_.c_str()) != 0 ||
-      fsync(folder.descriptor()) != 0) {
-    const int cause = errno;
-    return absl::ErrnoToStatus(cause, absl::StrCat("cannot save ", path_.string()));
-  }
+  RETURN_IF_ERROR(file_.Sync());
+  RETURN_IF_ERROR(Rename(draft_, path_));
   draft_.clear();
-  return absl::OkStatus();
+  return SyncFolder(std::filesystem::absolute(path_).parent_path());
 }
 
 absl::StatusOr<std::string> ReadFile(const Path& path, int64_t limit) {
@@ -206,6 +205,28 @@ absl::Status MakeFolder(const Path& path) {
   std::filesystem::create_directories(path, error);
   if (!error) return absl::OkStatus();
   return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot make the folder ", path.string()));
+}
+
+absl::Status MakeSubfolder(const Path& path) {
+  if (mkdir(path.c_str(), 0777) == 0 || errno == EEXIST) return absl::OkStatus();
+  const int cause = errno;
+  return absl::ErrnoToStatus(cause, absl::StrCat("cannot make the folder ", path.string()));
+}
+
+absl::Status SyncFolder(const Path& path) {
+  ASSIGN_OR_RETURN(const File folder, File::Open(path, O_RDONLY));
+  return folder.Sync();
+}
+
+absl::Status Rename(const Path& from, const Path& to) {
+  if (rename(from.c_str(), to.c_str()) == 0) return absl::OkStatus();
+  const int cause = errno;
+  return absl::ErrnoToStatus(cause, absl::StrCat("cannot save ", to.string()));
+}
+
+bool Exists(const Path& path) {
+  std::error_code unreadable;
+  return std::filesystem::exists(path, unreadable);
 }
 
 void Remove(const Path& path) {

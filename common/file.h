@@ -46,6 +46,8 @@ class File {
   // The whole file; InvalidArgument if it has more than `limit` bytes.
   absl::StatusOr<std::string> ReadAll(int64_t limit) const;
   absl::Status WriteAt(int64_t offset, std::string_view bytes) const;
+  // Makes what was written durable; for a folder, its entries.
+  absl::Status Sync() const;
 
   // Advisory locks, which end with this object or its process. Lock::kNone unlocks.
   absl::Status WaitForLock(Lock lock) const;
@@ -88,6 +90,11 @@ class AtomicFile {
 absl::StatusOr<std::string> ReadFile(const Path& path, int64_t limit);
 absl::Status WriteFile(const Path& path, std::string_view content);
 absl::Status MakeFolder(const Path& path);
+// The same in a parent that must exist already.
+absl::Status MakeSubfolder(const Path& path);
+absl::Status SyncFolder(const Path& path);
+absl::Status Rename(const Path& from, const Path& to);
+bool Exists(const Path& path);
 // Removes a file or a folder with its content, as far as it can.
 void Remove(const Path& path);
 

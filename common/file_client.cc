@@ -35,14 +35,13 @@ absl::Status FileClient::Upload(const Path& path, const std::string& digest,
   return FromRpc(writer->Finish());
 }
 
-absl::Status FileClient::Download(const std::string& digest, ByteSink sink) {
-  grpc::ClientContext context;
-  v1::DownloadFileRequest request;
-  request.set_digest(digest);
+absl::Status FileClient::Download(grpc::ClientContext& context, v1::DownloadFileRequest& request,
+                                  ByteSink sink) {
   const auto reader = stub_.DownloadFile(&context, request);
   absl::Status written;
   for (v1::DownloadFileResponse response; written.ok() && reader->Read(&response);) {
     written = sink(response.chunk());
+    request.set_offset(request.offset() + std::ssize(response.chunk()));
   }
   if (!written.ok()) context.TryCancel();
   written.Update(FromRpc(reader->Finish()));

@@ -20,8 +20,10 @@ class FileClient {
   absl::Status Upload(const Path& path, const std::string& digest,
                       absl::FunctionRef<absl::Status()> go_on);
 
-  // Passes the file's bytes to `sink`, unchecked. An error from `sink` ends the transfer.
-  absl::Status Download(const std::string& digest, ByteSink sink);
+  // Passes the file's bytes to `sink`, unchecked. An error from `sink` ends the transfer. The
+  // request's offset moves along, so repeating a call that broke off goes on from there.
+  absl::Status Download(grpc::ClientContext& context, v1::DownloadFileRequest& request,
+                        ByteSink sink);
 
  private:
   v1::FileService::Stub stub_;

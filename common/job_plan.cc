@@ -84,6 +84,22 @@ void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
   }
 }
 
+// A job's `min_mesh` may exceed some of its meshes, such as the reference's, but not all.
+absl::Status CheckMinMesh(const std::vector<v1::JobSpec>& runs) {
+  for (const v1::JobSpec& run : runs) {
+    const auto least = AxesOf(MinMesh(run));
+    for (size_t axis = 0; axis < least.size(); ++axis) {
+      int most = 1;
+      for (const v1::JobSpec& any : runs) most = std::max(most, AxesOf(any.mesh())[axis].second);
+      const auto& [name, size] = least[axis];
+      if (size <= most) continue;
+      return BadInput("min_mesh.", name, " is ", size, ", but mesh.", name, " is ", most,
+                      "; a mesh only shrinks, so use 1 to ", most);
+    }
+  }
+  return absl::OkStatus();
+}
+
 std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
                                    std::vector<std::string> fields) {
   std::erase_if(fields, [&](const std::string& name) {
@@ -133,6 +149,7 @@ absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
     const absl::Status status = CheckRun(run);
     RETURN_IF_ERROR(job.has_compare() ? Within("run " + run.name(), status) : status);
   }
+  RETURN_IF_ERROR(CheckMinMesh(runs));
   return JobPlan{.runs = runs, .warnings = Warnings(runs)};
 }
 

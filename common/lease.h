@@ -1,11 +1,22 @@
+// The terms between a worker and its coordinator.
 #pragma once
+
+#include <chrono>
 
 #include "absl/time/time.h"
 
 namespace lockstep {
 
-// A worker and the coordinator give each other up after this much silence.
-inline constexpr absl::Duration kLease = absl::Seconds(10);
-inline constexpr absl::Duration kHeartbeatPeriod = absl::Seconds(1);
+// Rises with every change to the WorkerService that an earlier worker could not follow.
+inline constexpr int kWorkerProtocol = 2;
+
+// The two give each other up after this much silence, unless the coordinator states another time.
+inline constexpr absl::Duration kDefaultLease = absl::Seconds(10);
+inline constexpr int kHeartbeatsPerLease = 10;
+
+// A clock for deadlines, which setting the date does not move. Its origin is arbitrary.
+inline absl::Time SteadyNow() {
+  return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+}
 
 }  // namespace lockstep

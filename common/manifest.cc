@@ -69,6 +69,13 @@ absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
   return pieces.empty() ? absl::OkStatus() : damaged(pieces.begin()->first);
 }
 
+int64_t TensorBytes(const v1::Checkpoint& checkpoint) {
+  int64_t bytes = 0;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors())
+    bytes += Describe(tensor).bytes();
+  return bytes;
+}
+
 StoredTensor Describe(const v1::Checkpoint::Tensor& tensor) {
   return {.dtype = tensor.dtype(), .shape = {tensor.shape().begin(), tensor.shape().end()}};
 }

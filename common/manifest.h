@@ -21,6 +21,9 @@ absl::Status CheckManifest(const v1::Checkpoint& checkpoint);
 // The slice in which a piece of a tensor of `elements` lies; it may be the whole.
 Stripe StripeOf(const v1::Checkpoint::Piece& piece, int64_t elements);
 
+// Of all its tensors.
+int64_t TensorBytes(const v1::Checkpoint& checkpoint);
+
 // The dtype and shape of a manifest's tensor.
 StoredTensor Describe(const v1::Checkpoint::Tensor& tensor);
 

@@ -6,7 +6,7 @@
 namespace lockstep {
 
 std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
-  const auto half_lease = static_cast<int>(absl::ToInt64Milliseconds(kLease / 2));
+  const auto half_lease = static_cast<int>(absl::ToInt64Milliseconds(kDefaultLease / 2));
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, half_lease);
@@ -14,7 +14,8 @@ std::shared_ptr<grpc::Channel> Dial(const std::string& address) {
   arguments.SetInt("grpc.http2.ping_timeout_ms", 2 * half_lease);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 300);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // gRPC uses this value as the time limit of a connection attempt.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, half_lease);
   // A cluster's `http_proxy` leads to the internet, not to its coordinator.

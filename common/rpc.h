@@ -14,7 +14,8 @@ namespace lockstep {
 
 inline constexpr int kMaxMessageBytes = 64 << 20;
 
-// A channel to HOST:PORT or unix:PATH that notices a silent peer and reconnects promptly.
+// A connection of its own to HOST:PORT or unix:PATH, which notices a silent peer and reconnects
+// promptly.
 std::shared_ptr<grpc::Channel> Dial(const std::string& address);
 
 inline absl::Status FromRpc(const grpc::Status& status) {
@@ -25,6 +26,13 @@ inline grpc::Status ToRpc(const absl::Status& status) {
   // The message travels in a header, and peers refuse headers over 8 KiB.
   return {static_cast<grpc::StatusCode>(status.code()),
           std::string(status.message().substr(0, 2000))};
+}
+
+// Whether a call may have failed only because the coordinator was away. One that shuts down cancels
+// its calls.
+inline bool IsPassing(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+         absl::IsCancelled(status);
 }
 
 // Ends a unary handler with `result`.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "common/proto_time.h"
 #include "common/status.h"
 #include "common/vision_spec.h"
 
@@ -248,6 +249,22 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
   return absl::OkStatus();
 }
 
+absl::Status CheckRecovery(const v1::JobSpec& run) {
+  constexpr int kMostKept = 100'000;
+  constexpr int kMostAttempts = 1'000'000;
+  if (run.checkpoint().has_every())
+    RETURN_IF_ERROR(CheckRange("checkpoint.every", run.checkpoint().every(), 1, kMaxSteps));
+  RETURN_IF_ERROR(CheckRange("checkpoint.keep", CheckpointsToKeep(run), 1, kMostKept));
+  RETURN_IF_ERROR(CheckRange("max_attempts", MaxAttempts(run), 1, kMostAttempts));
+  if (StepTimeout(run) < absl::Seconds(1) || StepTimeout(run) > absl::Hours(24)) {
+    return BadInput("step_timeout is ", absl::FormatDuration(StepTimeout(run)),
+                    "; it must be from 1s to 24h");
+  }
+  for (const auto& [axis, size] : AxesOf(MinMesh(run)))
+    RETURN_IF_ERROR(CheckRange("min_mesh." + axis, size, 1, kMaxRanks));
+  return absl::OkStatus();
+}
+
 void FillOptimizerDefaults(v1::Optimizer& optimizer) {
   if (optimizer.has_sgd() && !optimizer.sgd().has_lr()) optimizer.mutable_sgd()->set_lr(1e-3);
   if (optimizer.has_larc()) {
@@ -300,12 +317,7 @@ void FillDefaults(v1::JobSpec& run) {
   if (!run.has_prefetch()) run.set_prefetch(true);
   if (!run.has_broadcast_buffers()) run.set_broadcast_buffers(run.batch_norm().broadcast_buffers());
 
-  v1::MeshShape& mesh = *run.mutable_mesh();
-  if (!mesh.has_pipeline()) mesh.set_pipeline(1);
-  if (!mesh.has_replicate()) mesh.set_replicate(1);
-  if (!mesh.has_shard()) mesh.set_shard(1);
-  if (!mesh.has_tensor()) mesh.set_tensor(1);
-  if (!mesh.has_spatial()) mesh.set_spatial(1);
+  const v1::MeshShape& mesh = *run.mutable_mesh() = WithAllAxes(run.mesh());
   if (!run.cut().has_tensor()) run.mutable_cut()->set_tensor(mesh.tensor());
   if (!run.cut().has_spatial()) run.mutable_cut()->set_spatial(mesh.spatial());
   if (!run.cut().has_spatial_dim() && run.cut().spatial() > 1)
@@ -338,6 +350,7 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   RETURN_IF_ERROR(CheckRange("threads", run.threads(), 1, kMaxThreads));
   RETURN_IF_ERROR(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
   RETURN_IF_ERROR(CheckVision(run));
+  RETURN_IF_ERROR(CheckRecovery(run));
   for (const InputPath& input : InputPaths(run)) {
     if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
     if (absl::StartsWith(input.path, "root://")) {
@@ -345,6 +358,30 @@ absl::Status CheckRun(const v1::JobSpec& run) {
     }
   }
   return CheckMeshAndCut(run);
+}
+
+int CheckpointsToKeep(const v1::JobSpec& run) {
+  return run.checkpoint().has_keep() ? run.checkpoint().keep() : 2;
+}
+
+int MaxAttempts(const v1::JobSpec& run) { return run.has_max_attempts() ? run.max_attempts() : 5; }
+
+absl::Duration StepTimeout(const v1::JobSpec& run) {
+  return run.has_step_timeout() ? FromProto(run.step_timeout()) : absl::Minutes(10);
+}
+
+v1::MeshShape MinMesh(const v1::JobSpec& run) {
+  const bool depends_on_mesh = run.reduction() == v1::JobSpec::NATIVE;
+  return WithAllAxes(depends_on_mesh && !run.has_min_mesh() ? run.mesh() : run.min_mesh());
+}
+
+v1::MeshShape WithAllAxes(v1::MeshShape mesh) {
+  if (!mesh.has_pipeline()) mesh.set_pipeline(1);
+  if (!mesh.has_replicate()) mesh.set_replicate(1);
+  if (!mesh.has_shard()) mesh.set_shard(1);
+  if (!mesh.has_tensor()) mesh.set_tensor(1);
+  if (!mesh.has_spatial()) mesh.set_spatial(1);
+  return mesh;
 }
 
 std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh) {

@@ -7,16 +7,27 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "common/ranges.h"
 #include "lockstep/v1/job_spec.pb.h"
 
 namespace lockstep {
 
-// Fills in every default but the seed, the device and `cut.data`, which depend on other things.
+// Fills in every default but the seed, the device and `cut.data`, which depend on other things, and
+// those of recovery, which have functions below.
 void FillDefaults(v1::JobSpec& run);
 
 // Checks all that needs no file. InvalidArgument names the field.
 absl::Status CheckRun(const v1::JobSpec& run);
+
+int CheckpointsToKeep(const v1::JobSpec& run);
+int MaxAttempts(const v1::JobSpec& run);
+absl::Duration StepTimeout(const v1::JobSpec& run);
+// An axis on which it exceeds the run's mesh does not shrink.
+v1::MeshShape MinMesh(const v1::JobSpec& run);
+
+// With 1 for each axis that is not given.
+v1::MeshShape WithAllAxes(v1::MeshShape mesh);
 
 // The names and sizes, outermost first.
 std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh);

@@ -86,6 +86,7 @@ void Subprocess::Reap(int flags) {
   if (reaped < 0) {
     end_ = absl::ErrnoToStatus(errno, "cannot be waited for");
   } else if (WIFSIGNALED(how)) {
+    fatal_signal_ = WTERMSIG(how);
     end_ = absl::AbortedError(
         absl::StrCat("was killed by signal ", WTERMSIG(how), " (", strsignal(WTERMSIG(how)), ")"));
   } else {

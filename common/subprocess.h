@@ -29,7 +29,8 @@ class Subprocess {
   Subprocess(Subprocess&& other) noexcept
       : pid_(std::exchange(other.pid_, 0)),
         end_(std::move(other.end_)),
-        exit_code_(other.exit_code_) {}
+        exit_code_(other.exit_code_),
+        fatal_signal_(other.fatal_signal_) {}
   // Kills and reaps the child, unless it has ended or was disowned.
   ~Subprocess();
 
@@ -42,6 +43,8 @@ class Subprocess {
   const absl::Status& Wait();
   // -1 unless the child has exited by itself.
   int exit_code() const { return exit_code_; }
+  // 0 unless a signal has killed it.
+  int fatal_signal() const { return fatal_signal_; }
 
  private:
   explicit Subprocess(pid_t pid) : pid_(pid) {}
@@ -50,6 +53,7 @@ class Subprocess {
   pid_t pid_;
   std::optional<absl::Status> end_;
   int exit_code_ = -1;
+  int fatal_signal_ = 0;
 };
 
 // The path of another of Lockstep's programs, which are installed in one folder.

@@ -7,12 +7,26 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "active_job",
+    srcs = ["active_job.cc"],
+    hdrs = ["active_job.h"],
+    deps = [
+        "//common:failure",
+        "//common:job_state",
+        "//common:run_spec",
+        "//proto:record",
+        "@env//:absl",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
     name = "admission",
     srcs = ["admission.cc"],
     hdrs = ["admission.h"],
     deps = [
-        "//common:digest_store",
         "//common:job_plan",
+        "//common:job_state",
         "//common:run_spec",
         "//common:status",
         "//proto:job_service",
@@ -23,20 +37,25 @@ cc_library(
 
 cc_library(
     name = "cluster",
-    srcs = ["cluster.cc"],
+    srcs = [
+        "cluster.cc",
+        "cluster_advance.cc",
+    ],
     hdrs = ["cluster.h"],
     deps = [
         ":admission",
+        ":dispatch",
         ":job_store",
-        ":placement",
-        ":rendezvous",
+        ":premises",
+        ":recovery",
         ":results",
-        "//common:digest_store",
+        ":roster",
+        "//common:failure",
         "//common:job_state",
         "//common:lease",
+        "//common:proto_time",
         "//common:run_spec",
         "//common:status",
-        "//proto:worker_service",
         "@env//:absl",
         "@env//:protobuf",
     ],
@@ -50,7 +69,21 @@ cc_library(
         "//common:file",
         "//common:status",
         "@env//:absl",
+        "@env//:protobuf",
         "@env//:sqlite",
+    ],
+)
+
+cc_library(
+    name = "dispatch",
+    srcs = ["dispatch.cc"],
+    hdrs = ["dispatch.h"],
+    deps = [
+        ":active_job",
+        ":placement",
+        ":recovery",
+        "//common:run_spec",
+        "@env//:absl",
     ],
 )
 
@@ -59,7 +92,8 @@ cc_library(
     srcs = ["file_service.cc"],
     hdrs = ["file_service.h"],
     deps = [
-        "//common:digest_store",
+        ":job_store",
+        ":storage",
         "//common:rpc",
         "//common:status",
         "//proto:file_service_grpc",
@@ -72,8 +106,8 @@ cc_library(
     srcs = ["job_service.cc"],
     hdrs = ["job_service.h"],
     deps = [
-        ":cluster",
         ":job_store",
+        ":shared_cluster",
         "//common:job_state",
         "//common:rpc",
         "//common:status",
@@ -89,10 +123,11 @@ cc_library(
     srcs = ["job_store.cc"],
     hdrs = ["job_store.h"],
     deps = [
+        ":active_job",
         ":database",
+        ":reserve",
         "//common:job_state",
         "//common:status",
-        "//proto:report",
         "@env//:absl",
     ],
 )
@@ -118,6 +153,26 @@ cc_library(
 )
 
 cc_library(
+    name = "premises",
+    hdrs = ["premises.h"],
+    deps = [
+        "//proto:checkpoint",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "recovery",
+    srcs = ["recovery.cc"],
+    hdrs = ["recovery.h"],
+    deps = [
+        "//common:run_spec",
+        "//proto:record",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "rendezvous",
     srcs = ["rendezvous.cc"],
     hdrs = ["rendezvous.h"],
@@ -128,15 +183,51 @@ cc_library(
 )
 
 cc_library(
+    name = "reserve",
+    srcs = ["reserve.cc"],
+    hdrs = ["reserve.h"],
+    deps = [
+        "//common:file",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "results",
     srcs = ["results.cc"],
     hdrs = ["results.h"],
     deps = [
         ":job_store",
+        ":premises",
         ":verdict",
-        "//common:digest_store",
+        "//common:manifest",
+        "//common:run_spec",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "roster",
+    srcs = ["roster.cc"],
+    hdrs = ["roster.h"],
+    deps = [
+        ":job_store",
+        "//common:proto_time",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "schema",
+    srcs = ["schema.cc"],
+    hdrs = ["schema.h"],
+    deps = [
+        ":database",
         "//common:manifest",
         "//common:status",
+        "//proto:job_service",
         "@env//:absl",
     ],
 )
@@ -146,9 +237,9 @@ cc_library(
     srcs = ["server.cc"],
     hdrs = ["server.h"],
     deps = [
-        ":cluster",
         ":file_service",
         ":job_service",
+        ":schema",
         ":worker_services",
         "//common:daemon",
         "//common:lease",
@@ -158,6 +249,30 @@ cc_library(
         "@env//:absl",
         "@env//:grpc",
         "@env//:grpc_reflection",
+    ],
+)
+
+cc_library(
+    name = "shared_cluster",
+    hdrs = ["shared_cluster.h"],
+    deps = [
+        ":cluster",
+        "//common:lease",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "storage",
+    srcs = ["storage.cc"],
+    hdrs = ["storage.h"],
+    deps = [
+        ":premises",
+        ":rendezvous",
+        "//common:digest",
+        "//common:digest_store",
+        "//common:status",
+        "//proto:worker_service",
     ],
 )
 
@@ -178,9 +293,11 @@ cc_library(
     srcs = ["worker_services.cc"],
     hdrs = ["worker_services.h"],
     deps = [
-        ":cluster",
         ":rendezvous",
+        ":shared_cluster",
+        ":storage",
         "//common:rpc",
+        "//common:status",
         "//proto:rendezvous_service_grpc",
         "//proto:worker_service_grpc",
         "@env//:absl",

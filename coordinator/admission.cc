@@ -4,6 +4,7 @@
 
 #include "absl/random/random.h"
 #include "common/job_plan.h"
+#include "common/job_state.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "google/protobuf/util/message_differencer.h"
@@ -17,15 +18,12 @@ using google::protobuf::util::MessageDifferencer;
 constexpr size_t kMaxRequestIdBytes = 128;
 constexpr size_t kMaxJobBytes = 2 << 20;
 
-absl::Status CheckInputs(const v1::Job& job, const DigestStore& files) {
-  for (const v1::InputFile& input : job.inputs()) {
-    const absl::Status stored = files.Find(input.digest()).status();
-    if (absl::IsNotFound(stored)) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("inputs: ", input.path(), ": ", stored.message(), "; upload it first"));
-    }
-    RETURN_IF_ERROR(Within("inputs: " + input.path(), stored));
-  }
+absl::Status CheckRequestId(const std::string& id) {
+  if (id.size() <= kMaxRequestIdBytes) return absl::OkStatus();
+  return BadInput("request_id is longer than ", kMaxRequestIdBytes, " bytes");
+}
+
+absl::Status CheckInputs(const v1::Job& job) {
   for (const v1::Run& run : job.runs()) {
     for (const InputPath& wanted : InputPaths(run.spec())) {
       if (std::ranges::count(job.inputs(), wanted.path, &v1::InputFile::path) == 0) {
@@ -36,12 +34,52 @@ absl::Status CheckInputs(const v1::Job& job, const DigestStore& files) {
   return absl::OkStatus();
 }
 
+absl::Status ChangeMesh(const v1::MeshShape& mesh, v1::Run& run) {
+  *run.mutable_spec()->mutable_mesh() = WithAllAxes(mesh);
+  RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(run.spec())));
+  if (run.most_stages() == 0 || mesh.pipeline() <= run.most_stages()) return absl::OkStatus();
+  return BadInput("mesh.pipeline is ", mesh.pipeline(),
+                  ", but a stage needs a unit of its own; use 1 to ", run.most_stages());
+}
+
+absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
+  RETURN_IF_ERROR(CheckRange("steps", steps, 1, kMaxSteps));
+  if (steps < run.checkpoint_step()) {
+    return BadInput("steps is ", steps, ", but run ", run.name(), " has a checkpoint of step ",
+                    run.checkpoint_step(), "; give the new total");
+  }
+  v1::JobSpec& spec = *run.mutable_spec();
+  if (steps == spec.steps()) return absl::OkStatus();
+  const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
+  if (schedule.decay() > v1::Optimizer::Schedule::CONSTANT && !schedule.has_total_steps() &&
+      run.checkpoint_step() > schedule.warmup_steps()) {
+    job.add_warnings(
+        absl::StrCat("after step ", run.checkpoint_step(), " the learning rate of run ", run.name(),
+                     " decays towards step ", steps, " instead of ", spec.steps(),
+                     "; state optimizer.schedule.total_steps to keep a schedule across resumes"));
+  }
+  spec.set_steps(steps);
+  run.set_state(v1::QUEUED);
+  return absl::OkStatus();
+}
+
+void Requeue(v1::Run& run) {
+  run.set_state(v1::QUEUED);
+  run.clear_fingerprint();
+  run.clear_verdict();
+  run.clear_first_difference();
+  run.clear_failed_attempts();
+  run.clear_interruption();
+  run.clear_too_few_ranks();
+  run.clear_median_step_seconds();
+  run.clear_peak_memory_bytes();
+  run.clear_peak_tensor_bytes();
+}
+
 }  // namespace
 
-absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request, const DigestStore& files) {
-  if (request.request_id().size() > kMaxRequestIdBytes) {
-    return BadInput("request_id is longer than ", kMaxRequestIdBytes, " bytes");
-  }
+absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
+  RETURN_IF_ERROR(CheckRequestId(request.request_id()));
   const absl::Status too_large = BadInput("the job with its resolved runs is larger than 2 MiB");
   if (request.ByteSizeLong() > kMaxJobBytes) return too_large;
   v1::JobSpec seeded = request.spec();
@@ -50,7 +88,6 @@ absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request, const DigestS
   ASSIGN_OR_RETURN(const JobPlan plan, PlanJob(seeded));
 
   v1::Job job;
-  job.set_id("j-" + RandomHex());
   job.set_name(seeded.name());
   job.set_state(v1::QUEUED);
   job.set_seed(seeded.seed());
@@ -68,7 +105,7 @@ absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request, const DigestS
     *run.mutable_spec() = spec;
   }
   if (job.ByteSizeLong() > kMaxJobBytes) return too_large;
-  RETURN_IF_ERROR(CheckInputs(job, files));
+  RETURN_IF_ERROR(CheckInputs(job));
   return job;
 }
 
@@ -79,6 +116,43 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   *first.mutable_spec() = job.spec();
   *first.mutable_inputs() = job.inputs();
   return MessageDifferencer::Equals(first, request);
+}
+
+absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request) {
+  RETURN_IF_ERROR(CheckRequestId(request.request_id()));
+  if (!request.has_mesh() && !request.run().empty())
+    return BadInput("run only says whose mesh changes; give a mesh too, or leave it out");
+  if (request.has_mesh() && request.run().empty() && job.runs_size() > 1)
+    return BadInput(job.id(), " is a comparison; say with --run whose mesh changes");
+  ASSIGN_OR_RETURN(const int chosen, FindRun(job, request.run()));
+  bool has_work = false;
+  for (v1::Run& run : *job.mutable_runs()) {
+    if (request.has_steps()) RETURN_IF_ERROR(ChangeSteps(request.steps(), run, job));
+    if (request.allow_other_numerics()) run.clear_numerics();
+    if (run.state() == v1::SUCCEEDED) continue;
+    Requeue(run);
+    has_work = true;
+  }
+  v1::Run& run = *job.mutable_runs(chosen);
+  if (!has_work || (request.has_mesh() && run.state() == v1::SUCCEEDED)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("run ", run.name(), " has taken all of its ", run.spec().steps(),
+                     " steps; to train on, give a larger total with --steps"));
+  }
+  if (request.has_mesh()) RETURN_IF_ERROR(ChangeMesh(request.mesh(), run));
+  // A verdict holds only for the reference that it was given against.
+  for (v1::Run& other : *job.mutable_runs()) {
+    if (job.runs(0).state() == v1::SUCCEEDED) break;
+    other.clear_verdict();
+    other.clear_first_difference();
+  }
+  job.set_state(v1::QUEUED);
+  job.set_worker(request.worker());
+  job.clear_verdict();
+  job.clear_error();
+  job.clear_end_time();
+  job.clear_cancel_requested();
+  return job;
 }
 
 }  // namespace lockstep

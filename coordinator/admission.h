@@ -1,15 +1,18 @@
+// Checks the requests that queue a job. Pure functions, but for the seed and the date.
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "common/digest_store.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {
 
-// Checks a request and makes its queued job, with an id, a seed and resolved runs.
-absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request, const DigestStore& files);
+// Makes a request's queued job, with a seed and resolved runs but no id.
+absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request);
 
 // Whether `job` came from a request like this one.
 bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job);
+
+// Returns a finished job queued again. Its cut stays as it is.
+absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request);
 
 }  // namespace lockstep

@@ -7,96 +7,118 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "common/digest_store.h"
+#include "coordinator/dispatch.h"
 #include "coordinator/job_store.h"
-#include "coordinator/placement.h"
-#include "coordinator/rendezvous.h"
-#include "lockstep/v1/worker_service.pb.h"
+#include "coordinator/premises.h"
+#include "coordinator/roster.h"
 
 namespace lockstep {
 
-// The unfinished jobs, the connected workers and the attempts that join them. Thread-safe.
+// Every decision about the unfinished jobs, the workers and the attempts that join them. It has no
+// thread, lock or clock of its own, so a simulation can drive it. The errors are those of the RPCs.
 //
-// A slot is free only when its worker has reported the attempt released or has left, and a job
-// reaches a final state only when it has no attempt. The errors are those of the RPCs.
+// An attempt is stored before any worker hears of it. It holds its slots until each of its workers
+// has reported it released or has lost its lease. A job is final only when it has no attempt.
 class Cluster {
  public:
-  // The arguments must outlive the cluster.
-  Cluster(JobStore& store, const DigestStore& files, Rendezvous& rendezvous)
-      : store_(store), files_(files), rendezvous_(rendezvous) {}
+  struct Options {
+    absl::Duration lease;
+    // Whether workers can outlive the coordinator, so that it should wait for them as it starts.
+    bool adopts = true;
+  };
 
-  // Call first. Queued jobs wait on; those that had started, or whose worker is fixed, fail.
+  struct Time {
+    absl::Time steady;  // For leases.
+    absl::Time date;    // For what is stored.
+  };
+
+  // One stream of a worker's.
+  struct Session {
+    std::string lease;
+    int64_t stream = 0;
+  };
+
+  // `store` and `premises` must outlive the cluster.
+  Cluster(JobStore& store, Premises& premises, Options options, Time now)
+      : store_(store), premises_(premises), options_(options), now_(now), roster_(store) {}
+
+  // Call first. Takes up the stored jobs, and gives their workers a lease's time to come back.
   absl::Status Recover();
+  // Call before each of the others.
+  void SetTime(Time now);
+  // Call several times in each lease. Ends the leases that have run out.
+  void Tick();
+  // Rises with each change that a job's watcher or a worker might see.
+  uint64_t version() const { return version_; }
 
   absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request);
+  absl::StatusOr<v1::Job> ResumeJob(const v1::ResumeJobRequest& request);
   absl::StatusOr<v1::Job> GetJob(const std::string& id);
   absl::StatusOr<v1::Job> CancelJob(const std::string& id);
   absl::Status DeleteJob(const std::string& id);
+
   // By name.
   std::vector<v1::Worker> Workers();
+  absl::StatusOr<v1::Worker> DrainWorker(const std::string& name);
+  absl::StatusOr<v1::Worker> UncordonWorker(const std::string& name);
 
-  // Returns the lease's id.
-  absl::StatusOr<std::string> Join(const v1::Worker& worker, absl::Time now);
-  absl::Status Heartbeat(const std::string& lease, absl::Time now);
-  // Fails the worker's attempts. `how` completes "the worker ...".
-  void Leave(const std::string& lease, std::string_view how);
-  void ExpireLeases(absl::Time now);
-  absl::StatusOr<v1::RegisterResponse> Assignments(const std::string& lease);
+  absl::StatusOr<Session> Join(const v1::RegisterRequest& request);
+  absl::Status Heartbeat(const v1::HeartbeatRequest& request);
+  // Ends the lease, unless a newer stream has taken it over.
+  void Disconnect(const Session& session);
+  absl::StatusOr<v1::RegisterResponse> Assignments(const Session& session);
   absl::Status Report(const v1::ReportAttemptRequest& request);
-
-  // Waits until something has changed since a call returned `seen`, which starts at 0.
-  uint64_t AwaitChange(uint64_t seen, absl::Duration timeout);
+  // Aborted unless the worker has a part in the attempt.
+  absl::Status CheckAttempt(const std::string& lease, const std::string& attempt_id);
+  absl::StatusOr<JobStore::SavedCheckpoint> RestorePoint(const v1::GetRestorePointRequest& request);
 
  private:
-  struct ActiveJob {
-    v1::Job job;
-    bool cancelled = false;
-    int attempts = 0;
-
-    bool stopping() const { return cancelled || !job.error().empty(); }
-    // Keeps the first cause.
-    void Fail(int run, std::string_view cause);
-  };
-
-  struct Member {
-    v1::Worker worker;
-    absl::Time heard;
-    std::map<std::string, v1::Assignment> assignments;  // By attempt.
-
-    std::vector<int> FreeSlots() const;
-  };
-
-  struct Attempt {
-    ActiveJob* owner;
-    int run;
-    int unreleased_workers;
-    v1::Checkpoint checkpoint;
+  // A worker's part in an attempt, until it is released. Ending an attempt invalidates those of it.
+  struct Duty {
+    ActiveJob& active;
+    v1::AttemptRecord& attempt;
+    v1::AttemptRecord::Part& part;
   };
 
   ActiveJob* FindJob(const std::string& id);
-  absl::StatusOr<Member*> FindMember(const std::string& lease);
-  void Remove(const std::string& lease, std::string_view how);
-  void Release(Member& member, const std::string& attempt_id);
+  std::vector<Duty> DutiesOf(const std::string& lease);
+  absl::StatusOr<Duty> FindDuty(const std::string& lease, const std::string& attempt_id);
+  // Checks the worker to which a job is confined, if it is.
+  absl::Status CheckConfinement(const v1::Job& job);
+  absl::StatusOr<v1::Worker> ChangeWorker(const std::string& name,
+                                          absl::Status (Roster::*change)(const std::string&));
 
-  // Finishes the jobs that are done, places the runs that fit, and wakes those who wait.
+  void Excuse(Roster::Member& member) const;
+  void Adopt(ActiveJob& active, v1::AttemptRecord& attempt);
+  // `how` completes "the worker ...".
+  void Dismiss(const Roster::Member& member, std::string_view how);
+  void Blame(const Duty& duty, v1::Failure failure);
+  absl::Status Take(const Duty& duty, const v1::Report& report);
+
+  // Ends the attempts and jobs that are done, moves and places runs, and stores what has changed.
   void Advance();
-  // Says whether the job changed.
-  bool PlaceRuns(ActiveJob& active);
-  void StartAttempt(ActiveJob& active, int index, const Placement& placement,
-                    const std::vector<Member*>& members);
-  void Announce();
+  void EndAttempt(ActiveJob& active, v1::AttemptRecord attempt);
+  void JudgeSlots(ActiveJob& active, const v1::AttemptRecord& attempt, bool succeeded);
+  void FailIfStranded(ActiveJob& active);
+  // The connected workers, with the slots that are free or `except`'s.
+  std::vector<WorkerView> Views(const v1::AttemptRecord* except = nullptr);
+  void PlaceRuns();
+  absl::Status StartAttempt(ActiveJob& active, int index, const Dispatch& dispatch,
+                            std::span<const WorkerView> views);
+  void MoveRuns();
 
   JobStore& store_;
-  const DigestStore& files_;
-  Rendezvous& rendezvous_;
-
-  absl::Mutex mutex_;
-  absl::CondVar changed_;
+  Premises& premises_;
+  const Options options_;
+  Time now_;
+  // Until then, workers may still be on their way back after a restart.
+  absl::Time grace_end_ = absl::InfinitePast();
   uint64_t version_ = 1;
-  std::list<ActiveJob> jobs_;              // In the order of submission.
-  std::map<std::string, Member> members_;  // By lease.
-  std::map<std::string, Attempt> attempts_;
+  int64_t streams_ = 0;
+  Roster roster_;
+  std::list<ActiveJob> jobs_;  // In the order in which they were queued.
+  // For each attempt whose ranks are being killed, since when.
+  std::map<std::string, absl::Time> dying_;
 };
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include "coordinator/database.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/functional/overload.h"
 #include "common/status.h"
 
@@ -9,6 +10,11 @@ std::string_view Database::Row::Bytes(int column) const {
   const void* bytes = sqlite3_column_blob(statement_, column);
   return {static_cast<const char*>(bytes),
           static_cast<size_t>(sqlite3_column_bytes(statement_, column))};
+}
+
+absl::Status Database::Row::Parse(int column, google::protobuf::MessageLite& message) const {
+  if (message.ParseFromString(Bytes(column))) return absl::OkStatus();
+  return absl::DataLossError("the job database has a damaged row");
 }
 
 absl::StatusOr<Database> Database::Open(const Path& path) {
@@ -38,13 +44,17 @@ absl::Status Database::Execute(std::string_view sql, Values values) {
 
 absl::Status Database::Query(std::string_view sql, Values values,
                              absl::FunctionRef<absl::Status(const Row&)> on_row) {
-  sqlite3_stmt* statement = nullptr;
-  if (sqlite3_prepare_v2(connection_.get(), sql.data(), static_cast<int>(sql.size()), &statement,
-                         nullptr) != SQLITE_OK) {
-    return Failure();
+  auto known = statements_.find(sql);
+  if (known == statements_.end()) {
+    sqlite3_stmt* prepared = nullptr;
+    if (sqlite3_prepare_v2(connection_.get(), sql.data(), static_cast<int>(sql.size()), &prepared,
+                           nullptr) != SQLITE_OK) {
+      return Failure();
+    }
+    known = statements_.try_emplace(std::string(sql), prepared, sqlite3_finalize).first;
   }
-  const std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_finalize)> owner(statement,
-                                                                         sqlite3_finalize);
+  sqlite3_stmt* const statement = known->second.get();
+  const absl::Cleanup reset = [statement] { sqlite3_reset(statement); };
   int index = 0;
   const auto bind =
       absl::Overload{[&](int64_t value) { return sqlite3_bind_int64(statement, index, value); },
@@ -67,14 +77,23 @@ absl::Status Database::Query(std::string_view sql, Values values,
 }
 
 absl::Status Database::Transaction(absl::FunctionRef<absl::Status()> body) {
-  RETURN_IF_ERROR(Script("BEGIN"));
+  RETURN_IF_ERROR(Execute("BEGIN", {}));
   absl::Status status = body();
-  if (status.ok()) status = Script("COMMIT");
+  if (status.ok()) status = Execute("COMMIT", {});
   if (!status.ok()) Script("ROLLBACK").IgnoreError();  // SQLite may have rolled back already.
   return status;
 }
 
 absl::Status Database::Failure() const {
+  const int cause = sqlite3_system_errno(connection_.get());
+  const int code = sqlite3_errcode(connection_.get());
+  const bool is_full = code == SQLITE_FULL || ((code == SQLITE_IOERR || code == SQLITE_CANTOPEN) &&
+                                               (cause == ENOSPC || cause == EDQUOT));
+  if (is_full) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot write ", path_.string(),
+                     ": No space left on device; make room, for instance with `lockstep delete`"));
+  }
   return absl::InternalError(absl::StrCat(path_.string(), ": ", sqlite3_errmsg(connection_.get())));
 }
 

@@ -5,17 +5,20 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <variant>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/file.h"
+#include "google/protobuf/message_lite.h"
 
 namespace lockstep {
 
-// One connection. Not thread-safe.
+// One connection. Not thread-safe. A full disk is ResourceExhausted.
 class Database {
  public:
   struct Blob {
@@ -30,12 +33,16 @@ class Database {
     int64_t Integer(int column) const { return sqlite3_column_int64(statement_, column); }
     double Real(int column) const { return sqlite3_column_double(statement_, column); }
     std::string_view Bytes(int column) const;
+    // DataLoss if the bytes are no such message.
+    absl::Status Parse(int column, google::protobuf::MessageLite& message) const;
 
    private:
     sqlite3_stmt* statement_;
   };
 
   static absl::StatusOr<Database> Open(const Path& path);
+
+  const Path& path() const { return path_; }
 
   // Runs statements that take no values.
   absl::Status Script(const char* sql);
@@ -51,6 +58,9 @@ class Database {
 
   std::unique_ptr<sqlite3, decltype(&sqlite3_close)> connection_{nullptr, sqlite3_close};
   Path path_;
+  // By their text.
+  std::map<std::string, std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_finalize)>, std::less<>>
+      statements_;
 };
 
 }  // namespace lockstep

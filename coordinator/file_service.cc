@@ -9,7 +9,7 @@ namespace {
 
 class FileService final : public v1::FileService::Service {
  public:
-  explicit FileService(const DigestStore& files) : files_(files) {}
+  FileService(const Storage& storage, JobStore& store) : storage_(storage), store_(store) {}
 
   grpc::Status GetFile(grpc::ServerContext*, const v1::GetFileRequest* request,
                        v1::File* file) override {
@@ -21,8 +21,11 @@ class FileService final : public v1::FileService::Service {
     v1::UploadFileRequest request;
     reader->Read(&request);
     const std::string digest = request.digest();
-    const absl::Status stored = files_.Put(digest, [&](ByteSink sink) {
+    const absl::Status stored = storage_.inputs().Put(digest, [&](ByteSink sink) {
       do {
+        RETURN_IF_ERROR(Within(
+            "on the coordinator",
+            Storage::CheckRoom(storage_.inputs().folder() / digest, request.chunk().size())));
         RETURN_IF_ERROR(sink(request.chunk()));
       } while (reader->Read(&request));
       return absl::OkStatus();
@@ -32,18 +35,25 @@ class FileService final : public v1::FileService::Service {
 
   grpc::Status DownloadFile(grpc::ServerContext*, const v1::DownloadFileRequest* request,
                             grpc::ServerWriter<v1::DownloadFileResponse>* writer) override {
-    const absl::StatusOr<File> file = Open(request->digest());
+    const absl::StatusOr<File> file = Open(request->digest(), request->checkpoint_id());
     if (!file.ok()) return ToRpc(file.status());
     v1::DownloadFileResponse response;
-    return ToRpc(file->StreamAll([&](std::string_view bytes) {
-      response.set_chunk(bytes);
-      return writer->Write(response) ? absl::OkStatus() : absl::CancelledError();
-    }));
+    const int64_t size = file->Size().value_or(0);
+    if (request->offset() < 0 || request->offset() > size)
+      return ToRpc(absl::OutOfRangeError(absl::StrCat("the file has ", size, " bytes")));
+    return ToRpc(
+        file->Stream(request->offset(), size - request->offset(), [&](std::string_view bytes) {
+          response.set_chunk(bytes);
+          return writer->Write(response) ? absl::OkStatus() : absl::CancelledError();
+        }));
   }
 
  private:
-  absl::StatusOr<File> Open(const std::string& digest) const {
-    ASSIGN_OR_RETURN(const Path path, files_.Find(digest));
+  absl::StatusOr<File> Open(const std::string& digest, const std::string& checkpoint = "") const {
+    const absl::StatusOr<Path> input = storage_.inputs().Find(digest);
+    if (input.ok() && checkpoint.empty()) return File::OpenToRead(*input);
+    ASSIGN_OR_RETURN(const std::string folder, store_.FolderOfShard(digest, checkpoint));
+    ASSIGN_OR_RETURN(const Path path, folder.empty() ? input : storage_.Locate(folder) / digest);
     return File::OpenToRead(path);
   }
 
@@ -56,13 +66,14 @@ class FileService final : public v1::FileService::Service {
     return description;
   }
 
-  const DigestStore& files_;
+  const Storage& storage_;
+  JobStore& store_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeFileService(const DigestStore& files) {
-  return std::make_unique<FileService>(files);
+std::unique_ptr<grpc::Service> MakeFileService(const Storage& storage, JobStore& store) {
+  return std::make_unique<FileService>(storage, store);
 }
 
 }  // namespace lockstep

@@ -2,12 +2,13 @@
 
 #include <memory>
 
-#include "common/digest_store.h"
+#include "coordinator/job_store.h"
+#include "coordinator/storage.h"
 #include "grpcpp/impl/service_type.h"
 
 namespace lockstep {
 
-// lockstep.v1.FileService. `files` must outlive it.
-std::unique_ptr<grpc::Service> MakeFileService(const DigestStore& files);
+// The arguments must outlive the service.
+std::unique_ptr<grpc::Service> MakeFileService(const Storage& storage, JobStore& store);
 
 }  // namespace lockstep

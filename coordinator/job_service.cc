@@ -34,16 +34,16 @@ absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& re
 
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(Cluster& cluster, JobStore& store) : cluster_(cluster), store_(store) {}
+  JobService(SharedCluster& cluster, JobStore& store) : cluster_(cluster), store_(store) {}
 
   grpc::Status CreateJob(grpc::ServerContext*, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    return Reply(cluster_.CreateJob(*request), job);
+    return Reply(cluster_->CreateJob(*request), job);
   }
 
   grpc::Status GetJob(grpc::ServerContext*, const v1::GetJobRequest* request,
                       v1::Job* job) override {
-    return Reply(cluster_.GetJob(request->id()), job);
+    return Reply(cluster_->GetJob(request->id()), job);
   }
 
   grpc::Status ListJobs(grpc::ServerContext*, const v1::ListJobsRequest* request,
@@ -57,7 +57,7 @@ class JobService final : public v1::JobService::Service {
     v1::Job sent;
     for (uint64_t seen = 0; !IsFinal(sent.state());) {
       seen = cluster_.AwaitChange(seen, absl::Milliseconds(200));
-      absl::StatusOr<v1::Job> job = cluster_.GetJob(request->id());
+      absl::StatusOr<v1::Job> job = cluster_->GetJob(request->id());
       if (!job.ok()) return ToRpc(job.status());
       if (context->IsCancelled()) return grpc::Status::CANCELLED;
       if (google::protobuf::util::MessageDifferencer::Equals(*job, sent)) continue;
@@ -69,12 +69,17 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status CancelJob(grpc::ServerContext*, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return Reply(cluster_.CancelJob(request->id()), job);
+    return Reply(cluster_->CancelJob(request->id()), job);
+  }
+
+  grpc::Status ResumeJob(grpc::ServerContext*, const v1::ResumeJobRequest* request,
+                         v1::Job* job) override {
+    return Reply(cluster_->ResumeJob(*request), job);
   }
 
   grpc::Status DeleteJob(grpc::ServerContext*, const v1::DeleteJobRequest* request,
                          google::protobuf::Empty*) override {
-    return ToRpc(cluster_.DeleteJob(request->id()));
+    return ToRpc(cluster_->DeleteJob(request->id()));
   }
 
   grpc::Status ListMetrics(grpc::ServerContext*, const v1::ListMetricsRequest* request,
@@ -90,7 +95,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ListLogs(grpc::ServerContext*, const v1::ListLogsRequest* request,
                         v1::ListLogsResponse* response) override {
-    if (const auto job = cluster_.GetJob(request->id()); !job.ok()) return ToRpc(job.status());
+    if (const auto job = cluster_->GetJob(request->id()); !job.ok()) return ToRpc(job.status());
     const auto list = [&](int64_t cursor, int limit) {
       return store_.ListLogs(request->id(), cursor, limit);
     };
@@ -99,9 +104,29 @@ class JobService final : public v1::JobService::Service {
     return ToRpc(cursor.status());
   }
 
+  grpc::Status ListEvents(grpc::ServerContext*, const v1::ListEventsRequest* request,
+                          v1::ListEventsResponse* response) override {
+    if (const auto job = cluster_->GetJob(request->id()); !job.ok()) return ToRpc(job.status());
+    const auto list = [&](int64_t cursor, int limit) {
+      return store_.ListEvents(request->id(), cursor, limit);
+    };
+    return ToRpc(ServePage(*request, 500, *response, *response->mutable_events(), list).status());
+  }
+
+  grpc::Status ListCheckpoints(grpc::ServerContext*, const v1::ListCheckpointsRequest* request,
+                               v1::ListCheckpointsResponse* response) override {
+    const absl::StatusOr<int> run = RunOf(*request);
+    if (!run.ok()) return ToRpc(run.status());
+    const auto list = [&](int64_t cursor, int limit) {
+      return store_.ListCheckpoints(request->id(), *run, cursor, limit);
+    };
+    return ToRpc(
+        ServePage(*request, 1000, *response, *response->mutable_checkpoints(), list).status());
+  }
+
   grpc::Status GetCheckpoint(grpc::ServerContext*, const v1::GetCheckpointRequest* request,
                              v1::Checkpoint* checkpoint) override {
-    return Reply(LastCheckpoint(*request), checkpoint);
+    return Reply(CheckpointOf(*request), checkpoint);
   }
 
   grpc::Status GetMemory(grpc::ServerContext*, const v1::GetMemoryRequest* request,
@@ -113,7 +138,7 @@ class JobService final : public v1::JobService::Service {
                            v1::ListWorkersResponse* response) override {
     const absl::StatusOr<int> limit = PageSize(*request, 1000);
     if (!limit.ok()) return ToRpc(limit.status());
-    for (const v1::Worker& worker : cluster_.Workers()) {
+    for (const v1::Worker& worker : cluster_->Workers()) {
       if (worker.name() <= request->page_token()) continue;
       if (response->workers_size() == *limit) {
         response->set_next_page_token(response->workers().rbegin()->name());
@@ -124,25 +149,39 @@ class JobService final : public v1::JobService::Service {
     return grpc::Status::OK;
   }
 
+  grpc::Status DrainWorker(grpc::ServerContext*, const v1::DrainWorkerRequest* request,
+                           v1::Worker* worker) override {
+    return Reply(cluster_->DrainWorker(request->name()), worker);
+  }
+
+  grpc::Status UncordonWorker(grpc::ServerContext*, const v1::UncordonWorkerRequest* request,
+                              v1::Worker* worker) override {
+    return Reply(cluster_->UncordonWorker(request->name()), worker);
+  }
+
  private:
   template <typename Request>
   absl::StatusOr<int> RunOf(const Request& request) {
-    ASSIGN_OR_RETURN(const v1::Job job, cluster_.GetJob(request.id()));
+    ASSIGN_OR_RETURN(const v1::Job job, cluster_->GetJob(request.id()));
     return FindRun(job, request.run());
   }
 
-  absl::StatusOr<v1::Checkpoint> LastCheckpoint(const v1::GetCheckpointRequest& request) {
+  absl::StatusOr<v1::Checkpoint> CheckpointOf(const v1::GetCheckpointRequest& request) {
     ASSIGN_OR_RETURN(const int run, RunOf(request));
-    ASSIGN_OR_RETURN(auto checkpoint, store_.LastCheckpoint(request.id(), run));
-    if (checkpoint) return *std::move(checkpoint);
+    const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
+    ASSIGN_OR_RETURN(auto saved, store_.GetCheckpoint(request.id(), run, step));
+    if (saved && saved->summary.damage().empty()) return std::move(saved->manifest);
     return absl::FailedPreconditionError(
-        "the run has no checkpoint; it saves one when it succeeds");
+        absl::StrCat(saved ? "that checkpoint is damaged" : "the run has no checkpoint",
+                     step && !saved ? absl::StrCat(" of step ", *step) : "",
+                     "; `lockstep checkpoints` shows those that it has"));
   }
 
   absl::StatusOr<v1::MemoryProfile> MemoryOf(const v1::GetMemoryRequest& request) {
-    ASSIGN_OR_RETURN(const v1::Job job, cluster_.GetJob(request.id()));
+    ASSIGN_OR_RETURN(const v1::Job job, cluster_->GetJob(request.id()));
     ASSIGN_OR_RETURN(const int run, FindRun(job, request.run()));
-    const int stages = job.runs(run).spec().mesh().pipeline();
+    const int stages =
+        (job.runs(run).has_mesh() ? job.runs(run).mesh() : job.runs(run).spec().mesh()).pipeline();
     if (request.stage() < 0 || request.stage() >= stages)
       return BadInput("stage is ", request.stage(), "; the run has stages 0 to ", stages - 1);
     ASSIGN_OR_RETURN(auto profile, store_.GetMemory(request.id(), run, request.stage()));
@@ -151,13 +190,13 @@ class JobService final : public v1::JobService::Service {
         "the run has no memory records; it takes them in its last step");
   }
 
-  Cluster& cluster_;
+  SharedCluster& cluster_;
   JobStore& store_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(Cluster& cluster, JobStore& store) {
+std::unique_ptr<grpc::Service> MakeJobService(SharedCluster& cluster, JobStore& store) {
   return std::make_unique<JobService>(cluster, store);
 }
 

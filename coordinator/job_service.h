@@ -2,13 +2,13 @@
 
 #include <memory>
 
-#include "coordinator/cluster.h"
 #include "coordinator/job_store.h"
+#include "coordinator/shared_cluster.h"
 #include "grpcpp/impl/service_type.h"
 
 namespace lockstep {
 
 // lockstep.v1.JobService. The arguments must outlive it.
-std::unique_ptr<grpc::Service> MakeJobService(Cluster& cluster, JobStore& store);
+std::unique_ptr<grpc::Service> MakeJobService(SharedCluster& cluster, JobStore& store);
 
 }  // namespace lockstep

@@ -3,14 +3,16 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "coordinator/active_job.h"
 #include "coordinator/database.h"
-#include "lockstep/v1/report.pb.h"
+#include "coordinator/reserve.h"
 
 namespace lockstep {
 
@@ -25,23 +27,61 @@ class JobStore {
     bool more = false;
   };
 
-  // FailedPrecondition if a later release wrote the database.
-  static absl::StatusOr<std::unique_ptr<JobStore>> Open(const Path& path);
+  struct SavedCheckpoint {
+    v1::Checkpoint manifest;
+    v1::CheckpointSummary summary;
+    // As Premises::Seal gave it. Empty if the shards lie among the inputs.
+    std::string folder;
+  };
 
-  absl::Status Insert(const v1::Job& job, std::string_view request_id);
-  absl::Status Update(const v1::Job& job);
-  // Updates the job and adds what the report tells of its run number `run`.
-  absl::Status Record(const v1::Job& job, int run, const v1::Report& report);
-  absl::Status CommitCheckpoint(std::string_view id, int run, const v1::Checkpoint& checkpoint);
-  // Returns the digests of the files that no job uses any longer.
-  absl::StatusOr<std::vector<std::string>> Delete(std::string_view id);
+  // What no row names any longer.
+  struct Garbage {
+    std::vector<std::string> inputs;
+    std::vector<std::string> folders;
+  };
 
+  // `database` must be migrated, and outlive the store.
+  JobStore(Database& database, Reserve reserve)
+      : database_(database), reserve_(std::move(reserve)) {}
+
+  // Each of these also stores the job as it is, and leaves it clean if it succeeds.
+  absl::Status Insert(ActiveJob& active, std::string_view request_id);
+  // This one, like Delete, still works on a full disk.
+  absl::Status Update(ActiveJob& active);
+  // Forgets what run number `run` did after `step`.
+  absl::Status Rewind(ActiveJob& active, int run, int step);
+  // Adds what the report tells of it.
+  absl::Status Record(ActiveJob& active, int run, const v1::Report& report);
+  // Puts a checkpoint in place of its parts, and drops those before the newest `keep` good ones.
+  absl::StatusOr<Garbage> Commit(ActiveJob& active, int run, const SavedCheckpoint& checkpoint,
+                                 int keep);
+
+  absl::Status MarkDamaged(std::string_view id, int run, const v1::CheckpointSummary& summary);
+  absl::StatusOr<Garbage> Delete(std::string_view id);
+  absl::Status PutWorker(const v1::WorkerRecord& record);
+
+  // Tells this database's files from those of another on the same storage.
+  absl::StatusOr<std::string> ClusterId();
   // NotFound for an unknown id.
-  absl::StatusOr<v1::Job> Get(std::string_view id);
+  absl::StatusOr<ActiveJob> Get(std::string_view id);
   absl::StatusOr<std::optional<v1::Job>> FindByRequest(std::string_view request_id);
   // Oldest first.
-  absl::StatusOr<std::vector<v1::Job>> Unfinished();
-  absl::StatusOr<std::optional<v1::Checkpoint>> LastCheckpoint(std::string_view id, int run);
+  absl::StatusOr<std::vector<ActiveJob>> Unfinished();
+  absl::StatusOr<std::vector<v1::WorkerRecord>> Workers();
+
+  // The first step of which a run has a part from each of `ranks`, with those parts merged.
+  absl::StatusOr<std::optional<v1::Checkpoint>> WholeCheckpoint(std::string_view id, int run,
+                                                                int ranks);
+  // That of `step`, or else the newest good one.
+  absl::StatusOr<std::optional<SavedCheckpoint>> GetCheckpoint(std::string_view id, int run,
+                                                               std::optional<int> step);
+  // Of the newest good checkpoint, or 0.
+  absl::StatusOr<int> CheckpointStep(std::string_view id, int run);
+  // The folder that has a shard, of the given checkpoint unless that is empty; or else "".
+  absl::StatusOr<std::string> FolderOfShard(std::string_view digest, std::string_view checkpoint);
+  // Those of the checkpoints, and the ids of the attempts.
+  absl::StatusOr<std::set<std::string>> FoldersInUse();
+
   absl::StatusOr<std::optional<v1::Observation>> GetObservation(std::string_view id, int run,
                                                                 int step);
   absl::StatusOr<std::optional<v1::MemoryProfile>> GetMemory(std::string_view id, int run,
@@ -54,20 +94,30 @@ class JobStore {
                                                     int limit);
   absl::StatusOr<Page<v1::LogLine>> ListLogs(std::string_view id, int64_t cursor, int limit);
 
- private:
-  explicit JobStore(Database database) : database_(std::move(database)) {}
+  absl::StatusOr<Page<v1::Event>> ListEvents(std::string_view id, int64_t cursor, int limit);
+  absl::StatusOr<Page<v1::CheckpointSummary>> ListCheckpoints(std::string_view id, int run,
+                                                              int64_t cursor, int limit);
 
+ private:
   // `sql` selects a cursor and a serialised Item.
   template <typename Item>
   absl::StatusOr<Page<Item>> Select(std::string_view sql, Database::Values values, int64_t cursor,
                                     int limit);
   template <typename Item>
   absl::StatusOr<std::optional<Item>> SelectOne(std::string_view sql, Database::Values values);
-  absl::Status Write(absl::FunctionRef<absl::Status()> body);
-  absl::Status UseFile(std::string_view id, std::string_view digest);
+  absl::StatusOr<std::vector<ActiveJob>> SelectJobs(std::string_view sql, Database::Values values);
+  absl::Status Read(std::string_view sql, Database::Values values,
+                    absl::FunctionRef<absl::Status(const Database::Row&)> on_row);
+
+  using Body = absl::FunctionRef<absl::Status()>;
+  absl::Status Write(Body body);
+  // Runs `body` again with the reserve if the disk is full.
+  absl::Status WriteUrgently(Body body);
+  absl::Status WriteWith(ActiveJob& active, Body body);
 
   absl::Mutex mutex_;
-  Database database_;
+  Database& database_;
+  Reserve reserve_;
 };
 
 }  // namespace lockstep

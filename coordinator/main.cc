@@ -11,6 +11,12 @@ int main(int argc, char** argv) {
       ->required();
   app.add_option("--state-dir", options.state_dir, "Holds the job database and the files")
       ->required();
+  app.add_option("--checkpoint-dir", options.checkpoint_dir,
+                 "Storage that every worker has under this path; ranks write checkpoints there")
+      ->check(CLI::ExistingDirectory);
+  app.add_option("--lease", options.lease_seconds,
+                 "The seconds of silence after which a worker is given up; 10 by default")
+      ->check(CLI::Range(1.0, 3600.0));
   app.add_option("--users-file", options.users_file,
                  "Stop once no process holds a lock on this file, as `lockstep` does locally");
   try {

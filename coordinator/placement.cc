@@ -34,9 +34,16 @@ Placement Fill(Pool pool, int ranks, std::span<const WorkerView> workers) {
   return placement;
 }
 
-}  // namespace
+// What the workers have for a demand.
+struct Supply {
+  v1::Device device;
+  std::map<std::pair<std::string, bool>, Pool> pools = {};
+  // Of that device, whatever their numerics.
+  int slots = 0;
+  int withheld_slots = 0;
+};
 
-Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
+Supply SupplyFor(const Demand& demand, std::span<const WorkerView> workers) {
   const auto allowed = [&](const WorkerView& view) {
     return demand.worker.empty() || view.worker.name() == demand.worker;
   };
@@ -48,19 +55,32 @@ Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
     device = has_gpu ? v1::CUDA : v1::CPU;
   }
 
-  std::map<std::pair<std::string, bool>, Pool> pools;
-  int all_slots = 0;
+  Supply supply = {device};
   for (size_t i = 0; i < workers.size(); ++i) {
     const v1::Worker& worker = workers[i].worker;
     if (!allowed(workers[i]) || worker.device() != device) continue;
-    all_slots += worker.slots();
+    supply.slots += worker.slots();
+    supply.withheld_slots += worker.draining() ? worker.slots() : worker.quarantined_slots_size();
     if (!demand.numerics.empty() && worker.numerics() != demand.numerics) continue;
-    Pool& pool = pools[{worker.numerics(), IsLoopback(worker.address())}];
+    Pool& pool = supply.pools[{worker.numerics(), IsLoopback(worker.address())}];
     pool.members.push_back(i);
     pool.slots += worker.slots();
     pool.free += static_cast<int>(workers[i].free_slots.size());
   }
 
+  return supply;
+}
+
+}  // namespace
+
+int Capacity(const Demand& demand, std::span<const WorkerView> workers) {
+  int most = 0;
+  for (const auto& [key, pool] : SupplyFor(demand, workers).pools) most = std::max(most, pool.free);
+  return most;
+}
+
+Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
+  const auto [device, pools, all_slots, withheld] = SupplyFor(demand, workers);
   int most_free = -1;
   for (const auto& [key, pool] : pools) {
     // Once the numerics are fixed, the other runs no longer bear on the choice.
@@ -71,7 +91,10 @@ Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
 
   const std::string kind = v1::Device_Name(device);
   if (most_free >= 0) {
-    return {{}, absl::StrCat("needs ", demand.ranks, " ", kind, " slots; free now: ", most_free)};
+    return {
+        {},
+        absl::StrCat("needs ", demand.ranks, " ", kind, " slots; free now: ", most_free,
+                     withheld > 0 ? absl::StrCat("; drained or in quarantine: ", withheld) : "")};
   }
   const std::string need = absl::StrCat("the job needs ", demand.largest_ranks, " ", kind,
                                         " slots; the connected workers have ", all_slots);

@@ -12,6 +12,7 @@ namespace lockstep {
 struct WorkerView {
   v1::Worker worker;
   std::vector<int> free_slots;
+  std::string lease = {};
 };
 
 struct Demand {
@@ -34,6 +35,9 @@ struct Placement {
   std::vector<Slot> slots;  // By rank; all of them or none.
   std::string reason;       // Why there are none.
 };
+
+// The most ranks that could be placed now.
+int Capacity(const Demand& demand, std::span<const WorkerView> workers);
 
 // Uses the fullest worker that has room for all ranks, or else as few workers as it can.
 Placement Place(const Demand& demand, std::span<const WorkerView> workers);

@@ -1,15 +1,28 @@
-// What the coordinator does with a run whose ranks have all finished.
+// What the coordinator makes of an attempt's work.
 #pragma once
 
 #include "absl/status/status.h"
-#include "common/digest_store.h"
 #include "coordinator/job_store.h"
+#include "coordinator/premises.h"
 
 namespace lockstep {
 
-// Commits the last checkpoint of the job's run number `run`, marks the run SUCCEEDED, and gives a
-// verdict to every candidate that can now have one. The caller stores the job.
-absl::Status CompleteRun(v1::Job& job, int run, const v1::Checkpoint& checkpoint, JobStore& store,
-                         const DigestStore& files);
+// Commits each checkpoint of which all of the attempt's ranks have stored their parts. Older ones
+// go only after that is durable.
+absl::Status CommitCheckpoints(ActiveJob& active, v1::AttemptRecord& attempt, JobStore& store,
+                               Premises& premises);
+
+// Sets aside the checkpoint from which the attempt could not start.
+absl::Status SetAsideCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
+                                JobStore& store);
+
+// FailedPrecondition if a queued run's checkpoint lacks something that it needs to go on.
+absl::Status CheckResumable(const v1::Job& job, JobStore& store);
+
+// Marks the job's run number `run` SUCCEEDED, and gives a verdict to every candidate that can now
+// have one. The caller stores the job.
+absl::Status CompleteRun(v1::Job& job, int run, JobStore& store);
+
+void Erase(const JobStore::Garbage& garbage, Premises& premises);
 
 }  // namespace lockstep

@@ -10,9 +10,9 @@
 #include "common/lease.h"
 #include "common/rpc.h"
 #include "common/status.h"
-#include "coordinator/cluster.h"
 #include "coordinator/file_service.h"
 #include "coordinator/job_service.h"
+#include "coordinator/schema.h"
 #include "coordinator/worker_services.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
@@ -50,6 +50,17 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
   return server;
 }
 
+absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(const CoordinatorOptions& options,
+                                                     JobStore& store, Rendezvous& rendezvous) {
+  // Several coordinators may use one shared folder.
+  ASSIGN_OR_RETURN(const std::string id, store.ClusterId());
+  const bool has_folder = !options.checkpoint_dir.empty();
+  return Storage::Open({.state = options.state_dir,
+                        .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
+                        .is_shared = has_folder || !options.users_file.empty()},
+                       rendezvous);
+}
+
 }  // namespace
 
 absl::Status ServeCoordinator(const CoordinatorOptions& options) {
@@ -60,23 +71,33 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
   }
   const Path state = options.state_dir;
   ASSIGN_OR_RETURN(const File claim, ClaimStateFolder(state));
-  RETURN_IF_ERROR(MakeFolder(state / "files"));
-  AtomicFile::RemoveLeftovers(state / "files");
-  const DigestStore files(state / "files");
-  ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store, JobStore::Open(state / "jobs.sqlite"));
+  ASSIGN_OR_RETURN(Database database, Database::Open(state / "jobs.sqlite"));
+  RETURN_IF_ERROR(Migrate(database));
+  JobStore store(database, Reserve(state / "reserve"));
   Rendezvous rendezvous;
-  Cluster cluster(*store, files, rendezvous);
-  RETURN_IF_ERROR(cluster.Recover());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Storage> storage, OpenStorage(options, store, rendezvous));
+  const bool has_users = !options.users_file.empty();
+  const absl::Duration lease = absl::Seconds(options.lease_seconds);
+  SharedCluster cluster(store, *storage, {.lease = lease, .adopts = !has_users});
+  RETURN_IF_ERROR(cluster->Recover());
+  ASSIGN_OR_RETURN(const std::set<std::string> in_use, store.FoldersInUse());
+  storage->Sweep(in_use);
 
-  const std::array services = {MakeJobService(cluster, *store), MakeFileService(files),
-                               MakeWorkerService(cluster), MakeRendezvousService(rendezvous)};
+  std::atomic<bool> closing = false;
+  const std::array services = {MakeJobService(cluster, store), MakeFileService(*storage, store),
+                               MakeWorkerService(cluster, *storage, closing),
+                               MakeRendezvousService(rendezvous)};
   ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server, Listen(options.listen, services));
 
-  const bool has_users = !options.users_file.empty();
-  while (!WaitForStopSignal(has_users ? absl::Milliseconds(20) : kHeartbeatPeriod / 2)) {
+  absl::Time ticked = SteadyNow();
+  while (WaitForStopSignal(absl::Milliseconds(has_users ? 20 : 100)) == 0) {
     if (has_users && users.TryLock(File::Lock::kExclusive)) break;
-    cluster.ExpireLeases(absl::Now());
+    if (SteadyNow() - ticked < std::min(lease / kHeartbeatsPerLease, absl::Milliseconds(500)))
+      continue;
+    cluster->Tick();
+    ticked = SteadyNow();
   }
+  closing = true;
   server->Shutdown(absl::ToChronoTime(absl::Now()));
   return absl::OkStatus();
 }

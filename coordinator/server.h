@@ -3,13 +3,18 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "common/lease.h"
 
 namespace lockstep {
 
 struct CoordinatorOptions {
   std::string listen;
   std::string state_dir;
-  // If set, the coordinator stops once nobody holds a lock on this file.
+  // Shared storage for checkpoints, if there is any.
+  std::string checkpoint_dir;
+  double lease_seconds = absl::ToDoubleSeconds(kDefaultLease);
+  // If set, all workers are on this host and die with their clients, and the coordinator stops once
+  // nobody holds a lock on this file.
   std::string users_file;
 };
 

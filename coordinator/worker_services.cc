@@ -5,6 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "common/rpc.h"
+#include "common/status.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "lockstep/v1/rendezvous_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
@@ -27,40 +28,60 @@ std::string PeerAddress(std::string_view peer) {
 
 class WorkerService final : public v1::WorkerService::Service {
  public:
-  explicit WorkerService(Cluster& cluster) : cluster_(cluster) {}
+  WorkerService(SharedCluster& cluster, const Storage& storage, const std::atomic<bool>& closing)
+      : cluster_(cluster), storage_(storage), closing_(closing) {}
 
   grpc::Status Register(grpc::ServerContext* context, const v1::RegisterRequest* request,
                         grpc::ServerWriter<v1::RegisterResponse>* writer) override {
-    v1::Worker worker = request->worker();
-    if (worker.address().empty()) worker.set_address(PeerAddress(context->peer()));
-    const absl::StatusOr<std::string> lease = cluster_.Join(worker, absl::Now());
-    if (!lease.ok()) return ToRpc(lease.status());
+    v1::RegisterRequest joining = *request;
+    if (joining.worker().address().empty())
+      joining.mutable_worker()->set_address(PeerAddress(context->peer()));
+    const absl::StatusOr<Cluster::Session> session = cluster_->Join(joining);
+    if (!session.ok()) return ToRpc(session.status());
 
     v1::RegisterResponse sent;
     for (uint64_t seen = 0; !context->IsCancelled();) {
       seen = cluster_.AwaitChange(seen, absl::Milliseconds(100));
-      absl::StatusOr<v1::RegisterResponse> wanted = cluster_.Assignments(*lease);
+      absl::StatusOr<v1::RegisterResponse> wanted = cluster_->Assignments(*session);
       if (!wanted.ok()) return ToRpc(wanted.status());
       if (google::protobuf::util::MessageDifferencer::Equals(*wanted, sent)) continue;
       sent = *std::move(wanted);
       if (!writer->Write(sent)) break;
     }
-    cluster_.Leave(*lease, "disconnected");
+    if (!closing_) cluster_->Disconnect(*session);
     return grpc::Status::CANCELLED;
   }
 
   grpc::Status Heartbeat(grpc::ServerContext*, const v1::HeartbeatRequest* request,
                          Empty*) override {
-    return ToRpc(cluster_.Heartbeat(request->lease_id(), absl::Now()));
+    return ToRpc(cluster_->Heartbeat(*request));
   }
 
   grpc::Status ReportAttempt(grpc::ServerContext*, const v1::ReportAttemptRequest* request,
                              Empty*) override {
-    return ToRpc(cluster_.Report(*request));
+    return ToRpc(cluster_->Report(*request));
+  }
+
+  grpc::Status GetRestorePoint(grpc::ServerContext*, const v1::GetRestorePointRequest* request,
+                               v1::RestorePoint* point) override {
+    absl::StatusOr<JobStore::SavedCheckpoint> saved = cluster_->RestorePoint(*request);
+    if (!saved.ok()) return ToRpc(saved.status());
+    *point->mutable_checkpoint() = std::move(saved->manifest);
+    point->set_folder(storage_.LocateShared(saved->folder));
+    return grpc::Status::OK;
+  }
+
+  grpc::Status WriteShard(grpc::ServerContext*, const v1::WriteShardRequest* request,
+                          Empty*) override {
+    const absl::Status allowed = cluster_->CheckAttempt(request->lease_id(), request->attempt_id());
+    return ToRpc(allowed.ok() ? Within("on the coordinator", storage_.WriteShard(*request))
+                              : allowed);
   }
 
  private:
-  Cluster& cluster_;
+  SharedCluster& cluster_;
+  const Storage& storage_;
+  const std::atomic<bool>& closing_;
 };
 
 class RendezvousService final : public v1::RendezvousService::Service {
@@ -90,8 +111,9 @@ class RendezvousService final : public v1::RendezvousService::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeWorkerService(Cluster& cluster) {
-  return std::make_unique<WorkerService>(cluster);
+std::unique_ptr<grpc::Service> MakeWorkerService(SharedCluster& cluster, const Storage& storage,
+                                                 const std::atomic<bool>& closing) {
+  return std::make_unique<WorkerService>(cluster, storage, closing);
 }
 
 std::unique_ptr<grpc::Service> MakeRendezvousService(Rendezvous& rendezvous) {

@@ -51,6 +51,15 @@ proto_cc_library(
 )
 
 proto_cc_library(
+    name = "record",
+    imports = RESOURCES + [
+        "job_service",
+        "report",
+        "worker_service",
+    ],
+)
+
+proto_cc_library(
     name = "rendezvous_service",
     service = True,
 )

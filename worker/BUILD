@@ -11,15 +11,42 @@ cc_library(
     srcs = ["attempt.cc"],
     hdrs = ["attempt.h"],
     deps = [
+        ":courier",
         ":outbox",
+        ":pulses",
         ":rank_process",
         ":rank_server",
         ":site",
+        "//common:failure",
+        "//common:lease",
+        "//common:run_spec",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "courier",
+    srcs = ["courier.cc"],
+    hdrs = ["courier.h"],
+    deps = [
+        ":line",
+        ":site",
+        "//common:digest",
         "//common:file_client",
         "//common:status",
-        "//common:text",
-        "//proto:rank",
-        "//proto:worker_service",
+        "//proto:file_service",
+        "//proto:worker_service_grpc",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "line",
+    srcs = ["line.cc"],
+    hdrs = ["line.h"],
+    deps = [
+        "//common:rpc",
         "@env//:absl",
     ],
 )
@@ -39,12 +66,8 @@ cc_library(
     srcs = ["outbox.cc"],
     hdrs = ["outbox.h"],
     deps = [
-        "//common:digest",
-        "//common:file",
-        "//common:file_client",
-        "//common:rpc",
-        "//common:status",
-        "//common:text",
+        ":line",
+        "//common:failure",
         "//proto:worker_service",
         "//proto:worker_service_grpc",
         "@env//:absl",
@@ -53,10 +76,22 @@ cc_library(
 )
 
 cc_library(
+    name = "pulses",
+    srcs = ["pulses.cc"],
+    hdrs = ["pulses.h"],
+    deps = [
+        "//proto:report",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "rank_process",
     srcs = ["rank_process.cc"],
     hdrs = ["rank_process.h"],
     deps = [
+        "//common:failure",
+        "//common:lease",
         "//common:status",
         "//common:subprocess",
         "//common:text",
@@ -73,9 +108,9 @@ cc_library(
     deps = [
         "//common:file",
         "//common:rpc",
+        "//proto:rank",
         "//proto:rank_grpc",
         "//proto:rendezvous_service_grpc",
-        "//proto:report",
         "@env//:absl",
         "@env//:grpc",
     ],
@@ -87,9 +122,10 @@ cc_library(
     hdrs = ["registration.h"],
     deps = [
         ":attempt",
+        ":line",
         ":site",
         "//common:lease",
-        "//common:rpc",
+        "//common:proto_time",
         "//proto:worker_service_grpc",
         "@env//:absl",
     ],

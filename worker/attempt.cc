@@ -1,89 +1,125 @@
 #include "worker/attempt.h"
 
+#include <fcntl.h>
 #include <poll.h>
 
 #include <vector>
 
 #include "absl/log/log.h"
-#include "common/file_client.h"
+#include "common/failure.h"
+#include "common/lease.h"
+#include "common/run_spec.h"
 #include "common/status.h"
-#include "common/text.h"
-#include "worker/rank_server.h"
 
 namespace lockstep {
+namespace {
 
-Attempt::Attempt(const Site& site, const std::string& lease, v1::Assignment assignment,
-                 std::function<void(const absl::Status&)> on_lost)
+v1::ReportAttemptRequest Envelope(const std::string& lease, const std::string& attempt_id) {
+  v1::ReportAttemptRequest envelope;
+  envelope.set_lease_id(lease);
+  envelope.set_attempt_id(attempt_id);
+  return envelope;
+}
+
+// Ranks that cannot write their rendezvous would only say that they lost touch.
+absl::Status CheckRoom(const Path& folder) {
+  ASSIGN_OR_RETURN(const File probe, File::Open(folder / "probe", O_WRONLY | O_CREAT));
+  Remove(folder / "probe");
+  return probe.WriteAt(0, std::string(64 << 10, '\0'));
+}
+
+}  // namespace
+
+Attempt::Attempt(const Site& site, const std::string& lease, v1::Assignment assignment)
     : site_(site),
       assignment_(std::move(assignment)),
       scratch_(site.scratch_root / RandomHex()),
-      stopped_(assignment_.stop()) {
-  v1::ReportAttemptRequest envelope;
-  envelope.set_lease_id(lease);
-  envelope.set_attempt_id(assignment_.attempt_id());
-  thread_ = std::thread(&Attempt::Run, this, std::move(envelope), std::move(on_lost));
+      courier_(site, lease, assignment_.attempt_id(), scratch_),
+      pulses_(StepTimeout(assignment_.spec())),
+      outbox_(site.coordinator, Envelope(lease, assignment_.attempt_id()), [this] { Stop(); }) {
+  Follow(assignment_);
+  thread_ = std::thread(&Attempt::Run, this);
 }
 
 Attempt::~Attempt() {
-  Stop();
+  Abandon();
   thread_.join();
 }
 
-void Attempt::Run(const v1::ReportAttemptRequest& envelope,
-                  std::function<void(const absl::Status&)> on_lost) {
-  LOG(INFO) << "attempt " << assignment_.attempt_id() << " starts with " << assignment_.ranks_size()
-            << " ranks here";
-  Outbox outbox(site_.coordinator, envelope, scratch_, stopped_, std::move(on_lost));
-  if (const absl::Status status = Execute(outbox); !status.ok()) {
-    v1::Report report;
-    report.add_failures(ValidUtf8(Within("worker " + site_.name, status).message()));
-    outbox.Add(report);
-  }
-  LOG(INFO) << "attempt " << assignment_.attempt_id() << " has no ranks left";
+void Attempt::Follow(const v1::Assignment& assignment) {
+  pauses_ = assignment.pause();
+  if (assignment.stop()) Stop();
 }
 
-absl::Status Attempt::Execute(Outbox& outbox) {
+void Attempt::Abandon() {
+  outbox_.Close();
+  Stop();
+}
+
+void Attempt::Stop() {
+  stopped_ = true;
+  courier_.Stop();
+}
+
+void Attempt::Run() {
+  LOG(INFO) << "attempt " << assignment_.attempt_id() << " starts with " << assignment_.ranks_size()
+            << " ranks here";
+  const absl::Status status = Within("worker " + site_.name, Execute());
+  if (!status.ok() && !absl::IsCancelled(status))
+    outbox_.Add(MakeFailure(v1::Failure::PERMANENT, status.message()));
+  // The coordinator may call the job finished as soon as it reads the last report.
+  Remove(scratch_);
+  LOG(INFO) << "attempt " << assignment_.attempt_id() << " has no ranks left";
+  v1::Report last;
+  last.set_released(true);
+  outbox_.Add(last);
+}
+
+absl::Status Attempt::Execute() {
+  if (stopped_) return absl::OkStatus();
   ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask());
-  RankServer server(site_.coordinator, [&](int rank, v1::Report report) {
-    for (std::string& failure : *report.mutable_failures()) {
-      failure = absl::StrCat(RankName(rank), ": ", failure);
-    }
-    outbox.Add(report);
-  });
+  RankServer server(site_.coordinator, *this);
   std::list<RankProcess> ranks;
   for (const v1::Assignment::Rank& rank : assignment_.ranks()) {
     task.set_rank(rank.rank());
     task.set_slot(rank.slot());
+    if (!task.shares_storage()) {
+      task.set_checkpoint_folder(ShardsFolder(rank.rank()).string());
+      RETURN_IF_ERROR(MakeFolder(task.checkpoint_folder()));
+    }
+    pulses_.Expect(rank.rank(), SteadyNow());
     ASSIGN_OR_RETURN(const File socket, server.Connect());
     ASSIGN_OR_RETURN(RankProcess process, RankProcess::Start(site_.rank_program, task, socket));
     ranks.push_back(std::move(process));
   }
-  Supervise(ranks, outbox);
+  Supervise(ranks);
   return absl::OkStatus();
 }
 
 absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
   RETURN_IF_ERROR(MakeFolder(scratch_));
+  RETURN_IF_ERROR(CheckRoom(scratch_));
+  const std::string& shared = assignment_.checkpoint_folder();
+  if (!shared.empty() && !Exists(shared)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        shared, " is missing; mount the coordinator's --checkpoint-dir under that path"));
+  }
   v1::RankTask task;
   task.set_attempt_id(assignment_.attempt_id());
   *task.mutable_spec() = assignment_.spec();
   task.set_address(assignment_.address());
   task.set_observe(assignment_.observe());
   task.set_scratch_folder(scratch_.string());
+  task.set_checkpoint_folder(shared);
+  task.set_shares_storage(!shared.empty());
   if (!assignment_.served_rendezvous()) task.set_rendezvous_file((scratch_ / "meet").string());
-
-  FileClient files(site_.coordinator);
+  if (assignment_.start_step() > 0) {
+    ASSIGN_OR_RETURN(*task.mutable_restore(), courier_.FetchManifest());
+  }
   for (const v1::InputFile& input : assignment_.inputs()) {
-    const auto download = [&](ByteSink sink) {
-      return files.Download(input.digest(), [&](std::string_view bytes) {
-        return stopped_ ? absl::CancelledError("stopped") : sink(bytes);
-      });
-    };
-    if (!site_.cache.Find(input.digest()).ok()) {
-      RETURN_IF_ERROR(Within("cannot fetch " + (Path(input.path()) / input.member()).string(),
-                             site_.cache.Put(input.digest(), download)));
-    }
-    ASSIGN_OR_RETURN(const Path location, site_.cache.Find(input.digest()));
+    ASSIGN_OR_RETURN(const Path location,
+                     Within("cannot fetch " + (Path(input.path()) / input.member()).string(),
+                            courier_.FetchInput(input.digest())));
     v1::LocalFile& file = *task.add_files();
     file.set_path(input.path());
     file.set_member(input.member());
@@ -92,7 +128,7 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
   return task;
 }
 
-void Attempt::Supervise(std::list<RankProcess>& ranks, Outbox& outbox) {
+void Attempt::Supervise(std::list<RankProcess>& ranks) {
   constexpr int kPollMilliseconds = 20;
   bool killed = false;
   while (!ranks.empty()) {
@@ -102,22 +138,70 @@ void Attempt::Supervise(std::list<RankProcess>& ranks, Outbox& outbox) {
 
     v1::Report report;
     ranks.remove_if([&](RankProcess& rank) {
-      const std::optional<absl::Status> end = rank.Poll(report);
-      if (end && !end->ok() && !killed) {
-        report.add_failures(absl::StrCat(RankName(rank.rank()), " ", end->message()));
-      }
-      return end.has_value();
+      const bool has_ended = rank.Poll(report);
+      if (has_ended) pulses_.Forget(rank.rank());
+      return has_ended;
     });
+    for (v1::Failure& failure : *report.mutable_failures())
+      failure.set_text(absl::StrCat(RankName(failure.rank()), " ", failure.text()));
+    if (pulses_.AnyOverdue(SteadyNow())) {
+      *report.add_failures() =
+          MakeFailure(v1::Failure::STALL,
+                      "step_timeout is " + absl::FormatDuration(StepTimeout(assignment_.spec())));
+    }
+    // A rank that has said why it ends has stopped the attempt, and its exit adds nothing.
+    if (killed || has_failed_) report.clear_failures();
     if (!killed && (stopped_ || !report.failures().empty())) {
-      // The coordinator ignores this if it asked for the stop.
-      report.add_failures(absl::StrCat("worker ", site_.name, " was stopped"));
+      for (const v1::Position& position : pulses_.Positions(SteadyNow()))
+        *report.add_positions() = position;
       Stop();
       for (const RankProcess& rank : ranks) rank.Kill();
       killed = true;
     }
-    outbox.Add(report);
+    outbox_.Add(report);
   }
 }
+
+absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report report) {
+  // What goes wrong in a rank that is being stopped is only an echo.
+  if (stopped_) report.clear_failures();
+  for (v1::Failure& failure : *report.mutable_failures()) {
+    failure.set_text(absl::StrCat(RankName(rank), ": ", failure.text()));
+    failure.set_rank(rank);
+  }
+  for (const v1::CheckpointPart& part : report.parts()) {
+    if (!assignment_.checkpoint_folder().empty()) break;
+    const Path folder = ShardsFolder(rank) / absl::StrCat(part.checkpoint().step());
+    RETURN_IF_ERROR(courier_.SendShards(part.checkpoint(), folder));
+  }
+  outbox_.Add(report);
+  if (!report.failures().empty()) {
+    has_failed_ = true;
+    Stop();
+  }
+  v1::SendReportResponse response;
+  response.set_pause(pauses_);
+  return response;
+}
+
+void Attempt::TakePulse(const v1::Position& position) {
+  pulses_.Hear(position, SteadyNow());
+  if (position.has_progress() && !has_loaded_.exchange(true)) courier_.DropFetchedShards();
+}
+
+absl::StatusOr<v1::LocalFile> Attempt::FetchShard(const std::string& digest) {
+  const absl::StatusOr<Path> path = courier_.FetchShard(digest);
+  if (absl::IsDataLoss(path.status())) {
+    outbox_.Add(MakeFailure(v1::Failure::DAMAGED_CHECKPOINT,
+                            absl::StrCat("a shard is damaged: ", path.status().message())));
+  }
+  RETURN_IF_ERROR(path.status());
+  v1::LocalFile file;
+  file.set_location(path->string());
+  return file;
+}
+
+Path Attempt::ShardsFolder(int rank) const { return scratch_ / absl::StrCat("shards-", rank); }
 
 std::string Attempt::RankName(int rank) const {
   return absl::StrCat("rank ", rank, " on worker ", site_.name);

@@ -1,10 +1,7 @@
 #include "worker/outbox.h"
 
-#include "common/digest.h"
-#include "common/file_client.h"
-#include "common/rpc.h"
-#include "common/status.h"
-#include "common/text.h"
+#include "absl/strings/str_cat.h"
+#include "common/failure.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 
 namespace lockstep {
@@ -16,66 +13,71 @@ constexpr absl::Duration kPause = absl::Milliseconds(50);
 
 }  // namespace
 
-Outbox::Outbox(std::shared_ptr<grpc::Channel> coordinator, v1::ReportAttemptRequest envelope,
-               Path scratch, const std::atomic<bool>& stopped,
-               std::function<void(const absl::Status&)> on_lost)
-    : coordinator_(std::move(coordinator)),
-      envelope_(std::move(envelope)),
-      scratch_(std::move(scratch)),
-      stopped_(stopped),
-      on_lost_(std::move(on_lost)),
-      thread_([this] { Deliver(); }) {}
+Outbox::Outbox(const std::shared_ptr<grpc::Channel>& coordinator, v1::ReportAttemptRequest envelope,
+               std::function<void()> on_refusal)
+    : on_refusal_(std::move(on_refusal)),
+      thread_(&Outbox::Deliver, this, coordinator, std::move(envelope)) {}
 
 Outbox::~Outbox() {
-  v1::Report last;
-  last.set_released(true);
-  Add(last);
+  Close();
   thread_.join();
 }
 
 void Outbox::Add(const v1::Report& report) {
-  const auto has_room = [this] { return queued_bytes_ < kMaxQueuedBytes; };
+  const auto has_room = [this] { return is_closed_ || queued_bytes_ < kMaxQueuedBytes; };
   const absl::MutexLock lock(mutex_, absl::Condition(&has_room));
+  if (is_closed_) return;
   queued_.MergeFrom(report);
   queued_bytes_ += report.ByteSizeLong();
 }
 
-void Outbox::Deliver() {
-  v1::WorkerService::Stub stub(coordinator_);
-  absl::Status delivered;
-  for (v1::ReportAttemptRequest request = envelope_; !request.report().released();) {
-    {
-      const auto has_news = [this] { return queued_bytes_ > 0; };
-      const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
-      *request.mutable_report() = std::exchange(queued_, {});
-      queued_bytes_ = 0;
-    }
-    if (delivered.ok()) UploadShards(*request.mutable_report());
-    // The coordinator may call the job finished as soon as it reads this report.
-    if (request.report().released()) Remove(scratch_);
-    if (!delivered.ok()) continue;
-    delivered = Call(stub, &v1::WorkerService::Stub::ReportAttempt, request).status();
-    if (!delivered.ok()) on_lost_(delivered);
-
-    const auto is_last = [&] { return request.report().released() || queued_.released(); };
-    const absl::MutexLock lock(mutex_);
-    mutex_.AwaitWithTimeout(absl::Condition(&is_last), kPause);
-  }
+void Outbox::Add(const v1::Failure& failure) {
+  v1::Report report;
+  *report.add_failures() = failure;
+  Add(report);
 }
 
-void Outbox::UploadShards(v1::Report& report) {
-  FileClient files(coordinator_);
-  const auto go_on = [this] {
-    return stopped_ ? absl::CancelledError("stopped") : absl::OkStatus();
+void Outbox::Close() {
+  line_.HangUp();
+  const absl::MutexLock lock(mutex_);
+  is_closed_ = true;
+}
+
+void Outbox::Deliver(const std::shared_ptr<grpc::Channel>& coordinator,
+                     v1::ReportAttemptRequest request) {
+  v1::WorkerService::Stub stub(coordinator);
+  const auto send = [&] {
+    return line_.Call(stub, &v1::WorkerService::Stub::ReportAttempt, request).status();
   };
-  for (const v1::Checkpoint::Shard& shard : report.checkpoint().shards()) {
-    absl::Status status = CheckDigest(shard.digest());
-    if (status.ok()) status = files.Upload(scratch_ / shard.digest(), shard.digest(), go_on);
-    if (status.ok()) continue;
-    report.add_failures(ValidUtf8(Within("cannot store a checkpoint shard", status).message()));
-    report.clear_checkpoint();
-    return;
+  for (v1::Report& report = *request.mutable_report(); !report.released();) {
+    {
+      const auto has_news = [this] { return is_closed_ || queued_bytes_ > 0; };
+      const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+      if (is_closed_) return;
+      report = std::exchange(queued_, {});
+      queued_bytes_ = 0;
+    }
+    request.set_sequence(request.sequence() + 1);
+    if (const absl::Status sent = send(); !sent.ok()) {
+      on_refusal_();
+      // The gap in the sequence keeps the coordinator from taking anything after this.
+      const bool released = report.released();
+      report.Clear();
+      report.set_released(released);
+      *report.add_failures() =
+          MakeFailure(v1::Failure::PERMANENT, absl::StrCat("cannot report: ", sent.message()));
+      request.set_sequence(request.sequence() + 1);
+      send().IgnoreError();
+    }
+    const auto is_urgent = [&] {
+      return is_closed_ || queued_.released() || !queued_.parts().empty() ||
+             !queued_.failures().empty();
+    };
+    const absl::MutexLock lock(mutex_);
+    mutex_.AwaitWithTimeout(absl::Condition(&is_urgent), kPause);
   }
+  // A coordinator that could not store the release, and then restarts, must hear of it again.
+  while (!line_.AwaitHangUp(absl::Seconds(1))) send().IgnoreError();
 }
 
 }  // namespace lockstep

@@ -4,7 +4,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <fstream>
 
+#include "common/failure.h"
+#include "common/lease.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "google/protobuf/util/time_util.h"
@@ -14,6 +17,16 @@ namespace {
 
 constexpr size_t kMaxLineBytes = 4096;
 constexpr int kMaxLines = 100'000;
+
+// Linux counts the kills of control groups here too.
+int64_t MemoryKills() {
+  std::ifstream counters("/proc/vmstat");
+  std::string name;
+  for (int64_t count = 0; counters >> name >> count;) {
+    if (name == "oom_kill") return count;
+  }
+  return 0;
+}
 
 }  // namespace
 
@@ -32,7 +45,12 @@ absl::StatusOr<RankProcess> RankProcess::Start(const std::string& program, const
   return RankProcess(std::move(process), std::move(output), task.rank());
 }
 
-std::optional<absl::Status> RankProcess::Poll(v1::Report& report) {
+bool RankProcess::Poll(v1::Report& report) {
+  if (SteadyNow() - counted_ > absl::Seconds(10)) {
+    const int64_t kills = MemoryKills();
+    memory_kills_ = {std::min(memory_kills_[1], kills), kills};
+    counted_ = SteadyNow();
+  }
   // In this order, so that nothing is written after the last read.
   std::optional<absl::Status> end = process_.Poll();
   std::array<char, 1 << 16> buffer;  // As much as a pipe holds.
@@ -42,7 +60,19 @@ std::optional<absl::Status> RankProcess::Poll(v1::Report& report) {
     if (buffer[i] == '\n' || line_.size() == kMaxLineBytes) EndLine(report);
   }
   if (end && !line_.empty()) EndLine(report);
-  return end;
+  if (end && !end->ok()) *report.add_failures() = Autopsy(*end);
+  return end.has_value();
+}
+
+v1::Failure RankProcess::Autopsy(const absl::Status& end) const {
+  v1::Failure failure = MakeFailure(v1::Failure::CRASH, end.message());
+  if (process_.fatal_signal() == SIGKILL && MemoryKills() > memory_kills_[0]) {
+    failure = MakeFailure(
+        v1::Failure::OUT_OF_MEMORY,
+        "was killed as its host ran out of memory; use a larger cut.data or mesh.shard");
+  }
+  failure.set_rank(rank_);
+  return failure;
 }
 
 void RankProcess::EndLine(v1::Report& report) {

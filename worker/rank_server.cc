@@ -18,16 +18,25 @@ using google::protobuf::Empty;
 
 class RankService final : public v1::RankService::Service {
  public:
-  explicit RankService(RankServer::ReportHandler on_report) : on_report_(std::move(on_report)) {}
+  explicit RankService(RankServer::Handler& handler) : handler_(handler) {}
 
   grpc::Status SendReport(grpc::ServerContext*, const v1::SendReportRequest* request,
-                          Empty*) override {
-    on_report_(request->rank(), request->report());
+                          v1::SendReportResponse* response) override {
+    return Reply(handler_.TakeReport(request->rank(), request->report()), response);
+  }
+
+  grpc::Status SendPulse(grpc::ServerContext*, const v1::Position* position, Empty*) override {
+    handler_.TakePulse(*position);
     return grpc::Status::OK;
   }
 
+  grpc::Status FetchShard(grpc::ServerContext*, const v1::FetchShardRequest* request,
+                          v1::LocalFile* file) override {
+    return Reply(handler_.FetchShard(request->digest()), file);
+  }
+
  private:
-  RankServer::ReportHandler on_report_;
+  RankServer::Handler& handler_;
 };
 
 class RendezvousRelay final : public v1::RendezvousService::Service {
@@ -62,16 +71,16 @@ class RendezvousRelay final : public v1::RendezvousService::Service {
 }  // namespace
 
 struct RankServer::Parts {
-  Parts(const std::shared_ptr<grpc::Channel>& coordinator, ReportHandler on_report)
-      : ranks(std::move(on_report)), relay(coordinator) {}
+  Parts(const std::shared_ptr<grpc::Channel>& coordinator, Handler& handler)
+      : ranks(handler), relay(coordinator) {}
 
   RankService ranks;
   RendezvousRelay relay;
   std::unique_ptr<grpc::Server> server;
 };
 
-RankServer::RankServer(const std::shared_ptr<grpc::Channel>& coordinator, ReportHandler on_report)
-    : parts_(std::make_unique<Parts>(coordinator, std::move(on_report))) {
+RankServer::RankServer(const std::shared_ptr<grpc::Channel>& coordinator, Handler& handler)
+    : parts_(std::make_unique<Parts>(coordinator, handler)) {
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.RegisterService(&parts_->ranks);

@@ -1,23 +1,28 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "common/file.h"
 #include "grpcpp/channel.h"
-#include "lockstep/v1/report.pb.h"
+#include "lockstep/v1/rank.pb.h"
 
 namespace lockstep {
 
-// Serves one attempt's ranks: takes their reports, and passes their rendezvous calls to the
+// Serves one attempt's ranks: hands on their own calls, and passes their rendezvous calls to the
 // coordinator. It listens nowhere; each rank inherits one end of a socket pair.
 class RankServer {
  public:
-  using ReportHandler = std::function<void(int rank, const v1::Report& report)>;
+  // The methods of the RankService. They are called on the server's threads.
+  class Handler {
+   public:
+    virtual ~Handler() = default;
+    virtual absl::StatusOr<v1::SendReportResponse> TakeReport(int rank, v1::Report report) = 0;
+    virtual void TakePulse(const v1::Position& position) = 0;
+    virtual absl::StatusOr<v1::LocalFile> FetchShard(const std::string& digest) = 0;
+  };
 
-  // `on_report` is called on the server's threads.
-  RankServer(const std::shared_ptr<grpc::Channel>& coordinator, ReportHandler on_report);
+  RankServer(const std::shared_ptr<grpc::Channel>& coordinator, Handler& handler);
   // Waits for calls in progress.
   ~RankServer();
 

@@ -4,45 +4,87 @@
 
 #include "absl/log/log.h"
 #include "common/lease.h"
-#include "common/rpc.h"
+#include "common/proto_time.h"
 
 namespace lockstep {
 
 Registration::Registration(const Site& site, const v1::Worker& worker)
-    : site_(site), stub_(site.coordinator), thread_(&Registration::Follow, this, worker) {}
+    : site_(site), stub_(site.coordinator), thread_([this, worker] {
+        const absl::Status end =
+            line_.Persist([&](grpc::ClientContext& context) { return Follow(worker, context); });
+        const absl::MutexLock lock(state_mutex_);
+        end_ = end;
+      }) {}
 
 Registration::~Registration() {
   StopAttempts();
-  stream_.TryCancel();
+  line_.HangUp();
   thread_.join();
 }
 
-absl::Status Registration::Heartbeat() {
+absl::Status Registration::Maintain(bool is_leaving) {
+  // The coordinator counts from the heartbeat's arrival, so our lease never ends after its own.
+  const absl::Time now = SteadyNow();
   v1::HeartbeatRequest request;
+  absl::Duration lease;
+  absl::Duration left;
   {
     const absl::MutexLock lock(state_mutex_);
-    if (!end_.ok() || lease_.empty()) return end_;
-    request.set_lease_id(lease_);
+    if (!end_.ok() || wanted_.lease_id().empty()) return end_;
+    request.set_lease_id(wanted_.lease_id());
+    lease = FromProto(wanted_.lease());
+    left = expiry_ - now;
   }
-  return Call(stub_, &v1::WorkerService::Stub::Heartbeat, request, kLease).status();
+  if (left <= absl::ZeroDuration()) {
+    return absl::DeadlineExceededError("the coordinator has not answered for " +
+                                       absl::FormatDuration(lease));
+  }
+  if (now - last_beat_ < lease / kHeartbeatsPerLease && is_leaving == said_leaving_)
+    return absl::OkStatus();
+  request.set_leaving(is_leaving);
+  const absl::Status renewed =
+      Call(stub_, &v1::WorkerService::Stub::Heartbeat, request, std::min(left, lease / 2)).status();
+  if (!renewed.ok()) return IsPassing(renewed) ? absl::OkStatus() : renewed;
+  last_beat_ = now;
+  said_leaving_ = is_leaving;
+  const absl::MutexLock lock(state_mutex_);
+  expiry_ = now + lease;
+  return absl::OkStatus();
 }
 
-void Registration::Follow(const v1::Worker& worker) {
+bool Registration::MayLeave() {
+  const absl::MutexLock lock(state_mutex_);
+  return wanted_.assignments().empty() && (wanted_.leaving() || !is_connected_);
+}
+
+absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext& context) {
   v1::RegisterRequest request;
   *request.mutable_worker() = worker;
-  stream_.set_wait_for_ready(true);
-  const auto reader = stub_.Register(&stream_, request);
+  request.set_protocol(kWorkerProtocol);
+  // Only this thread changes it.
+  request.set_lease_id(wanted_.lease_id());
+  for (const v1::Assignment& known : wanted_.assignments())
+    request.add_attempt_ids(known.attempt_id());
+
+  const auto reader = stub_.Register(&context, request);
   for (v1::RegisterResponse wanted; reader->Read(&wanted);) {
-    {
-      const absl::MutexLock lock(state_mutex_);
-      LOG_IF(INFO, lease_.empty()) << "registered as " << worker.name();
-      lease_ = wanted.lease_id();
+    if (!wanted.has_lease()) {
+      context.TryCancel();
+      reader->Finish();
+      return absl::FailedPreconditionError(
+          "the coordinator speaks an earlier protocol; install one release on both");
     }
     Reconcile(wanted);
+    const absl::MutexLock lock(state_mutex_);
+    LOG_IF(INFO, !is_connected_) << "registered as " << worker.name();
+    if (wanted_.lease_id().empty()) expiry_ = SteadyNow() + FromProto(wanted.lease());
+    wanted_ = wanted;
+    is_connected_ = true;
   }
   const absl::Status finished = FromRpc(reader->Finish());
-  End(finished.ok() ? absl::AbortedError("the coordinator closed the stream") : finished);
-  StopAttempts();
+  const absl::MutexLock lock(state_mutex_);
+  is_connected_ = false;
+  return finished.ok() ? absl::AbortedError("the coordinator closed the stream") : finished;
 }
 
 void Registration::Reconcile(const v1::RegisterResponse& wanted) {
@@ -53,24 +95,17 @@ void Registration::Reconcile(const v1::RegisterResponse& wanted) {
   });
   for (const v1::Assignment& assignment : wanted.assignments()) {
     std::unique_ptr<Attempt>& attempt = attempts_[assignment.attempt_id()];
-    if (attempt == nullptr) {
-      attempt = std::make_unique<Attempt>(site_, wanted.lease_id(), assignment,
-                                          [this](const absl::Status& cause) { End(cause); });
-    }
-    if (assignment.stop()) attempt->Stop();
+    if (attempt == nullptr)
+      attempt = std::make_unique<Attempt>(site_, wanted.lease_id(), assignment);
+    attempt->Follow(assignment);
   }
 }
 
 void Registration::StopAttempts() {
   const absl::MutexLock lock(attempts_mutex_);
   stopping_ = true;
-  for (const auto& [id, attempt] : attempts_) attempt->Stop();
+  for (const auto& [id, attempt] : attempts_) attempt->Abandon();
   attempts_.clear();
-}
-
-void Registration::End(const absl::Status& cause) {
-  const absl::MutexLock lock(state_mutex_);
-  end_.Update(cause);
 }
 
 }  // namespace lockstep

@@ -8,11 +8,13 @@
 #include "absl/synchronization/mutex.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 #include "worker/attempt.h"
+#include "worker/line.h"
 #include "worker/site.h"
 
 namespace lockstep {
 
-// One lease with the coordinator, and the attempts assigned under it. They end together.
+// One lease with the coordinator, and the attempts assigned under it. They end together. Within
+// the lease they outlast a broken connection, or a restart of the coordinator.
 class Registration {
  public:
   // Waits for the coordinator in the background. `site` must outlive the registration.
@@ -20,21 +22,26 @@ class Registration {
   // Kills the ranks, and only then disconnects.
   ~Registration();
 
-  // Renews the lease, if it has been granted. Returns why it is over, once it is.
-  absl::Status Heartbeat();
+  // Call often. Renews the lease when that is due, and returns why it is over, once it is.
+  absl::Status Maintain(bool is_leaving);
+  // For a worker that is leaving: whether it has no attempt, and will be given none.
+  bool MayLeave();
 
  private:
-  void Follow(const v1::Worker& worker);
+  absl::Status Follow(const v1::Worker& worker, grpc::ClientContext& context);
   void Reconcile(const v1::RegisterResponse& wanted);
   void StopAttempts();
-  void End(const absl::Status& cause);
 
   const Site& site_;
   v1::WorkerService::Stub stub_;
-  grpc::ClientContext stream_;
+  Line line_;
+  absl::Time last_beat_ = absl::InfinitePast();
+  bool said_leaving_ = false;
 
   absl::Mutex state_mutex_;
-  std::string lease_;
+  v1::RegisterResponse wanted_;
+  bool is_connected_ = false;
+  absl::Time expiry_ = absl::InfiniteFuture();
   absl::Status end_;
 
   // Held while attempts are joined, so their threads must not take it.

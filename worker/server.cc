@@ -62,8 +62,15 @@ absl::Status DescribeDevices(const WorkerOptions& options, const std::string& ra
 // Returns why the lease ended, or OK if the worker was told to stop.
 absl::Status HoldLease(const Site& site, const v1::Worker& worker) {
   Registration registration(site, worker);
-  while (!WaitForStopSignal(kHeartbeatPeriod)) RETURN_IF_ERROR(registration.Heartbeat());
-  return absl::OkStatus();
+  for (bool is_leaving = false;;) {
+    const int signal = WaitForStopSignal(absl::Milliseconds(50));
+    if (signal == SIGINT || (signal != 0 && is_leaving)) return absl::OkStatus();
+    LOG_IF(INFO, signal != 0) << "draining; a second signal stops at once";
+    is_leaving = is_leaving || signal != 0;
+    absl::Status lease = registration.Maintain(is_leaving);
+    if (is_leaving && (!lease.ok() || registration.MayLeave())) return absl::OkStatus();
+    if (!lease.ok()) return lease;
+  }
 }
 
 }  // namespace
@@ -84,19 +91,26 @@ absl::Status ServeWorker(const WorkerOptions& options) {
   worker.set_name(options.name.empty() ? DefaultName(state) : options.name);
   worker.set_address(options.address);
   RETURN_IF_ERROR(DescribeDevices(options, rank_program, worker));
-  const Site site = {worker.name(), rank_program, state / "attempts", DigestStore(cache),
+  const Site site = {worker.name(),
+                     rank_program,
+                     state / "attempts",
+                     DigestStore(cache),
+                     Dial(options.coordinator),
                      Dial(options.coordinator)};
 
-  // After a broken connection the name stays taken until the old lease runs out.
-  absl::Time name_deadline = absl::Now() + 1.5 * kLease;
+  // A name that is taken at the start is another worker's, unless its lease soon runs out. Once
+  // this worker has had it, it can only be held by a lease of its own.
+  absl::Time name_deadline = SteadyNow() + 1.5 * kDefaultLease;
   while (true) {
     LOG(INFO) << "connecting to " << options.coordinator << " with " << worker.slots() << " "
               << v1::Device_Name(worker.device()) << " slots";
     absl::Status end = HoldLease(site, worker);
-    if (end.ok() || absl::IsInvalidArgument(end)) return end;
-    if (!absl::IsAlreadyExists(end)) name_deadline = absl::Now() + 1.5 * kLease;
-    if (absl::Now() > name_deadline) return end;
+    if (end.ok() || absl::IsInvalidArgument(end) || absl::IsFailedPrecondition(end)) return end;
+    if (!absl::IsAlreadyExists(end)) name_deadline = absl::InfiniteFuture();
+    if (SteadyNow() > name_deadline) return end;
     LOG(WARNING) << "no lease: " << end.message();
+    if (absl::IsAlreadyExists(end) && WaitForStopSignal(absl::Milliseconds(500)) != 0)
+      return absl::OkStatus();
   }
 }
 

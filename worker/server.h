@@ -18,7 +18,8 @@ struct WorkerOptions {
   std::optional<int> slots;
 };
 
-// Works for the coordinator, rejoining it whenever the lease ends, until told to stop.
+// Works for the coordinator, rejoining it whenever the lease ends, until told to stop. SIGTERM lets
+// its runs save and move first; SIGINT, or a second signal, does not.
 absl::Status ServeWorker(const WorkerOptions& options);
 
 }  // namespace lockstep

@@ -16,6 +16,8 @@ struct Site {
   Path scratch_root;
   DigestStore cache;
   std::shared_ptr<grpc::Channel> coordinator;
+  // A second connection to it, so that no heartbeat queues behind a file.
+  std::shared_ptr<grpc::Channel> transfers;
 };
 
 }  // namespace lockstep

@@ -1,8 +1,11 @@
 """A client of the coordinator. Failed calls raise `grpc.RpcError`."""
 
 import hashlib
+import math
 import os
+import re
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,11 +20,12 @@ from lockstep import _images
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import job_service_pb2 as api
-from lockstep.v1.job_pb2 import InputFile, Job, LogLine, StepMetrics
-from lockstep.v1.job_spec_pb2 import JobSpec
+from lockstep.v1.job_pb2 import Event, InputFile, Job, LogLine, StepMetrics
+from lockstep.v1.job_spec_pb2 import JobSpec, MeshShape
 
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
+_UNIT_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _MODEL_FILES = (
     "*.json",
     "*.jinja",
@@ -32,8 +36,18 @@ _MODEL_FILES = (
 )
 
 
+def _as_duration(value: object) -> object:
+    """A job file may give seconds, or a time such as `1h30m`."""
+    text, part = str(value).replace(" ", ""), r"(\d+(?:\.\d+)?)(ms|s|m|h|$)"
+    if not re.fullmatch(f"(?:{part})+", text):
+        return value
+    return f"{sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(part, text)):f}s"
+
+
 def _as_proto_json(value: object, message: Descriptor) -> object:
     """A job file may spell enum values in lower case, and `{relu: {}}` as `relu`."""
+    if message.full_name == "google.protobuf.Duration":
+        return _as_duration(value)
     if (
         isinstance(value, str)
         and message.file.package == "lockstep.v1"
@@ -79,7 +93,8 @@ class Client:
 
     def __init__(self, address: str) -> None:
         self._channel = grpc.insecure_channel(
-            address, [("grpc.max_receive_message_length", 1 << 26)]
+            address,
+            [("grpc.max_receive_message_length", 1 << 26), ("grpc.max_reconnect_backoff_ms", 1000)],
         )
         self.jobs_stub = job_service_pb2_grpc.JobServiceStub(self._channel)
         self.files_stub = file_service_pb2_grpc.FileServiceStub(self._channel)
@@ -122,13 +137,45 @@ class Client:
         created: Job = self.jobs_stub.CreateJob(request, timeout=_CALL_SECONDS)
         return created
 
+    def resume(
+        self,
+        job_id: str,
+        mesh: Mapping[str, int] | None = None,
+        steps: int | None = None,
+        run: str = "",
+        allow_other_numerics: bool = False,
+    ) -> Job:
+        """Queues a finished job again, to go on from its last checkpoint up to `steps` in all."""
+        request = api.ResumeJobRequest(
+            id=job_id,
+            mesh=None if mesh is None else MeshShape(**mesh),
+            steps=steps,
+            run=run,
+            allow_other_numerics=allow_other_numerics,
+            request_id=uuid.uuid4().hex,
+        )
+        job: Job = self.jobs_stub.ResumeJob(request, timeout=_CALL_SECONDS)
+        return job
+
     def get(self, job_id: str) -> Job:
         job: Job = self.jobs_stub.GetJob(api.GetJobRequest(id=job_id), timeout=_CALL_SECONDS)
         return job
 
     def watch(self, job_id: str) -> Iterator[Job]:
-        """Yields the job at each change, until it is final."""
-        yield from self.jobs_stub.WatchJob(api.WatchJobRequest(id=job_id))
+        """Yields the job at each change, until it is final. It rides out a restart of a minute."""
+        limit = None
+        while True:
+            try:
+                for job in self.jobs_stub.WatchJob(api.WatchJobRequest(id=job_id)):
+                    limit = math.inf
+                    yield job
+                return
+            except grpc.RpcError as error:
+                passing = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+                if limit is None or not passing or time.monotonic() > limit:
+                    raise
+                limit = min(limit, time.monotonic() + _CALL_SECONDS)
+                time.sleep(0.2)
 
     def wait(self, job_id: str) -> Job:
         """Returns the job once it has succeeded, failed or been cancelled."""
@@ -154,6 +201,13 @@ class Client:
 
     def logs(self, job_id: str) -> list[LogLine]:
         return self._all(self.jobs_stub.ListLogs, api.ListLogsRequest(id=job_id), "lines")
+
+    def events(self, job_id: str) -> list[Event]:
+        return self._all(self.jobs_stub.ListEvents, api.ListEventsRequest(id=job_id), "events")
+
+    def checkpoints(self, job_id: str, run: str = "") -> list[api.CheckpointSummary]:
+        request = api.ListCheckpointsRequest(id=job_id, run=run)
+        return self._all(self.jobs_stub.ListCheckpoints, request, "checkpoints")
 
     def workers(self) -> list[api.Worker]:
         return self._all(self.jobs_stub.ListWorkers, api.ListWorkersRequest(), "workers")

@@ -9,8 +9,49 @@ cc_test(
     srcs = ["decisions_test.cc"],
     copts = TEST_COPTS,
     deps = [
+        "//common:run_spec",
         "//coordinator:placement",
+        "//coordinator:recovery",
         "//coordinator:verdict",
+        "@env//:gtest",
+    ],
+)
+
+cc_library(
+    name = "simulated_premises",
+    testonly = True,
+    hdrs = ["simulated_premises.h"],
+    deps = [
+        "//coordinator:premises",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "simulation",
+    testonly = True,
+    srcs = ["simulation.cc"],
+    hdrs = ["simulation.h"],
+    deps = [
+        ":simulated_premises",
+        "//common:failure",
+        "//common:job_state",
+        "//common:lease",
+        "//common:run_spec",
+        "//coordinator:cluster",
+        "//coordinator:database",
+    ],
+)
+
+cc_test(
+    name = "simulation_test",
+    size = "small",
+    srcs = ["simulation_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":simulation",
+        "//coordinator:schema",
+        "@env//:absl",
         "@env//:gtest",
     ],
 )

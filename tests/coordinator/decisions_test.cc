@@ -1,5 +1,7 @@
-// The coordinator's pure functions: placement and verdicts.
+// The coordinator's pure functions: placement, recovery and verdicts.
+#include "common/run_spec.h"
 #include "coordinator/placement.h"
+#include "coordinator/recovery.h"
 #include "coordinator/verdict.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -54,6 +56,34 @@ TEST(PlacementTest, NeverMixesNumerics) {
 TEST(PlacementTest, WaitsForABusyGpuRatherThanTakeTheCpu) {
   EXPECT_THAT(PlaceRanks(1, {Worker(1, {0}), Worker(1, {}, "g", v1::CUDA)}).reason,
               HasSubstr("CUDA"));
+}
+
+TEST(RecoveryTest, TakesTheLargestMeshThatFitsAndKeepsTheAxesThatSplitMemory) {
+  v1::Run run;
+  v1::MeshShape mesh;
+  mesh.set_replicate(2);
+  mesh.set_shard(3);
+  mesh.set_tensor(2);
+  *run.mutable_spec()->mutable_mesh() = WithAllAxes(mesh);
+  const auto largest = [&](int slots) {
+    const std::optional<v1::MeshShape> found = LargestMesh(run, slots);
+    return found ? MeshText(*found) : "none";
+  };
+  EXPECT_EQ(largest(99), "replicate=2,shard=3,tensor=2");
+  EXPECT_EQ(largest(11), "replicate=2,shard=2,tensor=2");
+  EXPECT_EQ(largest(7), "shard=3,tensor=2");
+  EXPECT_EQ(largest(3), "shard=3");
+  EXPECT_EQ(largest(0), "none");
+  run.mutable_spec()->mutable_min_mesh()->set_tensor(2);
+  EXPECT_EQ(largest(3), "tensor=2");
+  EXPECT_EQ(largest(1), "none");
+  run.set_too_few_ranks(2);
+  EXPECT_EQ(largest(3), "none");
+  EXPECT_EQ(FewestRanks(run), 4);
+  // Its bits would change with the mesh.
+  run.mutable_spec()->clear_min_mesh();
+  run.mutable_spec()->set_reduction(v1::JobSpec::NATIVE);
+  EXPECT_EQ(largest(11), "none");
 }
 
 // Each step has the subjects LOSS loss, GRADIENT b and GRADIENT a, whose norms are their

@@ -15,6 +15,8 @@ load("@env//:paths.bzl", "TOOLS_PREFIX")
             "conftest.py",
             "harness.py",
             "oracle.py",
+            "state_version_1.json",
+            "undisturbed.py",
             "vision_oracle.py",
             "zoo.py",
             "//:dist",

@@ -3,12 +3,16 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
 
 BIN = Path(os.environ["LOCKSTEP_BIN"])
 ROOT = Path(__file__).absolute().parents[2]
+
+ENDLESS = 10**8
+QUIET = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 TINY_LLAMA = {
     "vocab_size": 101,
@@ -34,11 +38,11 @@ def tiny_job(**changes):
     return {key: value for key, value in job.items() if value is not None}
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, pause=0.05):
     limit = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < limit, "the wait ran out"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
@@ -102,13 +106,43 @@ class Cli:
         assert "job j-" not in result.stderr
         return result.stderr
 
-    def start_coordinator(self, host="127.0.0.1", port=0, prefix=None):
+    def submit(self, job):
+        return self("submit", self.write(job)).stdout.removesuffix("\n")
+
+    def first_run(self, job_id):
+        return self.json("status", job_id)["runs"][0]
+
+    def await_run(self, job_id, condition, seconds=60):
+        """Returns the job's first run once it meets the condition."""
+        return wait_for(lambda: condition(run := self.first_run(job_id)) and run, seconds)
+
+    def await_training(self, job_id, attempt=1):
+        """Waits until that attempt, or a later one, has finished a step."""
+        start = self.await_run(job_id, lambda run: run["attempts"] >= attempt)["step"]
+        return self.await_run(job_id, lambda run: run["step"] > start)
+
+    def pid_of_rank(self, job_id, rank):
+        """Of the last attempt in which the rank has started."""
+        pattern = rf"rank {rank}: process (\d+)"
+        return int(wait_for(lambda: re.findall(pattern, self("logs", job_id).stdout))[-1])
+
+    def events(self, job_id, kind):
+        events = self.json("events", job_id)["events"]
+        return [event["text"] for event in events if event["kind"] == kind]
+
+    def checkpoints(self, job_id):
+        """The steps of the good ones."""
+        listed = self.json("checkpoints", job_id).get("checkpoints", [])
+        return [saved["step"] for saved in listed if "damage" not in saved]
+
+    def start_coordinator(self, host="127.0.0.1", port=0, prefix=None, flags=()):
         process = self.start(
             "lockstep-coordinator",
             "--listen",
             f"{host}:{port}",
             "--state-dir",
             "coordinator",
+            *flags,
             prefix=prefix,
             stdout=subprocess.PIPE,
         )
@@ -116,7 +150,13 @@ class Cli:
         self.env["LOCKSTEP_COORDINATOR"] = self.address
         return process
 
-    def start_worker(self, name, slots, prefix=None):
+    def restart_coordinator(self, **options):
+        return self.start_coordinator(*self.address.split(":"), **options)
+
+    def workers(self):
+        return {worker["name"]: worker for worker in self.json("workers").get("workers", [])}
+
+    def start_worker(self, name, slots, prefix=None, waits=True):
         process = self.start(
             "lockstep-worker",
             "--coordinator",
@@ -131,9 +171,7 @@ class Cli:
             "cpu",
             prefix=prefix,
         )
-        wait_for(
-            lambda: name in [worker["name"] for worker in self.json("workers").get("workers", [])]
-        )
+        wait_for(lambda: not waits or name in self.workers())
         return process
 
     def processes(self, program="lockstep"):

@@ -1,6 +1,5 @@
 """The examples, on real pretrained models from the Hugging Face hub."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -27,43 +26,6 @@ def prepare(cli):
     # The checkpoints take gigabytes.
     cli.stop()
     shutil.rmtree(cli.folder)
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True)
-
-
-@pytest.fixture
-def hosts():
-    """The names of three new network namespaces on one bridge; host i is at 10.77.0.(i + 1)."""
-    names = [f"lockstep-{os.getpid()}-{number}" for number in range(3)]
-    try:
-        for name in names:
-            ip("netns", "add", name)
-            ip("-n", name, "link", "set", "lo", "up")
-        ip("-n", names[0], "link", "add", "wire", "type", "bridge")
-        for number, name in enumerate(names):
-            if number > 0:
-                ip(
-                    "-n",
-                    names[0],
-                    "link",
-                    "add",
-                    f"port{number}",
-                    "type",
-                    "veth",
-                    "peer",
-                    "wire",
-                    "netns",
-                    name,
-                )
-                ip("-n", names[0], "link", "set", f"port{number}", "master", "wire", "up")
-            ip("-n", name, "address", "add", f"10.77.0.{number + 1}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
 def on_host(name, folder):

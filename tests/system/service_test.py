@@ -10,23 +10,11 @@ import sqlite3
 import subprocess
 
 import pytest
-from harness import tiny_job, wait_for
-
-ENDLESS = 10**8
-QUIET = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+from harness import ENDLESS, QUIET, tiny_job, wait_for
 
 
 def submit(cli, **changes):
-    return cli("submit", cli.write(tiny_job(**changes))).stdout.removesuffix("\n")
-
-
-def await_training(cli, job_id):
-    wait_for(lambda: cli.json("status", job_id)["runs"][0]["step"] > 0)
-
-
-def pid_of_rank(cli, job_id, rank):
-    pattern = rf"rank {rank}: process (\d+)"
-    return int(wait_for(lambda: re.search(pattern, cli("logs", job_id).stdout))[1])
+    return cli.submit(tiny_job(**changes))
 
 
 def grpcurl(cli, method, request=None, code=0):
@@ -92,57 +80,16 @@ def test_the_api_answers_grpcurl(cli):
     assert "DataLoss" in grpcurl(cli, "lockstep.v1.FileService/UploadFile", forged, code=1)
 
 
-# O1
-@pytest.mark.parametrize("rank", [0, 2])
-def test_a_dead_rank_fails_the_job_and_is_named(cli, rank):
-    cli.start_coordinator()
-    cli.start_worker("one", 2)
-    cli.start_worker("two", 1)
-    job_id = submit(cli, steps=ENDLESS, mesh={"shard": 3})
-    await_training(cli, job_id)
-    os.kill(pid_of_rank(cli, job_id, rank), signal.SIGKILL)
-    job = json.loads(cli("watch", job_id, "--json", code=3, timeout=20).stdout)
-    assert job["state"] == "FAILED"
-    assert re.match(f"rank {rank} on worker (one|two) was killed", job["error"])
-    assert cli.processes("lockstep-rank") == []
-    assert cli.run(tiny_job(mesh={"shard": 3}))["state"] == "SUCCEEDED"
-
-
 # O7
-def test_ranks_die_with_their_worker(cli):
-    cli.start_coordinator()
-    worker = cli.start_worker("one", 2)
-    job_id = submit(cli, steps=ENDLESS, mesh={"replicate": 2})
-    await_training(cli, job_id)
-    worker.kill()
-    assert "worker one" in cli.json("watch", job_id, code=3)["error"]
-    wait_for(lambda: not cli.processes("lockstep-rank"), 10)
-
-
 def test_cancel_ends_even_a_stopped_rank_and_frees_its_slot(cli):
     cli.start_coordinator()
     cli.start_worker("one", 2)
     running, queued = submit(cli, steps=ENDLESS, mesh={"shard": 2}), submit(cli)
-    await_training(cli, running)
+    cli.await_training(running)
     assert cli.json("status", queued)["state"] == "QUEUED"
-    os.kill(pid_of_rank(cli, running, 1), signal.SIGSTOP)
+    os.kill(cli.pid_of_rank(running, 1), signal.SIGSTOP)
     assert cli.json("cancel", running)["state"] == "CANCELLED"
     assert cli.json("watch", queued)["state"] == "SUCCEEDED"
-    assert cli.processes("lockstep-rank") == []
-
-
-def test_a_restarted_coordinator_keeps_its_jobs(cli):
-    coordinator = cli.start_coordinator()
-    cli.start_worker("one", 1)
-    done = cli.run(tiny_job())
-    running, queued = submit(cli, steps=ENDLESS), submit(cli)
-    await_training(cli, running)
-    coordinator.kill()
-    coordinator.wait()
-    cli.start_coordinator(port=cli.address.split(":")[1])
-    assert cli.json("status", done["id"]) == done
-    assert cli.json("status", running)["state"] == "FAILED"
-    assert cli.json("watch", queued)["runs"][0]["fingerprint"] == done["runs"][0]["fingerprint"]
     assert cli.processes("lockstep-rank") == []
 
 
@@ -154,7 +101,7 @@ def test_no_process_outlives_a_local_run(cli, number, state):
         "lockstep", "run", cli.write(tiny_job(steps=ENDLESS, mesh={"shard": 2})), **QUIET
     )
     job_id = re.search("j-[0-9a-f]+", client.stderr.readline())[0]
-    await_training(cli, job_id)
+    cli.await_training(job_id)
     client.send_signal(number)
     assert client.wait(30) == (3 if number == signal.SIGINT else -number)
     wait_for(lambda: not cli.processes(), 20)
@@ -213,7 +160,7 @@ def test_an_unreachable_coordinator_gives_exit_code_3(cli):
 
 def test_a_damaged_shard_is_never_exported(cli):
     job = cli.run(tiny_job())
-    for path in (cli.folder / "state/coordinator/files").iterdir():
+    for path in (cli.folder / "state/coordinator/shards").glob("*/*"):
         path.write_bytes(path.read_bytes()[:-1] + b"x")
     assert "damaged" in cli("export", job["id"], "bad", code=3).stderr
     assert list((cli.folder / "bad").iterdir()) == []
@@ -222,7 +169,7 @@ def test_a_damaged_shard_is_never_exported(cli):
 def test_a_database_from_a_later_release_is_refused(cli):
     cli("list")
     database = sqlite3.connect(cli.folder / "state/coordinator/jobs.sqlite")
-    assert database.execute("PRAGMA user_version").fetchone() == (1,)
-    database.execute("PRAGMA user_version = 2")
+    assert database.execute("PRAGMA user_version").fetchone() == (2,)
+    database.execute("PRAGMA user_version = 3")
     database.close()
-    assert "schema version 2" in cli("list", code=3).stderr
+    assert "schema version 3" in cli("list", code=3).stderr

@@ -11,6 +11,7 @@ cc_binary(
     srcs = ["main.cc"],
     deps = [
         ":worker_link",
+        "//common:failure",
         "//common:run_spec",
         "//common:status",
         "//common:text",
@@ -29,9 +30,11 @@ cc_library(
     hdrs = ["worker_link.h"],
     deps = [
         "//common:rpc",
+        "//common:status",
         "//proto:rank_grpc",
         "//proto:rendezvous_service_grpc",
         "//proto:report",
+        "//worker/engine/comm:activity",
         "//worker/engine/comm:shared_keys",
         "@env//:absl",
         "@env//:grpc",

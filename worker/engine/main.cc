@@ -6,9 +6,11 @@
 #include <cstdlib>
 #include <iostream>
 #include <set>
+#include <thread>
 
 #include "absl/log/initialize.h"
 #include "absl/time/clock.h"
+#include "common/failure.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -24,16 +26,25 @@ namespace {
 // A broken connection is most often the echo of another rank's end, which should be reported first.
 constexpr absl::Duration kEchoDelay = absl::Seconds(3);
 
-absl::Status Catching(absl::FunctionRef<absl::Status()> work) {
+std::optional<v1::Failure> Catching(absl::FunctionRef<absl::Status()> work) {
   try {
-    return work();
+    const absl::Status status = work();
+    if (status.ok()) return std::nullopt;
+    return MakeFailure(v1::Failure::PERMANENT, status.message());
   } catch (const CommunicationError& error) {
     absl::SleepFor(kEchoDelay);
-    return absl::UnavailableError(absl::StrCat("lost touch with another rank: ", error.what()));
+    return MakeFailure(v1::Failure::LOST_TOUCH,
+                       absl::StrCat("lost touch with another rank: ", error.what()));
+  } catch (const c10::OutOfMemoryError& error) {
+    return MakeFailure(v1::Failure::OUT_OF_MEMORY, error.what_without_backtrace());
+  } catch (const std::bad_alloc&) {
+    return MakeFailure(v1::Failure::OUT_OF_MEMORY, "out of memory");
+  } catch (const c10::AcceleratorError& error) {
+    return MakeFailure(v1::Failure::CRASH, error.what_without_backtrace());
   } catch (const c10::Error& error) {
-    return absl::InternalError(error.what_without_backtrace());
+    return MakeFailure(v1::Failure::PERMANENT, error.what_without_backtrace());
   } catch (const std::exception& error) {
-    return absl::InternalError(error.what());
+    return MakeFailure(v1::Failure::PERMANENT, error.what());
   }
 }
 
@@ -59,7 +70,7 @@ v1::CheckResult Check(const v1::CheckTask& request) {
   v1::CheckResult result;
   v1::Plan& plan = *result.mutable_plan();
   for (const v1::JobSpec& run : request.runs()) {
-    const absl::Status status = Catching([&]() -> absl::Status {
+    const std::optional<v1::Failure> failure = Catching([&]() -> absl::Status {
       ASSIGN_OR_RETURN(
           const Task task,
           PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
@@ -71,16 +82,15 @@ v1::CheckResult Check(const v1::CheckTask& request) {
       if (request.estimate()) *plan.add_runs() = Estimate(task);
       return absl::OkStatus();
     });
-    if (status.ok()) continue;
+    if (!failure) continue;
     const bool is_plain = &run == &request.runs(0);
-    result.set_error(
-        ValidUtf8((is_plain ? status : Within("run " + run.name(), status)).message()));
+    result.set_error((is_plain ? "" : "run " + run.name() + ": ") + failure->text());
     break;
   }
   return result;
 }
 
-absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker,
+absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
                      std::optional<Process>& process) {
   const v1::JobSpec& spec = request.spec();
   const at::Device device = OpenDevice(spec.device(), request.slot(), spec.threads());
@@ -88,34 +98,50 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker,
   if (spec.precision() == v1::JobSpec::FP64)
     c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
   std::cerr << absl::StrCat("process ", getpid(), " started on ", device.str(), "\n");
+  // The worker's deadline comes first, as it can name the rank that stalled.
+  Watch watch = {&activity};
+  watch.timeout += absl::ToChronoMilliseconds(StepTimeout(spec));
   const Connector connect =
       request.rendezvous_file().empty()
-          ? ConnectThroughKeys(worker.Keys(), device, request.address())
+          ? ConnectThroughKeys(worker.Keys(), device, request.address(), watch)
           : ConnectThroughFile(request.rendezvous_file(), RankCount(spec.mesh()), device,
-                               request.address());
+                               request.address(), watch);
   std::vector<Mesh::Axis> axes;
   for (const auto& [name, size] : AxesOf(spec.mesh())) axes.push_back({name, size});
   const Mesh mesh(process.emplace(request.rank(), device, connect), axes);
   mesh.world();
   ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
                                                 {TextWork::kStore, request.scratch_folder()}));
-  return Train(
-      task, mesh,
-      {request.observe(), request.scratch_folder(), std::bind_front(&WorkerLink::Report, &worker)});
+  const auto open_shard = [&](int index) -> absl::StatusOr<InputFile> {
+    ASSIGN_OR_RETURN(const std::string path,
+                     worker.FetchShard(request.restore().shards(index).digest()));
+    ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
+    return InputFile{path, std::make_shared<const File>(std::move(file))};
+  };
+  return Train(task, mesh,
+               {.observes = request.observe(),
+                .folder = request.checkpoint_folder(),
+                .writes_durably = request.shares_storage(),
+                .restore = request.has_restore() ? &request.restore() : nullptr,
+                .open_shard = open_shard,
+                .report = std::bind_front(&WorkerLink::Report, &worker),
+                .activity = activity});
 }
 
 // Ends the process without closing its groups, which would wait for ranks that may be gone.
 [[noreturn]] void TrainAndExit(const v1::RankTask& request) {
   WorkerLink worker(request.attempt_id(), request.rank());
+  Activity activity;
+  std::thread(&WorkerLink::Pulse, &worker, std::cref(activity)).detach();
   std::optional<Process> process;
-  const absl::Status status = Catching([&] { return RunRank(request, worker, process); });
-  if (!status.ok()) {
-    std::cerr << absl::StrCat(status.message(), "\n");
+  const auto failure = Catching([&] { return RunRank(request, worker, activity, process); });
+  if (failure) {
+    std::cerr << failure->text() + "\n";
     v1::Report report;
-    report.add_failures(ValidUtf8(status.message().substr(0, 2000)));
+    *report.add_failures() = *failure;
     worker.Report(report).IgnoreError();
   }
-  std::_Exit(status.ok() ? 0 : 1);
+  std::_Exit(failure ? 1 : 0);
 }
 
 int Main(std::string_view mode) {

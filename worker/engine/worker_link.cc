@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "common/rpc.h"
+#include "common/status.h"
 #include "grpcpp/create_channel_posix.h"
 #include "lockstep/v1/rank.grpc.pb.h"
 #include "lockstep/v1/rendezvous_service.grpc.pb.h"
@@ -13,6 +14,8 @@ namespace {
 using Rendezvous = v1::RendezvousService::Stub;
 
 constexpr int kSocketDescriptor = 3;
+// The worker holds a rank back while its coordinator is slow, and kills it if that is gone.
+constexpr absl::Duration kNoLimit = absl::Hours(24 * 365);
 
 std::shared_ptr<grpc::Channel> OpenChannel() {
   grpc::ChannelArguments arguments;
@@ -48,13 +51,33 @@ WorkerLink::WorkerLink(std::string attempt_id, int rank)
 
 WorkerLink::~WorkerLink() = default;
 
-absl::Status WorkerLink::Report(const v1::Report& report) {
+absl::StatusOr<bool> WorkerLink::Report(const v1::Report& report) {
   v1::SendReportRequest request;
   request.set_rank(rank_);
   *request.mutable_report() = report;
-  // The worker holds a rank back while its coordinator is slow.
-  return Call(stubs_->rank, &v1::RankService::Stub::SendReport, request, absl::Minutes(30))
-      .status();
+  ASSIGN_OR_RETURN(const v1::SendReportResponse response,
+                   Call(stubs_->rank, &v1::RankService::Stub::SendReport, request, kNoLimit));
+  return response.pause();
+}
+
+absl::StatusOr<std::string> WorkerLink::FetchShard(const std::string& digest) {
+  v1::FetchShardRequest request;
+  request.set_digest(digest);
+  ASSIGN_OR_RETURN(const v1::LocalFile file,
+                   Call(stubs_->rank, &v1::RankService::Stub::FetchShard, request, kNoLimit));
+  return file.location();
+}
+
+void WorkerLink::Pulse(const Activity& activity) {
+  for (;; absl::SleepFor(absl::Milliseconds(200))) {
+    const Activity::State state = activity.state();
+    v1::Position position;
+    position.set_rank(rank_);
+    position.set_step(state.step);
+    if (state.progress >= 0) position.set_progress(state.progress);
+    position.set_collective(state.collective);
+    Call(stubs_->rank, &v1::RankService::Stub::SendPulse, position).IgnoreError();
+  }
 }
 
 SharedKeys WorkerLink::Keys() {

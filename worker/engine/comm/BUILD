@@ -7,10 +7,19 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "activity",
+    hdrs = ["activity.h"],
+)
+
+cc_library(
     name = "communicator",
     srcs = ["communicator.cc"],
     hdrs = ["communicator.h"],
-    deps = ["@env//:torch"],
+    deps = [
+        ":activity",
+        "@env//:absl",
+        "@env//:torch",
+    ],
 )
 
 cc_library(

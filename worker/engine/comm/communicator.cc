@@ -6,6 +6,9 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "worker/engine/comm/activity.h"
+
 namespace lockstep {
 namespace {
 
@@ -26,11 +29,16 @@ auto Guarded(Action action) {
 
 }  // namespace
 
+std::string Communicator::Label(const char* kind) const {
+  return absl::StrCat(kind, " ", collectives_, " of ", name_);
+}
+
 // Each work keeps its tensors alive.
 template <typename Launch>
-Transfer Communicator::Start(Launch launch) {
+Transfer Communicator::Start(const char* kind, Launch launch) {
   ++collectives_;
-  return Transfer([works = Works(Guarded(launch))] {
+  return Transfer([works = Works(Guarded(launch)), activity = activity_, label = Label(kind)] {
+    const Activity::Waiting waiting(activity, label);
     for (const auto& work : works) Guarded([&] { return work->wait(); });
   });
 }
@@ -39,14 +47,22 @@ void Transfer::Wait() {
   if (wait_) std::exchange(wait_, nullptr)();
 }
 
-Communicator::Communicator(std::shared_ptr<c10d::Backend> backend, at::Device device)
+Communicator::Communicator(std::shared_ptr<c10d::Backend> backend, at::Device device,
+                           std::string name, Activity* activity)
     : backend_(std::move(backend)),
       device_(device),
+      name_(std::move(name)),
+      activity_(activity),
       rank_(backend_->getRank()),
       size_(backend_->getSize()) {}
 
 Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
                                 at::ScalarType dtype) {
+  return Exchange("all-to-all", std::move(receive), std::move(send), dtype);
+}
+
+Transfer Communicator::Exchange(const char* kind, std::vector<at::Tensor> receive,
+                                std::vector<at::Tensor> send, at::ScalarType dtype) {
   if (size_ == 1) return {};
   receive.at(rank_) = send.at(rank_) = at::Tensor();
   if (device_.is_cuda()) {
@@ -54,11 +70,11 @@ Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at:
     for (auto* tensors : {&receive, &send}) {
       std::ranges::replace_if(*tensors, [](const at::Tensor& t) { return !t.defined(); }, nothing);
     }
-    return Start([&] { return Works{backend_->alltoall(receive, send)}; });
+    return Start(kind, [&] { return Works{backend_->alltoall(receive, send)}; });
   }
   // Gloo's own collectives copy through staging buffers; its messages go straight to their place.
   const int tag = static_cast<int>(collectives_ % (1 << 30));
-  return Start([&] {
+  return Start(kind, [&] {
     Works works;
     for (int distance = 1; distance < size_; ++distance) {
       const int source = (rank_ + size_ - distance) % size_;
@@ -75,7 +91,7 @@ Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at:
 Transfer Communicator::Broadcast(const at::Tensor& values, int root) {
   std::vector<at::Tensor> receive(size_);
   receive.at(root) = values;
-  return AllToAll(receive, std::vector(size_, rank_ == root ? values : at::Tensor()),
+  return Exchange("broadcast", receive, std::vector(size_, rank_ == root ? values : at::Tensor()),
                   values.scalar_type());
 }
 
@@ -83,16 +99,17 @@ Transfer Communicator::AllGather(const at::Tensor& whole) {
   if (size_ == 1) return {};
   std::vector<at::Tensor> blocks = whole.view({size_, whole.numel() / size_}).unbind();
   if (device_.is_cpu()) {
-    return AllToAll(blocks, std::vector(size_, blocks[rank_]), whole.scalar_type());
+    return Exchange("all-gather", blocks, std::vector(size_, blocks[rank_]), whole.scalar_type());
   }
   at::Tensor output = whole;
-  return Start([&] { return Works{backend_->_allgather_base(output, blocks[rank_])}; });
+  return Start("all-gather",
+               [&] { return Works{backend_->_allgather_base(output, blocks[rank_])}; });
 }
 
 Transfer Communicator::AllReduce(const at::Tensor& values) {
   if (size_ == 1) return {};
   std::vector<at::Tensor> tensors = {values};
-  return Start([&] { return Works{backend_->allreduce(tensors)}; });
+  return Start("all-reduce", [&] { return Works{backend_->allreduce(tensors)}; });
 }
 
 Transfer Communicator::ReduceScatter(const at::Tensor& block, const at::Tensor& whole) {
@@ -102,7 +119,8 @@ Transfer Communicator::ReduceScatter(const at::Tensor& block, const at::Tensor& 
   }
   at::Tensor output = block;
   at::Tensor input = whole;
-  return Start([&] { return Works{backend_->_reduce_scatter_base(output, input)}; });
+  return Start("reduce-scatter",
+               [&] { return Works{backend_->_reduce_scatter_base(output, input)}; });
 }
 
 void Communicator::SumIntegers(std::span<int64_t> numbers) {
@@ -110,6 +128,8 @@ void Communicator::SumIntegers(std::span<int64_t> numbers) {
   const at::Tensor here = at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong);
   const at::Tensor there = here.to(device_);
   AllReduce(there).Wait();
+  // On a GPU, this is where the host waits.
+  const Activity::Waiting waiting(activity_, Label("all-reduce"));
   here.copy_(there);
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace c10d {
@@ -13,6 +14,8 @@ class Backend;
 }  // namespace c10d
 
 namespace lockstep {
+
+class Activity;
 
 // Another rank died or did not answer in time.
 class CommunicationError : public std::runtime_error {
@@ -39,7 +42,9 @@ class Communicator {
  public:
   // A group of one.
   Communicator() = default;
-  Communicator(std::shared_ptr<c10d::Backend> backend, at::Device device);
+  // `activity`, which may be null, is told of each wait, in the group called `name`.
+  Communicator(std::shared_ptr<c10d::Backend> backend, at::Device device, std::string name,
+               Activity* activity);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -65,11 +70,18 @@ class Communicator {
   void SumIntegers(std::span<int64_t> numbers);
 
  private:
+  // Of the last collective that was started.
+  std::string Label(const char* kind) const;
   template <typename Launch>
-  Transfer Start(Launch launch);
+  Transfer Start(const char* kind, Launch launch);
+  // Sends and receives as AllToAll does, for a collective of any `kind`.
+  Transfer Exchange(const char* kind, std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
+                    at::ScalarType dtype);
 
   std::shared_ptr<c10d::Backend> backend_;
   at::Device device_ = at::kCPU;
+  std::string name_;
+  Activity* activity_ = nullptr;
   int rank_ = 0;
   int size_ = 1;
   int64_t collectives_ = 0;

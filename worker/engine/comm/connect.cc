@@ -14,14 +14,15 @@ namespace {
 
 using Store = c10::intrusive_ptr<c10d::Store>;
 
-// Long enough for the slowest rank to fetch and load a large model. Workers notice dead ranks.
-constexpr std::chrono::milliseconds kTimeout = std::chrono::minutes(30);
-
 class KeysStore final : public c10d::Store {
  public:
-  explicit KeysStore(SharedKeys keys) : c10d::Store(kTimeout), keys_(std::move(keys)) {}
+  explicit KeysStore(SharedKeys keys) : keys_(std::move(keys)) {}
 
-  c10::intrusive_ptr<c10d::Store> clone() override { return c10::make_intrusive<KeysStore>(keys_); }
+  c10::intrusive_ptr<c10d::Store> clone() override {
+    const auto copy = c10::make_intrusive<KeysStore>(keys_);
+    copy->setTimeout(timeout_);
+    return copy;
+  }
 
   void set(const std::string& key, const std::vector<uint8_t>& value) override {
     keys_.set(key, {value.begin(), value.end()});
@@ -62,28 +63,31 @@ class KeysStore final : public c10d::Store {
 };
 
 c10::intrusive_ptr<c10d::Backend> MakeBackend(const Store& store, int rank, int size,
-                                              c10::Device device, const std::string& address) {
+                                              c10::Device device, const std::string& address,
+                                              std::chrono::milliseconds timeout) {
 #ifdef LOCKSTEP_CUDA
   if (device.is_cuda()) {
     const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-    options->timeout = kTimeout;
+    options->timeout = timeout;
     auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
     group->eagerConnectSingleDevice(device);
     return group;
   }
 #endif
   TORCH_CHECK(device.is_cpu(), "this build has no backend for ", device);
-  const auto options = c10d::ProcessGroupGloo::Options::create(kTimeout);
+  const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
   options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
   return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
 }
 
-Connector Connect(const Store& store, c10::Device device, const std::string& address) {
+Connector Connect(const Store& store, c10::Device device, const std::string& address, Watch watch) {
+  store->setTimeout(watch.timeout);
   return [=](const std::string& name, int rank, int size) {
     try {
       const auto backend = MakeBackend(c10::make_intrusive<c10d::PrefixStore>(name, store), rank,
-                                       size, device, address);
-      return Communicator({backend.get(), [backend](c10d::Backend*) {}}, device);
+                                       size, device, address, watch.timeout);
+      return Communicator({backend.get(), [backend](c10d::Backend*) {}}, device, name,
+                          watch.activity);
     } catch (const c10::Error& error) {
       throw CommunicationError(error.what_without_backtrace());
     } catch (const std::exception& error) {
@@ -95,14 +99,13 @@ Connector Connect(const Store& store, c10::Device device, const std::string& add
 }  // namespace
 
 Connector ConnectThroughFile(const std::string& file, int ranks, c10::Device device,
-                             const std::string& address) {
-  const Store store = c10::make_intrusive<c10d::FileStore>(file, ranks);
-  store->setTimeout(kTimeout);
-  return Connect(store, device, address);
+                             const std::string& address, Watch watch) {
+  return Connect(c10::make_intrusive<c10d::FileStore>(file, ranks), device, address, watch);
 }
 
-Connector ConnectThroughKeys(SharedKeys keys, c10::Device device, const std::string& address) {
-  return Connect(c10::make_intrusive<KeysStore>(std::move(keys)), device, address);
+Connector ConnectThroughKeys(SharedKeys keys, c10::Device device, const std::string& address,
+                             Watch watch) {
+  return Connect(c10::make_intrusive<KeysStore>(std::move(keys)), device, address, watch);
 }
 
 }  // namespace lockstep

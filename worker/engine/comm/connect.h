@@ -3,6 +3,7 @@
 
 #include <c10/core/Device.h>
 
+#include <chrono>
 #include <functional>
 #include <string>
 
@@ -14,10 +15,19 @@ namespace lockstep {
 // Forms the group called `name`, and blocks until all `size` members have asked for it.
 using Connector = std::function<Communicator(const std::string& name, int rank, int size)>;
 
+// How the waits of a process's groups are watched.
+struct Watch {
+  // May be null; else it must outlive the groups.
+  Activity* activity = nullptr;
+  // Any longer wait throws. This is enough for the slowest rank to fetch and load a large model.
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+};
+
 // Groups use NCCL on a GPU, and on CPU Gloo listening at the IP address `address`.
 // `file` must be new, and used by these `ranks` alone.
 Connector ConnectThroughFile(const std::string& file, int ranks, c10::Device device,
-                             const std::string& address);
-Connector ConnectThroughKeys(SharedKeys keys, c10::Device device, const std::string& address);
+                             const std::string& address, Watch watch = {});
+Connector ConnectThroughKeys(SharedKeys keys, c10::Device device, const std::string& address,
+                             Watch watch = {});
 
 }  // namespace lockstep

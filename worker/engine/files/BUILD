@@ -62,6 +62,7 @@ cc_library(
         "//common:manifest",
         "//common:safetensors",
         "//common:status",
+        "//proto:checkpoint",
         "@env//:protobuf",
         "@env//:torch",
     ],

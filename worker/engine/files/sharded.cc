@@ -12,18 +12,58 @@ namespace {
 struct Piece {
   Stripe stripe;
   int64_t offset = 0;  // Within the stripe.
-  Array array;
+  int64_t length = 0;
+  int shard = 0;
 };
 
-absl::StatusOr<at::Tensor> ReadPieces(const std::vector<Piece>& pieces, at::ScalarType dtype,
-                                      int64_t first, int64_t count) {
+class Shards {
+ public:
+  explicit Shards(ShardOpener open) : open_(std::move(open)) {}
+
+  absl::StatusOr<Array> Find(const std::string& name, std::string_view dtype, const Piece& piece) {
+    if (!opened_.contains(piece.shard)) {
+      ASSIGN_OR_RETURN(InputFile file, open_(piece.shard));
+      ASSIGN_OR_RETURN(auto arrays, OpenSafetensors(file));
+      opened_[piece.shard] = {file.name, std::move(arrays)};
+    }
+    auto& [file, arrays] = opened_[piece.shard];
+    const Array& array = arrays[name];
+    if (array.stored.dtype == dtype && array.stored.elements() == piece.length) return array;
+    return BadInput(file, " lacks its piece of ", name, "; export the checkpoint again");
+  }
+
+ private:
+  ShardOpener open_;
+  std::map<int, std::pair<std::string, std::map<std::string, Array>>> opened_;
+};
+
+std::map<std::string, std::vector<Piece>> PiecesOf(const v1::Checkpoint& manifest) {
+  std::map<std::string, int64_t> elements;
+  for (const auto& tensor : manifest.tensors())
+    elements[tensor.name()] = Describe(tensor).elements();
+  std::map<std::string, std::vector<Piece>> pieces;
+  for (int index = 0; index < manifest.shards_size(); ++index) {
+    for (const v1::Checkpoint::Piece& piece : manifest.shards(index).pieces()) {
+      pieces[piece.tensor()].push_back(
+          {StripeOf(piece, elements[piece.tensor()]), piece.offset(), piece.length(), index});
+    }
+  }
+  return pieces;
+}
+
+absl::StatusOr<at::Tensor> ReadPieces(const std::shared_ptr<Shards>& shards,
+                                      const v1::Checkpoint::Tensor& tensor,
+                                      const std::vector<Piece>& pieces, int64_t first,
+                                      int64_t count) {
+  ASSIGN_OR_RETURN(const at::ScalarType dtype, ScalarTypeOf(tensor.dtype()));
   at::Tensor values = at::empty({count}, dtype);
-  for (const auto& [stripe, offset, array] : pieces) {
-    const int64_t begin = std::max(stripe.Before(first), offset);
-    const int64_t end = std::min(stripe.Before(first + count), offset + array.stored.elements());
+  for (const Piece& piece : pieces) {
+    const int64_t begin = std::max(piece.stripe.Before(first), piece.offset);
+    const int64_t end = std::min(piece.stripe.Before(first + count), piece.offset + piece.length);
     if (begin >= end) continue;
-    ASSIGN_OR_RETURN(const at::Tensor read, array.Read(begin - offset, end - begin));
-    for (const Stripe::Span span : stripe.Spans(begin, end - begin)) {
+    ASSIGN_OR_RETURN(const Array array, shards->Find(tensor.name(), tensor.dtype(), piece));
+    ASSIGN_OR_RETURN(const at::Tensor read, array.Read(begin - piece.offset, end - begin));
+    for (const Stripe::Span span : piece.stripe.Spans(begin, end - begin)) {
       values.narrow(0, span.in_tensor - first, span.length)
           .copy_(read.narrow(0, span.in_slice - begin, span.length));
     }
@@ -45,32 +85,32 @@ absl::StatusOr<v1::Checkpoint> ReadManifest(const InputFile& file) {
 
 }  // namespace
 
+std::map<std::string, SavedTensor> OpenCheckpoint(const v1::Checkpoint& manifest,
+                                                  ShardOpener open) {
+  const auto shards = std::make_shared<Shards>(std::move(open));
+  std::map<std::string, std::vector<Piece>> pieces = PiecesOf(manifest);
+  std::map<std::string, SavedTensor> tensors;
+  for (const v1::Checkpoint::Tensor& tensor : manifest.tensors()) {
+    tensors[tensor.name()] = {"", Describe(tensor),
+                              std::bind_front(ReadPieces, shards, tensor, pieces[tensor.name()])};
+  }
+  return tensors;
+}
+
 absl::StatusOr<std::map<std::string, SavedTensor>> OpenSharded(const Inputs& inputs,
                                                                const std::string& folder) {
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(folder, kManifestFile));
   ASSIGN_OR_RETURN(const v1::Checkpoint manifest, ReadManifest(file));
-  std::map<std::string, SavedTensor> tensors;
+  const auto open = [inputs, folder](int index) { return inputs.Open(folder, ShardFile(index)); };
+  std::map<std::string, SavedTensor> tensors = OpenCheckpoint(manifest, open);
+  // A job is checked before it reads a weight, so what is wrong with the files must show now.
+  Shards shards(open);
+  std::map<std::string, std::vector<Piece>> pieces = PiecesOf(manifest);
   for (const v1::Checkpoint::Tensor& tensor : manifest.tensors()) {
-    if (tensor.in_model()) tensors[tensor.name()] = {file.name, Describe(tensor), {}};
-  }
-
-  std::map<std::string, std::vector<Piece>> pieces;
-  for (int index = 0; index < manifest.shards_size(); ++index) {
-    ASSIGN_OR_RETURN(const InputFile shard, inputs.Open(folder, ShardFile(index)));
-    ASSIGN_OR_RETURN(auto arrays, OpenSafetensors(shard));
-    for (const v1::Checkpoint::Piece& piece : manifest.shards(index).pieces()) {
-      if (!tensors.contains(piece.tensor())) continue;
-      const StoredTensor& whole = tensors[piece.tensor()].stored;
-      const Array& array = arrays[piece.tensor()];
-      if (array.stored.dtype != whole.dtype || array.stored.elements() != piece.length())
-        return BadInput(shard.name, " lacks its piece of ", piece.tensor(),
-                        "; export the checkpoint again");
-      pieces[piece.tensor()].push_back({StripeOf(piece, whole.elements()), piece.offset(), array});
-    }
-  }
-  for (auto& [name, tensor] : tensors) {
-    ASSIGN_OR_RETURN(const at::ScalarType dtype, ScalarTypeOf(tensor.stored.dtype));
-    tensor.read = std::bind_front(ReadPieces, pieces[name], dtype);
+    for (const Piece& piece : pieces[tensor.name()])
+      RETURN_IF_ERROR(shards.Find(tensor.name(), tensor.dtype(), piece).status());
+    tensors[tensor.name()].file = file.name;
+    if (!tensor.in_model()) tensors.erase(tensor.name());
   }
   return tensors;
 }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "common/safetensors.h"
+#include "lockstep/v1/checkpoint.pb.h"
 #include "worker/engine/files/array.h"
 #include "worker/engine/files/element_reader.h"
 
@@ -18,6 +19,12 @@ struct SavedTensor {
   StoredTensor stored;
   ElementReader read;
 };
+
+// Opens a checkpoint's shard by its index in the manifest.
+using ShardOpener = std::function<absl::StatusOr<InputFile>(int index)>;
+
+// All tensors of a checked manifest. A shard is opened when a read first needs it. Not thread-safe.
+std::map<std::string, SavedTensor> OpenCheckpoint(const v1::Checkpoint& manifest, ShardOpener open);
 
 // The model's tensors in a sharded export. A read touches only the pieces that it needs.
 absl::StatusOr<std::map<std::string, SavedTensor>> OpenSharded(const Inputs& inputs,

@@ -19,9 +19,16 @@ std::vector<int> Count(int size) {
 }  // namespace
 
 Communicator& Process::Group(const std::vector<int>& ranks, const std::string& purpose) {
+  // Messages show the name, so it lists a few ranks and stands in for many.
+  constexpr size_t kMostListed = 8;
   uint64_t members = 0;
   for (const int rank : ranks) members = HashElement(rank, members);
-  const std::string name = absl::StrCat(purpose, "-", members);
+  const std::string name = absl::StrCat(
+      "ranks ",
+      ranks.size() <= kMostListed
+          ? absl::StrJoin(ranks, ",")
+          : absl::StrCat(ranks[0], ",", ranks[1], ",...,", ranks.back(), " #", absl::Hex(members)),
+      purpose.empty() ? "" : absl::StrCat(" for ", purpose));
   if (!groups_.contains(name)) {
     const auto own = std::ranges::find(ranks, rank_);
     TORCH_CHECK(own != ranks.end(), "rank ", rank_, " is not among ", absl::StrJoin(ranks, ", "));

@@ -77,7 +77,11 @@ absl::StatusOr<std::vector<int>> CutIntoStages(const Graph& graph, const Values&
   return BadInput(
       "mesh.pipeline is ", stages, ", but a stage needs a unit of its own",
       graph.differentiates ? ", and a gradient in the loss makes the model one unit" : "",
-      "; use 1 to ", std::ranges::count(open, true));
+      "; use 1 to ", MostStages(graph));
+}
+
+int MostStages(const Graph& graph) {
+  return static_cast<int>(std::ranges::count(OpenBorders(graph), true));
 }
 
 }  // namespace lockstep

@@ -14,4 +14,7 @@ std::vector<double> UnitCosts(const Graph& graph, const Values& shapes);
 absl::StatusOr<std::vector<int>> CutIntoStages(const Graph& graph, const Values& shapes,
                                                int stages);
 
+// The most stages for which that works.
+int MostStages(const Graph& graph);
+
 }  // namespace lockstep

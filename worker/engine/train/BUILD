@@ -12,6 +12,16 @@ cc_library(
 )
 
 cc_library(
+    name = "background_writer",
+    srcs = ["background_writer.cc"],
+    hdrs = ["background_writer.h"],
+    deps = [
+        ":inventory",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "buffers",
     srcs = ["buffers.cc"],
     hdrs = ["buffers.h"],
@@ -31,10 +41,12 @@ cc_library(
         ":inventory",
         "//common:digest",
         "//common:file",
+        "//common:manifest",
         "//common:status",
         "//common:version",
         "//proto:checkpoint",
         "//worker/engine/files:array",
+        "//worker/engine/files:sharded",
         "@env//:absl",
     ],
 )
@@ -202,6 +214,7 @@ cc_library(
     hdrs = ["trainer.h"],
     deps = [
         ":axes",
+        ":background_writer",
         ":checkpoint",
         ":feeder",
         ":inventory",
@@ -210,9 +223,11 @@ cc_library(
         "//common:file",
         "//common:status",
         "//proto:report",
-        "//worker/engine/data:order",
+        "//worker/engine/comm:activity",
         "//worker/engine/device",
+        "//worker/engine/files:sharded",
         "//worker/engine/mesh",
+        "//worker/engine/partition:stages",
         "@env//:absl",
     ],
 )

@@ -2,9 +2,8 @@
 
 #include <fcntl.h>
 
-#include <cstdio>
-
 #include "common/digest.h"
+#include "common/manifest.h"
 #include "common/status.h"
 #include "common/version.h"
 #include "worker/engine/files/array.h"
@@ -18,7 +17,7 @@ bool IsExported(const Item& item) {
 }
 
 absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run>& runs,
-                                                 const Path& folder) {
+                                                 const Path& folder, bool durably) {
   constexpr int64_t kElementsPerWrite = 1 << 20;
   v1::Checkpoint::Shard shard;
   StoredTensors layout;
@@ -50,26 +49,27 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run
     }
   }
   shard.set_digest(digester.Finish());
-  if (std::rename(draft.c_str(), (folder / shard.digest()).c_str()) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot rename " + draft.string());
-  }
+  if (durably) RETURN_IF_ERROR(file.Sync());
+  RETURN_IF_ERROR(Rename(draft, folder / shard.digest()));
   return shard;
 }
 
 }  // namespace
 
-absl::StatusOr<v1::Checkpoint> WriteShards(const std::vector<Item>& items, const Path& folder) {
+absl::Status WriteShards(const std::vector<Item>& items, const Path& folder, bool durably,
+                         v1::Checkpoint& manifest) {
+  // The parent goes when the attempt is over, after which nothing can be written.
+  RETURN_IF_ERROR(MakeSubfolder(folder));
   // A file holds one piece of a tensor, so a rank's second slices go into a second file.
   std::map<std::pair<bool, size_t>, std::map<std::string, Run>> files;
   for (const Item& item : items) {
     for (size_t i = 0; i < item.share.size(); ++i)
       files[{IsExported(item), i}][item.name] = item.share[i];
   }
-  v1::Checkpoint manifest;
   for (const auto& [key, runs] : files) {
-    ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(runs, folder));
+    ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(runs, folder, durably));
   }
-  return manifest;
+  return durably ? SyncFolder(folder) : absl::OkStatus();
 }
 
 absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
@@ -89,6 +89,38 @@ absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
+                     Session& session) {
+  RETURN_IF_ERROR(CheckManifest(manifest));
+  const std::map<std::string, SavedTensor> saved = OpenCheckpoint(manifest, std::move(open));
+  std::map<std::string, int64_t> updates;
+  for (const auto& tensor : manifest.tensors()) updates[tensor.name()] = tensor.updates();
+
+  std::vector<Session::Start> starts;
+  for (const State& state : model.graph.state) {
+    const auto take = [&](const std::string& name, std::vector<InitialValue>& values) {
+      const auto found = saved.find(name);
+      if (found == saved.end() || found->second.stored.shape != state.shape)
+        return absl::DataLossError(absl::StrCat("it has no ", name, " ", ShapeText(state.shape)));
+      values.emplace_back(found->second.read);
+      return absl::OkStatus();
+    };
+    Session::Start start = {{}, updates[state.name]};
+    if (state.role == State::kConstant && !state.is_saved) {
+      start.copies = {model.initial[starts.size()]};
+    } else {
+      const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
+      for (int tile = 0; tile < copies; ++tile)
+        RETURN_IF_ERROR(take(NameOfCopy(state, tile), start.copies));
+    }
+    for (const std::string& slot : Optimizer::StateNames(session.options().optimizer)) {
+      if (start.updates > 0) RETURN_IF_ERROR(take(NameOfSlot(state, slot), start.optimizer_state));
+    }
+    starts.push_back(std::move(start));
+  }
+  return session.Load(starts, {manifest.scaler().exponent(), manifest.scaler().clean_steps()});
 }
 
 }  // namespace lockstep

@@ -13,10 +13,10 @@ namespace lockstep {
 class Feeder {
  public:
   // `task` must outlive the feeder.
-  Feeder(const Task& task, std::vector<int> own_tiles, at::Device device)
-      : task_(task), own_tiles_(std::move(own_tiles)), device_(device) {}
+  Feeder(const Task& task, std::vector<int> own_tiles, at::Device device, int steps_done)
+      : task_(task), own_tiles_(std::move(own_tiles)), device_(device), started_(steps_done) {}
 
-  // Of step 1, then of step 2, and so on.
+  // Of each step after those done, in turn.
   absl::StatusOr<std::vector<Tile>> NextStep();
   // Of the `rows` validation samples from `first` on.
   absl::StatusOr<std::vector<Tile>> HeldOut(int64_t first, int64_t rows) const;
@@ -30,7 +30,7 @@ class Feeder {
   const Task& task_;
   std::vector<int> own_tiles_;
   at::Device device_;
-  int64_t started_ = 0;
+  int64_t started_;
   std::deque<std::future<Tiles>> coming_;
 };
 

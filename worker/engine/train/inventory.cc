@@ -6,6 +6,14 @@
 
 namespace lockstep {
 
+std::string NameOfSlot(const State& state, std::string_view slot) {
+  return absl::StrCat(state.name, "@", slot);
+}
+
+std::string NameOfCopy(const State& state, int tile) {
+  return tile == 0 ? state.name : absl::StrCat(state.name, "@tile", tile);
+}
+
 std::vector<Item> InventoryOf(const Session& session) {
   std::vector<Item> items;
   const std::vector<std::string> slots = Optimizer::StateNames(session.options().optimizer);
@@ -18,12 +26,12 @@ std::vector<Item> InventoryOf(const Session& session) {
     items.push_back(
         {kind, state.name, &state, session.ShareOfState(index), session.updates(index)});
     for (size_t slot = 0; slot < slots.size() && session.updates(index) > 0; ++slot) {
-      items.push_back({Item::kOptimizerState, absl::StrCat(state.name, "@", slots[slot]), &state,
+      items.push_back({Item::kOptimizerState, NameOfSlot(state, slots[slot]), &state,
                        session.ShareOfOptimizerState(index, slot)});
     }
     for (int tile = 1; tile < session.options().deal.tiles && state.role == State::kWritten;
          ++tile) {
-      items.push_back({Item::kOtherTilesBuffer, absl::StrCat(state.name, "@tile", tile), &state,
+      items.push_back({Item::kOtherTilesBuffer, NameOfCopy(state, tile), &state,
                        session.ShareOfState(index, tile)});
     }
   }

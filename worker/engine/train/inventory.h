@@ -20,6 +20,10 @@ struct Item {
   int64_t updates = 0;
 };
 
+// The name of a tensor's optimizer state `slot`, or of its copy for a tile.
+std::string NameOfSlot(const State& state, std::string_view slot);
+std::string NameOfCopy(const State& state, int tile);
+
 // All that decides the session's future, in the model's order. Constants that are not saved follow
 // from the model's file, and are left out.
 std::vector<Item> InventoryOf(const Session& session);

@@ -74,16 +74,21 @@ void Optimizer::Adapt(int parameter, const at::Tensor& weight, const at::Tensor&
   gradient.add_(weight.mul(rule.weight_decay)).mul_(factor);
 }
 
+const Optimizer::Memory& Optimizer::Remember(int parameter, const DistributedTensor& flat,
+                                             int64_t updates) {
+  Memory& memory = memory_[parameter] = {updates, {}};
+  while (memory.tensors.size() < StateNames(spec_).size())
+    memory.tensors.push_back(flat.WithLocal(at::zeros_like(flat.local())));
+  return memory;
+}
+
 void Optimizer::Step(const Parameters& parameters, const Gradients& gradients,
                      double learning_rate) {
   std::map<Hyper, Lists> calls;
   for (const auto& [index, gradient] : gradients) {
+    if (!memory_.contains(index)) Remember(index, gradient, 0);
     Memory& memory = memory_[index];
-    if (memory.updates++ == 0) {
-      while (memory.tensors.size() < StateNames(spec_).size()) {
-        memory.tensors.push_back(gradient.WithLocal(at::zeros_like(gradient.local())));
-      }
-    }
+    ++memory.updates;
     if (gradient.local().numel() == 0) continue;
     const ParameterRule& rule = rules_[index];
     Lists& lists = calls[{learning_rate * rule.lr_scale, spec_.has_larc() ? 0 : rule.weight_decay,

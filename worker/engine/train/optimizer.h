@@ -36,6 +36,8 @@ class Optimizer {
              double weight_norm, double gradient_norm, double learning_rate) const;
   void Step(const Parameters& parameters, const Gradients& gradients, double learning_rate);
 
+  // Gives a parameter the state of one that has had `updates`, as zeros laid out like `flat`.
+  const Memory& Remember(int parameter, const DistributedTensor& flat, int64_t updates);
   // By parameter.
   const std::map<int, Memory>& memory() const { return memory_; }
 

@@ -8,6 +8,11 @@ namespace lockstep {
 // two, so dividing by it is exact.
 class Scaler {
  public:
+  Scaler() = default;
+  Scaler(int exponent, int clean_steps) : exponent_(exponent), clean_steps_(clean_steps) {}
+
+  int exponent() const { return exponent_; }
+  int clean_steps() const { return clean_steps_; }
   double scale() const { return std::ldexp(1, exponent_); }
 
   // After each step, with whether all gradients were finite.

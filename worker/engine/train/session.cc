@@ -95,17 +95,29 @@ void Session::JoinGroups() {
 }
 
 absl::Status Session::Initialise() {
+  std::vector<Start> starts;
+  for (const InitialValue& value : model_.initial) starts.push_back({{value}});
+  return Load(starts, Scaler());
+}
+
+absl::Status Session::Load(const std::vector<Start>& starts, const Scaler& scaler) {
+  if (scaler_) scaler_ = scaler;
+  std::ranges::transform(starts, updates_.begin(), &Start::updates);
   for (int entry = 0; entry < std::ssize(part_.origins); ++entry) {
     const Part::Origin& origin = part_.origins[entry];
-    const RandomStream stream(options_.seed, /*step=*/0, /*site=*/origin.index);
-    const InitialValue& value = model_.initial[origin.index];
-    if (parameters_.Holds(entry)) {
-      RETURN_IF_ERROR(
-          lockstep::Initialise(value, stream, Striped(parameters_.Flat(entry).Runs(), origin)));
-    }
-    for (int copy = 0; copy < buffers_.Copies(entry); ++copy) {
-      RETURN_IF_ERROR(lockstep::Initialise(value, stream, buffers_.Flat(entry, copy).Runs()));
-    }
+    const Start& start = starts[origin.index];
+    const auto fill = [&](const InitialValue& value, const DistributedTensor& flat) {
+      const RandomStream stream(options_.seed, /*step=*/0, /*site=*/origin.index);
+      return lockstep::Initialise(value, stream, Striped(flat.Runs(), origin));
+    };
+    for (int copy = 0; copy < buffers_.Copies(entry); ++copy)
+      RETURN_IF_ERROR(fill(start.copies[copy % start.copies.size()], buffers_.Flat(entry, copy)));
+    if (!parameters_.Holds(entry)) continue;
+    RETURN_IF_ERROR(fill(start.copies[0], parameters_.Flat(entry)));
+    if (start.updates == 0) continue;
+    const auto& memory = optimizer_.Remember(entry, parameters_.Flat(entry), start.updates);
+    for (size_t slot = 0; slot < memory.tensors.size(); ++slot)
+      RETURN_IF_ERROR(fill(start.optimizer_state.at(slot), memory.tensors[slot]));
   }
   return absl::OkStatus();
 }

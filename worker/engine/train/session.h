@@ -54,8 +54,19 @@ class Session {
   // `part` is this rank's. `model` must outlive the session.
   Session(const Mesh& mesh, const Model& model, Part part, const Options& options);
 
+  // What one entry of the model's state starts as.
+  struct Start {
+    // One for all copies of a buffer, or one for each.
+    std::vector<InitialValue> copies;
+    int64_t updates = 0;
+    // If there were updates, in the order of Optimizer::StateNames.
+    std::vector<InitialValue> optimizer_state = {};
+  };
+
   // Gives each rank its own part of the initial state, and no more.
   absl::Status Initialise();
+  // The same for any state, by the model's.
+  absl::Status Load(const std::vector<Start>& starts, const Scaler& scaler);
 
   // A session starts in training mode. In eval mode a forward uses tile 0's buffers, changes
   // nothing, needs no backward, and may have tiles with no rows.

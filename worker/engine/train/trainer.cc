@@ -1,5 +1,6 @@
 #include "worker/engine/train/trainer.h"
 
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <iostream>
@@ -7,7 +8,9 @@
 
 #include "common/status.h"
 #include "worker/engine/device/device.h"
+#include "worker/engine/partition/stages.h"
 #include "worker/engine/train/axes.h"
+#include "worker/engine/train/background_writer.h"
 #include "worker/engine/train/checkpoint.h"
 #include "worker/engine/train/feeder.h"
 #include "worker/engine/train/inventory.h"
@@ -17,6 +20,8 @@ namespace lockstep {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+constexpr auto kDefaultSavePeriod = std::chrono::minutes(10);
 
 class Trainer {
  public:
@@ -29,23 +34,16 @@ class Trainer {
                  {task.deal, task.cut.slices, task.stages, spec_.reduction() != v1::JobSpec::NATIVE,
                   spec_.seed(), spec_.optimizer(), task.rules, task.autocast,
                   spec_.broadcast_buffers(), task.savers}),
-        feeder_(task, session_.own_tiles(), mesh.device()),
+        done_(setting.restore == nullptr ? 0 : setting.restore->step()),
+        feeder_(task, session_.own_tiles(), mesh.device(), done_),
         observer_(mesh) {}
 
   absl::Status Run() {
-    RETURN_IF_ERROR(session_.Initialise());
-    v1::Report start;
-    start.set_steps(spec_.steps());
-    if (setting_.observes) {
-      observer_.Add(v1::INITIAL_STATE,
-                    SubjectsOf(InventoryOf(session_),
-                               {Item::kParameter, Item::kConstant, Item::kWrittenBuffer}));
-      *start.add_observations() = observer_.EndStep(0);
-    }
-    RETURN_IF_ERROR(ReportFromFirstRank(start));
-
-    Clock::time_point last_end = Clock::now();
-    for (int step = 1; step <= spec_.steps(); ++step) {
+    RETURN_IF_ERROR(Load());
+    Clock::time_point last_end = last_save_ = Clock::now();
+    while (done_ < spec_.steps()) {
+      const int step = done_ + 1;
+      setting_.activity.Advance(step);
       v1::Report report;
       ASSIGN_OR_RETURN(v1::StepMetrics metrics, Within(absl::StrCat("step ", step), Step(step)));
       if (setting_.observes) *report.add_observations() = observer_.EndStep(step);
@@ -53,14 +51,107 @@ class Trainer {
       metrics.set_step_seconds(
           std::chrono::duration<double>(end - std::exchange(last_end, end)).count());
       *report.add_metrics() = std::move(metrics);
-      RETURN_IF_ERROR(ReportFromFirstRank(report));
+      done_ = step;
+      ASSIGN_OR_RETURN(const bool pauses, ReportFromFirstRank(report));
+      if (done_ == spec_.steps()) break;
+      ASSIGN_OR_RETURN(const bool ends, CrossBorder(pauses));
+      if (ends) break;
     }
     return Finish();
   }
 
  private:
-  absl::Status ReportFromFirstRank(const v1::Report& report) const {
-    return mesh_.rank() == 0 ? setting_.report(report) : absl::OkStatus();
+  absl::Status Load() {
+    v1::Report start;
+    if (setting_.restore != nullptr) {
+      RETURN_IF_ERROR(
+          Within(absl::StrCat("the checkpoint of step ", done_),
+                 Restore(*setting_.restore, setting_.open_shard, task_.model, session_)));
+      bad_losses_ = setting_.restore->scaler().bad_losses();
+    } else {
+      RETURN_IF_ERROR(session_.Initialise());
+    }
+    if (setting_.observes && done_ == 0) {
+      observer_.Add(v1::INITIAL_STATE,
+                    SubjectsOf(InventoryOf(session_),
+                               {Item::kParameter, Item::kConstant, Item::kWrittenBuffer}));
+      *start.add_observations() = observer_.EndStep(0);
+    }
+    // No rank's deadline runs until the slowest has loaded.
+    AnyRank(std::array{false});
+    start.mutable_ready()->set_steps(spec_.steps());
+    start.mutable_ready()->set_most_stages(MostStages(session_.graph()));
+    return ReportFromFirstRank(start).status();
+  }
+
+  absl::StatusOr<bool> ReportFromFirstRank(const v1::Report& report) const {
+    return mesh_.rank() == 0 ? setting_.report(report) : false;
+  }
+
+  // For each flag, whether any rank has it set.
+  template <size_t kCount>
+  std::array<bool, kCount> AnyRank(std::array<bool, kCount> flags) const {
+    std::array<int64_t, kCount> counts = {};
+    std::ranges::copy(flags, counts.begin());
+    mesh_.world().SumIntegers(counts);
+    std::ranges::copy(counts, flags.begin());
+    return flags;
+  }
+
+  // The ranks wait for their writers together and in short turns, so that a slow disk is not taken
+  // for a stall.
+  absl::Status AwaitWriters(absl::StatusOr<bool> (BackgroundWriter::*await)(absl::Duration)) {
+    while (true) {
+      ASSIGN_OR_RETURN(const bool is_ready, (writer_.*await)(absl::Milliseconds(100)));
+      if (!AnyRank(std::array{!is_ready})[0]) return absl::OkStatus();
+      setting_.activity.Advance(done_ + 1);
+    }
+  }
+
+  // Between two steps: starts a checkpoint if one is due, and says whether the attempt ends here.
+  absl::StatusOr<bool> CrossBorder(bool pauses) {
+    RETURN_IF_ERROR(writer_.AwaitIdle(absl::ZeroDuration()).status());
+    const int every = spec_.checkpoint().every();
+    const bool is_due =
+        every > 0 ? done_ % every == 0 : Clock::now() - last_save_ > kDefaultSavePeriod;
+    const auto [ends, saves] = AnyRank(std::array{pauses, is_due});
+    if (ends || !saves) return ends;
+    RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitRoom));
+    const std::vector<Item> items = InventoryOf(session_);
+    ASSIGN_OR_RETURN(const v1::Checkpoint manifest, StartManifest(items));
+    writer_.Add(items, [this, manifest](const std::vector<Item>& copies) {
+      return Save(copies, manifest, {});
+    });
+    last_save_ = Clock::now();
+    return false;
+  }
+
+  // This rank's part of the manifest, but for its shards.
+  absl::StatusOr<v1::Checkpoint> StartManifest(const std::vector<Item>& items) const {
+    v1::Checkpoint manifest;
+    manifest.set_step(done_);
+    if (mesh_.rank() != 0) return manifest;
+    *manifest.mutable_cut() = spec_.cut();
+    if (const std::optional<Scaler>& scaler = session_.scaler()) {
+      manifest.mutable_scaler()->set_exponent(scaler->exponent());
+      manifest.mutable_scaler()->set_clean_steps(scaler->clean_steps());
+      manifest.mutable_scaler()->set_bad_losses(bad_losses_);
+    }
+    RETURN_IF_ERROR(DescribeTensors(items, task_.model, manifest));
+    return manifest;
+  }
+
+  // Writes the shards, and sends them with `report`.
+  absl::Status Save(const std::vector<Item>& items, v1::Checkpoint manifest,
+                    v1::Report report) const {
+    const std::string step = absl::StrCat(manifest.step());
+    absl::Status status =
+        WriteShards(items, setting_.folder / step, setting_.writes_durably, manifest);
+    v1::CheckpointPart& part = *report.add_parts();
+    part.set_rank(mesh_.rank());
+    *part.mutable_checkpoint() = std::move(manifest);
+    if (status.ok()) status = setting_.report(report).status();
+    return Within("cannot save the checkpoint of step " + step, status);
   }
 
   // Whether it is the first of its pipeline stage.
@@ -84,6 +175,8 @@ class Trainer {
     }
     if (metrics.skipped() || (std::isfinite(metrics.loss()) && std::isfinite(metrics.grad_norm())))
       return absl::OkStatus();
+    // All ranks are here, and a checkpoint that is on its way shows how it came to this.
+    RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
     return absl::OutOfRangeError(
         absl::StrCat("the ", std::isfinite(metrics.loss()) ? "gradient" : "loss",
                      " is not finite; lower the learning rate, or check the data and the weights"));
@@ -127,6 +220,7 @@ class Trainer {
     for (int64_t first = 0; first < samples.size(); first += spec_.batch_size()) {
       const int64_t rows = std::min<int64_t>(spec_.batch_size(), samples.size() - first);
       ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.HeldOut(first, rows));
+      setting_.activity.Advance(step);
       session_.Forward(step, std::move(tiles));
       const Loss loss = session_.loss();
       total = {total.sum + loss.sum, total.count + loss.count};
@@ -173,26 +267,25 @@ class Trainer {
     observer_.Add(v1::BUFFER, SubjectsOf(items, {Item::kWrittenBuffer}));
   }
 
+  // Saves the attempt's last step, which needs no copy.
   absl::Status Finish() {
+    RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
     const std::vector<Item> items = InventoryOf(session_);
     v1::Report report;
-    v1::Checkpoint& manifest = *report.mutable_checkpoint();
-    ASSIGN_OR_RETURN(manifest, Within("the last checkpoint", WriteShards(items, setting_.folder)));
-    const uint64_t fingerprint =
-        JointFingerprint(mesh_, SubjectsOf(items, {Item::kParameter, Item::kConstant,
-                                                   Item::kWrittenBuffer, Item::kOptimizerState}));
-    if (mesh_.rank() == 0) {
-      report.set_fingerprint(fingerprint);
-      manifest.set_step(spec_.steps());
-      *manifest.mutable_cut() = spec_.cut();
-      RETURN_IF_ERROR(DescribeTensors(items, task_.model, manifest));
+    if (done_ == spec_.steps()) {
+      const uint64_t fingerprint =
+          JointFingerprint(mesh_, SubjectsOf(items, {Item::kParameter, Item::kConstant,
+                                                     Item::kWrittenBuffer, Item::kOptimizerState}));
+      if (mesh_.rank() == 0) report.set_fingerprint(fingerprint);
     }
+    setting_.activity.LiftDeadline();
     if (tracker_)
       (*report.add_memory() = tracker_->Summarised()).set_stage(mesh_.coordinate(kPipelineAxis));
     const MemoryUse peaks = PeakMemory(mesh_.device());
     report.add_peak_memory_bytes(peaks.total_bytes);
     report.add_peak_tensor_bytes(peaks.tensor_bytes);
-    return setting_.report(report);
+    ASSIGN_OR_RETURN(v1::Checkpoint manifest, StartManifest(items));
+    return Save(items, std::move(manifest), std::move(report));
   }
 
   const Task& task_;
@@ -200,10 +293,13 @@ class Trainer {
   const Mesh& mesh_;
   const TrainerSetting& setting_;
   Session session_;
+  int done_;  // The last finished step.
   Feeder feeder_;
   Observer observer_;
   std::optional<LayerTracker> tracker_;
   int bad_losses_ = 0;  // In a row.
+  Clock::time_point last_save_;
+  BackgroundWriter writer_;
 };
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include "absl/status/status.h"
 #include "common/file.h"
 #include "lockstep/v1/report.pb.h"
+#include "worker/engine/comm/activity.h"
+#include "worker/engine/files/sharded.h"
 #include "worker/engine/mesh/mesh.h"
 #include "worker/engine/train/task.h"
 
@@ -13,13 +15,20 @@ namespace lockstep {
 struct TrainerSetting {
   // Whether to fingerprint every tensor at every step, for a comparison.
   bool observes = false;
-  // Takes the checkpoint's shards.
+  // Takes a folder of shards for each checkpoint.
   Path folder;
-  // Rank 0 reports each step, and every rank its end.
-  std::function<absl::Status(const v1::Report&)> report;
+  // Whether the shards stay there, and so must reach the disk.
+  bool writes_durably = false;
+  // The checkpoint from which to go on, if any.
+  const v1::Checkpoint* restore = nullptr;
+  ShardOpener open_shard;
+  // Rank 0 reports each step, and every rank its part of each checkpoint, from any thread. The
+  // answer is true if the run should save and end.
+  std::function<absl::StatusOr<bool>(const v1::Report&)> report;
+  Activity& activity;
 };
 
-// Trains one rank of a run, from its first step to its last checkpoint. LibTorch's and the
+// Trains one rank of an attempt, up to the checkpoint of its last step. LibTorch's and the
 // communicator's exceptions pass through.
 absl::Status Train(const Task& task, const Mesh& mesh, const TrainerSetting& setting);
 

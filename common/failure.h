@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+
+#include "common/text.h"
+#include "lockstep/v1/report.pb.h"
+
+namespace lockstep {
+
+inline v1::Failure MakeFailure(v1::Failure::Kind kind, std::string_view text) {
+  constexpr size_t kMaxBytes = 2500;
+  v1::Failure failure;
+  failure.set_kind(kind);
+  failure.set_text(ValidUtf8(text.substr(0, kMaxBytes)));
+  return failure;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,183 @@
+// What the cluster does after each change: it ends attempts, and places and moves runs.
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "absl/log/log.h"
+#include "common/job_state.h"
+#include "common/run_spec.h"
+#include "common/status.h"
+#include "coordinator/cluster.h"
+#include "coordinator/recovery.h"
+#include "coordinator/results.h"
+
+namespace lockstep {
+
+void Cluster::Advance() {
+  for (ActiveJob& active : jobs_) {
+    auto& attempts = *active.record.mutable_attempts();
+    for (auto next = attempts.begin(); next != attempts.end();) {
+      if (!std::ranges::all_of(next->parts(), &v1::AttemptRecord::Part::released)) {
+        ++next;
+        continue;
+      }
+      v1::AttemptRecord ended = std::move(*next);
+      next = attempts.erase(next);
+      EndAttempt(active, std::move(ended));
+    }
+    FailIfStranded(active);
+  }
+  PlaceRuns();
+  MoveRuns();
+  // What cannot be stored stays in memory, where watchers see it, until it can.
+  jobs_.remove_if([&](ActiveJob& active) {
+    active.FinishIfDone();
+    const absl::Status stored = active.is_dirty ? store_.Update(active) : absl::OkStatus();
+    LOG_IF_EVERY_N_SEC(ERROR, !stored.ok(), 10) << stored.message();
+    return IsFinal(active.job.state()) && stored.ok();
+  });
+  ++version_;
+}
+
+void Cluster::EndAttempt(ActiveJob& active, v1::AttemptRecord attempt) {
+  premises_.CloseAttempt(attempt.id());
+  dying_.erase(attempt.id());
+  v1::Run& run = active.RunOf(attempt);
+  // Once the last checkpoint is committed, it no longer matters how the ranks ended.
+  const bool succeeded = attempt.ready() && attempt.saved_step() == run.spec().steps();
+  absl::Status status;
+  if (succeeded) {
+    active.Note(v1::Event::ATTEMPT_SUCCEEDED, "with fingerprint " + run.fingerprint(), &run);
+    status = CompleteRun(active.job, attempt.run(), store_);
+  } else {
+    if (attempt.failure().kind() == v1::Failure::STALL)
+      *attempt.mutable_failure() = ExplainStall(attempt);
+    active.Retry(attempt);
+    if (attempt.failure().kind() == v1::Failure::DAMAGED_CHECKPOINT)
+      status = SetAsideCheckpoint(active, attempt, store_);
+  }
+  if (!status.ok()) active.Fail(attempt.run(), status.message());
+  JudgeSlots(active, attempt, succeeded);
+}
+
+void Cluster::JudgeSlots(ActiveJob& active, const v1::AttemptRecord& attempt, bool succeeded) {
+  if (succeeded) {
+    for (const v1::AttemptRecord::Part& part : attempt.parts()) {
+      for (const auto& rank : part.ranks()) roster_.Acquit(part.worker().name(), rank.slot());
+    }
+    return;
+  }
+  const v1::Failure& failure = attempt.failure();
+  const bool is_fault =
+      failure.kind() == v1::Failure::CRASH || failure.kind() == v1::Failure::STALL;
+  const auto [part, slot] = PlaceOf(attempt, failure.rank());
+  // A confined job has no other slots to go to.
+  if (!is_fault || !failure.has_rank() || part == nullptr || !active.job.worker().empty()) return;
+  const std::string sentence = roster_.Strike(part->worker().name(), slot, now_.date);
+  if (!sentence.empty()) active.Note(v1::Event::SLOT_QUARANTINED, sentence, &active.RunOf(attempt));
+}
+
+void Cluster::FailIfStranded(ActiveJob& active) {
+  const v1::Job& job = active.job;
+  if (job.worker().empty() || now_.steady <= grace_end_ || roster_.Named(job.worker())) return;
+  for (int index = 0; index < job.runs_size(); ++index) {
+    const v1::Run& run = job.runs(index);
+    if (run.state() != v1::QUEUED) continue;
+    active.Fail(index, absl::StrCat(run.interruption(), run.interruption().empty() ? "" : "; ",
+                                    "the job's worker is gone, but it can be resumed"));
+  }
+}
+
+std::vector<WorkerView> Cluster::Views(const v1::AttemptRecord* except) {
+  std::map<std::string_view, std::set<int>> booked;
+  for (const ActiveJob& active : jobs_) {
+    for (const v1::AttemptRecord& attempt : active.record.attempts()) {
+      if (&attempt == except) continue;
+      for (const v1::AttemptRecord::Part& part : attempt.parts()) {
+        for (const auto& rank : part.ranks()) booked[part.lease_id()].insert(rank.slot());
+      }
+    }
+  }
+  std::vector<WorkerView> views;
+  for (const auto& [name, member] : roster_.members()) {
+    if (member.stream == 0) continue;
+    WorkerView& view =
+        views.emplace_back(WorkerView{roster_.Describe(member, now_.date), {}, member.lease});
+    const std::set<int>& busy = booked[member.lease];
+    view.worker.set_busy_slots(static_cast<int>(busy.size()));
+    for (int slot = 0; slot < view.worker.slots() && !view.worker.draining(); ++slot) {
+      if (!busy.contains(slot) && std::ranges::count(view.worker.quarantined_slots(), slot) == 0)
+        view.free_slots.push_back(slot);
+    }
+  }
+  return views;
+}
+
+void Cluster::PlaceRuns() {
+  std::optional<std::vector<WorkerView>> views;
+  for (ActiveJob& active : jobs_) {
+    for (int index = 0; index < active.job.runs_size() && !active.stopping(); ++index) {
+      if (active.job.runs(index).state() != v1::QUEUED) continue;
+      if (!views) views = Views();
+      const Dispatch dispatch = ChooseSlots(active.job, active.job.runs(index), *views);
+      std::string reason = dispatch.placement.reason;
+      if (reason.empty()) {
+        reason = StartAttempt(active, index, dispatch, *views).message();
+        views.reset();
+        // Whoever confined the job waits for it, and should hear of a full disk at once.
+        if (!reason.empty() && !active.job.worker().empty()) active.Fail(index, reason);
+      }
+      v1::Run& run = *active.job.mutable_runs(index);
+      active.is_dirty = active.is_dirty || reason != run.waiting_reason();
+      run.set_waiting_reason(reason);
+    }
+  }
+}
+
+absl::Status Cluster::StartAttempt(ActiveJob& active, int index, const Dispatch& dispatch,
+                                   std::span<const WorkerView> views) {
+  const std::string& job_id = active.job.id();
+  ASSIGN_OR_RETURN(const int step, store_.CheckpointStep(job_id, index));
+  ASSIGN_OR_RETURN(const auto page, store_.ListMetrics(job_id, index, step - 1, 1));
+  const std::string id = "a-" + premises_.NewId();
+  RETURN_IF_ERROR(premises_.OpenAttempt(id));
+  ActiveJob next = active;
+  BeginAttempt(next, index, id, step, dispatch, views);
+  v1::Run& run = *next.job.mutable_runs(index);
+  run.clear_latest();
+  if (step > 0 && !page.items.empty()) *run.mutable_latest() = page.items[0];
+  const absl::Status stored = store_.Rewind(next, index, step);
+  if (stored.ok()) {
+    active = std::move(next);
+  } else {
+    premises_.CloseAttempt(id);
+  }
+  return stored;
+}
+
+void Cluster::MoveRuns() {
+  // Slots that an ending attempt will want back are not there to grow into.
+  bool is_settled = true;
+  for (ActiveJob& active : jobs_) {
+    for (v1::AttemptRecord& attempt : *active.record.mutable_attempts()) {
+      for (const v1::AttemptRecord::Part& part : attempt.parts()) {
+        if (!part.released() && roster_.IsDraining(**roster_.Holder(part.lease_id())))
+          active.Pause(attempt, absl::StrCat("worker ", part.worker().name(), " is being drained"));
+      }
+      is_settled = is_settled && !attempt.has_failure() && attempt.pause_reason().empty();
+    }
+  }
+  if (!is_settled) return;
+  for (ActiveJob& active : jobs_) {
+    for (v1::AttemptRecord& attempt : *active.record.mutable_attempts()) {
+      const v1::Run& run = active.RunOf(attempt);
+      const int ranks = RankCount(run.mesh());
+      if (ranks == RankCount(run.spec().mesh()) || active.stopping()) continue;
+      const Dispatch larger = ChooseSlots(active.job, run, Views(&attempt));
+      if (std::ssize(larger.placement.slots) <= ranks) continue;
+      return active.Pause(attempt, "there are slots to grow to " + MeshText(larger.mesh));
+    }
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+// Turns a queued run into an attempt, and an attempt into its workers' assignments.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "coordinator/active_job.h"
+#include "coordinator/placement.h"
+
+namespace lockstep {
+
+struct Dispatch {
+  v1::MeshShape mesh;
+  Placement placement;
+};
+
+// A run starts on the mesh that it asks for, and after an interruption on the largest that fits.
+Dispatch ChooseSlots(const v1::Job& job, const v1::Run& run, std::span<const WorkerView> workers);
+
+// Adds an attempt of the job's run number `index`, which starts after `step`.
+void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
+                  const Dispatch& dispatch, std::span<const WorkerView> workers);
+
+// All but the checkpoint folder.
+v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& attempt,
+                            const v1::AttemptRecord::Part& part);
+
+}  // namespace lockstep

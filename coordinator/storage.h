@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+
+#include "common/digest_store.h"
+#include "coordinator/premises.h"
+#include "coordinator/rendezvous.h"
+#include "lockstep/v1/worker_service.pb.h"
+
+namespace lockstep {
+
+// The coordinator's files. Thread-safe.
+//
+// Shards lie under one root: an open attempt's as ATTEMPT/STEP/DIGEST, and a sealed checkpoint's as
+// ATTEMPT.STEP/DIGEST. No two checkpoints share a file, so damage to one spares the others.
+class Storage final : public Premises {
+ public:
+  struct Options {
+    Path state;
+    // By default `shards` in the state folder.
+    Path root;
+    // Whether every worker has the root under the same path.
+    bool is_shared = false;
+  };
+
+  // `rendezvous` must outlive the storage.
+  static absl::StatusOr<std::unique_ptr<Storage>> Open(Options options, Rendezvous& rendezvous);
+
+  const DigestStore& inputs() const { return inputs_; }
+
+  // Removes what a crash left: all but these sealed folders and open attempts.
+  void Sweep(const std::set<std::string>& kept) const;
+
+  // ResourceExhausted unless a file can grow by `bytes` and still leave room for the job database.
+  static absl::Status CheckRoom(const Path& file, size_t bytes);
+
+  absl::Status WriteShard(const v1::WriteShardRequest& request) const;
+  // Of a folder that Seal returned.
+  Path Locate(const std::string& folder) const { return options_.state / folder; }
+  // The same if ranks can read it themselves; else empty.
+  std::string LocateShared(const std::string& folder) const;
+
+  std::string NewId() override { return RandomHex(); }
+  absl::Status FindInput(const std::string& digest) override;
+  void EraseInput(const std::string& digest) override { inputs_.Erase(digest); }
+  absl::Status OpenAttempt(const std::string& id) override;
+  void CloseAttempt(const std::string& id) override;
+  std::string SharedFolder(const std::string& attempt_id) override;
+  absl::StatusOr<std::string> Seal(const std::string& attempt_id,
+                                   const v1::Checkpoint& checkpoint) override;
+  void EraseSealed(const std::string& folder) override { Remove(Locate(folder)); }
+
+ private:
+  Storage(Options options, Rendezvous& rendezvous)
+      : options_(std::move(options)), inputs_(options_.state / "files"), rendezvous_(rendezvous) {}
+
+  // Relative to the state folder if it lies within, so that the state folder can be moved.
+  std::string Portable(const Path& path) const;
+
+  const Options options_;
+  const DigestStore inputs_;
+  Rendezvous& rendezvous_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/premises.h"
+
+namespace lockstep {
+
+// The coordinator's files in memory. The coordinator may die in the middle of any change to them.
+class SimulatedPremises final : public Premises {
+ public:
+  // Asked before and after each change. Once it says so, nothing has an effect.
+  std::function<bool()> is_dead;
+  // The steps for which each open attempt has shards.
+  std::map<std::string, std::set<int>> open;
+  // Whether each sealed folder is damaged.
+  std::map<std::string, bool> sealed;
+
+  std::string NewId() override { return absl::StrCat(absl::Hex(++ids_, absl::kZeroPad16)); }
+  absl::Status FindInput(const std::string&) override { return absl::OkStatus(); }
+  void EraseInput(const std::string&) override {}
+  std::string SharedFolder(const std::string&) override { return ""; }
+
+  absl::Status OpenAttempt(const std::string& id) override {
+    Change([&] { open[id]; });
+    return absl::OkStatus();
+  }
+
+  void CloseAttempt(const std::string& id) override {
+    Change([&] { open.erase(id); });
+  }
+
+  absl::StatusOr<std::string> Seal(const std::string& id, const v1::Checkpoint& saved) override {
+    const std::string folder = absl::StrCat(id, ".", saved.step());
+    Change([&] {
+      if (open.contains(id) && open[id].erase(saved.step()) > 0) sealed.try_emplace(folder);
+    });
+    if (sealed.contains(folder)) return folder;
+    return absl::NotFoundError("the shards are missing");
+  }
+
+  void EraseSealed(const std::string& folder) override {
+    Change([&] { sealed.erase(folder); });
+  }
+
+ private:
+  void Change(const std::function<void()>& change) const {
+    if (is_dead()) return;
+    change();
+    is_dead();
+  }
+
+  uint64_t ids_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+#include "worker/pulses.h"
+
+#include <algorithm>
+
+namespace lockstep {
+
+void Pulses::Expect(int rank, absl::Time now) {
+  const absl::MutexLock lock(mutex_);
+  (ranks_[rank] = {{}, now, now}).position.set_rank(rank);
+}
+
+void Pulses::Forget(int rank) {
+  const absl::MutexLock lock(mutex_);
+  ranks_.erase(rank);
+}
+
+void Pulses::Hear(const v1::Position& position, absl::Time now) {
+  const absl::MutexLock lock(mutex_);
+  const auto found = ranks_.find(position.rank());
+  if (found == ranks_.end()) return;
+  Rank& rank = found->second;
+  const bool got_on = position.progress() != rank.position.progress();
+  rank = {position, now, got_on ? now : rank.progressed, true};
+}
+
+bool Pulses::AnyOverdue(absl::Time now) {
+  // Loading the program's libraries from a cold disk can take this long.
+  constexpr absl::Duration kLeastStartLimit = absl::Seconds(20);
+  const absl::MutexLock lock(mutex_);
+  const bool was_held_up = now - std::exchange(checked_, now) > timeout_ / 2;
+  bool any = false;
+  for (auto& [number, rank] : ranks_) {
+    if (was_held_up) rank.heard = rank.progressed = now;
+    any = any || (rank.position.has_progress() && now - rank.progressed > timeout_) ||
+          now - rank.heard > (rank.has_spoken ? timeout_ : std::max(timeout_, kLeastStartLimit));
+  }
+  return any;
+}
+
+std::vector<v1::Position> Pulses::Positions(absl::Time now) {
+  const absl::MutexLock lock(mutex_);
+  std::vector<v1::Position> positions;
+  for (const auto& [number, rank] : ranks_) {
+    positions.emplace_back(rank.position)
+        .set_silent(now - rank.heard > std::min(timeout_ / 2, absl::Seconds(5)));
+  }
+  return positions;
+}
+
+}  // namespace lockstep
