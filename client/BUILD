@@ -7,6 +7,17 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "charts",
+    srcs = ["charts.cc"],
+    hdrs = ["charts.h"],
+    deps = [
+        ":html",
+        "//proto:job_service",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "commands",
     srcs = ["commands.cc"],
     hdrs = ["commands.h"],
@@ -17,6 +28,7 @@ cc_library(
         ":job_file",
         ":local_cluster",
         ":progress",
+        ":report",
         "//common:job_state",
         "//common:run_spec",
         "//common:status",
@@ -65,7 +77,7 @@ cc_library(
     srcs = ["format.cc"],
     hdrs = ["format.h"],
     deps = [
-        "//common:job_plan",
+        ":units",
         "//common:job_state",
         "//common:run_spec",
         "//proto:job_service",
@@ -73,6 +85,12 @@ cc_library(
         "@env//:absl",
         "@env//:protobuf",
     ],
+)
+
+cc_library(
+    name = "html",
+    hdrs = ["html.h"],
+    deps = ["@env//:absl"],
 )
 
 cc_library(
@@ -85,6 +103,7 @@ cc_library(
         ":yaml_proto",
         "//common:file",
         "//common:job_plan",
+        "//common:recording",
         "//common:run_spec",
         "//common:status",
         "//common:subprocess",
@@ -137,6 +156,29 @@ cc_library(
         "//proto:job",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "report",
+    srcs = ["report.cc"],
+    hdrs = ["report.h"],
+    deps = [
+        ":charts",
+        ":connection",
+        ":format",
+        ":html",
+        ":units",
+        "//common:operator_text",
+        "//common:run_spec",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "units",
+    hdrs = ["units.h"],
+    deps = ["@env//:absl"],
 )
 
 cc_library(

@@ -1,5 +1,7 @@
 #include "client/commands.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -17,6 +19,7 @@
 #include "client/job_file.h"
 #include "client/local_cluster.h"
 #include "client/progress.h"
+#include "client/report.h"
 #include "common/job_state.h"
 #include "common/run_spec.h"
 #include "common/status.h"
@@ -122,6 +125,8 @@ absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bo
 absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path& root) {
   for (int run = 0; run < job.runs_size(); ++run) {
     const Path folder = job.runs_size() == 1 ? root : root / job.runs(run).name();
+    // A script's trace has no weights or losses.
+    if (!Saves(job.runs(run))) continue;
     RETURN_IF_ERROR(Export(connection, job, run, folder, ExportOptions()));
     ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
     RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));
@@ -277,6 +282,21 @@ absl::StatusOr<ExitCode> MemoryCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::MemoryProfile profile,
                    service->Memory(arguments.id, arguments.run, arguments.stage));
   return Print(arguments, profile, MemoryText);
+}
+
+absl::StatusOr<ExitCode> ReportCommand(const Arguments& arguments) {
+  if (arguments.json) return BadInput("a report is HTML; `lockstep status --json` has its facts");
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
+  ASSIGN_OR_RETURN(const std::string page, ReportPage(*service.connection, job));
+  if (arguments.file.empty() && isatty(STDOUT_FILENO) == 0) {
+    std::cout << page;
+    return ExitCode::kDone;
+  }
+  const std::string path = arguments.file.empty() ? job.id() + ".html" : arguments.file;
+  RETURN_IF_ERROR(WriteFile(path, page));
+  std::cerr << "wrote " << path << '\n';
+  return ExitCode::kDone;
 }
 
 absl::StatusOr<ExitCode> CancelCommand(const Arguments& arguments) {

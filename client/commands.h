@@ -21,6 +21,7 @@ struct Arguments {
   std::string id;
   std::string run;
   std::string folder;
+  std::string file;
   std::vector<std::string> exclude;
   int64_t max_shard_size = 0;
   std::string format;
@@ -39,8 +40,8 @@ using Command = absl::StatusOr<ExitCode>(const Arguments&);
 
 Command RunCommand, SubmitCommand, PlanCommand, WatchCommand, StatusCommand, ListCommand,
     LogsCommand, MetricsCommand, MemoryCommand, CancelCommand, DeleteCommand, ExportCommand,
-    ResumeCommand, EventsCommand, CheckpointsCommand, WorkersCommand, DrainCommand, UncordonCommand,
-    VersionCommand;
+    ReportCommand, ResumeCommand, EventsCommand, CheckpointsCommand, WorkersCommand, DrainCommand,
+    UncordonCommand, VersionCommand;
 
 // Runs a command, prints its error if it has one, and returns the exit code.
 int Execute(Command& command, const Arguments& arguments);

@@ -225,6 +225,14 @@ absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, cons
   return stubs_->Ask(&Stub::GetMemory, request);
 }
 
+absl::StatusOr<v1::Distances> Connection::Distances(const std::string& id, const std::string& run,
+                                                    bool of_twins) {
+  auto request = About<v1::GetDistancesRequest>(id);
+  request.set_run(run);
+  request.set_of_twins(of_twins);
+  return stubs_->Ask(&Stub::GetDistances, request);
+}
+
 absl::Status Connection::Download(const std::string& digest, ByteSink sink,
                                   const std::string& checkpoint_id) {
   v1::DownloadFileRequest request;

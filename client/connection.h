@@ -52,6 +52,9 @@ class Connection {
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
                                            int stage);
 
+  absl::StatusOr<v1::Distances> Distances(const std::string& id, const std::string& run,
+                                          bool of_twins);
+
   // Passes a stored file's bytes to `sink`; DataLoss after the last if they lack the digest.
   absl::Status Download(const std::string& digest, ByteSink sink,
                         const std::string& checkpoint_id = "");

@@ -10,7 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
-#include "common/job_plan.h"
+#include "client/units.h"
 #include "common/job_state.h"
 #include "common/run_spec.h"
 #include "google/protobuf/util/json_util.h"
@@ -47,12 +47,6 @@ std::string TimeText(const google::protobuf::Timestamp& time) {
                           absl::LocalTimeZone());
 }
 
-std::string BytesText(int64_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 10'000 ? absl::StrFormat("%.1f MiB", mebibytes)
-                            : absl::StrFormat("%.1f GiB", mebibytes / 1024);
-}
-
 std::string ShardingText(const v1::JobSpec& spec) {
   if (spec.mesh().shard() == 1) return "";
   return absl::AsciiStrToLower(v1::JobSpec::Sharding_Name(spec.sharding()));
@@ -61,6 +55,19 @@ std::string ShardingText(const v1::JobSpec& spec) {
 Row RunRow(const v1::Run& run) {
   const v1::JobSpec& spec = run.spec();
   const bool succeeded = run.state() == v1::SUCCEEDED;
+  if (spec.has_recorded()) {
+    return {run.name(),
+            "recorded",
+            "",
+            "",
+            succeeded ? "" : v1::State_Name(run.state()),
+            absl::StrCat(run.step(), "/", spec.steps()),
+            "",
+            "",
+            "",
+            "",
+            VerdictText(run.verdict())};
+  }
   return {run.name(),
           MeshText(run.has_mesh() ? run.mesh() : spec.mesh()),
           ShardingText(spec),
@@ -68,25 +75,25 @@ Row RunRow(const v1::Run& run) {
           succeeded ? "" : v1::State_Name(run.state()),
           spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
           run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
-          succeeded ? absl::StrFormat("%.1f ms", 1e3 * run.median_step_seconds()) : "",
+          succeeded ? MillisecondsText(run.median_step_seconds()) : "",
           succeeded ? BytesText(run.peak_memory_bytes()) : "",
           run.fingerprint(),
           VerdictText(run.verdict())};
 }
 
-std::string DifferenceText(const v1::Run& reference, const v1::Run& run) {
-  const v1::Difference& difference = run.first_difference();
-  std::string text =
-      absl::StrFormat("%s first differs at step %d, %s, in %s", run.name(), difference.step(),
-                      v1::Phase_Name(difference.phase()), difference.tensor());
-  if (difference.has_ratio()) {
-    absl::StrAppendFormat(&text, " (norm ratio %.9g)", difference.ratio());
-  }
-  if (run.verdict() == v1::INCONCLUSIVE) {
-    absl::StrAppend(&text, "; rounding may explain that, because of: ",
-                    absl::StrJoin(RoundingDifferences(reference.spec(), run.spec()), ", "));
-  }
-  return text + "\n";
+std::string VerdictNotes(const v1::Run& run) {
+  if (run.verdict() <= v1::IDENTICAL) return "";
+  std::string text = absl::StrCat(run.name(), " is ", VerdictText(run.verdict()), ". ",
+                                  run.verdict_reason(), "\n");
+  if (run.has_first_difference())
+    absl::StrAppend(&text, "  ", run.name(), " ", DifferenceText(run.first_difference()), "\n");
+  if (const std::string& advice = run.first_difference().explanation(); !advice.empty())
+    absl::StrAppend(&text, "  ", advice, "\n");
+  if (run.has_drift() && run.verdict() == v1::EQUIVALENT)
+    absl::StrAppendFormat(
+        &text, "  In the job's own precision they drift up to %.1e apart, which is not judged.\n",
+        run.drift());
+  return text;
 }
 
 std::string CutNotes(const v1::RunPlan& run) {
@@ -148,13 +155,24 @@ std::string JsonText(const google::protobuf::Message& message) {
   return text;
 }
 
+std::string DifferenceText(const v1::Difference& difference) {
+  std::vector<std::string> sizes;
+  if (difference.has_ratio())
+    sizes.push_back(absl::StrFormat("norm ratio %.9g", difference.ratio()));
+  if (difference.has_distance())
+    sizes.push_back(absl::StrFormat("distance %.2g", difference.distance()));
+  return absl::StrCat("first differs at step ", difference.step(), ", ",
+                      v1::Phase_Name(difference.phase()), ", in ", difference.tensor(),
+                      sizes.empty() ? "" : " (" + absl::StrJoin(sizes, ", ") + ")");
+}
+
 std::string JobText(const v1::Job& job) {
   std::vector<Row> rows = {{"RUN", "MESH", "SHARDING", "TILES", "STATE", "STEP", "LOSS",
                             "STEP TIME", "MEMORY", "FINGERPRINT", "VERDICT"}};
   std::string notes;
   for (const v1::Run& run : job.runs()) {
     rows.push_back(RunRow(run));
-    if (run.has_first_difference()) notes += DifferenceText(job.runs(0), run);
+    notes += VerdictNotes(run);
     if (!run.interruption().empty()) {
       absl::StrAppend(&notes, run.name(), " has had ", run.attempts(),
                       run.attempts() == 1 ? " attempt" : " attempts",
@@ -167,6 +185,12 @@ std::string JobText(const v1::Job& job) {
     if (!run.waiting_reason().empty()) {
       absl::StrAppend(&notes, run.name(), " waits: ", run.waiting_reason(), "\n");
     }
+  }
+  for (const v1::Run& probe : job.probes()) {
+    if (IsFinal(probe.state())) continue;
+    absl::StrAppend(&notes, probe.name(),
+                    probe.waiting_reason().empty() ? " is under way" : " waits: ",
+                    probe.waiting_reason(), "\n");
   }
   const std::string outcome = job.error().empty() ? VerdictText(job.verdict()) : job.error();
   return absl::StrCat(Table(rows), "\n", notes, job.id(), " (",
@@ -287,6 +311,7 @@ std::string MetricsCsv(const v1::ListMetricsResponse& list) {
 }
 
 std::string StepText(const v1::StepMetrics& metrics) {
+  if (!metrics.has_loss()) return "read";
   const double seconds = metrics.step_seconds();
   return absl::StrCat(
       absl::StrFormat("loss %.4f  ", metrics.loss()), metrics.skipped() ? "skipped  " : "",

@@ -11,6 +11,9 @@ namespace lockstep {
 // With the proto's field names, and a final newline.
 std::string JsonText(const google::protobuf::Message& message);
 
+// "first differs at step 3, GRADIENT, in lm_head.weight (norm ratio 0.25)".
+std::string DifferenceText(const v1::Difference& difference);
+
 // A table of the runs, then the first differences, and last the job's state or verdict.
 std::string JobText(const v1::Job& job);
 std::string PlanText(const v1::Plan& plan);

@@ -12,6 +12,7 @@
 #include "client/image_folder.h"
 #include "client/model_folder.h"
 #include "client/yaml_proto.h"
+#include "common/recording.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/subprocess.h"
@@ -23,8 +24,7 @@ constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
 // Names that the job file's format sets aside for features that this release lacks.
 constexpr auto kPlannedKeys =
-    std::to_array<std::string_view>({"JobSpec.attention", "JobSpec.audit", "JobSpec.priority",
-                                     "JobSpec.profile", "JobSpec.recorded", "Compare.require"});
+    std::to_array<std::string_view>({"JobSpec.attention", "JobSpec.priority", "JobSpec.profile"});
 
 Path Locate(const Path& job_file, const std::string& path) {
   const char* home = std::getenv("HOME");
@@ -34,6 +34,12 @@ Path Locate(const Path& job_file, const std::string& path) {
 
 absl::Status FindFiles(const Path& job_file, JobFile& job) {
   std::map<std::pair<std::string, std::string>, Path> locations;
+  for (const v1::JobSpec& run : job.plan.runs) {
+    if (run.has_recorded() && !Exists(Locate(job_file, run.recorded()) / kTraceFile)) {
+      return BadInput("recorded: ", run.recorded(), " has no ", kTraceFile,
+                      "; run the script with lockstep.Recorder for at least one step");
+    }
+  }
   for (const v1::JobSpec& run : job.plan.runs) {
     for (const InputPath& input : InputPaths(run)) {
       const Path location = Locate(job_file, input.path);

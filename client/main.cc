@@ -64,6 +64,9 @@ int main(int argc, char** argv) {
   with_run(with_id(add("metrics", MetricsCommand, "Print a run's metrics as CSV")));
   with_run(with_id(add("memory", MemoryCommand, "Show a run's memory layer by layer")))
       ->add_option("--stage", arguments.stage, "The pipeline's stage; by default 0");
+  with_id(add("report", ReportCommand, "Write a job's report as one HTML page"))
+      ->add_option("-o,--out", arguments.file,
+                   "The file; by default standard output, or ID.html from a terminal");
   with_id(add("cancel", CancelCommand, "Stop a job, and wait until its ranks are gone"));
   with_id(add("delete", DeleteCommand, "Remove a finished job and its files"));
   CLI::App* exporter = with_run(with_id(add("export", ExportCommand, "Write a run's weights")));

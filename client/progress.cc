@@ -52,6 +52,17 @@ void Progress::Show(const v1::Job& job) {
   for (int index = 0; index < job.runs_size(); ++index) {
     ShowRun(job.runs(index), idle, told_[index]);
   }
+  const auto probe =
+      std::ranges::find_if(job.probes(), [](const v1::Run& run) { return !IsFinal(run.state()); });
+  if (idle && probe != job.probes().end()) {
+    const std::string line =
+        absl::StrCat(probe->name(),
+                     probe->probe().kind() != v1::Probe::REPLAY ? ": again in fp64"
+                                                                : ": again, operator by operator",
+                     probe->waiting_reason().empty() ? "" : "; waiting: ", probe->waiting_reason());
+    if (line != std::exchange(probe_, line)) PrintLine(line);
+    return DrawBar(Bar(*probe));
+  }
   DrawBar(idle ? "" : Bar(*running));
 }
 

@@ -36,6 +36,7 @@ class Progress {
   bool on_terminal_;
   std::vector<Told> told_;
   std::optional<int> warnings_;
+  std::string probe_;  // The last that was announced.
 };
 
 }  // namespace lockstep

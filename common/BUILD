@@ -74,6 +74,7 @@ cc_library(
     srcs = ["job_plan.cc"],
     hdrs = ["job_plan.h"],
     deps = [
+        ":recording",
         ":run_spec",
         ":status",
         "//proto:job_spec",
@@ -123,12 +124,26 @@ cc_library(
 )
 
 cc_library(
+    name = "operator_text",
+    hdrs = ["operator_text.h"],
+    deps = [
+        "//proto:job",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "proto_time",
     hdrs = ["proto_time.h"],
     deps = [
         "@env//:absl",
         "@env//:protobuf",
     ],
+)
+
+cc_library(
+    name = "recording",
+    hdrs = ["recording.h"],
 )
 
 cc_library(
@@ -149,6 +164,7 @@ cc_library(
     deps = [
         ":proto_time",
         ":ranges",
+        ":recording",
         ":status",
         ":vision_spec",
         "//proto:job_spec",
@@ -166,6 +182,11 @@ cc_library(
         ":status",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "sketched_steps",
+    hdrs = ["sketched_steps.h"],
 )
 
 cc_library(

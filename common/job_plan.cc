@@ -1,11 +1,13 @@
 #include "common/job_plan.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "common/recording.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "google/protobuf/util/message_differencer.h"
@@ -45,6 +47,56 @@ std::vector<v1::JobSpec> Expand(v1::JobSpec job) {
     runs.push_back(Replace(job, candidate));
   }
   return runs;
+}
+
+// Makes every run start from the weights of the recorded candidate, if there is one, and take its
+// batches. That candidate stands for the script, whose ranks and cut are its own affair.
+absl::Status FollowRecording(const v1::JobSpec& job, std::vector<v1::JobSpec>& runs,
+                             std::vector<std::string>& warnings) {
+  if (job.has_recorded() || job.compare().reference().has_recorded())
+    return BadInput("recorded applies only to one of compare.candidates");
+  std::optional<std::string> folder;
+  for (v1::JobSpec candidate : job.compare().candidates()) {
+    if (!candidate.has_recorded()) continue;
+    if (folder) return BadInput("compare: two candidates are recorded; give each a job of its own");
+    folder = candidate.recorded();
+    candidate.clear_recorded();
+    candidate.clear_name();
+    if (folder->empty() || candidate.ByteSizeLong() > 0)
+      return BadInput("compare: a recorded candidate takes a folder and a name, and nothing else");
+  }
+  if (!folder) return absl::OkStatus();
+  if (job.compare().require() == v1::Compare::IDENTICAL)
+    return BadInput("compare.require: a recorded script has no fingerprints; remove it");
+  if (job.has_epochs()) return BadInput("epochs does not apply to a recorded script; give steps");
+  if (std::ranges::any_of(
+          runs, [](const auto& run) { return run.has_data() || run.model().has_weights(); }))
+    warnings.emplace_back(
+        "the recorded batches and weights take the place of data and model.weights");
+  for (v1::JobSpec& run : runs) {
+    run.clear_data();
+    run.mutable_data()->set_tensors(FileOfRecording(*folder, kBatchesFile));
+    run.mutable_data()->set_shuffle(false);
+    v1::Model& model = *run.mutable_model();
+    if (model.has_hugging_face()) model.set_init(v1::Model::RANDOM);
+    model.clear_weights();
+    model.mutable_weights()->set_from(FileOfRecording(*folder, kInitialFile));
+    model.mutable_weights()->set_all_buffers(true);
+  }
+  return absl::OkStatus();
+}
+
+// A recorded candidate is read on one rank, and checked against the reference's job.
+void MirrorReference(std::vector<v1::JobSpec>& runs) {
+  for (v1::JobSpec& run : runs) {
+    if (!run.has_recorded()) continue;
+    v1::JobSpec mirror = runs[0];
+    mirror.set_name(run.name());
+    mirror.set_recorded(run.recorded());
+    *mirror.mutable_mesh() = WithAllAxes({});
+    mirror.clear_audit();
+    run = mirror;
+  }
 }
 
 absl::Status CheckName(std::string_view field, const std::string& name) {
@@ -112,25 +164,25 @@ std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
   return fields;
 }
 
-std::vector<std::string> Warnings(const std::vector<v1::JobSpec>& runs) {
-  std::vector<std::string> warnings;
+void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compare,
+                 std::vector<std::string>& warnings) {
   for (size_t i = 1; i < runs.size(); ++i) {
-    const auto task = Differing(runs[0], runs[i],
-                                {"seed", "model", "data", "steps", "epochs", "batch_size", "loss",
-                                 "optimizer", "batch_norm", "broadcast_buffers"});
+    const auto task = TaskDifferences(runs[0], runs[i]);
     const auto rounding = RoundingDifferences(runs[0], runs[i]);
     if (!task.empty()) {
       warnings.push_back(absl::StrCat(runs[i].name(),
                                       " differs from the reference by construction (",
                                       absl::StrJoin(task, ", "), ")"));
     }
-    if (!rounding.empty()) {
-      warnings.push_back(absl::StrCat(runs[i].name(), " rounds differently from the reference (",
-                                      absl::StrJoin(rounding, ", "),
-                                      "), so a difference will be INCONCLUSIVE"));
+    if (!rounding.empty() && compare.require() == v1::Compare::IDENTICAL) {
+      warnings.push_back(absl::StrCat(
+          runs[i].name(), " rounds differently from the reference (", absl::StrJoin(rounding, ", "),
+          "), so it will hardly be identical, as compare.require asks"));
     }
   }
-  return warnings;
+  const auto is_alone = [](const v1::JobSpec& run) { return RankCount(run.mesh()) == 1; };
+  if (std::ranges::any_of(runs, &v1::JobSpec::has_audit) && std::ranges::all_of(runs, is_alone))
+    warnings.emplace_back("audit: one rank has no second device, so it finds only passing faults");
 }
 
 }  // namespace
@@ -143,22 +195,40 @@ absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
   }
   std::vector<v1::JobSpec> runs = Expand(job);
   RETURN_IF_ERROR(CheckRunNames(runs));
+  if (!v1::Compare::Requirement_IsValid(job.compare().require()))
+    return BadInput("compare.require has a value that this release does not know");
+  std::vector<std::string> warnings;
+  RETURN_IF_ERROR(FollowRecording(job, runs, warnings));
   for (v1::JobSpec& run : runs) FillDefaults(run);
   ResolveDataCut(runs);
+  MirrorReference(runs);
   for (const v1::JobSpec& run : runs) {
     const absl::Status status = CheckRun(run);
     RETURN_IF_ERROR(job.has_compare() ? Within("run " + run.name(), status) : status);
   }
   RETURN_IF_ERROR(CheckMinMesh(runs));
-  return JobPlan{.runs = runs, .warnings = Warnings(runs)};
+  AddWarnings(runs, job.compare(), warnings);
+  return JobPlan{.runs = runs, .warnings = warnings};
+}
+
+std::vector<std::string> TaskDifferences(const v1::JobSpec& a, const v1::JobSpec& b) {
+  return Differing(a, b,
+                   {"seed", "model", "data", "steps", "epochs", "batch_size", "loss", "optimizer",
+                    "batch_norm", "broadcast_buffers"});
 }
 
 std::vector<std::string> RoundingDifferences(const v1::JobSpec& a, const v1::JobSpec& b) {
-  std::vector<std::string> fields = Differing(a, b, {"cut", "precision", "threads", "device"});
+  std::vector<std::string> fields =
+      Differing(a, b, {"cut", "precision", "threads", "device", "recorded"});
   if (a.reduction() == v1::JobSpec::NATIVE || b.reduction() == v1::JobSpec::NATIVE) {
     fields.emplace_back("reduction");
   }
   return fields;
+}
+
+std::string CutDependenceWarning(const std::string& run, const std::string& dependence) {
+  return absl::StrCat(run, " differs from the reference by construction (cut.data, as ", dependence,
+                      ")");
 }
 
 }  // namespace lockstep

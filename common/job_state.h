@@ -13,12 +13,16 @@ inline bool IsFinal(v1::State state) {
   return state == v1::SUCCEEDED || state == v1::FAILED || state == v1::CANCELLED;
 }
 
+// Whether the run has checkpoints.
+inline bool Saves(const v1::Run& run) { return !run.has_probe() && !run.spec().has_recorded(); }
+
 // The index of the run with this name; 0 if the name is empty.
 inline absl::StatusOr<int> FindRun(const v1::Job& job, std::string_view name) {
   std::string names;
   for (int index = 0; index < job.runs_size(); ++index) {
     if (name.empty() || job.runs(index).name() == name) return index;
-    absl::StrAppend(&names, index == 0 ? "" : ", ", job.runs(index).name());
+    if (!job.runs(index).has_probe())
+      absl::StrAppend(&names, index == 0 ? "" : ", ", job.runs(index).name());
   }
   return absl::NotFoundError(absl::StrCat(job.id(), " has no run ", name, "; it has ", names));
 }

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/proto_time.h"
+#include "common/recording.h"
 #include "common/status.h"
 #include "common/vision_spec.h"
 
@@ -260,6 +261,8 @@ absl::Status CheckRecovery(const v1::JobSpec& run) {
     return BadInput("step_timeout is ", absl::FormatDuration(StepTimeout(run)),
                     "; it must be from 1s to 24h");
   }
+  if (run.has_audit())
+    RETURN_IF_ERROR(CheckRange("audit.every", run.audit().every(), 1, kMaxSteps));
   for (const auto& [axis, size] : AxesOf(MinMesh(run)))
     RETURN_IF_ERROR(CheckRange("min_mesh." + axis, size, 1, kMaxRanks));
   return absl::OkStatus();
@@ -418,6 +421,10 @@ bool IsJsonLines(std::string_view path) {
 
 std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
   std::vector<InputPath> paths;
+  if (run.has_recorded()) {
+    for (const char* file : {kTraceFile, kSketchesFile})
+      paths.push_back({"recorded", FileOfRecording(run.recorded(), file)});
+  }
   const v1::Model& model = run.model();
   if (model.has_hugging_face()) {
     paths.push_back({"model.hugging_face", model.hugging_face(), InputPath::kModelFolder});

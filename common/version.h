@@ -7,4 +7,7 @@ inline constexpr char kVersion[] = "0.1.0";
 // Of `Checkpoint` manifests and their shards.
 inline constexpr int kCheckpointFormatVersion = 1;
 
+// Of the traces that lockstep.Recorder writes.
+inline constexpr int kTraceFormatVersion = 1;
+
 }  // namespace lockstep

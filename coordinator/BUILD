@@ -12,6 +12,7 @@ cc_library(
     hdrs = ["active_job.h"],
     deps = [
         "//common:failure",
+        "//common:job_plan",
         "//common:job_state",
         "//common:run_spec",
         "//proto:record",
@@ -25,6 +26,7 @@ cc_library(
     srcs = ["admission.cc"],
     hdrs = ["admission.h"],
     deps = [
+        ":inquiry",
         "//common:job_plan",
         "//common:job_state",
         "//common:run_spec",
@@ -45,6 +47,7 @@ cc_library(
     deps = [
         ":admission",
         ":dispatch",
+        ":inquiry",
         ":job_store",
         ":premises",
         ":recovery",
@@ -82,6 +85,21 @@ cc_library(
         ":active_job",
         ":placement",
         ":recovery",
+        "//common:job_plan",
+        "//common:run_spec",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "explain",
+    srcs = ["explain.cc"],
+    hdrs = ["explain.h"],
+    deps = [
+        ":observed",
+        ":replay",
+        ":verdict",
+        "//common:operator_text",
         "//common:run_spec",
         "@env//:absl",
     ],
@@ -102,12 +120,31 @@ cc_library(
 )
 
 cc_library(
+    name = "inquiry",
+    srcs = ["inquiry.cc"],
+    hdrs = ["inquiry.h"],
+    deps = [
+        ":explain",
+        ":job_store",
+        ":verdict",
+        "//common:job_plan",
+        "//common:job_state",
+        "//common:sketched_steps",
+        "//common:status",
+        "@env//:absl",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
     name = "job_service",
     srcs = ["job_service.cc"],
     hdrs = ["job_service.h"],
     deps = [
+        ":inquiry",
         ":job_store",
         ":shared_cluster",
+        ":storage",
         "//common:job_state",
         "//common:rpc",
         "//common:status",
@@ -139,6 +176,17 @@ cc_binary(
         ":server",
         "//common:daemon",
         "//common:version",
+    ],
+)
+
+cc_library(
+    name = "observed",
+    srcs = ["observed.cc"],
+    hdrs = ["observed.h"],
+    deps = [
+        "//common:status",
+        "//proto:report",
+        "@env//:absl",
     ],
 )
 
@@ -183,6 +231,16 @@ cc_library(
 )
 
 cc_library(
+    name = "replay",
+    srcs = ["replay.cc"],
+    hdrs = ["replay.h"],
+    deps = [
+        ":verdict",
+        "//proto:report",
+    ],
+)
+
+cc_library(
     name = "reserve",
     srcs = ["reserve.cc"],
     hdrs = ["reserve.h"],
@@ -199,7 +257,7 @@ cc_library(
     deps = [
         ":job_store",
         ":premises",
-        ":verdict",
+        "//common:job_state",
         "//common:manifest",
         "//common:run_spec",
         "//common:status",
@@ -281,9 +339,10 @@ cc_library(
     srcs = ["verdict.cc"],
     hdrs = ["verdict.h"],
     deps = [
-        "//common:job_plan",
+        ":observed",
+        "//common:sketched_steps",
         "//common:status",
-        "//proto:report",
+        "//proto:job_service",
         "@env//:absl",
     ],
 )

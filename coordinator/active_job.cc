@@ -5,6 +5,7 @@
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "common/failure.h"
+#include "common/job_plan.h"
 #include "common/job_state.h"
 #include "common/run_spec.h"
 #include "google/protobuf/util/time_util.h"
@@ -42,6 +43,7 @@ void ActiveJob::Fail(int run, std::string_view cause) {
   if (stopping()) return;
   is_dirty = true;
   job.mutable_runs(run)->set_state(v1::FAILED);
+  if (job.runs(run).has_probe()) return job.mutable_runs(run)->set_interruption(cause);
   job.set_error(job.runs_size() == 1 ? std::string(cause)
                                      : absl::StrCat("run ", job.runs(run).name(), ": ", cause));
 }
@@ -54,7 +56,8 @@ void ActiveJob::Blame(v1::AttemptRecord& attempt, const v1::Failure& failure) {
 
 void ActiveJob::Pause(v1::AttemptRecord& attempt, std::string_view reason) {
   if (stopping() || attempt.has_failure() || !attempt.pause_reason().empty()) return;
-  if (!attempt.ready()) return Blame(attempt, MakeFailure(v1::Failure::INTERRUPTION, reason));
+  if (!attempt.ready() || !Saves(RunOf(attempt)))
+    return Blame(attempt, MakeFailure(v1::Failure::INTERRUPTION, reason));
   attempt.set_pause_reason(reason);
   Note(v1::Event::ATTEMPT_PAUSING, reason, &RunOf(attempt));
 }
@@ -65,6 +68,12 @@ void ActiveJob::TakeProgress(v1::AttemptRecord& attempt, const v1::Report& repor
     attempt.set_ready(true);
     run.mutable_spec()->set_steps(report.ready().steps());
     run.set_most_stages(report.ready().most_stages());
+    if (report.ready().has_recording()) *run.mutable_recording() = report.ready().recording();
+    const std::string& dependence = report.ready().cut_dependence();
+    if (!run.has_probe() && run.cut_dependence() != dependence &&
+        run.spec().cut().data() != job.runs(0).spec().cut().data())
+      job.add_warnings(CutDependenceWarning(run.name(), dependence));
+    run.set_cut_dependence(dependence);
   }
   if (!report.metrics().empty()) {
     *run.mutable_latest() = *report.metrics().rbegin();
@@ -116,8 +125,10 @@ void ActiveJob::Retry(const v1::AttemptRecord& attempt) {
 }
 
 void ActiveJob::FinishIfDone() {
-  const bool all_succeeded = std::ranges::all_of(
-      job.runs(), [](const v1::Run& run) { return run.state() == v1::SUCCEEDED; });
+  const bool all_succeeded = std::ranges::all_of(job.runs(), [&](const v1::Run& run) {
+    return run.has_probe() ||
+           (run.state() == v1::SUCCEEDED && (run.verdict() || &run == &job.runs(0)));
+  });
   if (IsFinal(job.state()) || !record.attempts().empty() || !(stopping() || all_succeeded)) return;
   job.set_state(all_succeeded            ? v1::SUCCEEDED
                 : job.cancel_requested() ? v1::CANCELLED

@@ -23,7 +23,7 @@ struct ActiveJob {
 
   // Adds an event of the job, or of one of its runs.
   v1::Event& Note(v1::Event::Kind kind, std::string_view text, const v1::Run* run = nullptr);
-  // Keeps the first cause.
+  // Fails the job too, unless the run is a probe. Keeps the first cause.
   void Fail(int run, std::string_view cause);
   // Has the attempt killed. The first cause stays, unless a later one explains it.
   void Blame(v1::AttemptRecord& attempt, const v1::Failure& failure);

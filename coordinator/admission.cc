@@ -7,6 +7,7 @@
 #include "common/job_state.h"
 #include "common/run_spec.h"
 #include "common/status.h"
+#include "coordinator/inquiry.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "google/protobuf/util/time_util.h"
 
@@ -66,8 +67,6 @@ absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
 void Requeue(v1::Run& run) {
   run.set_state(v1::QUEUED);
   run.clear_fingerprint();
-  run.clear_verdict();
-  run.clear_first_difference();
   run.clear_failed_attempts();
   run.clear_interruption();
   run.clear_too_few_ranks();
@@ -124,8 +123,10 @@ absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request
     return BadInput("run only says whose mesh changes; give a mesh too, or leave it out");
   if (request.has_mesh() && request.run().empty() && job.runs_size() > 1)
     return BadInput(job.id(), " is a comparison; say with --run whose mesh changes");
+  // A job that did not succeed may lack only a verdict.
+  bool has_work = job.state() != v1::SUCCEEDED;
+  ForgetVerdicts(job);
   ASSIGN_OR_RETURN(const int chosen, FindRun(job, request.run()));
-  bool has_work = false;
   for (v1::Run& run : *job.mutable_runs()) {
     if (request.has_steps()) RETURN_IF_ERROR(ChangeSteps(request.steps(), run, job));
     if (request.allow_other_numerics()) run.clear_numerics();
@@ -140,15 +141,8 @@ absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request
                      " steps; to train on, give a larger total with --steps"));
   }
   if (request.has_mesh()) RETURN_IF_ERROR(ChangeMesh(request.mesh(), run));
-  // A verdict holds only for the reference that it was given against.
-  for (v1::Run& other : *job.mutable_runs()) {
-    if (job.runs(0).state() == v1::SUCCEEDED) break;
-    other.clear_verdict();
-    other.clear_first_difference();
-  }
   job.set_state(v1::QUEUED);
   job.set_worker(request.worker());
-  job.clear_verdict();
   job.clear_error();
   job.clear_end_time();
   job.clear_cancel_requested();

@@ -147,6 +147,7 @@ absl::StatusOr<v1::Job> Cluster::ResumeJob(const v1::ResumeJobRequest& request) 
       absl::StrCat(request.has_steps() ? absl::StrCat("to step ", request.steps()) : "to its end",
                    request.has_mesh() ? " with " + MeshText(request.mesh()) : "",
                    request.allow_other_numerics() ? ", under any numerics" : ""));
+  SeekVerdicts(active);
   RETURN_IF_ERROR(store_.Update(active));
   jobs_.remove_if([&](const ActiveJob& other) { return &other == known; });
   const v1::Job job = jobs_.emplace_back(std::move(active)).job;

@@ -98,6 +98,7 @@ class Cluster {
   // Ends the attempts and jobs that are done, moves and places runs, and stores what has changed.
   void Advance();
   void EndAttempt(ActiveJob& active, v1::AttemptRecord attempt);
+  void SeekVerdicts(ActiveJob& active);
   void JudgeSlots(ActiveJob& active, const v1::AttemptRecord& attempt, bool succeeded);
   void FailIfStranded(ActiveJob& active);
   // The connected workers, with the slots that are free or `except`'s.

@@ -8,6 +8,7 @@
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "coordinator/cluster.h"
+#include "coordinator/inquiry.h"
 #include "coordinator/recovery.h"
 #include "coordinator/results.h"
 
@@ -42,14 +43,9 @@ void Cluster::Advance() {
 void Cluster::EndAttempt(ActiveJob& active, v1::AttemptRecord attempt) {
   premises_.CloseAttempt(attempt.id());
   dying_.erase(attempt.id());
-  v1::Run& run = active.RunOf(attempt);
-  // Once the last checkpoint is committed, it no longer matters how the ranks ended.
-  const bool succeeded = attempt.ready() && attempt.saved_step() == run.spec().steps();
-  absl::Status status;
-  if (succeeded) {
-    active.Note(v1::Event::ATTEMPT_SUCCEEDED, "with fingerprint " + run.fingerprint(), &run);
-    status = CompleteRun(active.job, attempt.run(), store_);
-  } else {
+  const absl::StatusOr<bool> succeeded = CompleteRun(active, attempt, store_);
+  absl::Status status = succeeded.status();
+  if (status.ok() && !*succeeded) {
     if (attempt.failure().kind() == v1::Failure::STALL)
       *attempt.mutable_failure() = ExplainStall(attempt);
     active.Retry(attempt);
@@ -57,7 +53,15 @@ void Cluster::EndAttempt(ActiveJob& active, v1::AttemptRecord attempt) {
       status = SetAsideCheckpoint(active, attempt, store_);
   }
   if (!status.ok()) active.Fail(attempt.run(), status.message());
-  JudgeSlots(active, attempt, succeeded);
+  JudgeSlots(active, attempt, succeeded.value_or(false));
+  SeekVerdicts(active);
+}
+
+void Cluster::SeekVerdicts(ActiveJob& active) {
+  const absl::Status status = Inquire(active, store_);
+  if (status.ok()) return;
+  active.job.set_error(absl::StrCat("cannot give a verdict: ", status.message()));
+  active.is_dirty = true;
 }
 
 void Cluster::JudgeSlots(ActiveJob& active, const v1::AttemptRecord& attempt, bool succeeded) {
@@ -71,20 +75,34 @@ void Cluster::JudgeSlots(ActiveJob& active, const v1::AttemptRecord& attempt, bo
   const bool is_fault =
       failure.kind() == v1::Failure::CRASH || failure.kind() == v1::Failure::STALL;
   const auto [part, slot] = PlaceOf(attempt, failure.rank());
-  // A confined job has no other slots to go to.
-  if (!is_fault || !failure.has_rank() || part == nullptr || !active.job.worker().empty()) return;
-  const std::string sentence = roster_.Strike(part->worker().name(), slot, now_.date);
+  const bool is_wrong = failure.kind() == v1::Failure::WRONG_RESULT;
+  // A confined job has no other slots to go to, so mere suspicion is not enough there.
+  if (!failure.has_rank() || part == nullptr ||
+      !(is_wrong || (is_fault && active.job.worker().empty())))
+    return;
+  const std::string sentence = is_wrong ? roster_.Condemn(part->worker().name(), slot, now_.date)
+                                        : roster_.Strike(part->worker().name(), slot, now_.date);
   if (!sentence.empty()) active.Note(v1::Event::SLOT_QUARANTINED, sentence, &active.RunOf(attempt));
 }
 
 void Cluster::FailIfStranded(ActiveJob& active) {
   const v1::Job& job = active.job;
-  if (job.worker().empty() || now_.steady <= grace_end_ || roster_.Named(job.worker())) return;
+  if (job.worker().empty() || now_.steady <= grace_end_) return;
+  const Roster::Member* member = roster_.Named(job.worker());
+  const int withheld =
+      member == nullptr ? 0 : roster_.Describe(*member, now_.date).quarantined_slots_size();
   for (int index = 0; index < job.runs_size(); ++index) {
-    const v1::Run& run = job.runs(index);
-    if (run.state() != v1::QUEUED) continue;
+    v1::Run& run = *active.job.mutable_runs(index);
+    if (run.state() != v1::QUEUED || (member != nullptr && withheld == 0)) continue;
+    // No other worker will come, so it goes on with the slots that are left.
+    if (member != nullptr && run.interruption().empty())
+      run.set_interruption("a slot is in quarantine");
+    if (member != nullptr && FewestRanks(run) <= member->worker.slots() - withheld) continue;
     active.Fail(index, absl::StrCat(run.interruption(), run.interruption().empty() ? "" : "; ",
-                                    "the job's worker is gone, but it can be resumed"));
+                                    "the job's worker ",
+                                    member == nullptr ? "is gone" : "has too few sound slots",
+                                    ", but the job can be resumed"));
+    SeekVerdicts(active);
   }
 }
 
@@ -125,7 +143,10 @@ void Cluster::PlaceRuns() {
         reason = StartAttempt(active, index, dispatch, *views).message();
         views.reset();
         // Whoever confined the job waits for it, and should hear of a full disk at once.
-        if (!reason.empty() && !active.job.worker().empty()) active.Fail(index, reason);
+        if (!reason.empty() && !active.job.worker().empty()) {
+          active.Fail(index, reason);
+          SeekVerdicts(active);
+        }
       }
       v1::Run& run = *active.job.mutable_runs(index);
       active.is_dirty = active.is_dirty || reason != run.waiting_reason();
@@ -172,7 +193,7 @@ void Cluster::MoveRuns() {
     for (v1::AttemptRecord& attempt : *active.record.mutable_attempts()) {
       const v1::Run& run = active.RunOf(attempt);
       const int ranks = RankCount(run.mesh());
-      if (ranks == RankCount(run.spec().mesh()) || active.stopping()) continue;
+      if (ranks == RankCount(run.spec().mesh()) || active.stopping() || !Saves(run)) continue;
       const Dispatch larger = ChooseSlots(active.job, run, Views(&attempt));
       if (std::ssize(larger.placement.slots) <= ranks) continue;
       return active.Pause(attempt, "there are slots to grow to " + MeshText(larger.mesh));

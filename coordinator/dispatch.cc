@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/job_plan.h"
 #include "common/run_spec.h"
 #include "coordinator/recovery.h"
 
@@ -92,6 +93,13 @@ v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& at
   assignment.set_served_rendezvous(spans_workers);
   assignment.set_address(spans_workers ? part.worker().address() : "127.0.0.1");
   assignment.set_observe(job.runs_size() > 1);
+  // Distances are needed only where two runs may differ by rounding.
+  const auto rounds_otherwise = [&](const v1::Run& other) {
+    return !other.has_probe() && &other != &job.runs(0) && (attempt.run() == 0 || &other == &run) &&
+           !RoundingDifferences(job.runs(0).spec(), other.spec()).empty();
+  };
+  assignment.set_sketch(std::ranges::any_of(job.runs(), rounds_otherwise));
+  if (run.has_probe()) *assignment.mutable_probe() = run.probe();
   assignment.set_stop(active.stopping() || attempt.has_failure());
   assignment.set_pause(!attempt.pause_reason().empty());
   assignment.set_start_step(attempt.start_step());

@@ -4,6 +4,7 @@
 #include "common/job_state.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "coordinator/inquiry.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 
@@ -32,24 +33,33 @@ absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& re
   return page.cursor;
 }
 
+grpc::Status ReplyWithJob(absl::StatusOr<v1::Job> found, v1::Job* job) {
+  if (found.ok()) *job = Published(*std::move(found));
+  return ToRpc(found.status());
+}
+
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(SharedCluster& cluster, JobStore& store) : cluster_(cluster), store_(store) {}
+  JobService(SharedCluster& cluster, JobStore& store, const Storage& storage)
+      : cluster_(cluster), store_(store), storage_(storage) {}
 
   grpc::Status CreateJob(grpc::ServerContext*, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    return Reply(cluster_->CreateJob(*request), job);
+    if (const absl::Status taken = TakeShardsAsInputs(*request); !taken.ok()) return ToRpc(taken);
+    return ReplyWithJob(cluster_->CreateJob(*request), job);
   }
 
   grpc::Status GetJob(grpc::ServerContext*, const v1::GetJobRequest* request,
                       v1::Job* job) override {
-    return Reply(cluster_->GetJob(request->id()), job);
+    return ReplyWithJob(cluster_->GetJob(request->id()), job);
   }
 
   grpc::Status ListJobs(grpc::ServerContext*, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
     const auto list = [&](int64_t cursor, int limit) { return store_.ListJobs(cursor, limit); };
-    return ToRpc(ServePage(*request, 100, *response, *response->mutable_jobs(), list).status());
+    const auto served = ServePage(*request, 100, *response, *response->mutable_jobs(), list);
+    for (v1::Job& job : *response->mutable_jobs()) job = Published(std::move(job));
+    return ToRpc(served.status());
   }
 
   grpc::Status WatchJob(grpc::ServerContext* context, const v1::WatchJobRequest* request,
@@ -62,19 +72,19 @@ class JobService final : public v1::JobService::Service {
       if (context->IsCancelled()) return grpc::Status::CANCELLED;
       if (google::protobuf::util::MessageDifferencer::Equals(*job, sent)) continue;
       sent = *std::move(job);
-      if (!writer->Write(sent)) return grpc::Status::CANCELLED;
+      if (!writer->Write(Published(sent))) return grpc::Status::CANCELLED;
     }
     return grpc::Status::OK;
   }
 
   grpc::Status CancelJob(grpc::ServerContext*, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return Reply(cluster_->CancelJob(request->id()), job);
+    return ReplyWithJob(cluster_->CancelJob(request->id()), job);
   }
 
   grpc::Status ResumeJob(grpc::ServerContext*, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return Reply(cluster_->ResumeJob(*request), job);
+    return ReplyWithJob(cluster_->ResumeJob(*request), job);
   }
 
   grpc::Status DeleteJob(grpc::ServerContext*, const v1::DeleteJobRequest* request,
@@ -134,6 +144,14 @@ class JobService final : public v1::JobService::Service {
     return Reply(MemoryOf(*request), profile);
   }
 
+  grpc::Status GetDistances(grpc::ServerContext*, const v1::GetDistancesRequest* request,
+                            v1::Distances* distances) override {
+    const absl::StatusOr<v1::Job> job = cluster_->GetJob(request->id());
+    const absl::StatusOr<int> run = job.ok() ? FindRun(*job, request->run()) : job.status();
+    if (!run.ok()) return ToRpc(run.status());
+    return Reply(DistancesOf(*job, *run, request->of_twins(), store_), distances);
+  }
+
   grpc::Status ListWorkers(grpc::ServerContext*, const v1::ListWorkersRequest* request,
                            v1::ListWorkersResponse* response) override {
     const absl::StatusOr<int> limit = PageSize(*request, 1000);
@@ -160,6 +178,16 @@ class JobService final : public v1::JobService::Service {
   }
 
  private:
+  // The FileService has shards too, so a client does not upload an input that equals one.
+  absl::Status TakeShardsAsInputs(const v1::CreateJobRequest& request) {
+    for (const v1::InputFile& input : request.inputs()) {
+      if (storage_.inputs().Find(input.digest()).ok()) continue;
+      ASSIGN_OR_RETURN(const std::string folder, store_.FolderOfShard(input.digest(), ""));
+      if (!folder.empty()) RETURN_IF_ERROR(storage_.CopyToInputs(folder, input.digest()));
+    }
+    return absl::OkStatus();
+  }
+
   template <typename Request>
   absl::StatusOr<int> RunOf(const Request& request) {
     ASSIGN_OR_RETURN(const v1::Job job, cluster_->GetJob(request.id()));
@@ -192,12 +220,14 @@ class JobService final : public v1::JobService::Service {
 
   SharedCluster& cluster_;
   JobStore& store_;
+  const Storage& storage_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(SharedCluster& cluster, JobStore& store) {
-  return std::make_unique<JobService>(cluster, store);
+std::unique_ptr<grpc::Service> MakeJobService(SharedCluster& cluster, JobStore& store,
+                                              const Storage& storage) {
+  return std::make_unique<JobService>(cluster, store, storage);
 }
 
 }  // namespace lockstep

@@ -132,7 +132,8 @@ absl::Status JobStore::Rewind(ActiveJob& active, int run, int step) {
                             "DELETE FROM observations WHERE job = ? AND run = ? AND step > ?"})
       RETURN_IF_ERROR(database_.Execute(sql, {active.job.id(), run, step}));
     for (const char* sql : {"DELETE FROM parts WHERE job = ? AND run = ?",
-                            "DELETE FROM memory WHERE job = ? AND run = ?"})
+                            "DELETE FROM memory WHERE job = ? AND run = ?",
+                            "DELETE FROM traces WHERE job = ? AND run = ?"})
       RETURN_IF_ERROR(database_.Execute(sql, {active.job.id(), run}));
     return absl::OkStatus();
   });
@@ -155,6 +156,11 @@ absl::Status JobStore::Record(ActiveJob& active, int run, const v1::Report& repo
       RETURN_IF_ERROR(
           database_.Execute("REPLACE INTO memory VALUES (?, ?, ?, ?)",
                             {job.id(), run, profile.stage(), Blob{profile.SerializeAsString()}}));
+    }
+    for (const v1::Trace& trace : report.traces()) {
+      RETURN_IF_ERROR(
+          database_.Execute("REPLACE INTO traces VALUES (?, ?, ?, ?)",
+                            {job.id(), run, trace.rank(), Blob{trace.SerializeAsString()}}));
     }
     for (v1::LogLine line : report.logs()) {
       line.set_run(job.runs(run).name());
@@ -333,6 +339,14 @@ absl::StatusOr<std::optional<v1::MemoryProfile>> JobStore::GetMemory(std::string
                                                                      int stage) {
   return SelectOne<v1::MemoryProfile>(
       "SELECT 0, message FROM memory WHERE job = ? AND run = ? AND stage = ?", {id, run, stage});
+}
+
+absl::StatusOr<std::vector<v1::Trace>> JobStore::Traces(std::string_view id, int run) {
+  std::vector<v1::Trace> traces;
+  RETURN_IF_ERROR(
+      Read("SELECT message FROM traces WHERE job = ? AND run = ? ORDER BY rank", {id, run},
+           [&](const Database::Row& row) { return row.Parse(0, traces.emplace_back()); }));
+  return traces;
 }
 
 absl::StatusOr<double> JobStore::MedianStepSeconds(std::string_view id, int run) {

@@ -86,6 +86,8 @@ class JobStore {
                                                                 int step);
   absl::StatusOr<std::optional<v1::MemoryProfile>> GetMemory(std::string_view id, int run,
                                                              int stage);
+  // By rank.
+  absl::StatusOr<std::vector<v1::Trace>> Traces(std::string_view id, int run);
   absl::StatusOr<double> MedianStepSeconds(std::string_view id, int run);
 
   // A cursor of 0 starts a list. A page ends at `limit` items or about 2 MiB.

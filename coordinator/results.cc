@@ -1,29 +1,12 @@
 #include "coordinator/results.h"
 
+#include "common/job_state.h"
 #include "common/manifest.h"
 #include "common/run_spec.h"
 #include "common/status.h"
-#include "coordinator/verdict.h"
 
 namespace lockstep {
 namespace {
-
-absl::Status Judge(v1::Job& job, int index, JobStore& store) {
-  ASSIGN_OR_RETURN(
-      const std::optional<v1::Difference> difference,
-      FirstDifference([&](int step) { return store.GetObservation(job.id(), 0, step); },
-                      [&](int step) { return store.GetObservation(job.id(), index, step); }));
-  v1::Run& candidate = *job.mutable_runs(index);
-  if (difference) {
-    candidate.set_verdict(JudgeDifference(job.runs(0).spec(), candidate.spec()));
-    *candidate.mutable_first_difference() = *difference;
-  } else if (candidate.fingerprint() == job.runs(0).fingerprint()) {
-    candidate.set_verdict(v1::IDENTICAL);
-  } else {
-    return absl::DataLossError("the final states differ, but no observation does");
-  }
-  return absl::OkStatus();
-}
 
 absl::Status Commit(ActiveJob& active, v1::AttemptRecord& attempt, v1::Checkpoint manifest,
                     JobStore& store, Premises& premises) {
@@ -109,19 +92,22 @@ void Erase(const JobStore::Garbage& garbage, Premises& premises) {
   for (const std::string& folder : garbage.folders) premises.EraseSealed(folder);
 }
 
-absl::Status CompleteRun(v1::Job& job, int run, JobStore& store) {
-  v1::Run& finished = *job.mutable_runs(run);
-  ASSIGN_OR_RETURN(const double median, store.MedianStepSeconds(job.id(), run));
-  finished.set_median_step_seconds(median);
-  finished.set_state(v1::SUCCEEDED);
-
-  if (job.runs(0).state() != v1::SUCCEEDED) return absl::OkStatus();
-  for (int index = 1; index < job.runs_size(); ++index) {
-    if (job.runs(index).state() == v1::SUCCEEDED && !job.runs(index).verdict()) {
-      RETURN_IF_ERROR(Judge(job, index, store));
-    }
-  }
-  return absl::OkStatus();
+absl::StatusOr<bool> CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt,
+                                 JobStore& store) {
+  v1::Run& run = active.RunOf(attempt);
+  // Once the last checkpoint is committed, it no longer matters how the ranks ended.
+  const bool is_done =
+      Saves(run) ? attempt.saved_step() == run.spec().steps()
+                 : run.step() == run.spec().steps() && !attempt.has_failure() && !active.stopping();
+  if (!attempt.ready() || !is_done) return false;
+  ASSIGN_OR_RETURN(const double median, store.MedianStepSeconds(active.job.id(), attempt.run()));
+  run.set_median_step_seconds(median);
+  run.set_state(v1::SUCCEEDED);
+  active.Note(
+      v1::Event::ATTEMPT_SUCCEEDED,
+      run.fingerprint().empty() ? "the trace was read" : "with fingerprint " + run.fingerprint(),
+      &run);
+  return true;
 }
 
 }  // namespace lockstep

@@ -19,9 +19,9 @@ absl::Status SetAsideCheckpoint(ActiveJob& active, const v1::AttemptRecord& atte
 // FailedPrecondition if a queued run's checkpoint lacks something that it needs to go on.
 absl::Status CheckResumable(const v1::Job& job, JobStore& store);
 
-// Marks the job's run number `run` SUCCEEDED, and gives a verdict to every candidate that can now
-// have one. The caller stores the job.
-absl::Status CompleteRun(v1::Job& job, int run, JobStore& store);
+// For an attempt that is over: marks its run SUCCEEDED if it has done all there is, and says so.
+absl::StatusOr<bool> CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt,
+                                 JobStore& store);
 
 void Erase(const JobStore::Garbage& garbage, Premises& premises);
 

@@ -81,6 +81,17 @@ std::string Roster::Strike(const std::string& name, int slot, absl::Time date) {
                       " times in a row, and gets no rank for ", absl::FormatDuration(kQuarantine));
 }
 
+std::string Roster::Condemn(const std::string& name, int slot, absl::Time date) {
+  v1::WorkerRecord record = RecordOf(name);
+  *(*record.mutable_slots())[slot].mutable_quarantine_end_time() =
+      ToProto(date + absl::Hours(100 * 365 * 24));
+  // It must hold even if it cannot be stored.
+  if (!Store(record).ok()) records_[name] = record;
+  return absl::StrCat("slot ", slot, " of worker ", name,
+                      " gave a wrong result, and gets no rank until `lockstep workers uncordon ",
+                      name, "`");
+}
+
 void Roster::Acquit(const std::string& name, int slot) {
   v1::WorkerRecord record = RecordOf(name);
   if (record.mutable_slots()->erase(slot) > 0) Store(record).IgnoreError();

@@ -45,6 +45,8 @@ class Roster {
   absl::Status Uncordon(const std::string& name);
   // Counts a fault of a slot. Returns why the slot is quarantined now, or nothing if it is not.
   std::string Strike(const std::string& name, int slot, absl::Time date);
+  // The same for a slot whose device gave a wrong result, which stays out until it is let back.
+  std::string Condemn(const std::string& name, int slot, absl::Time date);
   // The slot's rank ended well.
   void Acquit(const std::string& name, int slot);
 

@@ -96,6 +96,10 @@ absl::Status ToVersion2(Database& database) {
       job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
       message BLOB);
     CREATE INDEX events_by_job ON events (job, position);
+    CREATE TABLE traces (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, rank INTEGER, message BLOB,
+      PRIMARY KEY (job, run, rank));
     CREATE TABLE workers (name TEXT PRIMARY KEY, message BLOB);
     CREATE TABLE cluster (id TEXT NOT NULL);
     INSERT INTO cluster VALUES (lower(hex(randomblob(8))));

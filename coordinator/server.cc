@@ -84,9 +84,9 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
   storage->Sweep(in_use);
 
   std::atomic<bool> closing = false;
-  const std::array services = {MakeJobService(cluster, store), MakeFileService(*storage, store),
-                               MakeWorkerService(cluster, *storage, closing),
-                               MakeRendezvousService(rendezvous)};
+  const std::array services = {
+      MakeJobService(cluster, store, *storage), MakeFileService(*storage, store),
+      MakeWorkerService(cluster, *storage, closing), MakeRendezvousService(rendezvous)};
   ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server, Listen(options.listen, services));
 
   absl::Time ticked = SteadyNow();

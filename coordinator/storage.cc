@@ -59,6 +59,11 @@ absl::Status Storage::WriteShard(const v1::WriteShardRequest& request) const {
   return SyncFolder(folder);
 }
 
+absl::Status Storage::CopyToInputs(const std::string& folder, const std::string& digest) const {
+  ASSIGN_OR_RETURN(const File shard, File::OpenToRead(Locate(folder) / digest));
+  return inputs_.Put(digest, [&](ByteSink sink) { return shard.StreamAll(sink); });
+}
+
 std::string Storage::LocateShared(const std::string& folder) const {
   const Path path = Locate(folder);
   return options_.is_shared && path.parent_path() == options_.root ? path.string() : "";

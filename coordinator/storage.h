@@ -37,6 +37,8 @@ class Storage final : public Premises {
   static absl::Status CheckRoom(const Path& file, size_t bytes);
 
   absl::Status WriteShard(const v1::WriteShardRequest& request) const;
+  // Makes a shard in a folder that Seal returned an input too.
+  absl::Status CopyToInputs(const std::string& folder, const std::string& digest) const;
   // Of a folder that Seal returned.
   Path Locate(const std::string& folder) const { return options_.state / folder; }
   // The same if ranks can read it themselves; else empty.

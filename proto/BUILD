@@ -6,7 +6,10 @@ proto_cc_library(name = "job_spec")
 
 proto_cc_library(
     name = "job",
-    imports = ["job_spec"],
+    imports = [
+        "checkpoint",
+        "job_spec",
+    ],
 )
 
 proto_cc_library(

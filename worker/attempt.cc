@@ -109,6 +109,8 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
   *task.mutable_spec() = assignment_.spec();
   task.set_address(assignment_.address());
   task.set_observe(assignment_.observe());
+  task.set_sketch(assignment_.sketch());
+  if (assignment_.has_probe()) *task.mutable_probe() = assignment_.probe();
   task.set_scratch_folder(scratch_.string());
   task.set_checkpoint_folder(shared);
   task.set_shares_storage(!shared.empty());

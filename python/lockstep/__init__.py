@@ -1,4 +1,4 @@
-"""Lockstep for PyTorch users: `export`, `write_chat` and `Client`."""
+"""Lockstep for PyTorch users: `export`, `write_chat`, `Recorder` and `Client`."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from lockstep.chat import write_chat
     from lockstep.client import Client
     from lockstep.exporter import export
+    from lockstep.recorder import Recorder
 
-__all__ = ["Client", "export", "write_chat"]
+__all__ = ["Client", "Recorder", "export", "write_chat"]
 
-_MODULES = {"Client": "client", "export": "exporter", "write_chat": "chat"}
+_MODULES = {"Client": "client", "Recorder": "recorder", "export": "exporter", "write_chat": "chat"}
 
 
 def __getattr__(name: str) -> object:

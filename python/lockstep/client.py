@@ -26,6 +26,7 @@ from lockstep.v1.job_spec_pb2 import JobSpec, MeshShape
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
 _UNIT_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TRACE_FILES = ("trace.json", "initial.safetensors", "batches.safetensors", "sketches.safetensors")
 _MODEL_FILES = (
     "*.json",
     "*.jinja",
@@ -75,6 +76,8 @@ def _paths(spec: JobSpec) -> dict[str, bool]:
     )
     for data in (spec.data, spec.validation.data):
         paths |= {data.tokens: False, data.tensors: False, data.text: False, data.images: True}
+    for file in _TRACE_FILES if spec.recorded else ():
+        paths[spec.recorded.removesuffix("/") + "/" + file] = False
     if spec.HasField("compare"):
         for run in (spec.compare.reference, *spec.compare.candidates):
             paths |= _paths(run)

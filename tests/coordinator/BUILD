@@ -45,7 +45,7 @@ cc_library(
 
 cc_test(
     name = "simulation_test",
-    size = "small",
+    size = "medium",
     srcs = ["simulation_test.cc"],
     copts = TEST_COPTS,
     deps = [

@@ -105,7 +105,7 @@ std::optional<v1::Difference> Compare(const std::vector<std::vector<int>>& refer
       return observation;
     };
   };
-  return FirstDifference(source(reference), source(candidate)).value();
+  return FirstDifference(Observed(source(reference)), Observed(source(candidate))).value();
 }
 
 // N12: gradients that are off by a constant are caught though the loss agrees.

@@ -146,7 +146,7 @@ TEST(DistributedTensorTest, EveryLayoutHasTheValuesAndMeasuresOfOneDevice) {
       const at::Tensor& block = tensor.local();
       EXPECT_TRUE(block.equal(whole.narrow(0, tensor.offsets()[0], block.size(0))
                                   .narrow(1, tensor.offsets()[1], block.size(1))));
-      const Measurement measured = Measure(mesh, std::vector<Share>{tensor.OwnRuns()})[0];
+      const Measurement measured = Measure(mesh, std::vector<Share>{tensor.OwnRuns()}).tensors[0];
       EXPECT_EQ(measured.fingerprint, fingerprint.item<int64_t>());
       EXPECT_NEAR(measured.norm, whole.to(at::kDouble).norm().item<double>(), 1e-12);
     }

@@ -168,7 +168,8 @@ TEST(SessionTest, ShardsHoldTheirShareOfTheStateAndGiveTheBitsOfReplicas) {
         }
         EXPECT_NEAR(held / total, 1.0 / deal.shard, 0.03);
         std::vector<uint64_t> bits;
-        for (const Measurement& tensor : Measure(mesh, shares)) bits.push_back(tensor.fingerprint);
+        for (const Measurement& tensor : Measure(mesh, shares).tensors)
+          bits.push_back(tensor.fingerprint);
         if (mesh.rank() == 0) results.insert(bits);
       });
     }

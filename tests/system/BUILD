@@ -15,6 +15,7 @@ load("@env//:paths.bzl", "TOOLS_PREFIX")
             "conftest.py",
             "harness.py",
             "oracle.py",
+            "script.py",
             "state_version_1.json",
             "undisturbed.py",
             "vision_oracle.py",
@@ -26,7 +27,7 @@ load("@env//:paths.bzl", "TOOLS_PREFIX")
             "//examples:library",
             "//python:package",
             "//tests/engine:read_files",
-        ],
+        ] + (["//tests/planted:dist"] if file == "faults_test.py" else []),
         tags = ["gpu"] if file == "gpu_test.py" else [],
     )
     for file in glob(

@@ -8,6 +8,7 @@ import random
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from harness import QUIET, wait_for
@@ -41,8 +42,13 @@ class Chaos:
         """Sometimes for less than the lease, and sometimes for more."""
         time.sleep(self.random.choice([0.1, 0.4, 1.4]) * LEASE)
 
+    def ranks(self):
+        """The rank program also lists a starting worker's devices, and checks jobs."""
+        pids = self.cli.processes("lockstep-rank")
+        return [pid for pid in pids if Path(f"/proc/{pid}/cmdline").read_text().endswith("train\0")]
+
     def any_rank(self):
-        ranks = self.cli.processes("lockstep-rank")
+        ranks = self.ranks()
         return self.random.choice(ranks) if ranks else None
 
     def stop_for_a_while(self, pid):
@@ -90,7 +96,7 @@ class Chaos:
 
     def damage_shard(self):
         """It shows only if the checkpoint is needed, so the ranks are stopped and then killed."""
-        ranks = self.cli.processes("lockstep-rank")
+        ranks = self.ranks()
         for pid in ranks:
             os.kill(pid, signal.SIGSTOP)
         time.sleep(0.2)
@@ -144,7 +150,7 @@ class Chaos:
         kinds += [self.kill_coordinator, self.stop_coordinator, self.damage_shard]
         kinds += [self.cut_off_worker, self.part_workers] if self.hosts else []
         while self.faults.total() < faults:
-            self.keep_busy()
+            wait_for(lambda: self.keep_busy() or self.cli.processes("lockstep-rank"))
             fault = min(kinds, key=lambda kind: (self.faults[kind.__name__], self.random.random()))
             time.sleep(self.random.random())
             with contextlib.suppress(ProcessLookupError, FileNotFoundError):

@@ -33,10 +33,8 @@ def need_gpus(cli, count):
 def test_one_gpu_repeats_itself_and_follows_the_cpu(cli):
     need_gpus(cli, 1)
     cli.start_worker("cpu", 1)
-    job = cli.run(
-        JOB | {"device": "cuda", "compare": {"candidates": [{}, {"device": "cpu"}]}}, code=1
-    )
-    assert [run["verdict"] for run in job["runs"][1:]] == ["IDENTICAL", "INCONCLUSIVE"]
+    job = cli.run(JOB | {"device": "cuda", "compare": {"candidates": [{}, {"device": "cpu"}]}})
+    assert [run["verdict"] for run in job["runs"][1:]] == ["IDENTICAL", "EQUIVALENT"]
     gpu, cpu = (
         read_metrics(cli.folder / "out" / name)["loss"] for name in ("reference", "candidate-2")
     )

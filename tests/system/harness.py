@@ -72,11 +72,12 @@ class Cli:
         self.folder = folder
         self.env = os.environ | {"LOCKSTEP_STATE_DIR": str(folder / "state"), "MARK": str(folder)}
         self.env.pop("LOCKSTEP_COORDINATOR", None)
+        self.programs = BIN
         self.prefix = []
         self.started = []
 
     def start(self, program, *arguments, prefix=None, **options):
-        command = [*(prefix or self.prefix), BIN / program, *map(str, arguments)]
+        command = [*(prefix or self.prefix), self.programs / program, *map(str, arguments)]
         self.started.append(
             subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
         )

@@ -4,13 +4,14 @@ import shutil
 import subprocess
 import sys
 
+import lockstep
 import oracle
 import pytest
 import torch
 import transformers
 import yaml
 from harness import ROOT, read_metrics
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.full
 
@@ -130,3 +131,51 @@ def test_vit_is_identical_on_two_ranks_and_loads_back(cli, prepare):
     after = model(**batch).loss.item()
     print(f"loss {before:.3f} to {after:.3f}; plan / measured {ratio:.3f}")
     assert after < 0.5 * before
+
+
+def judge_other_cuts(cli, job, *others):
+    done = cli.json("run", cli.write(job | {"compare": {"candidates": list(others)}}), code=1)
+    *sound, wrong = done["runs"][1:]
+    for run in sound:
+        print(f"{run['twin']}, drift {run['drift']:.0e}")
+        assert run["verdict"] == "EQUIVALENT"
+    print(wrong["first_difference"])
+    assert wrong["verdict"] == "DIVERGED"
+
+
+def test_the_twin_s_threshold_holds_on_distilgpt2(cli, prepare):
+    prepare("distilgpt2")
+    job = yaml.safe_load((cli.folder / "distilgpt2.yaml").read_text())
+    job |= {"steps": 6, "cut": {"data": 1}, "data": job["data"] | {"sequence_length": 32}}
+    optimizer = job["optimizer"] | {"adamw": job["optimizer"]["adamw"] | {"eps": 2e-8}}
+    judge_other_cuts(
+        cli,
+        job,
+        {"cut": {"data": 2, "tensor": 2}, "mesh": {"tensor": 2}},
+        {"cut": {"data": 2}, "optimizer": optimizer, "steps": 1},
+    )
+
+
+def test_the_twin_s_threshold_holds_on_resnet_50(cli):
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    torch.manual_seed(0)
+    images = torch.nn.functional.interpolate(torch.randn(16, 3, 12, 12), 96, mode="bilinear")
+    data = {"pixel_values": images, "labels": torch.randint(1000, (16,))}
+    save_file(data, cli.folder / "images.safetensors")
+    lockstep.export(model, {name: rows[:2] for name, rows in data.items()}, cli.folder / "net.pt2")
+    job = {
+        "model": {"exported": "net.pt2"},
+        "data": {"tensors": "images.safetensors"},
+        "seed": 7,
+        "steps": 10,
+        "batch_size": 8,
+        "batch_norm": {"sync": True},
+        "cut": {"data": 1},
+        "optimizer": {"sgd": {"lr": 1e-3, "momentum": 0.9}},
+    }
+    judge_other_cuts(
+        cli,
+        job,
+        {"cut": {"data": 3}, "mesh": {"shard": 2}},
+        {"cut": {"data": 2}, "batch_norm": {}, "steps": 1},
+    )

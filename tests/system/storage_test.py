@@ -2,6 +2,7 @@
 
 import base64
 import glob
+import itertools
 import json
 import os
 import signal
@@ -31,8 +32,7 @@ def fill(process, folder):
     """Leaves no byte free in a folder as that process sees it."""
     path = Path(f"/proc/{process.pid}/root{folder}/filler")
     with pytest.raises(OSError, match="No space"), path.open("ab", buffering=0) as file:
-        while True:
-            file.write(bytes(1 << 16))
+        file.writelines(itertools.repeat(bytes(1 << 16), 1 << 12))
     return path
 
 

@@ -8,20 +8,29 @@ package(default_visibility = [
 
 cc_binary(
     name = "lockstep-rank",
+    deps = [":main"],
+)
+
+cc_library(
+    name = "main",
     srcs = ["main.cc"],
     deps = [
         ":worker_link",
         "//common:failure",
+        "//common:job_plan",
         "//common:run_spec",
         "//common:status",
         "//common:text",
         "//proto:rank",
         "//worker/engine/device",
         "//worker/engine/plan:estimate",
+        "//worker/engine/train:auditor",
+        "//worker/engine/train:recording",
         "//worker/engine/train:trainer",
         "@env//:absl",
         "@env//:torch",
     ],
+    alwayslink = True,
 )
 
 cc_library(

@@ -11,12 +11,15 @@
 #include "absl/log/initialize.h"
 #include "absl/time/clock.h"
 #include "common/failure.h"
+#include "common/job_plan.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "lockstep/v1/rank.pb.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/plan/estimate.h"
+#include "worker/engine/train/auditor.h"
+#include "worker/engine/train/recording.h"
 #include "worker/engine/train/trainer.h"
 #include "worker/engine/worker_link.h"
 
@@ -26,7 +29,7 @@ namespace {
 // A broken connection is most often the echo of another rank's end, which should be reported first.
 constexpr absl::Duration kEchoDelay = absl::Seconds(3);
 
-std::optional<v1::Failure> Catching(absl::FunctionRef<absl::Status()> work) {
+std::optional<v1::Failure> Catching(int rank, absl::FunctionRef<absl::Status()> work) {
   try {
     const absl::Status status = work();
     if (status.ok()) return std::nullopt;
@@ -35,6 +38,12 @@ std::optional<v1::Failure> Catching(absl::FunctionRef<absl::Status()> work) {
     absl::SleepFor(kEchoDelay);
     return MakeFailure(v1::Failure::LOST_TOUCH,
                        absl::StrCat("lost touch with another rank: ", error.what()));
+  } catch (const WrongResult& error) {
+    v1::Failure failure = MakeFailure(
+        error.rank() ? v1::Failure::WRONG_RESULT : v1::Failure::PERMANENT, error.what());
+    // The rank that is at fault tells of it, so that its worker names it.
+    if (error.rank() && error.rank() != rank) absl::SleepFor(absl::InfiniteDuration());
+    return failure;
   } catch (const c10::OutOfMemoryError& error) {
     return MakeFailure(v1::Failure::OUT_OF_MEMORY, error.what_without_backtrace());
   } catch (const std::bad_alloc&) {
@@ -70,12 +79,16 @@ v1::CheckResult Check(const v1::CheckTask& request) {
   v1::CheckResult result;
   v1::Plan& plan = *result.mutable_plan();
   for (const v1::JobSpec& run : request.runs()) {
-    const std::optional<v1::Failure> failure = Catching([&]() -> absl::Status {
+    const std::optional<v1::Failure> failure = Catching(0, [&]() -> absl::Status {
       ASSIGN_OR_RETURN(
           const Task task,
           PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
       RETURN_IF_ERROR(VerifyImages(task, verified));
-      for (const std::string& warning : task.model.warnings) {
+      if (run.has_recorded()) return ReadRecording(task, inputs).status();
+      std::vector<std::string> warnings = task.model.warnings;
+      if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
+        warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));
+      for (const std::string& warning : warnings) {
         const std::string text = ValidUtf8(warning);
         if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);
       }
@@ -112,6 +125,11 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
   mesh.world();
   ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
                                                 {TextWork::kStore, request.scratch_folder()}));
+  if (spec.has_recorded()) {
+    ASSIGN_OR_RETURN(const auto reports, ReadRecording(task, InputsOf(request.files())));
+    for (const v1::Report& report : reports) RETURN_IF_ERROR(worker.Report(report).status());
+    return absl::OkStatus();
+  }
   const auto open_shard = [&](int index) -> absl::StatusOr<InputFile> {
     ASSIGN_OR_RETURN(const std::string path,
                      worker.FetchShard(request.restore().shards(index).digest()));
@@ -120,6 +138,8 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
   };
   return Train(task, mesh,
                {.observes = request.observe(),
+                .sketches = request.sketch(),
+                .probe = request.has_probe() ? &request.probe() : nullptr,
                 .folder = request.checkpoint_folder(),
                 .writes_durably = request.shares_storage(),
                 .restore = request.has_restore() ? &request.restore() : nullptr,
@@ -134,7 +154,8 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
   Activity activity;
   std::thread(&WorkerLink::Pulse, &worker, std::cref(activity)).detach();
   std::optional<Process> process;
-  const auto failure = Catching([&] { return RunRank(request, worker, activity, process); });
+  const auto failure =
+      Catching(request.rank(), [&] { return RunRank(request, worker, activity, process); });
   if (failure) {
     std::cerr << failure->text() + "\n";
     v1::Report report;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "worker/engine/kernels/loops.h"
 
@@ -52,6 +53,21 @@ VECTORISED uint64_t SumOfHashes(const Bits* values, int64_t size, int64_t first)
   return sum;
 }
 
+// Adds elements [begin, end) of a block, of which `values` has the first. `sums` has two rounds of
+// the sketch's, so that no index wraps.
+template <typename Real>
+VECTORISED void SketchBlock(const Real* values, int64_t block, int begin, int end, double* sums) {
+  double* const turned = sums + SketchWord(block, 2) % kSketchSize;
+  for (int word = 0; word < 2; ++word) {
+    const uint64_t signs = SketchWord(block, word);
+    const int64_t last = std::min(end, 64 * word + 64);
+    for (int64_t i = std::max(begin, 64 * word); i < last; ++i) {
+      const auto bits = std::bit_cast<uint64_t>(static_cast<double>(values[i - begin]));
+      turned[i] += std::bit_cast<double>(bits ^ (signs >> (i & 63) << 63));
+    }
+  }
+}
+
 }  // namespace
 
 template <typename Real>
@@ -87,6 +103,20 @@ void CpuLoops::Fingerprint(const Bits* values, int64_t size, int64_t first, uint
   *sum += SumOfHashes(values, size, first);
 }
 
+template <typename Real>
+void CpuLoops::Sketch(const Real* values, int64_t size, int64_t first, double* sums) const {
+  std::array<double, 2 * kSketchSize> rounds = {};
+  for (int64_t done = 0; done < size;) {
+    const int begin = (first + done) % kSketchSize;
+    const int count = std::min<int64_t>(kSketchSize - begin, size - done);
+    SketchBlock(values + done, (first + done) / kSketchSize, begin, begin + count, rounds.data());
+    done += count;
+  }
+  for (int i = 0; i < kSketchSize; ++i) sums[i] += rounds[i] + rounds[kSketchSize + i];
+}
+
 LOCKSTEP_INSTANTIATE_LOOPS(CpuLoops);
+template void CpuLoops::Sketch(const float*, int64_t, int64_t, double*) const;
+template void CpuLoops::Sketch(const double*, int64_t, int64_t, double*) const;
 
 }  // namespace lockstep

@@ -116,4 +116,12 @@ LOCKSTEP_FORMULA uint64_t HashElement(uint64_t index, uint64_t bits) {
   return x ^ (x >> 31);
 }
 
+// A sketch has this many sums. Each block of as many elements adds one element to each: element i,
+// negated if bit i of the block's words 0 and 1 is set, goes to sum (i + word 2) mod kSketchSize.
+inline constexpr int kSketchSize = 128;
+
+LOCKSTEP_FORMULA uint64_t SketchWord(uint64_t block, int word) {
+  return HashElement(3 * block + word, 0);
+}
+
 }  // namespace lockstep

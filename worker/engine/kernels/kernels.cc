@@ -95,4 +95,13 @@ void AddFingerprint(const at::Tensor& values, int64_t first, const at::Tensor& s
   });
 }
 
+void AddSketch(const at::Tensor& values, int64_t first, std::span<double, kSketchSize> sums) {
+  const at::Tensor reals = (IsFloatOrDouble(values) ? values : values.to(at::kDouble)).cpu();
+  if (reals.scalar_type() == at::kFloat) {
+    CpuLoops().Sketch(reals.const_data_ptr<float>(), reals.numel(), first, sums.data());
+  } else {
+    CpuLoops().Sketch(reals.const_data_ptr<double>(), reals.numel(), first, sums.data());
+  }
+}
+
 }  // namespace lockstep

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
+
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
@@ -16,5 +18,9 @@ at::Tensor BlockSquares(const at::Tensor& values);
 // Adds the fingerprint of `values`, which are elements `first` and on of a larger tensor, to the
 // one int64 of `sum`, modulo 2^64.
 void AddFingerprint(const at::Tensor& values, int64_t first, const at::Tensor& sum);
+
+// The same for the sketch. It is taken on the host, and its last bits depend on how a tensor is
+// split.
+void AddSketch(const at::Tensor& values, int64_t first, std::span<double, kSketchSize> sums);
 
 }  // namespace lockstep

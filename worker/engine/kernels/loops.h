@@ -16,9 +16,12 @@ struct CpuLoops {
   // Adds to `sum`.
   template <typename Bits>
   void Fingerprint(const Bits* values, int64_t size, int64_t first, uint64_t* sum) const;
+  template <typename Real>
+  void Sketch(const Real* values, int64_t size, int64_t first, double* sums) const;
 };
 
-// The same on device memory. Each call queues a kernel on `stream`, which is a cudaStream_t.
+// The same on device memory, but for sketches. Each call queues a kernel on `stream`, which is a
+// cudaStream_t.
 struct CudaLoops {
   template <typename Real>
   void FillRandom(Real* out, int64_t size, int64_t first, RandomKey key, Distribution of) const;

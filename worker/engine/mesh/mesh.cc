@@ -75,6 +75,12 @@ int Mesh::rank() const {
 
 int Mesh::coordinate(size_t axis) const { return rank() / Stride(axis) % axes_.at(axis).size; }
 
+Mesh Mesh::Rotated(int steps) const {
+  std::vector<int> ranks = ranks_;
+  std::ranges::rotate(ranks, ranks.end() - steps % std::ssize(ranks));
+  return {*process_, axes_, ranks};
+}
+
 Mesh Mesh::SubMesh(const std::vector<std::string>& names) const {
   std::vector<Axis> kept;
   std::vector<int> places = {rank()};

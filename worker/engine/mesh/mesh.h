@@ -60,6 +60,8 @@ class Mesh {
   int coordinate(size_t axis) const;
   int coordinate(std::string_view name) const { return coordinate(AxisOf(name)); }
 
+  // The mesh in which each rank has the place of the one `steps` after it.
+  Mesh Rotated(int steps) const;
   // The slice with the named axes that holds this rank.
   Mesh SubMesh(const std::vector<std::string>& names) const;
 

@@ -150,7 +150,6 @@ cc_library(
         ":model",
         "//common:manifest",
         "//common:status",
-        "//worker/engine/files:array",
         "//worker/engine/files:sharded",
         "@env//:absl",
     ],

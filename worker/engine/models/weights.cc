@@ -89,12 +89,12 @@ absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& pat
 }
 
 absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave,
-                                     Model& model) {
+                                     bool all_buffers, Model& model) {
   const bool is_from_transformers = !model.config_json.empty();
   Unmatched unmatched;
   for (int index = 0; index < std::ssize(model.graph.state); ++index) {
     const State& state = model.graph.state[index];
-    if (!state.is_saved) continue;
+    if (!state.is_saved && !(all_buffers && weights.contains(state.name))) continue;
     const std::optional<SavedTensor> array = Take(weights, state, is_from_transformers);
     if (leave[index]) continue;
     if (!array) {

@@ -26,7 +26,9 @@ struct Unmatched {
 };
 
 // Makes the model's saved state start from `weights`, but for the indices in `leave`. A name may
-// lack the prefix of a Transformers base model. A wrong shape is an error.
-absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave, Model& model);
+// lack the prefix of a Transformers base model. A wrong shape is an error. With `all_buffers`,
+// state that is not saved starts from them too, if they have it.
+absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave,
+                                     bool all_buffers, Model& model);
 
 }  // namespace lockstep

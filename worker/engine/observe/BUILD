@@ -29,7 +29,9 @@ cc_library(
     hdrs = ["observer.h"],
     deps = [
         ":measure",
+        "//common:manifest",
         "//proto:report",
-        "//worker/engine/kernels:formulas",
+        "//worker/engine/kernels",
+        "@env//:torch",
     ],
 )

@@ -3,6 +3,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
+#include <numeric>
+
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/observe/exact_sum.h"
 
@@ -52,7 +54,7 @@ std::vector<double> Norms(const Mesh& mesh, std::span<const Share> tensors) {
   return norms;
 }
 
-std::vector<Measurement> Measure(const Mesh& mesh, std::span<const Share> tensors) {
+Measurements Measure(const Mesh& mesh, std::span<const Share> tensors) {
   const int64_t count = std::ssize(tensors);
   at::Tensor hashes = at::zeros({count}, at::TensorOptions(at::kLong).device(mesh.device()));
   for (int64_t index = 0; index < count; ++index) {
@@ -64,15 +66,35 @@ std::vector<Measurement> Measure(const Mesh& mesh, std::span<const Share> tensor
   std::vector<int64_t> words(count * ExactSum::kWords);
   AddSquares(tensors, [&](size_t index) { return SumAt(words, index); });
   hashes = hashes.cpu();
-  words.insert(words.end(), hashes.data_ptr<int64_t>(), hashes.data_ptr<int64_t>() + count);
+  const std::span own(hashes.const_data_ptr<int64_t>(), count);
+  const int ranks = mesh.world().size();
+  words.resize(words.size() + ranks);
+  words.end()[mesh.rank() - ranks] =
+      static_cast<int64_t>(std::accumulate(own.begin(), own.end(), uint64_t{0}));
+  words.insert(words.end(), own.begin(), own.end());
   mesh.world().SumIntegers(words);
 
-  std::vector<Measurement> results(count);
+  Measurements results = {{}, {words.end() - count - ranks, words.end() - count}};
   for (int64_t index = 0; index < count; ++index) {
-    results[index] = {static_cast<uint64_t>(words.end()[index - count]),
-                      std::sqrt(SumAt(words, index).Value())};
+    results.tensors.push_back({static_cast<uint64_t>(words.end()[index - count]),
+                               std::sqrt(SumAt(words, index).Value())});
   }
   return results;
+}
+
+at::Tensor Sketches(const Mesh& mesh, std::span<const Share> tensors) {
+  const at::Tensor sums = at::zeros({std::ssize(tensors), kSketchSize}, at::kDouble);
+  for (int64_t index = 0; index < std::ssize(tensors); ++index) {
+    const std::span<double, kSketchSize> row(sums.data_ptr<double>() + index * kSketchSize,
+                                             kSketchSize);
+    for (Run run : tensors[index]) {
+      run.values = run.values.cpu();
+      for (const Run& part : run.Unstriped()) AddSketch(part.values, part.first, row);
+    }
+  }
+  const at::Tensor there = sums.to(mesh.device());
+  if (!tensors.empty()) mesh.world().AllReduce(there).Wait();
+  return there.cpu();
 }
 
 }  // namespace lockstep

@@ -25,6 +25,15 @@ struct Measurement {
   double norm = 0;
 };
 
-std::vector<Measurement> Measure(const Mesh& mesh, std::span<const Share> tensors);
+struct Measurements {
+  std::vector<Measurement> tensors;
+  // What each rank's elements add to all the fingerprints.
+  std::vector<uint64_t> by_rank;
+};
+
+Measurements Measure(const Mesh& mesh, std::span<const Share> tensors);
+
+// A row of kSketchSize sums for each tensor, on the CPU.
+at::Tensor Sketches(const Mesh& mesh, std::span<const Share> tensors);
 
 }  // namespace lockstep

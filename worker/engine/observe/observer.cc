@@ -1,26 +1,39 @@
 #include "worker/engine/observe/observer.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <bit>
 #include <cmath>
 #include <utility>
 
-#include "worker/engine/kernels/formulas.h"
+#include "common/manifest.h"
+#include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {
 namespace {
 
-std::vector<Measurement> MeasureAll(const Mesh& mesh, const std::vector<Subject>& subjects) {
+std::vector<Share> SharesOf(const std::vector<Subject>& subjects) {
   std::vector<Share> shares;
   shares.reserve(subjects.size());
   for (const Subject& subject : subjects) shares.push_back(subject.share);
-  return Measure(mesh, shares);
+  return shares;
 }
 
 }  // namespace
 
-void Observer::Add(v1::Phase phase, const std::vector<Subject>& subjects) {
-  const std::vector<Measurement> results = MeasureAll(mesh_, subjects);
-  for (size_t i = 0; i < subjects.size(); ++i) Record(phase, subjects[i].name, results[i]);
+void Observer::Add(v1::Phase phase, const std::vector<Subject>& subjects, bool sketches) {
+  const std::vector<Share> shares = SharesOf(subjects);
+  const Measurements results = Measure(mesh_, shares);
+  v1::Observation::RankFingerprints& by_rank = *current_.add_by_rank();
+  by_rank.set_phase(phase);
+  by_rank.mutable_fingerprints()->Assign(results.by_rank.begin(), results.by_rank.end());
+  const at::Tensor sums = sketches ? Sketches(mesh_, shares) : at::Tensor();
+  for (size_t i = 0; i < subjects.size(); ++i) {
+    Record(phase, subjects[i].name, results.tensors[i]);
+    if (!sketches) continue;
+    const double* row = sums.const_data_ptr<double>() + i * kSketchSize;
+    current_.mutable_sketches()->rbegin()->mutable_sums()->Assign(row, row + kSketchSize);
+  }
 }
 
 void Observer::Add(v1::Phase phase, const std::string& name, double number) {
@@ -33,19 +46,63 @@ void Observer::Record(v1::Phase phase, const std::string& name, Measurement meas
   subject.set_tensor(name);
   current_.add_fingerprints(measurement.fingerprint);
   current_.add_norms(measurement.norm);
+  current_.add_sketches();
 }
 
 v1::Observation Observer::EndStep(int step) {
   v1::Observation observation = std::exchange(current_, {});
   observation.set_step(step);
+  const auto is_empty = [](const auto& sketch) { return sketch.sums().empty(); };
+  if (std::ranges::all_of(observation.sketches(), is_empty)) observation.clear_sketches();
   std::string subjects;
   for (const auto& subject : observation.subjects()) subject.AppendToString(&subjects);
   if (subjects == std::exchange(previous_subjects_, subjects)) observation.clear_subjects();
   return observation;
 }
 
+v1::Checkpoint::Piece PieceOf(const Run& run) {
+  v1::Checkpoint::Piece piece;
+  piece.set_offset(run.first);
+  piece.set_length(run.values.numel());
+  if (!run.stripe) return piece;
+  piece.mutable_stripe()->set_period(run.stripe->period);
+  piece.mutable_stripe()->set_begin(run.stripe->begin);
+  piece.mutable_stripe()->set_width(run.stripe->width);
+  return piece;
+}
+
+void MeasurePieces(const Share& share, std::vector<v1::Checkpoint::Piece> pieces,
+                   v1::Trace& trace) {
+  const bool takes_own = pieces.empty();
+  std::vector<Run> runs;
+  for (Run run : share) {
+    if (takes_own) pieces.push_back(PieceOf(run));
+    run.values = run.values.cpu();
+    std::ranges::copy(run.Unstriped(), std::back_inserter(runs));
+  }
+  for (const v1::Checkpoint::Piece& piece : pieces) {
+    const Stripe stripe = StripeOf(piece, INT64_MAX);
+    const at::Tensor hash = at::zeros({}, at::kLong);
+    std::array<double, kSketchSize> sums = {};
+    for (const Run& run : runs) {
+      const int64_t begin = std::max(stripe.Before(run.first), piece.offset());
+      const int64_t end =
+          std::min(stripe.Before(run.first + run.values.numel()), piece.offset() + piece.length());
+      for (const Stripe::Span span : stripe.Spans(begin, end - begin)) {
+        const at::Tensor values = run.values.narrow(0, span.in_tensor - run.first, span.length);
+        AddFingerprint(values, span.in_tensor, hash);
+        AddSketch(values, span.in_tensor, sums);
+      }
+    }
+    v1::Trace::Part& part = *trace.add_parts();
+    *part.mutable_piece() = piece;
+    part.set_fingerprint(hash.item<int64_t>());
+    part.mutable_sketch()->mutable_sums()->Assign(sums.begin(), sums.end());
+  }
+}
+
 uint64_t JointFingerprint(const Mesh& mesh, const std::vector<Subject>& subjects) {
-  const std::vector<Measurement> results = MeasureAll(mesh, subjects);
+  const std::vector<Measurement> results = Measure(mesh, SharesOf(subjects)).tensors;
   uint64_t joint = 0;
   for (size_t i = 0; i < subjects.size(); ++i) {
     uint64_t term = results[i].fingerprint;

@@ -21,7 +21,7 @@ class Observer {
   explicit Observer(const Mesh& mesh) : mesh_(mesh) {}
 
   // Measures the tensors as they are now.
-  void Add(v1::Phase phase, const std::vector<Subject>& subjects);
+  void Add(v1::Phase phase, const std::vector<Subject>& subjects, bool sketches);
   // For a number that every rank has.
   void Add(v1::Phase phase, const std::string& name, double number);
 
@@ -35,6 +35,13 @@ class Observer {
   v1::Observation current_;
   std::string previous_subjects_;
 };
+
+// Measures this rank's `share` of a tensor within each of `pieces` or, if there are none, within
+// each piece that it has.
+void MeasurePieces(const Share& share, std::vector<v1::Checkpoint::Piece> pieces, v1::Trace& trace);
+
+// Where a run lies in its tensor.
+v1::Checkpoint::Piece PieceOf(const Run& run);
 
 // One fingerprint for all the tensors and their names. Collective.
 uint64_t JointFingerprint(const Mesh& mesh, const std::vector<Subject>& subjects);

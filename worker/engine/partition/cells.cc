@@ -29,6 +29,8 @@ Cells CellWriter::Fresh(Cells cells, const c10::IValue& whole) {
   cells.ids.clear();
   for (const PerAxis<int> slices : SlicesOf(cells.is_spread)) {
     cells.ids.push_back(graph_.NewValue());
+    slices_[cells.ids.back()] = {cells.is_spread[kTensorCut] ? slices[kTensorCut] : -1,
+                                 cells.is_spread[kSpatialCut] ? slices[kSpatialCut] : -1};
     shapes_.resize(graph_.values);
     if (!whole.isTensor()) continue;
     std::vector<int64_t> shape = whole.toTensor().sizes().vec();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -43,10 +44,14 @@ class CellWriter {
   void Append(const Node& origin, std::string_view op, std::vector<Argument> arguments,
               std::vector<ValueId> results);
 
+  // As Part::slices.
+  const std::map<ValueId, PerAxis<int>>& slices() const { return slices_; }
+
  private:
   PerAxis<TileRange> own_;
   Graph& graph_;
   Values& shapes_;
+  std::map<ValueId, PerAxis<int>> slices_;
 };
 
 }  // namespace lockstep

@@ -57,7 +57,7 @@ class Partitioner {
         shapes_(std::move(shapes)),
         writer_(own, part_.graph, part_.shapes) {
     part_.graph.inputs = whole_.inputs;
-    part_.graph.values = whole_.values;
+    part_.whole_values = part_.graph.values = whole_.values;
     part_.graph.differentiates = whole_.differentiates;
     shapes_.resize(whole_.values);
     part_.shapes = shapes_;
@@ -84,11 +84,13 @@ class Partitioner {
         if (skipped.contains(site_)) continue;
         RETURN_IF_ERROR(
             Add(is_cut_ && aliases_.final_writers().contains(site_) ? OutOfPlace(node) : node));
+        part_.sites.resize(part_.graph.nodes.size(), site_);
       }
       const int begin = part_.graph.units.empty() ? 0 : part_.graph.units.back().end;
       part_.graph.units.push_back({unit.name, begin, static_cast<int>(part_.graph.nodes.size())});
     }
     part_.graph.loss = part_.cells.at(whole_.loss).ids[0];
+    part_.slices = writer_.slices();
     return std::move(part_);
   }
 

@@ -32,8 +32,14 @@ struct Part {
   std::vector<Origin> origins;
   // Meta tensors, by the part's ValueIds.
   Values shapes;
-  // What each value of the whole graph has become.
+  // What each value of the whole graph has become. Decomposition adds those from `whole_values` on.
   std::map<ValueId, Cells> cells;
+  int whole_values = 0;
+  // For each node, the index of the model's node that it serves.
+  std::vector<int> sites;
+  // The slice of each value along the axes on which it is spread, and else -1. Inputs and uncut
+  // state have no entry.
+  std::map<ValueId, PerAxis<int>> slices;
   // The nodes whose arguments are gathered for want of a rule.
   std::vector<std::string> fallbacks;
 };

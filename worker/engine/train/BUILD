@@ -7,6 +7,24 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "auditor",
+    srcs = ["auditor.cc"],
+    hdrs = ["auditor.h"],
+    deps = [
+        ":feeder",
+        ":session",
+        ":task",
+        ":task_session",
+        ":tracer",
+        "//common:operator_text",
+        "//common:status",
+        "//worker/engine/comm:activity",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "axes",
     hdrs = ["axes.h"],
 )
@@ -144,6 +162,20 @@ cc_library(
 )
 
 cc_library(
+    name = "recording",
+    srcs = ["recording.cc"],
+    hdrs = ["recording.h"],
+    deps = [
+        ":task",
+        "//common:recording",
+        "//common:status",
+        "//common:version",
+        "//proto:report",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "reducer",
     srcs = [
         "native_reducer.cc",
@@ -169,10 +201,24 @@ cc_library(
         ":optimizer",
         ":savers",
         ":scaler",
+        ":tracer",
         "//common:status",
+        "//worker/engine/kernels",
         "//worker/engine/observe:measure",
         "//worker/engine/partition",
         "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "step_observer",
+    srcs = ["step_observer.cc"],
+    hdrs = ["step_observer.h"],
+    deps = [
+        ":inventory",
+        ":tracer",
+        "//common:sketched_steps",
     ],
 )
 
@@ -197,11 +243,38 @@ cc_library(
 )
 
 cc_library(
+    name = "task_session",
+    srcs = ["task_session.cc"],
+    hdrs = ["task_session.h"],
+    deps = [
+        ":axes",
+        ":session",
+        ":task",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "tracer",
+    srcs = ["tracer.cc"],
+    hdrs = ["tracer.h"],
+    deps = [
+        "//proto:report",
+        "//worker/engine/kernels",
+        "//worker/engine/partition",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "wave",
     srcs = ["wave.cc"],
     hdrs = ["wave.h"],
     deps = [
         ":layer_tracker",
+        ":tracer",
         "//worker/engine/graph:call",
         "//worker/engine/graph:flow",
         "@env//:torch",
@@ -213,13 +286,16 @@ cc_library(
     srcs = ["trainer.cc"],
     hdrs = ["trainer.h"],
     deps = [
+        ":auditor",
         ":axes",
         ":background_writer",
         ":checkpoint",
         ":feeder",
         ":inventory",
         ":layer_tracker",
+        ":step_observer",
         ":task",
+        ":task_session",
         "//common:file",
         "//common:status",
         "//proto:report",

@@ -35,6 +35,12 @@ int Buffers::Copies(int index) const {
   return role == State::kWritten ? deal_.tiles : role == State::kConstant ? 1 : 0;
 }
 
+std::vector<at::Tensor> Buffers::Held() const {
+  std::vector<at::Tensor> held;
+  for (const auto& [key, copy] : held_) held.push_back(copy);
+  return held;
+}
+
 DistributedTensor Buffers::Flat(int index, int copy) const {
   const State& state = graph_.state[index];
   std::vector<Placement> placements(2, Placement::Replicate());

@@ -19,6 +19,7 @@ class Buffers {
   // buffer has a copy for each tile, which lies on that tile's rank alone.
   DistributedTensor Flat(int index, int copy) const;
   int Copies(int index) const;
+  std::vector<at::Tensor> Held() const;
 
   void Bind(int tile, Values& values) const;
 

@@ -24,14 +24,7 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run
   for (const auto& [name, run] : runs) {
     ASSIGN_OR_RETURN(layout[name].dtype, DtypeName(run.values.scalar_type()));
     layout[name].shape = {run.values.numel()};
-    v1::Checkpoint::Piece& piece = *shard.add_pieces();
-    piece.set_tensor(name);
-    piece.set_offset(run.first);
-    piece.set_length(run.values.numel());
-    if (!run.stripe) continue;
-    piece.mutable_stripe()->set_period(run.stripe->period);
-    piece.mutable_stripe()->set_begin(run.stripe->begin);
-    piece.mutable_stripe()->set_width(run.stripe->width);
+    (*shard.add_pieces() = PieceOf(run)).set_tensor(name);
   }
   const Path draft = folder / ("shard-" + RandomHex());
   ASSIGN_OR_RETURN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_EXCL));

@@ -26,8 +26,9 @@ absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec
     }
   }
   ASSIGN_OR_RETURN(Weights weights, OpenWeights(inputs, spec.from()));
-  ASSIGN_OR_RETURN(const Unmatched unmatched,
-                   UseWeights(std::move(weights), std::vector<bool>(state.size()), model));
+  ASSIGN_OR_RETURN(
+      const Unmatched unmatched,
+      UseWeights(std::move(weights), std::vector<bool>(state.size()), spec.all_buffers(), model));
   std::vector<bool> given(state.size(), true);
   for (const int index : unmatched.missing) {
     given[index] = false;
@@ -52,7 +53,8 @@ absl::Status UseFolderWeights(const v1::Model& spec, const Inputs& inputs,
                     "`init: random`");
   }
   ASSIGN_OR_RETURN(Weights weights, OpenWeights(inputs, folder));
-  ASSIGN_OR_RETURN(const Unmatched unmatched, UseWeights(std::move(weights), given, model));
+  ASSIGN_OR_RETURN(const Unmatched unmatched,
+                   UseWeights(std::move(weights), given, /*all_buffers=*/false, model));
   if (!unmatched.missing.empty()) {
     const std::string& first = model.graph.state[unmatched.missing[0]].name;
     return BadInput("the weights in ", folder, " lack ", AndMore(first, unmatched.missing.size()),

@@ -50,6 +50,12 @@ DistributedTensor Parameters::Flat(int parameter, const at::Tensor& shard) const
       mesh_, {elements}, {Placement::Replicate(), Placement::Shard(0, borders)}, std::move(local)};
 }
 
+std::vector<at::Tensor> Parameters::Shards() const {
+  std::vector<at::Tensor> held;
+  std::ranges::copy_if(shards_, std::back_inserter(held), &at::Tensor::defined);
+  return held;
+}
+
 int64_t Parameters::GatheredBytes(int bucket) const {
   if (group_.size() == 1 || !HoldsBucket(bucket)) return 0;
   int64_t elements = 0;

@@ -23,6 +23,9 @@ class Parameters {
   bool HoldsBucket(int bucket) const { return shards_[bucket].defined(); }
   int BucketOf(int parameter) const { return places_.at(parameter).bucket; }
 
+  // Of the buckets that it holds.
+  std::vector<at::Tensor> Shards() const;
+
   // The parameter as a 1-D tensor, whose block is a view of this rank's shard.
   DistributedTensor Flat(int parameter) const {
     return Flat(parameter, shards_[BucketOf(parameter)]);

@@ -1,11 +1,15 @@
 #include "worker/engine/train/session.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <bit>
 #include <cmath>
 #include <ranges>
 
 #include "common/status.h"
+#include "worker/engine/kernels/kernels.h"
 #include "worker/engine/train/axes.h"
+#include "worker/engine/train/tracer.h"
 
 namespace lockstep {
 namespace {
@@ -137,7 +141,7 @@ void Session::set_sync(bool syncs) {
   syncs_ = syncs;
 }
 
-void Session::Forward(int64_t step, std::vector<Tile> tiles, LayerTracker* tracker) {
+void Session::Forward(int64_t step, std::vector<Tile> tiles, Followers followers) {
   CheckIdle("a second forward");
   TORCH_CHECK(tiles.size() == own_tiles_.size(), "the rank has ", own_tiles_.size(), " tiles, not ",
               tiles.size());
@@ -154,11 +158,13 @@ void Session::Forward(int64_t step, std::vector<Tile> tiles, LayerTracker* track
 
   std::vector<double> counts(tiles_.size());
   for (int round = 0; round < std::ssize(tiles_); ++round) counts[round] = CountOf(round);
+  for (size_t round = 0; round < tiles_.size() && followers.tracer != nullptr; ++round)
+    followers.tracer->SetTargets(tiles_[round].first_row, graph().count ? counts[round] : 1);
   loss_ = {.count = SumOverTiles(counts)};
   if (loss_.count == 0) return;
 
-  const auto start_wave = [this, tracker](int round, int rounds) {
-    return StartWave(round, rounds, round == 0 ? tracker : nullptr);
+  const auto start_wave = [this, followers](int round, int rounds) {
+    return StartWave(round, rounds, {round == 0 ? followers.tracker : nullptr, followers.tracer});
   };
   const auto weight_of = [this](int round) {
     return FactorOf(round) / loss_.count * (scaler_ ? scaler_->scale() : 1);
@@ -169,8 +175,8 @@ void Session::Forward(int64_t step, std::vector<Tile> tiles, LayerTracker* track
   };
   executor_.emplace(
       schedules_.at(is_training_ ? Pass::kForwardAndBackward : Pass::kForwardOnly),
-      PassSetting{flow_, stage_, links_, parameters_, unsent_, syncs_, tracker, start_wave,
-                  weight_of, is_trained, std::bind_front(&Session::MakeReducer, this)});
+      PassSetting{flow_, stage_, links_, parameters_, unsent_, syncs_, followers.tracker,
+                  start_wave, weight_of, is_trained, std::bind_front(&Session::MakeReducer, this)});
   is_training_ ? executor_->RunForwards() : FinishPass();
 }
 
@@ -180,13 +186,13 @@ void Session::Backward() {
   if (executor_) FinishPass();
 }
 
-std::unique_ptr<Wave> Session::StartWave(int round, int rounds, LayerTracker* tracker) const {
+std::unique_ptr<Wave> Session::StartWave(int round, int rounds, Followers followers) const {
   std::vector<TileValues> tiles;
   for (int i = round; i < round + rounds && i < std::ssize(tiles_) && tiles_[i].rows > 0; ++i)
     tiles.push_back({ContextOf(tiles_[i]), ValuesOf(i, tiles_[i])});
   if (tiles.empty()) return nullptr;
   return std::make_unique<Wave>(
-      Wave::Setting{part_.graph, flow_, options_.savers.recomputes, tracker}, std::move(tiles));
+      Wave::Setting{part_.graph, flow_, options_.savers.recomputes, followers}, std::move(tiles));
 }
 
 // A graph with no count gives its tile's mean.
@@ -209,6 +215,12 @@ double Session::GradientNorm() const {
   std::vector<Share> shares;
   for (auto& [index, share] : SharesOfGradients()) shares.push_back(std::move(share));
   return TotalNorm(mesh_, shares);
+}
+
+int64_t Session::FingerprintOfLocalGradients() const {
+  const at::Tensor hash = at::zeros({}, at::TensorOptions(at::kLong).device(mesh_.device()));
+  for (const auto& [entry, gradient] : gradients_) AddFingerprint(gradient.local(), 0, hash);
+  return hash.item<int64_t>();
 }
 
 void Session::ZeroGradients() {

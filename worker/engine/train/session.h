@@ -79,7 +79,7 @@ class Session {
   // `tiles` are this rank's by the deal. If nothing counts towards the loss, nothing runs. In
   // training, Backward must come before anything else, or that throws. A rank with several tiles
   // runs the backwards of all but the last here, to bound its memory.
-  void Forward(int64_t step, std::vector<Tile> tiles, LayerTracker* tracker = nullptr);
+  void Forward(int64_t step, std::vector<Tile> tiles, Followers followers = {});
   // Adds to the gradients.
   void Backward();
   // Of the last backward, or forward in eval mode.
@@ -92,7 +92,17 @@ class Session {
   void Step(double norm, double learning_rate);
   const std::optional<Scaler>& scaler() const { return scaler_; }
 
+  void set_scaler(const std::optional<Scaler>& scaler) { scaler_ = scaler; }
+
+  // The memory of this rank's parameters and of its buffers, which is all that a pass reads. A
+  // session in the same place of an equal mesh has tensors of the same sizes.
+  std::vector<at::Tensor> LocalParameters() const { return parameters_.Shards(); }
+  std::vector<at::Tensor> LocalBuffers() const { return buffers_.Held(); }
+  // Of all of this rank's elements, whether it answers for them or not.
+  int64_t FingerprintOfLocalGradients() const;
+
   // This rank's part of the model.
+  const Part& part() const { return part_; }
   const Graph& own_graph() const { return part_.graph; }
   // The whole model's. The indices below are those of its state.
   const Graph& graph() const { return model_.graph; }
@@ -111,7 +121,7 @@ class Session {
  private:
   void JoinGroups();
   void CheckIdle(std::string_view attempt) const;
-  std::unique_ptr<Wave> StartWave(int round, int rounds, LayerTracker* tracker) const;
+  std::unique_ptr<Wave> StartWave(int round, int rounds, Followers followers) const;
   // What a tile's loss is multiplied by, to give its term of the sum.
   double FactorOf(int round) const;
   void FinishPass();

@@ -81,6 +81,12 @@ absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const
   return Samples::OfImages(spec, images, task.model.graph.inputs);
 }
 
+bool IsTrainingBatchNorm(const Node& node) {
+  const Argument* mode = FindArgument(node, "training");
+  return BaseName(node).find("batch_norm") != std::string_view::npos && mode != nullptr &&
+         mode->kind == Argument::kTraining;
+}
+
 absl::Status CheckBatchNorms(const Task& task) {
   const bool syncs = task.cut.sync_group.has_value();
   const bool sees_one_row = task.RowsOf(task.deal.tiles - 1, task.spec.batch_size()) == 1;
@@ -88,10 +94,7 @@ absl::Status CheckBatchNorms(const Task& task) {
   const bool ends_alone = task.deal.tiles == 1 || (group > 0 && (task.deal.tiles - 1) % group == 0);
   bool has_any = false;
   for (const Node& node : task.model.graph.nodes) {
-    const Argument* mode = FindArgument(node, "training");
-    if (BaseName(node).find("batch_norm") == std::string_view::npos || mode == nullptr ||
-        mode->kind != Argument::kTraining)
-      continue;
+    if (!IsTrainingBatchNorm(node)) continue;
     has_any = true;
     if (syncs && BaseName(node) != "batch_norm")
       return BadInput("batch_norm.sync cannot reach ", Describe(node),
@@ -238,6 +241,13 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   RETURN_IF_ERROR(CheckBatchNorms(task));
   AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
   return task;
+}
+
+std::string CutDependence(const Task& task) {
+  if (task.cut.sync_group != 0 && std::ranges::any_of(task.model.graph.nodes, IsTrainingBatchNorm))
+    return "batch norm sees only some of the batch";
+  if (task.model.loss_depends_on_cut) return "the loss is no plain mean over the samples";
+  return task.spec.loss().swav().queue_length() > 0 ? "each tile has a SwAV queue of its own" : "";
 }
 
 }  // namespace lockstep

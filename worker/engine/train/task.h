@@ -45,4 +45,7 @@ struct Task {
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work);
 
+// What makes the result depend on `cut.data` by more than rounding; empty if nothing does.
+std::string CutDependence(const Task& task);
+
 }  // namespace lockstep

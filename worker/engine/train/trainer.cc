@@ -4,17 +4,19 @@
 #include <chrono>
 #include <cmath>
 #include <iostream>
-#include <ranges>
 
 #include "common/status.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/partition/stages.h"
+#include "worker/engine/train/auditor.h"
 #include "worker/engine/train/axes.h"
 #include "worker/engine/train/background_writer.h"
 #include "worker/engine/train/checkpoint.h"
 #include "worker/engine/train/feeder.h"
 #include "worker/engine/train/inventory.h"
 #include "worker/engine/train/layer_tracker.h"
+#include "worker/engine/train/step_observer.h"
+#include "worker/engine/train/task_session.h"
 
 namespace lockstep {
 namespace {
@@ -23,20 +25,29 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kDefaultSavePeriod = std::chrono::minutes(10);
 
+// Changes the last three bits of each fp64 weight by its higher ones, so that copies stay equal.
+void Nudge(const Session& session) {
+  for (const at::Tensor& shard : session.LocalParameters()) {
+    if (shard.scalar_type() != at::kDouble) continue;
+    const at::Tensor bits = shard.view(at::kLong);
+    bits.bitwise_xor_(bits.bitwise_right_shift(32).bitwise_and(7));
+  }
+}
+
 class Trainer {
  public:
-  Trainer(const Task& task, const Mesh& mesh, Part part, const TrainerSetting& setting)
+  Trainer(const Task& task, const Mesh& mesh, Session& session, const TrainerSetting& setting)
       : task_(task),
         spec_(task.spec),
         mesh_(mesh),
         setting_(setting),
-        session_(mesh, task.model, std::move(part),
-                 {task.deal, task.cut.slices, task.stages, spec_.reduction() != v1::JobSpec::NATIVE,
-                  spec_.seed(), spec_.optimizer(), task.rules, task.autocast,
-                  spec_.broadcast_buffers(), task.savers}),
+        session_(session),
         done_(setting.restore == nullptr ? 0 : setting.restore->step()),
-        feeder_(task, session_.own_tiles(), mesh.device(), done_),
-        observer_(mesh) {}
+        feeder_(task, session_.own_tiles(), mesh.device(), done_) {
+    if (setting.observes)
+      observer_.emplace(mesh, session,
+                        StepObserver::Options{spec_.steps(), setting.sketches, setting.probe});
+  }
 
   absl::Status Run() {
     RETURN_IF_ERROR(Load());
@@ -46,7 +57,7 @@ class Trainer {
       setting_.activity.Advance(step);
       v1::Report report;
       ASSIGN_OR_RETURN(v1::StepMetrics metrics, Within(absl::StrCat("step ", step), Step(step)));
-      if (setting_.observes) *report.add_observations() = observer_.EndStep(step);
+      if (observer_) *report.add_observations() = observer_->EndStep();
       const Clock::time_point end = Clock::now();
       metrics.set_step_seconds(
           std::chrono::duration<double>(end - std::exchange(last_end, end)).count());
@@ -71,16 +82,14 @@ class Trainer {
     } else {
       RETURN_IF_ERROR(session_.Initialise());
     }
-    if (setting_.observes && done_ == 0) {
-      observer_.Add(v1::INITIAL_STATE,
-                    SubjectsOf(InventoryOf(session_),
-                               {Item::kParameter, Item::kConstant, Item::kWrittenBuffer}));
-      *start.add_observations() = observer_.EndStep(0);
-    }
+    if (setting_.probe != nullptr && setting_.probe->kind() == v1::Probe::NUDGED_TWIN)
+      Nudge(session_);
+    if (observer_ && done_ == 0) *start.add_observations() = observer_->OfInitialState();
     // No rank's deadline runs until the slowest has loaded.
     AnyRank(std::array{false});
     start.mutable_ready()->set_steps(spec_.steps());
     start.mutable_ready()->set_most_stages(MostStages(session_.graph()));
+    start.mutable_ready()->set_cut_dependence(CutDependence(task_));
     return ReportFromFirstRank(start).status();
   }
 
@@ -110,11 +119,15 @@ class Trainer {
 
   // Between two steps: starts a checkpoint if one is due, and says whether the attempt ends here.
   absl::StatusOr<bool> CrossBorder(bool pauses) {
+    if (setting_.probe != nullptr) return false;
     RETURN_IF_ERROR(writer_.AwaitIdle(absl::ZeroDuration()).status());
     const int every = spec_.checkpoint().every();
     const bool is_due =
         every > 0 ? done_ % every == 0 : Clock::now() - last_save_ > kDefaultSavePeriod;
     const auto [ends, saves] = AnyRank(std::array{pauses, is_due});
+    // A device that has gone wrong since the last audit must not get its work saved.
+    wants_audit_ = (ends || saves) && spec_.has_audit() && !was_audited_;
+    if (wants_audit_) return false;
     if (ends || !saves) return ends;
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitRoom));
     const std::vector<Item> items = InventoryOf(session_);
@@ -182,10 +195,20 @@ class Trainer {
                      " is not finite; lower the learning rate, or check the data and the weights"));
   }
 
+  bool IsAudited(int step) const {
+    const auto falls_due = [step](int every) { return every > 0 && step % every == 0; };
+    return spec_.has_audit() &&
+           (wants_audit_ || step == spec_.steps() || falls_due(spec_.audit().every()) ||
+            falls_due(spec_.checkpoint().every()));
+  }
+
   absl::StatusOr<v1::StepMetrics> Step(int step) {
     const int64_t rows = spec_.batch_size();
     ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.NextStep());
-    if (setting_.observes) ObserveBatch(tiles);
+    Tracer* tracer = observer_ ? observer_->BeginStep(step, tiles) : nullptr;
+    std::optional<Auditor> auditor;
+    was_audited_ = IsAudited(step);
+    if (was_audited_) tracer = &auditor.emplace(task_, mesh_, session_, setting_.activity).tracer();
     v1::StepMetrics metrics;
     metrics.set_step(step);
     metrics.set_samples(spec_.batch_size());
@@ -194,17 +217,14 @@ class Trainer {
     if (session_.scaler()) metrics.set_loss_scale(session_.scaler()->scale());
     if (step == spec_.steps() && LeadsStage())
       tracker_.emplace(session_.own_graph(), mesh_.device());
-    session_.Forward(step, std::move(tiles), tracker_ ? &*tracker_ : nullptr);
+    session_.Forward(step, std::move(tiles), {tracker_ ? &*tracker_ : nullptr, tracer});
     session_.Backward();
+    if (auditor) RETURN_IF_ERROR(auditor->Check(step));
     metrics.set_loss(session_.loss().mean());
     metrics.set_grad_norm(session_.GradientNorm());
     RETURN_IF_ERROR(CheckFinite(metrics));
-    // The bits of a NaN depend on the order of a kernel's operands, and mean nothing.
-    if (setting_.observes && std::isfinite(metrics.loss()))
-      observer_.Add(v1::LOSS, "loss", metrics.loss());
-    if (setting_.observes && !metrics.skipped()) ObserveGradients(metrics);
+    if (observer_) observer_->AfterBackward(metrics);
     session_.Step(metrics.grad_norm(), metrics.lr());
-    if (setting_.observes) ObserveState();
 
     const int every = spec_.validation().has_every() ? spec_.validation().every() : spec_.steps();
     if (task_.validation && step % every == 0) {
@@ -235,38 +255,6 @@ class Trainer {
     return ids == inputs.end() ? 0 : tile.inputs[ids - inputs.begin()].numel() / tile.rows;
   }
 
-  void ObserveBatch(const std::vector<Tile>& tiles) {
-    std::vector<Subject> subjects;
-    for (size_t i = 0; i < tiles[0].inputs.size(); ++i) {
-      if (!tiles[0].inputs[i].defined()) continue;
-      Subject& subject = subjects.emplace_back(Subject{session_.graph().inputs[i].name, {}});
-      for (const Tile& tile : tiles) {
-        if (!session_.answers_for_tiles()) break;
-        const at::Tensor flat = tile.inputs[i].view(-1);
-        subject.share.push_back({flat.numel() / tile.rows * tile.first_row, flat});
-      }
-    }
-    observer_.Add(v1::BATCH, subjects);
-  }
-
-  void ObserveGradients(const v1::StepMetrics& metrics) {
-    // A fault spreads backwards, so the last tensor that differs is the nearest to it.
-    std::vector<Subject> subjects;
-    const std::map<int, Share> gradients = session_.SharesOfGradients();
-    for (const auto& [index, share] : gradients | std::views::reverse) {
-      subjects.push_back({session_.graph().state[index].name, share});
-    }
-    observer_.Add(v1::GRADIENT, subjects);
-    observer_.Add(v1::NORM, "grad_norm", metrics.grad_norm());
-  }
-
-  void ObserveState() {
-    const std::vector<Item> items = InventoryOf(session_);
-    observer_.Add(v1::PARAMETER, SubjectsOf(items, {Item::kParameter}));
-    observer_.Add(v1::OPTIMIZER_STATE, SubjectsOf(items, {Item::kOptimizerState}));
-    observer_.Add(v1::BUFFER, SubjectsOf(items, {Item::kWrittenBuffer}));
-  }
-
   // Saves the attempt's last step, which needs no copy.
   absl::Status Finish() {
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
@@ -284,6 +272,10 @@ class Trainer {
     const MemoryUse peaks = PeakMemory(mesh_.device());
     report.add_peak_memory_bytes(peaks.total_bytes);
     report.add_peak_tensor_bytes(peaks.tensor_bytes);
+    if (setting_.probe != nullptr) {
+      observer_->AddTrace(report);
+      return setting_.report(report).status();
+    }
     ASSIGN_OR_RETURN(v1::Checkpoint manifest, StartManifest(items));
     return Save(items, std::move(manifest), std::move(report));
   }
@@ -292,12 +284,14 @@ class Trainer {
   const v1::JobSpec& spec_;
   const Mesh& mesh_;
   const TrainerSetting& setting_;
-  Session session_;
+  Session& session_;
   int done_;  // The last finished step.
   Feeder feeder_;
-  Observer observer_;
+  std::optional<StepObserver> observer_;
   std::optional<LayerTracker> tracker_;
-  int bad_losses_ = 0;  // In a row.
+  int bad_losses_ = 0;        // In a row.
+  bool was_audited_ = false;  // The last step.
+  bool wants_audit_ = false;  // Of the next, so that it can be saved.
   Clock::time_point last_save_;
   BackgroundWriter writer_;
 };
@@ -305,10 +299,8 @@ class Trainer {
 }  // namespace
 
 absl::Status Train(const Task& task, const Mesh& mesh, const TrainerSetting& setting) {
-  ASSIGN_OR_RETURN(
-      Part part,
-      task.PartAt({mesh.coordinate(kTensorAxis), mesh.coordinate(kSpatialAxis)}, task.shapes));
-  return Trainer(task, mesh, std::move(part), setting).Run();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Session> session, OpenSession(task, mesh));
+  return Trainer(task, mesh, *session, setting).Run();
 }
 
 }  // namespace lockstep

@@ -15,6 +15,9 @@ namespace lockstep {
 struct TrainerSetting {
   // Whether to fingerprint every tensor at every step, for a comparison.
   bool observes = false;
+  bool sketches = false;
+  // Null unless the run is one. A probe saves nothing.
+  const v1::Probe* probe = nullptr;
   // Takes a folder of shards for each checkpoint.
   Path folder;
   // Whether the shards stay there, and so must reach the disk.

@@ -10,6 +10,7 @@
 #include <ranges>
 
 #include "worker/engine/train/layer_tracker.h"
+#include "worker/engine/train/tracer.h"
 
 namespace lockstep {
 namespace {
@@ -70,13 +71,13 @@ void Wave::Run(int unit, const std::vector<at::Tensor>& parameters, bool is_reru
     for (const ValueId id : narrow.empty() ? std::vector<ValueId>() : ValuesOf(graph.nodes[node])) {
       if (narrow.contains(id)) bind(narrow[id]);
     }
-    if (setting_.tracker != nullptr) setting_.tracker->Before(node, tiles_[0].values);
-    RunNode(graph, node, tiles_);
+    const auto [tracker, tracer] = setting_.followers;
+    if (tracker != nullptr) tracker->Before(node, tiles_[0].values);
+    tracer != nullptr ? tracer->Run(node, tiles_, is_rerun) : RunNode(graph, node, tiles_);
     for (TileValues& tile : tiles_) {
       for (const ValueId id : setting_.flow.last_reads[node]) tile.values[id] = c10::IValue();
     }
-    if (setting_.tracker != nullptr)
-      setting_.tracker->After(node, graph.units[unit], tiles_[0].values, is_rerun);
+    if (tracker != nullptr) tracker->After(node, graph.units[unit], tiles_[0].values, is_rerun);
   }
 
   for (size_t tile = 0; tile < size(); ++tile) {

@@ -11,6 +11,13 @@
 namespace lockstep {
 
 class LayerTracker;
+class Tracer;
+
+// What follows a pass node by node. Either may be null.
+struct Followers {
+  LayerTracker* tracker = nullptr;  // Of the first tile.
+  Tracer* tracer = nullptr;
+};
 
 // An undefined sum has no terms yet. Sums of 16-bit terms are fp32.
 inline void AddTo(at::Tensor& sum, const at::Tensor& term) {
@@ -28,7 +35,7 @@ class Wave {
     const Flow& flow;
     // The last unit's backward follows its forward at once, so that one is never run again.
     bool recomputes = false;
-    LayerTracker* tracker = nullptr;  // Of the first tile.
+    Followers followers = {};
   };
 
   // The values of `tiles` hold their inputs and buffers.

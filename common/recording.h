@@ -1,0 +1,18 @@
+// The files of a folder that lockstep.Recorder writes.
+#pragma once
+
+#include <string>
+
+namespace lockstep {
+
+inline constexpr char kTraceFile[] = "trace.json";
+inline constexpr char kInitialFile[] = "initial.safetensors";
+inline constexpr char kBatchesFile[] = "batches.safetensors";
+inline constexpr char kSketchesFile[] = "sketches.safetensors";
+
+// As a job's inputs spell it.
+inline std::string FileOfRecording(const std::string& folder, const char* file) {
+  return folder + (folder.ends_with('/') ? "" : "/") + file;
+}
+
+}  // namespace lockstep

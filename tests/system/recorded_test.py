@@ -1,0 +1,163 @@
+"""Users' own PyTorch scripts, judged by their traces."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import lockstep
+import pytest
+import torch
+import transformers
+from harness import ROOT, TINY_LLAMA
+
+LAST = "lm_head.weight"
+# Each fault's wrapper and first difference, what else is said, and whether fp32 shows it.
+FAULTS = {
+    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, "MEAN_OF_MEANS", True),  # N1
+    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, True),  # N3
+    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", True),  # N7
+    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, False),  # N11
+    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO", True),  # N12
+    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None, True),  # N12
+    "never_syncs": ("ddp", 1, "GRADIENT", LAST, "ONE_SHARD", True),
+    "never_clears": ("fsdp", 2, "GRADIENT", LAST, None, True),
+    "scaled_rate": ("ddp", 1, "PARAMETER", "model.embed_tokens.weight", None, False),
+    "left_out": ("fsdp", 1, "PARAMETER", "model.layers.0.mlp.down_proj.weight", None, False),
+}
+SOUND = [
+    "ddp-fp64-clipped",
+    "fsdp-fp64-recompute",
+    "ddp-fp32-sound",
+    "fsdp-fp32-clipped",
+    "ddp-bf16-sound",
+]
+QUICK = [
+    ("mean_of_means", "fp64"),
+    ("divided_twice", "fp32"),
+    ("never_syncs", "fp32"),
+    ("scaled_rate", "fp64"),
+]
+CASES = [
+    pytest.param(fault, dtype, marks=[] if (fault, dtype) in QUICK else [pytest.mark.full])
+    for fault in FAULTS
+    for dtype in ("fp64", "fp32")
+]
+
+
+@pytest.fixture(scope="module")
+def traces(tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("traces")
+    transformers.LlamaConfig(**TINY_LLAMA).save_pretrained(folder / "model")
+    cases = (
+        QUICK if "not full" in request.config.option.markexpr else [case.values for case in CASES]
+    )
+    variants = [f"{FAULTS[fault][0]}-{dtype}-{fault}" for fault, dtype in cases]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [*launcher, "--nproc-per-node=2", ROOT / "tests/system/script.py", folder]
+    subprocess.run([*command, *SOUND, "ddp-fp64-dropout", *variants], check=True, timeout=900)
+    return folder
+
+
+def job_for(traces, variant, **changes):
+    clips = variant.endswith(("clipped", "local_norm"))
+    return {
+        "model": {"hugging_face": str(traces / "model")},
+        "steps": 4,
+        "batch_size": 8,
+        "device": "cpu",
+        "precision": "bf16" if "-bf16-" in variant else "fp32",
+        "optimizer": {"adamw": {"lr": 1e-3}, "clip_norm": 0.5 if clips else 1e3},
+        "compare": {"candidates": [{"name": "script", "recorded": str(traces / variant)}]},
+    } | changes
+
+
+@pytest.mark.parametrize("variant", SOUND)
+def test_a_correct_script_is_equivalent_in_fp64_and_never_diverged(cli, traces, variant):
+    is_wide = "fp64" in variant
+    run = cli.run(job_for(traces, variant), code=0 if is_wide else 1)["runs"][1]
+    assert run["first_difference"]["step"] == 1
+    if is_wide:
+        assert (run["verdict"], run["twin"]["steps"]) == ("EQUIVALENT", 4)
+        assert run["twin"]["worst_distance"] < 1e-10
+    else:
+        assert run["verdict"] == "INCONCLUSIVE"
+        assert "no gross fault" in run["verdict_reason"]
+        assert "in fp64" in run["verdict_reason"]
+
+
+@pytest.mark.parametrize(("fault", "dtype"), CASES)
+def test_a_fault_in_a_script_is_found(cli, traces, fault, dtype):
+    wrapper, step, phase, tensor, pattern, is_gross = FAULTS[fault]
+    run = cli.run(job_for(traces, f"{wrapper}-{dtype}-{fault}"), code=1)["runs"][1]
+    if dtype == "fp32" and not is_gross:
+        assert run["verdict"] == "INCONCLUSIVE"
+        return
+    found = run["first_difference"]
+    assert (run["verdict"], found["step"], found["phase"]) == ("DIVERGED", step, phase)
+    assert found["tensor"] == tensor
+    assert pattern in (None, found.get("pattern"))
+    assert ("rate is 2 times the job's" in found["explanation"]) == (fault == "scaled_rate")
+
+
+def test_dropout_allows_no_verdict(cli, traces):
+    run = cli.run(job_for(traces, "ddp-fp64-dropout"), code=1)["runs"][1]
+    assert run["verdict"] == "INCONCLUSIVE"
+    assert "the script draws random numbers" in run["verdict_reason"]
+    job = job_for(traces, SOUND[0])
+    job["model"]["config"] = {"attention_dropout": 0.1}
+    assert "the job's model draws" in cli.run(job, code=1)["runs"][1]["verdict_reason"]
+
+
+def test_a_job_that_is_not_the_script_s_is_refused(cli, traces):
+    job = job_for(traces, SOUND[0])
+    assert "step 1 has 8 samples over all ranks" in cli.refusal(job | {"batch_size": 4})
+    assert "it has 4 steps, but steps is 9" in cli.refusal(job | {"steps": 9})
+    assert "has no trace.json" in cli.refusal(job_for(traces, "model"))
+    mesh = {"candidates": [{"recorded": "x", "mesh": {"shard": 2}}]}
+    assert "a folder and a name, and nothing else" in cli.refusal(job | {"compare": mesh})
+    shutil.copytree(traces / SOUND[0], cli.folder / "copy")
+    trace = json.loads((cli.folder / "copy/trace.json").read_text())
+    for changes, cause in [
+        ({"format_version": 2}, "upgrade Lockstep"),
+        ({"steps": [1] * 4}, "is not as"),
+    ]:
+        (cli.folder / "copy/trace.json").write_text(json.dumps(trace | changes))
+        assert cause in cli.refusal(job | {"compare": {"candidates": [{"recorded": "copy/"}]}})
+
+
+def test_a_script_with_its_own_model_and_batch_norm(cli):
+    def loss(model, x, y):
+        return torch.nn.functional.cross_entropy(model(x), y)
+
+    nn = torch.nn
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3)
+    )
+    x, y = torch.randn(3, 2, 4, 2, 5, 5), torch.randint(3, (3, 2, 4))
+    lockstep.export(model, {"x": x[0, 0], "y": y[0, 0]}, cli.folder / "net.pt2", loss=loss)
+    optimizer = torch.optim.SGD(model.double().parameters(), lr=0.1, momentum=0.9)
+    recorder = lockstep.Recorder(cli.folder / "trace", model, optimizer)
+    for step in range(3):
+        for images, classes in zip(x[step].double(), y[step], strict=True):
+            recorder.batch(x=images, y=classes)
+            (loss(model, images, classes) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    job = {
+        "model": {"exported": "net.pt2"},
+        "steps": 3,
+        "batch_size": 8,
+        "optimizer": {"sgd": {"lr": 0.1, "momentum": 0.9}},
+        "compare": {"candidates": [{"recorded": "trace"}]},
+    }
+    assert "give the job `cut: {data: 2}`" in cli.refusal(job)
+    assert cli.run(job | {"cut": {"data": 2}})["verdict"] == "EQUIVALENT"
+    with pytest.raises(RuntimeError, match=r"call recorder\.batch"):
+        optimizer.step()

@@ -1,0 +1,133 @@
+"""Correct runs that round differently are EQUIVALENT, and never DIVERGED."""
+
+import collections
+import sqlite3
+
+import lockstep
+import pytest
+import torch
+import zoo
+from harness import QUIET, TINY_LLAMA, tiny_job
+from safetensors.torch import save_file
+
+GPT2 = {"vocab_size": 101, "n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 16}
+REGNET = {
+    "model": {
+        "regnet": {"depth": 2, "w_0": 8, "w_a": 8, "w_m": 2, "group_width": 4},
+        "head": {"classifier": {"classes": 5}},
+    },
+    "data": {"synthetic": {"samples": 40, "shape": [3, 32, 32]}},
+    "loss": "cross_entropy",
+    "batch_norm": {"sync": True},
+}
+BUILT_IN = {"llama": {}, "gpt2": {"model": {"gpt2": GPT2}}, "regnet": REGNET}
+ARCHIVES = ["bert", "vit", "convnext", "unet"]
+# Against a reference of two tiles.
+SAME_ARITHMETIC = [{"mesh": {"shard": 2}}, {"mesh": {"replicate": 2}}, {"recompute": True}]
+OTHER_SUMS = [
+    *({"cut": {"data": tiles}} for tiles in (1, 3, 4, 5, 6)),
+    *({"cut": {"data": tiles}, "mesh": {"shard": 3}} for tiles in (3, 5)),
+    {"cut": {"data": 4}, "mesh": {"replicate": 2}},
+    {"cut": {"data": 6}, "mesh": {"shard": 2}, "reduction": "native"},
+    {"cut": {"data": 3}, "mesh": {"replicate": 3}, "reduction": "native"},
+    {"cut": {"data": 4}, "mesh": {"shard": 2}, "reduction": "native", "sharding": "optimizer"},
+]
+OTHER_PRECISIONS = [{"precision": "bf16"}, {"precision": "fp64"}]
+
+
+def job_of(cli, name):
+    changes = BUILT_IN.get(name)
+    if changes is None:
+        torch.manual_seed(0)
+        model, data, loss = zoo.MODELS[name]()
+        lockstep.export(model, data, cli.folder / "model.pt2", loss=loss)
+        save_file(data, cli.folder / "data.safetensors")
+        changes = {"model": {"exported": "model.pt2"}, "data": {"tensors": "data.safetensors"}}
+    optimizer = {"adamw": {"lr": 1e-3}, "clip_norm": 1}
+    return tiny_job(steps=20, batch_size=12, cut={"data": 2}, optimizer=optimizer, **changes)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [*BUILT_IN, *ARCHIVES])
+def test_no_correct_comparison_diverges(cli, name):
+    candidates = SAME_ARITHMETIC + OTHER_SUMS + OTHER_PRECISIONS
+    job = cli.json("run", cli.write(job_of(cli, name) | {"compare": {"candidates": candidates}}))
+    verdicts = [run["verdict"] for run in job["runs"][1:]]
+    assert verdicts == ["IDENTICAL"] * len(SAME_ARITHMETIC) + ["EQUIVALENT"] * 13
+    twins = [run["twin"] for run in job["runs"] if "twin" in run]
+    assert {twin["steps"] for twin in twins} == {20}
+    print(
+        name, collections.Counter(verdicts), f"{max(twin['worst_distance'] for twin in twins):.0e}"
+    )
+
+
+def test_a_twin_names_the_steps_that_it_covered(cli):
+    job = job_of(cli, "llama") | {"steps": 30}
+    job["optimizer"]["schedule"] = {"warmup_steps": 3, "decay": "cosine"}
+    candidates = [{"cut": {"data": 3, "tensor": 2}, "mesh": {"tensor": 2}}, {"precision": "fp16"}]
+    done = cli("run", cli.write(job | {"compare": {"candidates": candidates}}))
+    assert done.stdout.count("over steps 1 to 20.") == 2
+    job = cli.json("list")["jobs"][0]
+    assert (job["verdict"], len(job["runs"])) == ("EQUIVALENT", 3)
+    assert {probe["name"] for probe in job["probes"]} == {
+        run["name"] + "/twin" for run in job["runs"]
+    }
+    sliced, narrow = job["runs"][1:]
+    assert 0 < sliced["twin"]["worst_distance"] < 1e-11 < 1e-8 < sliced["drift"] < narrow["drift"]
+    assert sliced["first_difference"]["step"] == 1
+    assert cli.json("resume", job["id"], "--steps", 32)["verdict"] == "EQUIVALENT"
+
+
+def test_require_identical_takes_no_less(cli):
+    compare = {"require": "identical", "candidates": [{"cut": {"data": 3}}, {"mesh": {"shard": 2}}]}
+    job = cli.run(tiny_job(compare=compare), code=1)
+    assert [run["verdict"] for run in job["runs"][1:]] == ["DIVERGED", "IDENTICAL"]
+    assert "probes" not in job
+
+
+def test_unsynchronised_batch_norm_under_two_cuts_is_warned_of_and_still_runs(cli):
+    job = job_of(cli, "regnet") | {"steps": 2, "batch_norm": {}}
+    done = cli("run", cli.write(job | {"compare": {"candidates": [{"cut": {"data": 3}}]}}), code=1)
+    warning = "candidate-1 differs from the reference by construction (cut.data, as batch norm"
+    assert done.stderr.index(warning) < done.stderr.index("job j-")
+    found = cli.json("list")["jobs"][0]["runs"][1]["first_difference"]
+    assert (found["pattern"], found["operator"]["name"]) == ("BY_CONSTRUCTION", "aten::batch_norm")
+
+
+@pytest.mark.parametrize(("depth", "rate"), [(6, 3), (24, 0.1)])
+def test_rounding_that_training_amplifies_is_not_taken_for_a_fault(cli, depth, rate):
+    job = job_of(cli, "regnet") | {"optimizer": {"sgd": {"lr": rate}}, "batch_size": 4, "steps": 6}
+    job["model"] = job["model"] | {"regnet": job["model"]["regnet"] | {"depth": depth}}
+    job["compare"] = {"candidates": [{"cut": {"data": 1}}]}
+    cli.start("lockstep", "run", cli.write(job), **QUIET).communicate()
+    run = cli.json("list")["jobs"][0]["runs"][1]
+    assert run["verdict"] == ("EQUIVALENT" if run["twin"]["steps"] > 0 else "INCONCLUSIVE")
+    assert "amplifies" in run["verdict_reason"]
+
+
+@pytest.mark.full
+def test_a_twin_that_cannot_run_leaves_the_verdict_open(cli):
+    cli.start_coordinator()
+    # The weights, their gradients and their moments fit in fp32, but not in fp64.
+    cli.start_worker("one", 1, prefix=["prlimit", f"--data={2500 << 20}"])
+    job = tiny_job(
+        model={"llama": TINY_LLAMA | {"intermediate_size": 400_000}}, steps=1, batch_size=2
+    )
+    job = cli.json(
+        "run", cli.write(job | {"compare": {"candidates": [{"cut": {"data": 2}}]}}), code=1
+    )
+    assert (job["state"], job["verdict"]) == ("SUCCEEDED", "INCONCLUSIVE")
+    assert "out of memory" in job["runs"][1]["verdict_reason"]
+
+
+def test_a_comparison_s_traffic_does_not_grow_with_the_tensors(cli):
+    sizes = []
+    for width in (24, 96):
+        model = {"llama": TINY_LLAMA | {"hidden_size": width, "intermediate_size": 4 * width}}
+        job = cli.run(tiny_job(model=model, compare={"candidates": [{"cut": {"data": 3}}]}))
+        database = sqlite3.connect(cli.folder / "state/coordinator/jobs.sqlite")
+        sizes += database.execute(
+            "SELECT sum(length(message)) FROM observations WHERE job = ?", [job["id"]]
+        ).fetchone()
+        database.close()
+    assert sizes[0] == sizes[1] > 0
