@@ -341,13 +341,14 @@ absl::StatusOr<ExitCode> DrainCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(v1::Worker worker, service->Drain(arguments.worker));
   if (worker.busy_slots() > 0) std::cerr << "waiting for its runs to save and move\n";
-  while (worker.busy_slots() > 0 && worker.draining()) {
+  for (absl::Time seen = absl::Now(); worker.busy_slots() > 0 && worker.draining();) {
     absl::SleepFor(absl::Milliseconds(100));
     ASSIGN_OR_RETURN(const v1::ListWorkersResponse list, service->Workers());
     const auto found = std::ranges::find(list.workers(), arguments.worker, &v1::Worker::name);
-    if (found == list.workers().end())
+    if (found != list.workers().end()) std::tie(worker, seen) = std::pair(*found, absl::Now());
+    // A coordinator that has restarted lists a worker only once it is back.
+    if (absl::Now() - seen > absl::Seconds(75))
       return absl::UnavailableError(arguments.worker + " left before its runs had moved");
-    worker = *found;
   }
   return Print(arguments, worker, WorkerText);
 }

@@ -46,7 +46,7 @@ class Connection::Stubs {
   absl::Status Persist(absl::FunctionRef<absl::Status()> call) {
     for (;; absl::SleepFor(kRetryPause)) {
       absl::Status status = call();
-      if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) {
+      if (!IsPassing(status)) {
         Heard();
         return status;
       }
@@ -160,11 +160,9 @@ absl::StatusOr<v1::Job> Connection::Watch(const std::string& id,
     absl::Status status = FromRpc(reader->Finish());
     done.Notify();
     sentry.join();
-    if (IsFinal(job.state())) return absl::OkStatus();
-    if (interrupted()) return absl::CancelledError("interrupted");
-    // A coordinator that shuts down cancels its streams.
-    return absl::IsCancelled(status) ? absl::UnavailableError("it stopped") : status;
+    return IsFinal(job.state()) || interrupted() ? absl::OkStatus() : status;
   }));
+  if (!IsFinal(job.state())) return absl::CancelledError("interrupted");
   return job;
 }
 

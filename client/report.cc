@@ -71,14 +71,21 @@ const v1::MeshShape& MeshOf(const v1::Run& run) {
 std::string Sentence(const v1::Job& job) {
   if (!job.error().empty()) return job.error();
   const v1::Run& worst = *std::ranges::max_element(job.runs(), {}, &v1::Run::verdict);
+  int covered = INT_MAX;
+  for (const v1::Run& run : job.runs()) {
+    if (run.has_twin()) covered = std::min(covered, run.twin().steps());
+  }
   switch (job.verdict()) {
     case v1::IDENTICAL:
       return absl::StrCat("every candidate has the reference's bits in all ", worst.step(),
                           " steps.");
     case v1::EQUIVALENT:
-      return absl::StrCat("the runs differ by rounding alone, as far as step ",
-                          worst.twin().steps(), " shows in fp64.");
+      return absl::StrCat("the runs differ by rounding alone, as far as step ", covered,
+                          " shows in fp64.");
     case v1::INCONCLUSIVE:
+      if (worst.first_difference().pattern())
+        return absl::StrCat(worst.name(), " cannot be judged. ",
+                            worst.first_difference().explanation());
       return absl::StrCat("no fault was found in ", worst.name(), ", and none could be ruled out.");
     case v1::DIVERGED:
       return absl::StrCat(worst.name(), " ", DifferenceText(worst.first_difference()), ".");

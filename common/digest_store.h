@@ -31,4 +31,12 @@ class DigestStore {
   Path folder_;
 };
 
+// Whether an error in reading a stored file means that it is gone or spoilt, and not merely out of
+// reach.
+inline bool IsLostFile(const absl::Status& status) {
+  // EIO is Unknown, and what is no regular file InvalidArgument.
+  return absl::IsNotFound(status) || absl::IsDataLoss(status) || absl::IsUnknown(status) ||
+         absl::IsInvalidArgument(status);
+}
+
 }  // namespace lockstep

@@ -14,6 +14,9 @@ inline constexpr int kWorkerProtocol = 2;
 inline constexpr absl::Duration kDefaultLease = absl::Seconds(10);
 inline constexpr int kHeartbeatsPerLease = 10;
 
+// A rank that loads or saves for longer has stalled.
+inline constexpr absl::Duration kTransferLimit = absl::Hours(2);
+
 // A clock for deadlines, which setting the date does not move. Its origin is arbitrary.
 inline absl::Time SteadyNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());

@@ -315,6 +315,7 @@ cc_library(
     hdrs = ["shared_cluster.h"],
     deps = [
         ":cluster",
+        ":storage",
         "//common:lease",
         "@env//:absl",
     ],

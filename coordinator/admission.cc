@@ -50,6 +50,9 @@ absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
                     run.checkpoint_step(), "; give the new total");
   }
   v1::JobSpec& spec = *run.mutable_spec();
+  // With no step to add, the run only checks its last checkpoint, and makes it again if it is
+  // damaged.
+  run.set_state(v1::QUEUED);
   if (steps == spec.steps()) return absl::OkStatus();
   const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
   if (schedule.decay() > v1::Optimizer::Schedule::CONSTANT && !schedule.has_total_steps() &&
@@ -60,7 +63,6 @@ absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
                      "; state optimizer.schedule.total_steps to keep a schedule across resumes"));
   }
   spec.set_steps(steps);
-  run.set_state(v1::QUEUED);
   return absl::OkStatus();
 }
 
@@ -141,6 +143,12 @@ absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request
                      " steps; to train on, give a larger total with --steps"));
   }
   if (request.has_mesh()) RETURN_IF_ERROR(ChangeMesh(request.mesh(), run));
+  if (request.has_mesh() && run.spec().reduction() == v1::JobSpec::NATIVE)
+    job.add_warnings(
+        absl::StrCat("run ", run.name(), " reduces natively, so its bits change with its mesh"));
+  if (request.allow_other_numerics())
+    job.add_warnings(
+        "the job was resumed under any numerics, so its bits may differ from an undisturbed run's");
   job.set_state(v1::QUEUED);
   job.set_worker(request.worker());
   job.clear_error();

@@ -142,6 +142,7 @@ absl::StatusOr<v1::Job> Cluster::ResumeJob(const v1::ResumeJobRequest& request) 
   RETURN_IF_ERROR(CheckConfinement(active.job));
   RETURN_IF_ERROR(CheckResumable(active.job, store_));
   active.record.set_resume_request_id(request.request_id());
+  if (request.allow_other_numerics()) active.record.set_mixes_numerics(true);
   active.Note(
       v1::Event::JOB_RESUMED,
       absl::StrCat(request.has_steps() ? absl::StrCat("to step ", request.steps()) : "to its end",
@@ -214,6 +215,10 @@ absl::StatusOr<Cluster::Session> Cluster::Join(const v1::RegisterRequest& reques
   Roster::Member* member = roster_.Named(worker.name());
   if (request.lease_id().empty()) {
     if (member != nullptr && member->stream != 0) {
+      // It may be this worker's own earlier life, whose lease has yet to run out.
+      if (now_.steady - member->heard > kDefaultLease / 2)
+        return absl::UnavailableError(
+            "a worker of that name has fallen silent, and still has its lease");
       return absl::AlreadyExistsError(absl::StrCat(
           "a worker named ", worker.name(), " is connected already; give this one another --name"));
     }

@@ -162,7 +162,13 @@ void ExplainRecording(const v1::Recording& recording, const Observed& reference,
   }
   if (!script.Has({v1::GRADIENT, difference.tensor()}))
     return Say(difference, "The script has no such gradient.");
-  if (!recording.uneven_steps().empty() && recording.uneven_steps(0) == difference.step()) {
+  const bool is_first_uneven =
+      !recording.uneven_steps().empty() && recording.uneven_steps(0) == difference.step();
+  if (is_first_uneven && difference.step() == 1)
+    Say(difference,
+        absl::StrCat("The micro-batches have different numbers of targets, so this may be ",
+                     kMeanOfMeans));
+  if (is_first_uneven && difference.step() > 1) {
     return Say(difference,
                absl::StrCat("This is the first step whose micro-batches have different numbers of "
                             "targets, which suggests ",

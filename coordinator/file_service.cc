@@ -36,12 +36,17 @@ class FileService final : public v1::FileService::Service {
   grpc::Status DownloadFile(grpc::ServerContext*, const v1::DownloadFileRequest* request,
                             grpc::ServerWriter<v1::DownloadFileResponse>* writer) override {
     const absl::StatusOr<File> file = Open(request->digest(), request->checkpoint_id());
-    if (!file.ok()) return ToRpc(file.status());
+    // A shard that its disk cannot give is as good as damaged.
+    const auto fail = [&](const absl::Status& status) {
+      const bool is_lost = !request->checkpoint_id().empty() && IsLostFile(status);
+      return ToRpc(is_lost ? absl::DataLossError(status.message()) : status);
+    };
+    if (!file.ok()) return fail(file.status());
     v1::DownloadFileResponse response;
     const int64_t size = file->Size().value_or(0);
     if (request->offset() < 0 || request->offset() > size)
       return ToRpc(absl::OutOfRangeError(absl::StrCat("the file has ", size, " bytes")));
-    return ToRpc(
+    return fail(
         file->Stream(request->offset(), size - request->offset(), [&](std::string_view bytes) {
           response.set_chunk(bytes);
           return writer->Write(response) ? absl::OkStatus() : absl::CancelledError();

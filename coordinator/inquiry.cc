@@ -48,8 +48,9 @@ class Inquiry {
         return Give(v1::IDENTICAL, "Every tensor has the reference's bits at every step.", {});
       return absl::DataLossError("the final states differ, but no observation does");
     }
-    const std::vector<std::string> rounding =
+    std::vector<std::string> rounding =
         RoundingDifferences(job_.runs(0).spec(), candidate().spec());
+    if (active_.record.mixes_numerics()) rounding.emplace_back("numerics");
     if (rounding.empty())
       return Localise(0, index_, Likeness::kBits,
                       "The runs do the same arithmetic, so their bits must be equal.", *bits);
@@ -298,12 +299,19 @@ class Inquiry {
     const bool is_fp32 = recording.precision() == v1::JobSpec::FP32;
     const std::string advice =
         "For a verdict, record it with the model and its float inputs in fp64.";
+    Observed reference = Read(twin, true);
+    Observed script = Read(index_);
+    RETURN_IF_ERROR(reference.Seek(1));
+    RETURN_IF_ERROR(script.Seek(1));
+    if (const std::optional<Difference> plain = PlainDifference(reference, script))
+      return Convict(recording, twin, "The script is off in a way that rounding does not explain.",
+                     *plain);
     if (own != recording.precision()) {
-      return Give(v1::INCONCLUSIVE,
-                  absl::StrCat("The script computes in ", precision, " and the job in ",
-                               PrecisionText(own), "; with `precision: ", precision,
-                               "`, gross faults would be named. ", advice),
-                  first);
+      return Give(
+          v1::INCONCLUSIVE,
+          absl::StrCat("The script computes in ", precision, " and the job in ", PrecisionText(own),
+                       "; with `precision: ", precision, "`, more faults would be named. ", advice),
+          first);
     }
     ASSIGN_OR_RETURN(
         const std::optional<Difference> gross,
@@ -314,7 +322,7 @@ class Inquiry {
           absl::StrCat("The script is further off than rounding in ", precision, " explains."),
           *gross);
     return Give(v1::INCONCLUSIVE,
-                absl::StrCat("The script has no gross fault, but in ", precision,
+                absl::StrCat("The script shows no gross fault, but in ", precision,
                              " rounding can hide a small one. ", advice),
                 first);
   }

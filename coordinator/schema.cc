@@ -62,14 +62,17 @@ absl::Status SummariseCheckpoints(Database& database, v1::Job& job) {
         "SELECT message FROM checkpoints WHERE job = ? AND run = ?", {job.id(), index},
         [&](const Database::Row& row) { return row.Parse(0, checkpoint); }));
     run.set_checkpoint_step(checkpoint.step());
+    checkpoint.set_id(absl::StrCat(job.id(), ".", index));
     v1::CheckpointSummary summary;
     summary.set_step(checkpoint.step());
     summary.set_size_bytes(TensorBytes(checkpoint));
     summary.set_attempt(run.attempts());
     *summary.mutable_mesh() = run.mesh();
     *summary.mutable_create_time() = job.end_time();
-    RETURN_IF_ERROR(database.Execute("UPDATE checkpoints SET summary = ? WHERE job = ? AND run = ?",
-                                     {Blob{summary.SerializeAsString()}, job.id(), index}));
+    RETURN_IF_ERROR(database.Execute(
+        "UPDATE checkpoints SET message = ?, summary = ? WHERE job = ? AND run = ?",
+        {Blob{checkpoint.SerializeAsString()}, Blob{summary.SerializeAsString()}, job.id(),
+         index}));
   }
   return database.Execute("UPDATE jobs SET message = ? WHERE id = ?",
                           {Blob{job.SerializeAsString()}, job.id()});

@@ -55,10 +55,11 @@ absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(const CoordinatorOptions& o
   // Several coordinators may use one shared folder.
   ASSIGN_OR_RETURN(const std::string id, store.ClusterId());
   const bool has_folder = !options.checkpoint_dir.empty();
+  ASSIGN_OR_RETURN(const std::set<std::string> folders, store.FoldersInUse());
   return Storage::Open({.state = options.state_dir,
                         .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
                         .is_shared = has_folder || !options.users_file.empty()},
-                       rendezvous);
+                       folders, rendezvous);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "common/lease.h"
 #include "coordinator/cluster.h"
+#include "coordinator/storage.h"
 
 namespace lockstep {
 
@@ -15,18 +16,25 @@ class SharedCluster {
   // One turn, which lasts to the end of the full expression.
   class Turn {
    public:
-    explicit Turn(SharedCluster& shared) : shared_(shared), lock_(shared.mutex_) {
+    explicit Turn(SharedCluster& shared) : shared_(shared) {
+      shared_.mutex_.lock();
       shared_.cluster_.SetTime(Now());
+    }
+    Turn(const Turn&) = delete;
+    // Heartbeats must not wait while large files are removed.
+    ~Turn() {
+      const std::vector<Path> trash = shared_.storage_.TakeTrash();
+      shared_.mutex_.unlock();
+      for (const Path& path : trash) Remove(path);
     }
     Cluster* operator->() const { return &shared_.cluster_; }
 
    private:
     SharedCluster& shared_;
-    absl::MutexLock lock_;
   };
 
-  SharedCluster(JobStore& store, Premises& premises, Cluster::Options options)
-      : cluster_(store, premises, options, Now()) {}
+  SharedCluster(JobStore& store, Storage& storage, Cluster::Options options)
+      : storage_(storage), cluster_(store, storage, options, Now()) {}
 
   Turn operator->() { return Turn(*this); }
 
@@ -42,6 +50,7 @@ class SharedCluster {
   static Cluster::Time Now() { return {SteadyNow(), absl::Now()}; }
 
   absl::Mutex mutex_;
+  Storage& storage_;
   Cluster cluster_;
 };
 

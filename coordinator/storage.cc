@@ -12,10 +12,21 @@ constexpr char kOwnRoot[] = "shards";
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Storage>> Storage::Open(Options options, Rendezvous& rendezvous) {
+absl::StatusOr<std::unique_ptr<Storage>> Storage::Open(Options options,
+                                                       const std::set<std::string>& folders,
+                                                       Rendezvous& rendezvous) {
   options.state = std::filesystem::absolute(options.state).lexically_normal();
   options.root = options.root.empty() ? options.state / kOwnRoot
                                       : std::filesystem::absolute(options.root).lexically_normal();
+  for (const Path folder : folders) {
+    if (!folder.is_absolute() || Exists(folder.parent_path()) ||
+        Exists(options.root / folder.filename()))
+      continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat(folder.parent_path().string(),
+                     " held checkpoints, and is missing; mount it, give its new place as ",
+                     "--checkpoint-dir, or make it anew if they are lost"));
+  }
   RETURN_IF_ERROR(MakeFolder(options.root));
   RETURN_IF_ERROR(MakeFolder(options.state / "files"));
   AtomicFile::RemoveLeftovers(options.state / "files");
@@ -64,6 +75,11 @@ absl::Status Storage::CopyToInputs(const std::string& folder, const std::string&
   return inputs_.Put(digest, [&](ByteSink sink) { return shard.StreamAll(sink); });
 }
 
+Path Storage::Locate(const std::string& folder) const {
+  const Path here = options_.root / Path(folder).filename();
+  return !folder.empty() && Exists(here) ? here : options_.state / folder;
+}
+
 std::string Storage::LocateShared(const std::string& folder) const {
   const Path path = Locate(folder);
   return options_.is_shared && path.parent_path() == options_.root ? path.string() : "";
@@ -81,7 +97,7 @@ void Storage::CloseAttempt(const std::string& id) {
   rendezvous_.Close(id);
   // A rank that lives on could add files as fast as they are removed.
   const Path closed = options_.root / ("closed-" + id);
-  Remove(Rename(options_.root / id, closed).ok() ? closed : options_.root / id);
+  trash_.push_back(Rename(options_.root / id, closed).ok() ? closed : options_.root / id);
 }
 
 std::string Storage::SharedFolder(const std::string& attempt_id) {

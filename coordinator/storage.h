@@ -3,6 +3,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "common/digest_store.h"
 #include "coordinator/premises.h"
@@ -25,8 +26,11 @@ class Storage final : public Premises {
     bool is_shared = false;
   };
 
-  // `rendezvous` must outlive the storage.
-  static absl::StatusOr<std::unique_ptr<Storage>> Open(Options options, Rendezvous& rendezvous);
+  // `rendezvous` must outlive the storage. FailedPrecondition if the storage of any of the sealed
+  // `folders` is not there, as all of its checkpoints would be taken for damaged.
+  static absl::StatusOr<std::unique_ptr<Storage>> Open(Options options,
+                                                       const std::set<std::string>& folders,
+                                                       Rendezvous& rendezvous);
 
   const DigestStore& inputs() const { return inputs_; }
 
@@ -39,8 +43,8 @@ class Storage final : public Premises {
   absl::Status WriteShard(const v1::WriteShardRequest& request) const;
   // Makes a shard in a folder that Seal returned an input too.
   absl::Status CopyToInputs(const std::string& folder, const std::string& digest) const;
-  // Of a folder that Seal returned.
-  Path Locate(const std::string& folder) const { return options_.state / folder; }
+  // Of a folder that Seal returned, even if the root has moved since.
+  Path Locate(const std::string& folder) const;
   // The same if ranks can read it themselves; else empty.
   std::string LocateShared(const std::string& folder) const;
 
@@ -52,7 +56,10 @@ class Storage final : public Premises {
   std::string SharedFolder(const std::string& attempt_id) override;
   absl::StatusOr<std::string> Seal(const std::string& attempt_id,
                                    const v1::Checkpoint& checkpoint) override;
-  void EraseSealed(const std::string& folder) override { Remove(Locate(folder)); }
+  void EraseSealed(const std::string& folder) override { trash_.push_back(Locate(folder)); }
+  // What EraseSealed and CloseAttempt have discarded. The caller removes it, which may take long.
+  // These three must not be called at the same time.
+  std::vector<Path> TakeTrash() { return std::exchange(trash_, {}); }
 
  private:
   Storage(Options options, Rendezvous& rendezvous)
@@ -64,6 +71,7 @@ class Storage final : public Premises {
   const Options options_;
   const DigestStore inputs_;
   Rendezvous& rendezvous_;
+  std::vector<Path> trash_;
 };
 
 }  // namespace lockstep

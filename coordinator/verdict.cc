@@ -106,6 +106,17 @@ absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(Observed twin
   return std::nullopt;
 }
 
+std::optional<v1::Difference> PlainDifference(const Observed& reference, const Observed& script) {
+  const bool is_scaled =
+      std::abs(std::log(ConstantRatio(reference, script, 0.1).value_or(1))) > 0.3;
+  for (const Key& key : reference.keys()) {
+    if (key.first != v1::GRADIENT || reference.Norm(key) < 1e-3 * reference.Norm(v1::GRADIENT))
+      continue;
+    if (is_scaled || !script.Has(key)) return DifferenceAt(1, reference, script, key);
+  }
+  return std::nullopt;
+}
+
 std::optional<double> ConstantRatio(const Observed& reference, const Observed& candidate,
                                     double spread) {
   const double ratio = candidate.Norm(v1::GRADIENT) / reference.Norm(v1::GRADIENT);

@@ -37,6 +37,10 @@ absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(Observed twin
                                                                    Observed reference,
                                                                    Observed script, double floor);
 
+// What no rounding does to the gradients of step 1, at which both stand: to scale them all by a
+// third or more, or to leave out a large one.
+std::optional<v1::Difference> PlainDifference(const Observed& reference, const Observed& script);
+
 // Describes the difference in one subject of the step at which both stand.
 v1::Difference DifferenceAt(int step, const Observed& reference, const Observed& candidate,
                             const Observed::Key& key);

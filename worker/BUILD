@@ -80,6 +80,7 @@ cc_library(
     srcs = ["pulses.cc"],
     hdrs = ["pulses.h"],
     deps = [
+        "//common:lease",
         "//proto:report",
         "@env//:absl",
     ],

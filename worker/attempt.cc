@@ -168,6 +168,8 @@ absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report 
   // What goes wrong in a rank that is being stopped is only an echo.
   if (stopped_) report.clear_failures();
   for (v1::Failure& failure : *report.mutable_failures()) {
+    // A rank of -1 says that it is no one rank's.
+    if (failure.rank() < 0) continue;
     failure.set_text(absl::StrCat(RankName(rank), ": ", failure.text()));
     failure.set_rank(rank);
   }

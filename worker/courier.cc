@@ -51,18 +51,17 @@ absl::StatusOr<Path> Courier::FetchShard(const std::string& digest) {
 
 absl::StatusOr<Path> Courier::FetchShardOnce(const std::string& digest) {
   RETURN_IF_ERROR(CheckDigest(digest));
-  absl::StatusOr<Path> path = Path(restore_.folder()) / digest;
-  if (restore_.folder().empty()) {
-    v1::DownloadFileRequest request;
-    request.set_digest(digest);
-    request.set_checkpoint_id(restore_.checkpoint().id());
-    RETURN_IF_ERROR(MakeFolder(scratch_ / "restore"));
-    path = Download(DigestStore(scratch_ / "restore"), request);
-  } else if (const absl::Status verified = VerifyFile(*path, digest); !verified.ok()) {
-    path = verified;
+  if (!restore_.folder().empty()) {
+    const Path path = Path(restore_.folder()) / digest;
+    const absl::Status verified = VerifyFile(path, digest);
+    if (verified.ok()) return path;
+    return IsLostFile(verified) ? absl::DataLossError(verified.message()) : verified;
   }
-  const bool is_gone = absl::IsNotFound(path.status()) || absl::IsOutOfRange(path.status());
-  return is_gone ? absl::DataLossError(path.status().message()) : path;
+  v1::DownloadFileRequest request;
+  request.set_digest(digest);
+  request.set_checkpoint_id(restore_.checkpoint().id());
+  RETURN_IF_ERROR(MakeFolder(scratch_ / "restore"));
+  return Download(DigestStore(scratch_ / "restore"), request);
 }
 
 absl::Status Courier::SendShards(const v1::Checkpoint& part, const Path& folder) {

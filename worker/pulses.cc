@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/lease.h"
+
 namespace lockstep {
 
 void Pulses::Expect(int rank, absl::Time now) {
@@ -31,7 +33,9 @@ bool Pulses::AnyOverdue(absl::Time now) {
   bool any = false;
   for (auto& [number, rank] : ranks_) {
     if (was_held_up) rank.heard = rank.progressed = now;
-    any = any || (rank.position.has_progress() && now - rank.progressed > timeout_) ||
+    any = any ||
+          now - rank.progressed >
+              (rank.position.has_progress() ? timeout_ : timeout_ + kTransferLimit) ||
           now - rank.heard > (rank.has_spoken ? timeout_ : std::max(timeout_, kLeastStartLimit));
   }
   return any;

@@ -18,7 +18,8 @@ class Pulses {
   void Forget(int rank);
   void Hear(const v1::Position& position, absl::Time now);
 
-  // Whether a rank has been silent, or has not got on, for longer than the timeout. Call it often:
+  // Whether a rank has been silent, or has not got on, for longer than the timeout, or than
+  // kTransferLimit more while it loads or saves. Call it often:
   // a long gap means that the worker itself was held up, and starts the deadlines again.
   bool AnyOverdue(absl::Time now);
   std::vector<v1::Position> Positions(absl::Time now);

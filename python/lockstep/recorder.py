@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from safetensors.torch import save_file
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep._sketch import sketch
@@ -73,6 +74,10 @@ def _of_all_ranks(value: Any) -> list[Any]:
     return values
 
 
+def _are_equal(one: Batch, other: Batch) -> bool:
+    return all(torch.equal(one[name], other[name]) for name in one)
+
+
 def _joined(batches: list[Batch]) -> Batch:
     """Pads a language model's batches on the right, which changes no loss."""
     joined = {}
@@ -96,7 +101,8 @@ class Recorder:
     Make it on every rank, once the model is wrapped and has its optimizer, and call `batch` before each
     forward. The trace is whole after every step. After `steps` steps the recorder does nothing more.
 
-    While it records a model in fp64, the script's casts to fp32 give fp64.
+    While it records a model in fp64, the script's casts to fp32 give fp64, and torch.compile is passed
+    over. An fp16 script gives its GradScaler as `scaler`, so that the steps it skips are left out.
     """
 
     def __init__(
@@ -105,10 +111,15 @@ class Recorder:
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         steps: int = _MOST_STEPS,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         if not 1 <= steps <= _MOST_STEPS:
             raise ValueError(f"steps is {steps}; a trace has 1 to {_MOST_STEPS}")
-        model = _unwrapped(model)
+        wrapped, model = model, _unwrapped(model)
+        for module in model.modules():
+            # After a forward with no backward, the root shows whole copies in place of its shards.
+            if isinstance(module, FSDPModule):
+                module.reshard()
         if any("_fsdp_wrapped_module" in name for name, _ in model.named_modules()):
             raise ValueError("FullyShardedDataParallel is not supported; use fully_shard or DDP")
         self._folder, self._optimizer, self._most_steps = Path(folder), optimizer, steps
@@ -120,6 +131,7 @@ class Recorder:
         self._batches: list[Batch] = []
         self._sketches: dict[str, NDArray[np.float64]] = {}
         self._random_state = b""
+        self._scaler, self._scale, self._is_skipped = scaler, 0.0, False
         self._trace: dict[str, Any] = {
             "format_version": _FORMAT_VERSION,
             "draws_random_numbers": False,
@@ -135,7 +147,9 @@ class Recorder:
         optimizer.register_step_pre_hook(lambda *_: self._before_update())
         optimizer.register_step_post_hook(lambda *_: self._after_update())
         leaves = [module for module in model.modules() if next(module.children(), None) is None]
-        self._hooks = [module.register_forward_hook(self._note_output) for module in leaves]
+        self._hooks = [
+            module.register_forward_hook(self._note_output) for module in (wrapped, *leaves)
+        ]
 
     def batch(
         self, tensors: Mapping[str, torch.Tensor] | None = None, /, **named: torch.Tensor
@@ -150,8 +164,15 @@ class Recorder:
         rows = {name: len(value) if value.dim() else 0 for name, value in batch.items()}
         if len(set(rows.values())) != 1 or 0 in rows.values():
             raise ValueError(f"a batch needs tensors with the same number of rows: {rows}")
+        scale = self._scaler.get_scale() if self._scaler else 1.0
+        if scale < self._scale:
+            self._pending = []
+            self._widening.close()
+        self._scale = scale
         if self._is_wide and not self._pending:
             self._widening.enter_context(_Widened())
+            self._widening.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float64)
         self._pending.append(batch)
         self._random_state = self._current_random_state()
 
@@ -160,10 +181,14 @@ class Recorder:
         states += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
         return b"".join(state.numpy().tobytes() for state in states)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_output(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if not self._pending or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not self._pending or not torch.is_grad_enabled():
             return
+        self._dtypes |= {
+            torch.get_autocast_dtype(kind)
+            for kind in ("cpu", "cuda")
+            if torch.is_autocast_enabled(kind) and not self._is_wide
+        }
         if isinstance(output, torch.Tensor) and output.requires_grad:
             self._dtypes.add(output.dtype)
         # A data loader draws between forwards, and only the model within them.
@@ -214,13 +239,21 @@ class Recorder:
             raise RuntimeError(
                 "the optimizer steps with no batch; call recorder.batch before each forward"
             )
+        # A scaler leaves it to a fused optimizer to unscale the gradients, and to skip the step.
+        scale = getattr(self._optimizer, "grad_scale", None)
+        self._is_skipped = bool(getattr(self._optimizer, "found_inf", False))
+        if self._is_skipped:
+            self._pending = []
+            return
         gradients = {
-            name: p.grad for name, p in reversed(self._parameters.items()) if p.grad is not None
+            name: value.grad if scale is None else value.grad / scale.item()
+            for name, value in reversed(self._parameters.items())
+            if value.grad is not None
         }
         self._observe(len(self._trace["steps"]) + 1, "GRADIENT", gradients)
 
     def _after_update(self) -> None:
-        if not self._is_recording:
+        if not self._is_recording or self._is_skipped:
             return
         steps = self._trace["steps"]
         shares = _of_all_ranks((self._pending, self._trace["draws_random_numbers"]))
@@ -234,6 +267,16 @@ class Recorder:
             )
             self._stop()
             return
+        if (
+            not steps
+            and self._writes
+            and len(shares) > 1
+            and _are_equal(shares[0][0][0], shares[1][0][0])
+        ):
+            warnings.warn(
+                "ranks 0 and 1 train on the same samples; is a DistributedSampler missing?",
+                stacklevel=1,
+            )
         step = len(steps) + 1
         self._observe(step, "PARAMETER", self._parameters)
         states = {

@@ -141,6 +141,7 @@ def judge_other_cuts(cli, job, *others):
         assert run["verdict"] == "EQUIVALENT"
     print(wrong["first_difference"])
     assert wrong["verdict"] == "DIVERGED"
+    return wrong["first_difference"]
 
 
 def test_the_twin_s_threshold_holds_on_distilgpt2(cli, prepare):
@@ -173,9 +174,10 @@ def test_the_twin_s_threshold_holds_on_resnet_50(cli):
         "cut": {"data": 1},
         "optimizer": {"sgd": {"lr": 1e-3, "momentum": 0.9}},
     }
-    judge_other_cuts(
+    found = judge_other_cuts(
         cli,
         job,
         {"cut": {"data": 3}, "mesh": {"shard": 2}},
         {"cut": {"data": 2}, "batch_norm": {}, "steps": 1},
     )
+    assert found["operator"]["name"] == "aten::batch_norm"

@@ -14,7 +14,7 @@ from harness import ROOT, TINY_LLAMA
 LAST = "lm_head.weight"
 # Each fault's wrapper and first difference, what else is said, and whether fp32 shows it.
 FAULTS = {
-    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, "MEAN_OF_MEANS", True),  # N1
+    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None, True),  # N1
     "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, True),  # N3
     "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", True),  # N7
     "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, False),  # N11
@@ -28,20 +28,22 @@ FAULTS = {
 SOUND = [
     "ddp-fp64-clipped",
     "fsdp-fp64-recompute",
-    "ddp-fp32-sound",
+    "fsdp-fp64-evaluates",
+    "ddp-fp32-compiled",
     "fsdp-fp32-clipped",
     "ddp-bf16-sound",
 ]
 QUICK = [
     ("mean_of_means", "fp64"),
-    ("divided_twice", "fp32"),
+    ("divided_twice", "bf16"),
     ("never_syncs", "fp32"),
     ("scaled_rate", "fp64"),
 ]
 CASES = [
     pytest.param(fault, dtype, marks=[] if (fault, dtype) in QUICK else [pytest.mark.full])
     for fault in FAULTS
-    for dtype in ("fp64", "fp32")
+    for dtype in ("fp64", "fp32", "bf16")
+    if dtype != "bf16" or fault == "divided_twice"
 ]
 
 
@@ -102,7 +104,8 @@ def test_a_fault_in_a_script_is_found(cli, traces, fault, dtype):
     found = run["first_difference"]
     assert (run["verdict"], found["step"], found["phase"]) == ("DIVERGED", step, phase)
     assert found["tensor"] == tensor
-    assert pattern in (None, found.get("pattern"))
+    assert found.get("pattern") == pattern
+    assert fault != "mean_of_means" or "may be a mean of means" in found["explanation"]
     assert ("rate is 2 times the job's" in found["explanation"]) == (fault == "scaled_rate")
 
 
@@ -130,6 +133,38 @@ def test_a_job_that_is_not_the_script_s_is_refused(cli, traces):
     ]:
         (cli.folder / "copy/trace.json").write_text(json.dumps(trace | changes))
         assert cause in cli.refusal(job | {"compare": {"candidates": [{"recorded": "copy/"}]}})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_steps_that_a_scaler_skips_are_left_out(cli, fused):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    recorder = lockstep.Recorder(cli.folder / "trace", model, optimizer, steps=2, scaler=scaler)
+    for x, y in zip(torch.randn(16, 4, 3), torch.randn(16, 4, 2), strict=True):
+        recorder.batch(input=x, target=y)
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(torch.nn.functional.mse_loss(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() < 2**20
+    layers = [
+        {"linear": {"in_features": 3, "out_features": 4}},
+        "tanh",
+        {"linear": {"in_features": 4, "out_features": 2}},
+    ]
+    job = {
+        "model": {"layers": layers},
+        "loss": "mse",
+        "steps": 2,
+        "batch_size": 4,
+        "precision": "fp16",
+    }
+    job |= {"optimizer": {"adamw": {}}, "compare": {"candidates": [{"recorded": "trace"}]}}
+    done = cli.run(job, code=1)
+    assert done["verdict"] == "INCONCLUSIVE"
 
 
 def test_a_script_with_its_own_model_and_batch_norm(cli):

@@ -38,6 +38,8 @@ def train(folder, variant):
     )
     if fault == "recompute":
         model.gradient_checkpointing_enable()
+    if fault == "compiled":
+        model = torch.compile(model, backend="eager", fullgraph=True)
     if wrapper == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, init_sync=fault != "own_seeds")
     else:
@@ -47,6 +49,9 @@ def train(folder, variant):
         p for name, p in model.named_parameters() if fault != "left_out" or "down_proj" not in name
     ]
     optimizer = torch.optim.AdamW(trained, lr=1e-3 * (ranks if fault == "scaled_rate" else 1))
+    if fault == "evaluates":
+        with torch.no_grad():
+            model(**next(micro_batches(0)))
     recorder = lockstep.Recorder(folder / variant, model, optimizer, steps=STEPS)
 
     for step in range(STEPS + 1):
@@ -62,6 +67,9 @@ def train(folder, variant):
             ):
                 if fault == "mean_of_means":
                     loss = model(**batch, use_cache=False).loss / MICRO_BATCHES
+                elif fault == "evaluates":
+                    own = (batch["labels"][:, 1:] != -100).sum()
+                    loss = model(**batch, use_cache=False).loss * (own * ranks / targets)
                 else:
                     # DDP and FSDP2 divide the gradients by the number of ranks.
                     loss = model(**batch, use_cache=False, num_items_in_batch=targets).loss

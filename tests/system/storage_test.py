@@ -10,7 +10,7 @@ import sqlite3
 from pathlib import Path
 
 import pytest
-from harness import ROOT, TINY_LLAMA, tiny_job, wait_for
+from harness import QUIET, ROOT, TINY_LLAMA, tiny_job, wait_for
 from undisturbed import assert_undisturbed, endless_job, finish
 
 # A checkpoint of it has 37 MB, so that a shard takes several chunks.
@@ -155,6 +155,25 @@ def test_cancel_and_delete_work_on_a_coordinator_with_a_full_disk(cli):
     assert [(job["id"], job["state"]) for job in cli.json("list")["jobs"]] == [(running, "FAILED")]
     filler.unlink()
     finish(cli, running)
+
+
+def test_shared_storage_may_move_but_not_vanish(cli):
+    (cli.folder / "shared").mkdir()
+    coordinator = cli.start_coordinator(flags=["--checkpoint-dir", "shared"])
+    cli.start_worker("one", 1)
+    job = cli.run(endless_job(steps=8, mesh=None))
+    coordinator.terminate()
+    coordinator.wait()
+    (cli.folder / "shared").rename(cli.folder / "moved")
+    blind = cli.start(
+        "lockstep-coordinator", "--listen", cli.address, "--state-dir", "coordinator", **QUIET
+    )
+    assert "held checkpoints, and is missing" in blind.communicate(timeout=30)[1]
+
+    cli.restart_coordinator(flags=["--checkpoint-dir", "moved"])
+    shards_of(cli.folder / "moved", 8)[0].write_bytes(b"")
+    assert_undisturbed(cli, cli.json("resume", job["id"], "--steps", 8))
+    assert [text.split()[2] for text in cli.events(job["id"], "ATTEMPT_STARTED")] == list("085")
 
 
 def test_a_worker_that_lacks_the_shared_storage_says_so(cli):

@@ -78,6 +78,19 @@ def test_a_twin_names_the_steps_that_it_covered(cli):
     assert cli.json("resume", job["id"], "--steps", 32)["verdict"] == "EQUIVALENT"
 
 
+def test_a_resume_under_other_numerics_is_judged_by_twins(cli):
+    job = cli.run(tiny_job(compare={"candidates": [{"mesh": {"shard": 2}}]}))
+    # Only the candidate is computed again, as only its checkpoint is lost.
+    for shard in max(
+        (cli.folder / "state/coordinator/shards").iterdir(), key=lambda p: len(list(p.iterdir()))
+    ).iterdir():
+        shard.unlink()
+    cli.env["ATEN_CPU_CAPABILITY"] = "default"
+    run = cli.json("resume", job["id"], "--steps", 3, "--allow-other-numerics")["runs"][1]
+    assert run["verdict"] == "EQUIVALENT"
+    assert "(numerics)" in run["verdict_reason"]
+
+
 def test_require_identical_takes_no_less(cli):
     compare = {"require": "identical", "candidates": [{"cut": {"data": 3}}, {"mesh": {"shard": 2}}]}
     job = cli.run(tiny_job(compare=compare), code=1)

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "absl/log/initialize.h"
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "common/failure.h"
 #include "common/job_plan.h"
@@ -29,6 +30,17 @@ namespace {
 // A broken connection is most often the echo of another rank's end, which should be reported first.
 constexpr absl::Duration kEchoDelay = absl::Seconds(3);
 
+// The errors of CUDA's libraries share no type, and an operator's lose theirs as it is named.
+v1::Failure Diagnose(std::string_view text) {
+  const auto says = [&](const char* words) { return absl::StrContains(text, words); };
+  if (says("_ALLOC_FAILED") || says("CUDA error: out of memory"))
+    return MakeFailure(v1::Failure::OUT_OF_MEMORY, text);
+  const bool is_of_device = says("CUDA error") || says("cuDNN error");
+  const bool is_of_job = says("_NOT_SUPPORTED") || says("device-side assert");
+  return MakeFailure(is_of_device && !is_of_job ? v1::Failure::CRASH : v1::Failure::PERMANENT,
+                     text);
+}
+
 std::optional<v1::Failure> Catching(int rank, absl::FunctionRef<absl::Status()> work) {
   try {
     const absl::Status status = work();
@@ -40,7 +52,8 @@ std::optional<v1::Failure> Catching(int rank, absl::FunctionRef<absl::Status()> 
                        absl::StrCat("lost touch with another rank: ", error.what()));
   } catch (const WrongResult& error) {
     v1::Failure failure = MakeFailure(
-        error.rank() ? v1::Failure::WRONG_RESULT : v1::Failure::PERMANENT, error.what());
+        error.would_recur() ? v1::Failure::PERMANENT : v1::Failure::WRONG_RESULT, error.what());
+    if (!error.rank()) failure.set_rank(-1);
     // The rank that is at fault tells of it, so that its worker names it.
     if (error.rank() && error.rank() != rank) absl::SleepFor(absl::InfiniteDuration());
     return failure;
@@ -48,12 +61,10 @@ std::optional<v1::Failure> Catching(int rank, absl::FunctionRef<absl::Status()> 
     return MakeFailure(v1::Failure::OUT_OF_MEMORY, error.what_without_backtrace());
   } catch (const std::bad_alloc&) {
     return MakeFailure(v1::Failure::OUT_OF_MEMORY, "out of memory");
-  } catch (const c10::AcceleratorError& error) {
-    return MakeFailure(v1::Failure::CRASH, error.what_without_backtrace());
   } catch (const c10::Error& error) {
-    return MakeFailure(v1::Failure::PERMANENT, error.what_without_backtrace());
+    return Diagnose(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    return MakeFailure(v1::Failure::PERMANENT, error.what());
+    return Diagnose(error.what());
   }
 }
 
@@ -104,7 +115,7 @@ v1::CheckResult Check(const v1::CheckTask& request) {
 }
 
 absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
-                     std::optional<Process>& process) {
+                     BackgroundWriter& writer, std::optional<Process>& process) {
   const v1::JobSpec& spec = request.spec();
   const at::Device device = OpenDevice(spec.device(), request.slot(), spec.threads());
   // Operators that are given no dtype follow the job's precision too.
@@ -145,7 +156,8 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
                 .restore = request.has_restore() ? &request.restore() : nullptr,
                 .open_shard = open_shard,
                 .report = std::bind_front(&WorkerLink::Report, &worker),
-                .activity = activity});
+                .activity = activity,
+                .writer = writer});
 }
 
 // Ends the process without closing its groups, which would wait for ranks that may be gone.
@@ -153,9 +165,10 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
   WorkerLink worker(request.attempt_id(), request.rank());
   Activity activity;
   std::thread(&WorkerLink::Pulse, &worker, std::cref(activity)).detach();
+  BackgroundWriter writer;
   std::optional<Process> process;
   const auto failure =
-      Catching(request.rank(), [&] { return RunRank(request, worker, activity, process); });
+      Catching(request.rank(), [&] { return RunRank(request, worker, activity, writer, process); });
   if (failure) {
     std::cerr << failure->text() + "\n";
     v1::Report report;

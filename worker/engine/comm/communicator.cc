@@ -20,6 +20,10 @@ auto Guarded(Action action) {
     return action();
   } catch (const c10::OutOfMemoryError&) {
     throw;
+  } catch (const c10::AcceleratorError&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const c10::Error& error) {
     throw CommunicationError(error.what_without_backtrace());
   } catch (const std::exception& error) {

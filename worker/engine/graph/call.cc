@@ -143,6 +143,9 @@ void RunNode(const Graph& graph, int index, const TileContext& context, Values& 
                           node.follows_autocast ? context.autocast : std::nullopt);
   try {
     Call(node, index, context, values);
+  } catch (const c10::OutOfMemoryError& error) {
+    C10_THROW_ERROR(OutOfMemoryError,
+                    absl::StrCat(Describe(node), ": ", error.what_without_backtrace()));
   } catch (const c10::Error& error) {
     throw std::runtime_error(absl::StrCat(Describe(node), ": ", error.what_without_backtrace()));
   }

@@ -297,6 +297,7 @@ cc_library(
         ":task",
         ":task_session",
         "//common:file",
+        "//common:lease",
         "//common:status",
         "//proto:report",
         "//worker/engine/comm:activity",

@@ -15,7 +15,8 @@ namespace {
 
 std::vector<int64_t> FingerprintsOf(const Tracer& tracer, const Session& session) {
   std::vector<int64_t> fingerprints = tracer.Fingerprints();
-  fingerprints.push_back(session.FingerprintOfLocalGradients());
+  // The backend's own sums may follow the ranks' places in the network.
+  fingerprints.push_back(session.options().is_ordered ? session.FingerprintOfLocalGradients() : 0);
   return fingerprints;
 }
 
@@ -48,10 +49,13 @@ absl::Status Auditor::Check(int step) {
     ASSIGN_OR_RETURN(passes.emplace_back(), Repeat(step, rotation));
   }
   std::set<int> suspects = first->suspects;
+  size_t disputes = 1;
   for (size_t later = 2; later < passes.size(); ++later) {
     for (size_t earlier = 0; earlier < later; ++earlier) {
-      if (const auto dispute = Compare(passes[earlier], passes[later]))
-        suspects = Common(suspects, dispute->suspects);
+      const std::optional<Dispute> dispute = Compare(passes[earlier], passes[later]);
+      if (!dispute) continue;
+      suspects = Common(suspects, dispute->suspects);
+      ++disputes;
     }
   }
   const bool is_in_sum = first->position + 1 == passes[0].fingerprints.size();
@@ -59,11 +63,16 @@ absl::Status Auditor::Check(int step) {
       is_in_sum ? "the sum of the gradients" : OperatorText(tracer_.OperatorAt(first->position)),
       " in step ", step);
   if (suspects.size() == 1)
-    throw WrongResult("its device gave a wrong result for " + what, *suspects.begin());
+    throw WrongResult("its device gave a wrong result for " + what, *suspects.begin(),
+                      /*would_recur=*/false);
+  // Only one pass is at odds with the others.
+  if (disputes < passes.size())
+    throw WrongResult("some device gave a wrong result, once, for " + what, std::nullopt,
+                      /*would_recur=*/false);
   throw WrongResult(
       absl::StrCat("the devices of ranks ", absl::StrJoin(first->suspects, " and "),
                    " disagree on ", what, ", and no other could settle it; test them"),
-      std::nullopt);
+      std::nullopt, /*would_recur=*/true);
 }
 
 absl::StatusOr<Auditor::Pass> Auditor::Repeat(int step, int rotation) const {

@@ -15,14 +15,17 @@ namespace lockstep {
 // An audit found two results for one computation. All ranks throw it together.
 class WrongResult : public std::runtime_error {
  public:
-  WrongResult(const std::string& text, std::optional<int> rank)
-      : std::runtime_error(text), rank_(rank) {}
+  WrongResult(const std::string& text, std::optional<int> rank, bool would_recur)
+      : std::runtime_error(text), rank_(rank), would_recur_(would_recur) {}
 
   // Whose device is at fault, if that could be told.
   std::optional<int> rank() const { return rank_; }
+  // Whether another attempt would fare no better.
+  bool would_recur() const { return would_recur_; }
 
  private:
   std::optional<int> rank_;
+  bool would_recur_;
 };
 
 // Checks one step's forward and backward, by having each rank do them again in another's place.

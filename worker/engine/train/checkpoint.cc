@@ -11,11 +11,6 @@
 namespace lockstep {
 namespace {
 
-bool IsExported(const Item& item) {
-  return item.of->is_saved && item.kind != Item::kOptimizerState &&
-         item.kind != Item::kOtherTilesBuffer;
-}
-
 absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run>& runs,
                                                  const Path& folder, bool durably) {
   constexpr int64_t kElementsPerWrite = 1 << 20;
@@ -57,7 +52,7 @@ absl::Status WriteShards(const std::vector<Item>& items, const Path& folder, boo
   std::map<std::pair<bool, size_t>, std::map<std::string, Run>> files;
   for (const Item& item : items) {
     for (size_t i = 0; i < item.share.size(); ++i)
-      files[{IsExported(item), i}][item.name] = item.share[i];
+      files[{item.is_exported, i}][item.name] = item.share[i];
   }
   for (const auto& [key, runs] : files) {
     ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(runs, folder, durably));
@@ -74,10 +69,10 @@ absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
     tensor.set_name(item.name);
     ASSIGN_OR_RETURN(*tensor.mutable_dtype(), DtypeName(item.of->dtype));
     tensor.mutable_shape()->Assign(item.of->shape.begin(), item.of->shape.end());
-    tensor.set_in_model(IsExported(item));
+    tensor.set_in_model(item.is_exported);
     tensor.set_updates(item.updates);
     // Transformers ties weights again by its config; load_state_dict wants every name.
-    if (IsExported(item) && model.config_json.empty()) {
+    if (item.is_exported && model.config_json.empty()) {
       tensor.mutable_aliases()->Assign(item.of->aliases.begin(), item.of->aliases.end());
     }
   }

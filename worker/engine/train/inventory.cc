@@ -23,8 +23,8 @@ std::vector<Item> InventoryOf(const Session& session) {
     const Item::Kind kind = state.role == State::kParameter ? Item::kParameter
                             : state.role == State::kWritten ? Item::kWrittenBuffer
                                                             : Item::kConstant;
-    items.push_back(
-        {kind, state.name, &state, session.ShareOfState(index), session.updates(index)});
+    items.push_back({kind, state.name, &state, session.ShareOfState(index), session.updates(index),
+                     state.is_saved});
     for (size_t slot = 0; slot < slots.size() && session.updates(index) > 0; ++slot) {
       items.push_back({Item::kOptimizerState, NameOfSlot(state, slots[slot]), &state,
                        session.ShareOfOptimizerState(index, slot)});

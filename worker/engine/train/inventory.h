@@ -18,6 +18,8 @@ struct Item {
   const State* of;
   Share share;
   int64_t updates = 0;
+  // A copy of an item may outlive `of`.
+  bool is_exported = false;
 };
 
 // The name of a tensor's optimizer state `slot`, or of its copy for a tile.

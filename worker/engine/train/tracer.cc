@@ -141,7 +141,7 @@ void Tracer::Record(const Key& key, const at::Tensor& value) {
   // Masks hold infinities, or the lowest number there is.
   const at::Tensor wide = flat.to(at::kDouble);
   const at::Tensor tame = wide.where(wide.abs().lt(1e30), 0);
-  totals.sum += tame.sum().item<double>();
+  totals.sum += tame.where(tame.gt(0), tame.mul(0.5)).sum().item<double>();
   totals.squares += tame.dot(tame).item<double>();
 }
 

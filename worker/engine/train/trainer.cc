@@ -5,12 +5,12 @@
 #include <cmath>
 #include <iostream>
 
+#include "common/lease.h"
 #include "common/status.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/train/auditor.h"
 #include "worker/engine/train/axes.h"
-#include "worker/engine/train/background_writer.h"
 #include "worker/engine/train/checkpoint.h"
 #include "worker/engine/train/feeder.h"
 #include "worker/engine/train/inventory.h"
@@ -25,13 +25,26 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kDefaultSavePeriod = std::chrono::minutes(10);
 
-// Changes the last three bits of each fp64 weight by its higher ones, so that copies stay equal.
+// Changes the last three bits of each fp64 weight but 0. The change follows from the highest bits
+// of the fraction, which even bf16 has, so copies stay equal.
 void Nudge(const Session& session) {
   for (const at::Tensor& shard : session.LocalParameters()) {
     if (shard.scalar_type() != at::kDouble) continue;
     const at::Tensor bits = shard.view(at::kLong);
-    bits.bitwise_xor_(bits.bitwise_right_shift(32).bitwise_and(7));
+    bits.bitwise_xor_(bits.bitwise_right_shift(45).bitwise_and(6).bitwise_or(1).mul(shard.ne(0)));
   }
+}
+
+// Writes a rank's shards, and sends them with `report`.
+absl::Status Save(const TrainerSetting& setting, int rank, v1::Checkpoint manifest,
+                  v1::Report report, const std::vector<Item>& items) {
+  const std::string step = absl::StrCat(manifest.step());
+  absl::Status status = WriteShards(items, setting.folder / step, setting.writes_durably, manifest);
+  v1::CheckpointPart& part = *report.add_parts();
+  part.set_rank(rank);
+  *part.mutable_checkpoint() = std::move(manifest);
+  if (status.ok()) status = setting.report(report).status();
+  return Within("cannot save the checkpoint of step " + step, status);
 }
 
 class Trainer {
@@ -85,6 +98,8 @@ class Trainer {
     if (setting_.probe != nullptr && setting_.probe->kind() == v1::Probe::NUDGED_TWIN)
       Nudge(session_);
     if (observer_ && done_ == 0) *start.add_observations() = observer_->OfInitialState();
+    // Groups form through the coordinator, which may be away when the first audit falls due.
+    if (spec_.has_audit()) RETURN_IF_ERROR(OpenSession(task_, mesh_.Rotated(1)).status());
     // No rank's deadline runs until the slowest has loaded.
     AnyRank(std::array{false});
     start.mutable_ready()->set_steps(spec_.steps());
@@ -110,10 +125,10 @@ class Trainer {
   // The ranks wait for their writers together and in short turns, so that a slow disk is not taken
   // for a stall.
   absl::Status AwaitWriters(absl::StatusOr<bool> (BackgroundWriter::*await)(absl::Duration)) {
-    while (true) {
+    for (const absl::Time limit = SteadyNow() + kTransferLimit;;) {
       ASSIGN_OR_RETURN(const bool is_ready, (writer_.*await)(absl::Milliseconds(100)));
       if (!AnyRank(std::array{!is_ready})[0]) return absl::OkStatus();
-      setting_.activity.Advance(done_ + 1);
+      if (SteadyNow() < limit) setting_.activity.Advance(done_ + 1);
     }
   }
 
@@ -132,9 +147,8 @@ class Trainer {
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitRoom));
     const std::vector<Item> items = InventoryOf(session_);
     ASSIGN_OR_RETURN(const v1::Checkpoint manifest, StartManifest(items));
-    writer_.Add(items, [this, manifest](const std::vector<Item>& copies) {
-      return Save(copies, manifest, {});
-    });
+    setting_.activity.Advance(done_ + 1);
+    writer_.Add(items, std::bind_front(Save, setting_, mesh_.rank(), manifest, v1::Report()));
     last_save_ = Clock::now();
     return false;
   }
@@ -152,19 +166,6 @@ class Trainer {
     }
     RETURN_IF_ERROR(DescribeTensors(items, task_.model, manifest));
     return manifest;
-  }
-
-  // Writes the shards, and sends them with `report`.
-  absl::Status Save(const std::vector<Item>& items, v1::Checkpoint manifest,
-                    v1::Report report) const {
-    const std::string step = absl::StrCat(manifest.step());
-    absl::Status status =
-        WriteShards(items, setting_.folder / step, setting_.writes_durably, manifest);
-    v1::CheckpointPart& part = *report.add_parts();
-    part.set_rank(mesh_.rank());
-    *part.mutable_checkpoint() = std::move(manifest);
-    if (status.ok()) status = setting_.report(report).status();
-    return Within("cannot save the checkpoint of step " + step, status);
   }
 
   // Whether it is the first of its pipeline stage.
@@ -277,7 +278,7 @@ class Trainer {
       return setting_.report(report).status();
     }
     ASSIGN_OR_RETURN(v1::Checkpoint manifest, StartManifest(items));
-    return Save(items, std::move(manifest), std::move(report));
+    return Save(setting_, mesh_.rank(), std::move(manifest), std::move(report), items);
   }
 
   const Task& task_;
@@ -293,7 +294,7 @@ class Trainer {
   bool was_audited_ = false;  // The last step.
   bool wants_audit_ = false;  // Of the next, so that it can be saved.
   Clock::time_point last_save_;
-  BackgroundWriter writer_;
+  BackgroundWriter& writer_ = setting_.writer;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "worker/engine/comm/activity.h"
 #include "worker/engine/files/sharded.h"
 #include "worker/engine/mesh/mesh.h"
+#include "worker/engine/train/background_writer.h"
 #include "worker/engine/train/task.h"
 
 namespace lockstep {
@@ -29,6 +30,8 @@ struct TrainerSetting {
   // answer is true if the run should save and end.
   std::function<absl::StatusOr<bool>(const v1::Report&)> report;
   Activity& activity;
+  // It may go on writing after Train has failed, so that the failure can be told at once.
+  BackgroundWriter& writer;
 };
 
 // Trains one rank of an attempt, up to the checkpoint of its last step. LibTorch's and the
