@@ -140,7 +140,7 @@ std::string DifferenceList(const v1::Difference& difference) {
       absl::StrCat("step ", difference.step(), ", ", v1::Phase_Name(difference.phase()), ", ",
                    difference.tensor()));
   if (difference.has_operator_()) add("Operator", OperatorText(difference.operator_()));
-  if (difference.has_rank()) add("Rank", absl::StrCat(difference.rank()));
+  if (difference.has_rank()) add("First rank", absl::StrCat(difference.rank()));
   if (difference.has_ratio()) add("Norm ratio", absl::StrFormat("%.9g", difference.ratio()));
   if (difference.has_distance()) add("Distance", absl::StrFormat("%.2g", difference.distance()));
   add("Where to look", difference.explanation());
@@ -232,8 +232,10 @@ std::string Meshes(const v1::Job& job) {
         if (size > 1) place.push_back(absl::StrCat(axis, " ", rank / stride % size));
       }
       place.push_back("on " + run.rank_workers(rank));
-      const bool is_suspect =
-          run.first_difference().has_rank() && run.first_difference().rank() == rank;
+      const bool is_suspect = run.first_difference().has_rank() &&
+                              run.first_difference().rank() == rank &&
+                              (run.first_difference().pattern() == v1::Difference::ONE_SHARD ||
+                               run.first_difference().pattern() == v1::Difference::NOT_REPRODUCED);
       absl::StrAppend(&html, R"(<div class="rank)", is_suspect ? " suspect" : "", R"(">)",
                       Element("b", absl::StrCat("rank ", rank)), " ",
                       Element("span", absl::StrJoin(place, ", "), "quiet"), "</div>");

@@ -146,13 +146,11 @@ void ExplainByReplay(const Witness& reference, const Witness& candidate, Likenes
 
 void ExplainRecording(const v1::Recording& recording, const Observed& reference,
                       const Observed& script, double lr_ratio, Difference& difference) {
-  if (difference.phase() != v1::GRADIENT) {
-    if (difference.step() > 0) Say(difference, WithoutOperator(difference.phase()));
-    if (std::abs(lr_ratio - 1) > 1e-9)
-      Say(difference,
-          absl::StrFormat("The script's learning rate is %.6g times the job's.", lr_ratio));
-    return;
-  }
+  if (std::abs(lr_ratio - 1) > 1e-9)
+    Say(difference,
+        absl::StrFormat("The script's learning rate is %.6g times the job's.", lr_ratio));
+  if (difference.phase() != v1::GRADIENT)
+    return Say(difference, WithoutOperator(difference.phase()));
   const bool is_narrow =
       recording.precision() == v1::JobSpec::BF16 || recording.precision() == v1::JobSpec::FP16;
   if (const std::optional<double> ratio =

@@ -57,7 +57,7 @@ class Inquiry {
     const std::string why =
         absl::StrCat("The runs round differently (", absl::StrJoin(rounding, ", "), ")");
     if (job_.spec().compare().require() == v1::Compare::IDENTICAL)
-      return Give(v1::DIVERGED, why + ", and compare.require allows only equal bits.", *bits);
+      return Give(v1::DIVERGED, why + ", and compare.require allows only equal bits.", bits);
     return JudgeByTwins(why, *bits);
   }
 

@@ -34,8 +34,9 @@ absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& re
 }
 
 grpc::Status ReplyWithJob(absl::StatusOr<v1::Job> found, v1::Job* job) {
-  if (found.ok()) *job = Published(*std::move(found));
-  return ToRpc(found.status());
+  if (!found.ok()) return ToRpc(found.status());
+  *job = Published(*std::move(found));
+  return grpc::Status::OK;
 }
 
 class JobService final : public v1::JobService::Service {

@@ -25,8 +25,9 @@ class RankService final : public v1::RankService::Service {
     return Reply(handler_.TakeReport(request->rank(), request->report()), response);
   }
 
-  grpc::Status SendPulse(grpc::ServerContext*, const v1::Position* position, Empty*) override {
-    handler_.TakePulse(*position);
+  grpc::Status SendPulse(grpc::ServerContext*, const v1::SendPulseRequest* request,
+                         Empty*) override {
+    handler_.TakePulse(request->position());
     return grpc::Status::OK;
   }
 

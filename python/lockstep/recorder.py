@@ -98,11 +98,12 @@ def _joined(batches: list[Batch]) -> Batch:
 class Recorder:
     """Writes a trace that a job's candidate `{recorded: FOLDER}` names.
 
-    Make it on every rank, once the model is wrapped and has its optimizer, and call `batch` before each
-    forward. The trace is whole after every step. After `steps` steps the recorder does nothing more.
+    Make it on every rank, once the model is wrapped and has its optimizer, and call `batch` before
+    each forward. The trace is whole after every step. After `steps` steps it does nothing more.
 
-    While it records a model in fp64, the script's casts to fp32 give fp64, and torch.compile is passed
-    over. An fp16 script gives its GradScaler as `scaler`, so that the steps it skips are left out.
+    While it records a model in fp64, the script's casts to fp32 give fp64, and torch.compile is
+    passed over. An fp16 script gives its GradScaler as `scaler`, so that skipped steps are left
+    out.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 load("//tests:defs.bzl", "TEST_COPTS")
 
 package(default_visibility = ["//tests:__subpackages__"])

@@ -14,7 +14,7 @@ import pytest
 from harness import QUIET, wait_for
 from undisturbed import assert_undisturbed, endless_job
 
-LEASE = 2
+LEASE, STEPS = 2, 120
 SLOTS = {"one": 2, "two": 2}
 MESHES = [{"shard": 3}, {"replicate": 2}, {"pipeline": 2, "shard": 2}, {"shard": 2}]
 
@@ -100,7 +100,9 @@ class Chaos:
         for pid in ranks:
             os.kill(pid, signal.SIGSTOP)
         time.sleep(0.2)
-        folders = list((self.cli.folder / "coordinator/shards").glob("a-*.*"))
+        # A finished job has no attempt that could make its last checkpoint again.
+        sealed = (self.cli.folder / "coordinator/shards").glob("a-*.*")
+        folders = [folder for folder in sealed if folder.suffix != f".{STEPS}"]
         with self.killing(ranks):
             if not ranks or not folders:
                 return False
@@ -162,9 +164,11 @@ class Chaos:
                 self.cli.start("lockstep", "workers", "uncordon", name, **QUIET).communicate()
         jobs = self.cli.json("list").get("jobs", [])
         for _ in range(2 - sum(job["state"] in ("QUEUED", "RUNNING") for job in jobs)):
-            job = endless_job(steps=120, mesh=self.random.choice(MESHES), max_attempts=1000)
+            job = endless_job(steps=STEPS, mesh=self.random.choice(MESHES), max_attempts=1000)
             job_id = self.cli.submit(job | {"step_timeout": LEASE, "checkpoint": {"every": 7}})
             self.watchers.append(self.cli.start("lockstep", "watch", job_id, "--json", **QUIET))
+            # Only a client that has reached the coordinator waits for it to come back.
+            assert self.watchers[-1].stderr.readline()
 
 
 def run_chaos(cli, faults, seed, hosts=None):

@@ -61,7 +61,13 @@ IN_LANGUAGE = {
     "norm_counts_replicas": (REPLICAS, 1, "NORM", "grad_norm", {}),  # N3
     "tied_weight_comes_apart": (SHARDS, 1, "GRADIENT", EMBEDDING, {}),  # N4
     "frozen_tensor_moves": (SHARDS, 1, "GRADIENT", FROZEN, {}),  # N5
-    "padding_in_softmax": (SHARDS, 1, "LOSS", "loss", operator("aten::cross_entropy_loss", "lm_head")),  # N6
+    "padding_in_softmax": (
+        SHARDS,
+        1,
+        "LOSS",
+        "loss",
+        operator("aten::cross_entropy_loss", "lm_head"),
+    ),  # N6
     "initial_values_by_rank": (SHARDS, 0, "INITIAL_STATE", EMBEDDING, {}),  # N7
     "masks_repeat": (REPLICAS, 1, "LOSS", "loss", operator("lockstep::attention", ATTENTION)),  # N7
     "samples_replayed": (SHARDS, 3, "BATCH", "input_ids", {"pattern": "DIFFERENT_SAMPLES"}),  # N10
@@ -70,29 +76,62 @@ IN_LANGUAGE = {
     "divided_twice": (SHARDS, 1, "GRADIENT", LAST, ratio(0.5)),  # N12
     # N13
     "recompute_draws_again": (
-        SHARDS | {"recompute": True}, 1, "GRADIENT", "model.layers.1.mlp.down_proj.weight",
+        SHARDS | {"recompute": True},
+        1,
+        "GRADIENT",
+        "model.layers.1.mlp.down_proj.weight",
         operator("lockstep::attention", ATTENTION, "RECOMPUTE"),
     ),
-    "wrong_rope_theta": (SHARDS, 1, "LOSS", "loss", operator("aten::outer", "model.rotary_emb")),  # N14
+    "wrong_rope_theta": (
+        SHARDS,
+        1,
+        "LOSS",
+        "loss",
+        operator("aten::outer", "model.rotary_emb"),
+    ),  # N14
     "wrong_backward": (
-        SHARDS, 1, "GRADIENT", "model.layers.0.mlp.gate_proj.weight",
+        SHARDS,
+        1,
+        "GRADIENT",
+        "model.layers.0.mlp.gate_proj.weight",
         operator("aten::silu", "model.layers.0.mlp.gate_proj", "BACKWARD"),
     ),
-    "flipped_bit": (SHARDS, 3, "LOSS", "loss", operator("aten::linear", "model.layers.1.mlp.up_proj") | ONE_SHARD),
+    "flipped_bit": (
+        SHARDS,
+        3,
+        "LOSS",
+        "loss",
+        operator("aten::linear", "model.layers.1.mlp.up_proj") | ONE_SHARD,
+    ),
     "bit_flips_once": (SHARDS, 2, "PARAMETER", EMBEDDING, {"pattern": "NOT_REPRODUCED", "rank": 1}),
     "stale_shard": (SHARDS, 3, "PARAMETER", EMBEDDING, ONE_SHARD),
-    "stale_gather": (SHARDS | {"sharding": "optimizer"}, 3, "LOSS", "loss", operator("aten::embedding", "model.embed_tokens")),
+    "stale_gather": (
+        SHARDS | {"sharding": "optimizer"},
+        3,
+        "LOSS",
+        "loss",
+        operator("aten::embedding", "model.embed_tokens"),
+    ),
     "rate_decays": (SHARDS, 2, "PARAMETER", EMBEDDING, {}),
     "moment_is_lost": (SHARDS, 2, "OPTIMIZER_STATE", EMBEDDING + "@exp_avg_sq", ONE_SHARD),
-}  # fmt: skip
+}
 IN_SLICES = {
     # N8
     "norm_weight_drifts": (
-        SLICES, 2, "LOSS", "loss",
+        SLICES,
+        2,
+        "LOSS",
+        "loss",
         operator("lockstep::rms_norm", "model.layers.1.input_layernorm") | ONE_SHARD,
     ),
-    "missing_reduction": (SLICES, 2, "LOSS", "loss", operator("sum over the slices", "model.embed_tokens")),
-}  # fmt: skip
+    "missing_reduction": (
+        SLICES,
+        2,
+        "LOSS",
+        "loss",
+        operator("sum over the slices", "model.embed_tokens"),
+    ),
+}
 IN_CONVOLUTIONS = {
     "halo_off_by_one": (SLABS, 1, "LOSS", "loss", operator("halo exchange", "0") | ONE_SHARD),
     "batch_norm_ignores_sizes": (
@@ -138,7 +177,16 @@ def find(cli, job, faults, reference):
 
 
 # One for each kind of explanation.
-QUICK = {"mean_of_means", "divided_twice", "samples_replayed", "recompute_draws_again", "flipped_bit", "bit_flips_once", "missing_reduction", "halo_off_by_one"}
+QUICK = {
+    "mean_of_means",
+    "divided_twice",
+    "samples_replayed",
+    "recompute_draws_again",
+    "flipped_bit",
+    "bit_flips_once",
+    "missing_reduction",
+    "halo_off_by_one",
+}
 
 
 @pytest.mark.parametrize("suite", SUITES)

@@ -12,18 +12,18 @@ import transformers
 from harness import ROOT, TINY_LLAMA
 
 LAST = "lm_head.weight"
-# Each fault's wrapper and first difference, what else is said, and whether fp32 shows it.
+# Each fault's wrapper and first difference, what else is said, and the step at which fp32 shows it.
 FAULTS = {
-    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None, True),  # N1
-    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, True),  # N3
-    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", True),  # N7
-    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, False),  # N11
-    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO", True),  # N12
-    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None, True),  # N12
-    "never_syncs": ("ddp", 1, "GRADIENT", LAST, "ONE_SHARD", True),
-    "never_clears": ("fsdp", 2, "GRADIENT", LAST, None, True),
-    "scaled_rate": ("ddp", 1, "PARAMETER", "model.embed_tokens.weight", None, False),
-    "left_out": ("fsdp", 1, "PARAMETER", "model.layers.0.mlp.down_proj.weight", None, False),
+    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None, 1),  # N1
+    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, 1),  # N3
+    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", 0),  # N7
+    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, None),  # N11
+    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO", 1),  # N12
+    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None, 1),  # N12
+    "never_syncs": ("ddp", 1, "GRADIENT", LAST, "ONE_SHARD", 1),
+    "never_clears": ("fsdp", 2, "GRADIENT", LAST, None, 2),
+    "scaled_rate": ("ddp", 1, "PARAMETER", "model.embed_tokens.weight", None, 2),
+    "left_out": ("fsdp", 1, "PARAMETER", "model.layers.0.mlp.down_proj.weight", None, 2),
 }
 SOUND = [
     "ddp-fp64-clipped",
@@ -96,14 +96,17 @@ def test_a_correct_script_is_equivalent_in_fp64_and_never_diverged(cli, traces, 
 
 @pytest.mark.parametrize(("fault", "dtype"), CASES)
 def test_a_fault_in_a_script_is_found(cli, traces, fault, dtype):
-    wrapper, step, phase, tensor, pattern, is_gross = FAULTS[fault]
+    wrapper, step, phase, tensor, pattern, gross_step = FAULTS[fault]
     run = cli.run(job_for(traces, f"{wrapper}-{dtype}-{fault}"), code=1)["runs"][1]
-    if dtype == "fp32" and not is_gross:
+    if dtype == "fp32" and gross_step is None:
         assert run["verdict"] == "INCONCLUSIVE"
         return
     found = run["first_difference"]
-    assert (run["verdict"], found["step"], found["phase"]) == ("DIVERGED", step, phase)
-    assert found["tensor"] == tensor
+    assert run["verdict"] == "DIVERGED"
+    if dtype == "fp32" and gross_step > step:
+        assert (found["step"], found["phase"]) == (gross_step, "GRADIENT")
+    else:
+        assert (found["step"], found["phase"], found["tensor"]) == (step, phase, tensor)
     assert found.get("pattern") == pattern
     assert fault != "mean_of_means" or "may be a mean of means" in found["explanation"]
     assert ("rate is 2 times the job's" in found["explanation"]) == (fault == "scaled_rate")

@@ -71,12 +71,13 @@ absl::StatusOr<std::string> WorkerLink::FetchShard(const std::string& digest) {
 void WorkerLink::Pulse(const Activity& activity) {
   for (;; absl::SleepFor(absl::Milliseconds(200))) {
     const Activity::State state = activity.state();
-    v1::Position position;
+    v1::SendPulseRequest request;
+    v1::Position& position = *request.mutable_position();
     position.set_rank(rank_);
     position.set_step(state.step);
     if (state.progress >= 0) position.set_progress(state.progress);
     position.set_collective(state.collective);
-    Call(stubs_->rank, &v1::RankService::Stub::SendPulse, position).IgnoreError();
+    Call(stubs_->rank, &v1::RankService::Stub::SendPulse, request).IgnoreError();
   }
 }
 
