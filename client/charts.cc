@@ -28,8 +28,8 @@ struct Range {
     const double room = (high - low) / power;
     const double gap = std::max(least_gap, power * (room > 12 ? 5 : room > 5 ? 2 : 1));
     std::vector<double> ticks;
-    for (double count = std::ceil(low / gap); count * gap <= high; ++count)
-      ticks.push_back(count * gap + 0.0);
+    for (auto count = static_cast<int64_t>(std::ceil(low / gap)); count * gap <= high; ++count)
+      ticks.push_back(count * gap);
     return ticks;
   }
 

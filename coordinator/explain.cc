@@ -175,8 +175,8 @@ void ExplainRecording(const v1::Recording& recording, const Observed& reference,
   }
   Say(difference, difference.step() == 1 ? "Look at the loss, at which micro-batches reach the "
                                            "gradient and in what precision, and at clipping."
-                                         : "Step 1 agreed, so look at what outlasts a step, such "
-                                           "as gradients that are not cleared.");
+                                         : "Step 1 agreed, so look at what outlasts a step: the "
+                                           "update, and gradients that are not cleared.");
 }
 
 }  // namespace lockstep

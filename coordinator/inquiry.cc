@@ -169,13 +169,6 @@ class Inquiry {
   absl::Status JudgeByTwins(const std::string& why, const Difference& bits) {
     const v1::JobSpec& ours = job_.runs(0).spec();
     const v1::JobSpec& theirs = candidate().spec();
-    // What a twin does not reach can still show that the runs do not take the same samples.
-    const bool reads_alike =
-        (ours.precision() == v1::JobSpec::FP64) == (theirs.precision() == v1::JobSpec::FP64);
-    std::optional<Difference> samples;
-    if (reads_alike || ours.steps() != theirs.steps()) {
-      ASSIGN_OR_RETURN(samples, FirstDifference(Read(0), Read(index_), v1::BATCH));
-    }
     const bool has_one_cut = MessageDifferencer::Equals(ours.cut(), theirs.cut());
     const int one = Twin(0);
     const int other = Twin(index_);
@@ -195,6 +188,13 @@ class Inquiry {
       return Localise(one, other, has_one_cut ? Likeness::kTiles : Likeness::kWhole,
                       why + ", but they differ in fp64 too, where rounding does not show.",
                       *agreement.difference);
+    }
+    // What a twin does not reach can still show that the runs do not take the same samples.
+    const bool reads_alike =
+        (ours.precision() == v1::JobSpec::FP64) == (theirs.precision() == v1::JobSpec::FP64);
+    std::optional<Difference> samples;
+    if (reads_alike || ours.steps() != theirs.steps()) {
+      ASSIGN_OR_RETURN(samples, FirstDifference(Read(0), Read(index_), v1::BATCH));
     }
     if (samples)
       return Localise(0, index_, Likeness::kBits, why + ", but that is not all.", *samples);

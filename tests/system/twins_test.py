@@ -122,7 +122,7 @@ def test_rounding_that_training_amplifies_is_not_taken_for_a_fault(cli, depth, r
 def test_a_twin_that_cannot_run_leaves_the_verdict_open(cli):
     cli.start_coordinator()
     # The weights, their gradients and their moments fit in fp32, but not in fp64.
-    cli.start_worker("one", 1, prefix=["prlimit", f"--data={2500 << 20}"])
+    cli.start_worker("one", 1, prefix=["prlimit", f"--data={1800 << 20}"])
     job = tiny_job(
         model={"llama": TINY_LLAMA | {"intermediate_size": 400_000}}, steps=1, batch_size=2
     )

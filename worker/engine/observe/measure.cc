@@ -3,8 +3,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
-#include <numeric>
-
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/observe/exact_sum.h"
 
@@ -69,8 +67,9 @@ Measurements Measure(const Mesh& mesh, std::span<const Share> tensors) {
   const std::span own(hashes.const_data_ptr<int64_t>(), count);
   const int ranks = mesh.world().size();
   words.resize(words.size() + ranks);
-  words.end()[mesh.rank() - ranks] =
-      static_cast<int64_t>(std::accumulate(own.begin(), own.end(), uint64_t{0}));
+  uint64_t share = 0;
+  for (const int64_t hash : own) share += static_cast<uint64_t>(hash);
+  words.end()[mesh.rank() - ranks] = static_cast<int64_t>(share);
   words.insert(words.end(), own.begin(), own.end());
   mesh.world().SumIntegers(words);
 
