@@ -46,8 +46,9 @@ def test_a_llama_exports_the_same_bytes_on_every_mesh(cli, steps, meshes):
 def test_dropout_and_initial_weights_do_not_depend_on_the_cut(cli):
     candidates = [{"name": "cut", "mesh": {"tensor": 3}}]
     job = cli.run(
-        tiny_job(model={"gpt2": GPT2}, precision="fp64", compare={"candidates": candidates}), code=1
+        tiny_job(model={"gpt2": GPT2}, precision="fp64", compare={"candidates": candidates})
     )
+    assert job["verdict"] == "EQUIVALENT"
     assert job["runs"][1]["first_difference"]["step"] == 1
     whole, cut = (read_metrics(cli.folder / "out" / name) for name in ("reference", "cut"))
     assert cut["loss"] == pytest.approx(whole["loss"], rel=1e-12)

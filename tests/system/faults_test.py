@@ -207,6 +207,7 @@ def find_by_twins(cli, suite, names):
     return found
 
 
+@pytest.mark.full
 def test_a_twin_tells_faults_from_the_rounding_of_another_cut(planted):
     found = find_by_twins(planted, "language", ["mean_of_means", "wrong_backward", "stale_shard"])
     assert found["mean_of_means"]["pattern"] == "MEAN_OF_MEANS"
@@ -252,7 +253,7 @@ AUDITED = LANGUAGE | {"steps": 10, "audit": {"every": 3}, "checkpoint": {"every"
     ("fault", "mesh"),
     [
         ("bad_device", {"shard": 3}),
-        ("bad_device", {"pipeline": 3}),
+        pytest.param("bad_device", {"pipeline": 3}, marks=pytest.mark.full),
         ("passing_fault", {"replicate": 2}),
     ],
 )
@@ -269,6 +270,7 @@ def test_an_audit_names_the_device_and_redoes_its_work(planted, fault, mesh):
     assert job["runs"][0]["fingerprint"] == calm["runs"][0]["fingerprint"]
 
 
+@pytest.mark.full
 def test_two_devices_that_always_disagree_fail_the_job_before_it_saves_their_work(planted):
     job = planted.run(
         AUDITED | SHARDS | {"audit": {"every": 100}, "labels": {"fault": "bad_device"}}, code=3
@@ -287,6 +289,7 @@ def test_two_devices_that_always_disagree_fail_the_job_before_it_saves_their_wor
         ),
     ],
 )
+@pytest.mark.full
 def test_an_audit_of_sound_devices_changes_nothing(cli, planted, job, mesh):
     done = cli.run(job | {"compare": {"candidates": [{"mesh": mesh, "audit": {"every": 1}}]}})
     assert (done["verdict"], done["runs"][1]["attempts"]) == ("IDENTICAL", 1)

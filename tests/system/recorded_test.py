@@ -112,6 +112,7 @@ def test_a_fault_in_a_script_is_found(cli, traces, fault, dtype):
     assert ("rate is 2 times the job's" in found["explanation"]) == (fault == "scaled_rate")
 
 
+@pytest.mark.full
 def test_dropout_allows_no_verdict(cli, traces):
     run = cli.run(job_for(traces, "ddp-fp64-dropout"), code=1)["runs"][1]
     assert run["verdict"] == "INCONCLUSIVE"

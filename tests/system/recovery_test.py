@@ -125,7 +125,9 @@ def test_a_worker_that_loses_its_lease_can_write_nothing_and_rejoins(cli):
 
 
 # O8
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
+)
 def test_a_restarted_coordinator_adopts_its_ranks_and_its_clients_carry_on(cli, number):
     coordinator = cli.start_coordinator()
     cli.start_worker("one", 2)
@@ -155,7 +157,9 @@ def test_a_restarted_coordinator_adopts_its_ranks_and_its_clients_carry_on(cli, 
 
 
 # O8
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.full)]
+)
 def test_a_coordinator_that_is_away_for_longer_than_the_lease_spends_no_attempt(cli, number):
     coordinator = cli.start_coordinator(flags=SHORT_LEASE)
     cli.start_worker("one", 2)
@@ -197,6 +201,7 @@ def test_a_drain_moves_a_run_and_loses_no_step(cli):
     finish(cli, job_id, "--mesh", "shard=1")
 
 
+@pytest.mark.full
 def test_a_slot_that_keeps_failing_is_quarantined(cli):
     coordinator = cli.start_coordinator()
     cli.start_worker("one", 2)
@@ -234,6 +239,7 @@ def test_what_would_happen_again_is_not_retried(cli, changes, cause):
     assert job["runs"][0].get("checkpoint_step", 0) == job["runs"][0]["step"]
 
 
+@pytest.mark.full
 def test_a_local_comparison_recovers_and_stays_identical(cli):
     job = endless_job(steps=150, mesh=None, compare={"candidates": [{"mesh": {"shard": 2}}]})
     client = cli.start("lockstep", "run", cli.write(job), "--json", **QUIET)

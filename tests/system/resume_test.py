@@ -58,6 +58,7 @@ CASES = {
         ["shard=1", "replicate=2", "shard=2"],
     ),
 }
+QUICK = ("fewer_ranks", "spatial_with_buffers")
 
 
 def exported(cli, folder="out"):
@@ -69,7 +70,10 @@ def curves(cli):
 
 
 # N10
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.full]) for case in CASES],
+)
 def test_a_resume_on_any_mesh_gives_the_uninterrupted_bits(cli, case):
     changes, first, later = CASES[case]
     whole = cli.run(tiny_job(steps=3 + 3 * len(later), **changes))

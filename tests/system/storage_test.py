@@ -37,7 +37,7 @@ def fill(process, folder):
 
 
 # O4
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_damaged_checkpoint_is_passed_over(cli, shared):
     (cli.folder / "shared").mkdir()
     cli.start_coordinator(flags=["--checkpoint-dir", "shared"] * shared)

@@ -78,6 +78,7 @@ def test_a_twin_names_the_steps_that_it_covered(cli):
     assert cli.json("resume", job["id"], "--steps", 32)["verdict"] == "EQUIVALENT"
 
 
+@pytest.mark.full
 def test_a_resume_under_other_numerics_is_judged_by_twins(cli):
     job = cli.run(tiny_job(compare={"candidates": [{"mesh": {"shard": 2}}]}))
     # Only the candidate is computed again, as only its checkpoint is lost.
@@ -107,7 +108,7 @@ def test_unsynchronised_batch_norm_under_two_cuts_is_warned_of_and_still_runs(cl
     assert (found["pattern"], found["operator"]["name"]) == ("BY_CONSTRUCTION", "aten::batch_norm")
 
 
-@pytest.mark.parametrize(("depth", "rate"), [(6, 3), (24, 0.1)])
+@pytest.mark.parametrize(("depth", "rate"), [(6, 3), pytest.param(24, 0.1, marks=pytest.mark.full)])
 def test_rounding_that_training_amplifies_is_not_taken_for_a_fault(cli, depth, rate):
     job = job_of(cli, "regnet") | {"optimizer": {"sgd": {"lr": rate}}, "batch_size": 4, "steps": 6}
     job["model"] = job["model"] | {"regnet": job["model"]["regnet"] | {"depth": depth}}
@@ -133,6 +134,7 @@ def test_a_twin_that_cannot_run_leaves_the_verdict_open(cli):
     assert "out of memory" in job["runs"][1]["verdict_reason"]
 
 
+@pytest.mark.full
 def test_a_comparison_s_traffic_does_not_grow_with_the_tensors(cli):
     sizes = []
     for width in (24, 96):
