@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from run import HERE, LENGTH, MODEL, output_of
+from launch import HERE, output_of
+from workloads import LENGTH, MODEL
 
 MIB = 2**20
 LAYERS = 24

@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from run import HERE, RANKS, output_of, write_job
+from launch import HERE, output_of
+from workloads import RANKS, llama, write_job
 
 SETTINGS = {
     "Nothing": [],
@@ -26,7 +27,8 @@ def main() -> None:
     options = parser.parse_args()
     seconds: dict[str, list[float]] = {name: [] for name in SETTINGS}
     with tempfile.TemporaryDirectory() as folder:
-        command = [options.lockstep, "--state-dir", folder, "run", write_job(Path(folder), 10)]
+        job = write_job(llama, Path(folder), "job", steps=10)
+        command = [options.lockstep, "--state-dir", folder, "run", job]
         for _ in range(options.repeats):
             for name, settings in SETTINGS.items():
                 done = json.loads(

@@ -1,67 +1,110 @@
-"""One rank of the benchmark's job in stock PyTorch, under torchrun: peer.py ddp|fsdp2 JOB.json.
+"""One rank of a benchmark's job in stock PyTorch, under torchrun: peer.py JOB.json eager|compiled.
 
-Rank 0 prints its step times, the losses and the largest rank's peak memory as JSON.
+Rank 0 prints JSON: its step times, the losses, the largest rank's peak memory, and the system's
+monotonic clock at the end of the last step.
 """
 
+import itertools
 import json
 import os
-import resource
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-import transformers
+from peer_meshes import WAYS
+from peer_models import batches, load_network
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 
-def main(kind: str, job_file: Path) -> None:
+class StepClock:
+    """Times from one step's end to the next. On a GPU it uses events, so the host never waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.marks: list[Any] = []
+        self.mark()
+
+    def mark(self) -> None:
+        if self.on_gpu:
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
+        else:
+            self.marks.append(time.monotonic())
+
+    def seconds(self) -> list[float]:
+        steps = itertools.pairwise(self.marks)
+        if self.on_gpu:
+            torch.cuda.synchronize()
+            return [start.elapsed_time(end) / 1000 for start, end in steps]
+        return [end - start for start, end in steps]
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The same measure as Lockstep's."""
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_allocated())
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def join(kind: str) -> torch.device:
+    if kind == "cpu":
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def fused_adamw(model: torch.nn.Module, settings: dict[str, Any]) -> torch.optim.Optimizer:
+    # One call of the fused kernel cannot take both DTensors and plain tensors.
+    kinds: dict[type, list[torch.Tensor]] = {}
+    for parameter in model.parameters():
+        kinds.setdefault(type(parameter), []).append(parameter)
+    return torch.optim.AdamW([{"params": kind} for kind in kinds.values()], fused=True, **settings)
+
+
+def main(job_file: Path, mode: str) -> None:
     job = json.loads(job_file.read_text())
     torch.set_num_threads(job["threads"])
-    dist.init_process_group("gloo")
+    device = join(job["device"])
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        job_file.parent / job["model"]["hugging_face"]
-    ).train()
-    if kind == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, broadcast_buffers=False
-        )
-    else:
-        mesh = init_device_mesh("cpu", (ranks,))
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **job["optimizer"]["adamw"])
-    tokens = torch.from_numpy(np.load(job_file.parent / job["data"]["tokens"]))
+    torch.manual_seed(job["seed"] + rank)
+    network = load_network(job["model"], job_file.parent)
+    network.model.to(device)
+    if mode == "compiled":
+        network.compile()
+    (axis,) = job["mesh"]
+    spread = WAYS[axis](network, init_device_mesh(device.type, (ranks,)), job)
+    # This frees the layers of other pipeline stages.
+    network.blocks = network.units = []
+    optimizer = fused_adamw(network.model, job["optimizer"]["adamw"])
+    share = (rank, ranks) if spread.splits_batch else (0, 1)
 
-    seconds, losses = [], []
-    for batch in tokens.view(job["steps"], ranks, -1, job["data"]["sequence_length"])[:, rank]:
-        start = time.perf_counter()
-        loss = model(batch, labels=batch, use_cache=False).loss
-        loss.backward()
+    clock, losses = StepClock(device), []
+    for batch in batches(job, job_file.parent, *share):
+        if device.type == "cuda":
+            batch = tuple(rows.pin_memory().to(device, non_blocking=True) for rows in batch)
+        losses.append(spread.gradients(*batch))
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - start)
-        losses.append(loss.detach() / ranks)
+        clock.mark()
+    seconds, end = clock.seconds(), time.monotonic()
 
-    mean_losses = torch.stack(losses)
-    peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    mean_losses = torch.stack(losses) / ranks
+    peak = torch.tensor(peak_bytes(device), device=device)
     dist.all_reduce(mean_losses)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if rank == 0:
-        print(
-            json.dumps(
-                {"seconds": seconds, "losses": mean_losses.tolist(), "peak_bytes": peak.item()}
-            )
-        )
-    sys.stdout.flush()
+        report = {"seconds": seconds, "losses": mean_losses.tolist(), "peak_bytes": peak.item()}
+        print(json.dumps(report | {"end": end}), flush=True)
     dist.barrier()
     # PyTorch 2.10 can deadlock between Gloo's threads and the interpreter's lock as it tears down.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,127 +1,95 @@
-"""Times Lockstep beside PyTorch's DDP and FSDP2, on the same weights and batches, in turns."""
+"""Times Lockstep beside PyTorch, on the same weights and batches, and prints a table of targets.
+
+The exit status is 1 if a program fails or two sides' losses differ, but not for a missed target.
+"""
 
 import argparse
-import csv
-import json
-import math
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
 
-import numpy as np
+import cpu_rows
+import gpu_rows
 import torch
-import transformers
+from contest import Line, Settings
+from launch import LOCKSTEP, WARM_UP_STEPS, Failure
 
-HERE = Path(__file__).absolute().parent
-MODEL = {
-    "vocab_size": 4096,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-}
-BATCH, LENGTH, RANKS, WARM_UP_STEPS = 8, 128, 2, 3
+Rows = dict[str, Callable[[Settings], Iterator[Line]]]
 
 
-@dataclass
-class Timing:
-    seconds: list[float]
-    losses: list[float]
-    peak_bytes: int
+def parse() -> tuple[argparse.Namespace, Rows]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    names = f"{', '.join(cpu_rows.ROWS)}; with cuda: {', '.join(gpu_rows.rows(None))}"
+    add("--rows", nargs="+", metavar="ROW", help=f"by default all of: {names}")
+    add("--repeats", type=int, default=3, help="runs of each side (default: %(default)s)")
+    add("--steps", type=int, help=f"of a run, the first {WARM_UP_STEPS} untimed (8; cuda: 30)")
+    add("--eager-only", action="store_true", help="leave out torch.compile")
+    add("--lockstep", type=Path, default=LOCKSTEP, help="the program")
+    add("--keep", type=Path, metavar="DIR", help="keep the jobs here, and reuse those it holds")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--peak-tflops", type=float, help="of one GPU in dense bf16, for model FLOP utilisation")
+    options = parser.parse_args()
 
-    @property
-    def milliseconds(self) -> float:
-        return 1000 * median(self.seconds[WARM_UP_STEPS:])
-
-
-def write_job(folder: Path, steps: int) -> Path:
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**MODEL)).save_pretrained(
-        folder / "model"
-    )
-    np.save(
-        folder / "tokens.npy", np.random.default_rng(0).integers(512, size=steps * BATCH * LENGTH)
-    )
-    job = {
-        "model": {"hugging_face": "model"},
-        "data": {"tokens": "tokens.npy", "sequence_length": LENGTH, "shuffle": False},
-        "steps": steps,
-        "batch_size": BATCH,
-        "optimizer": {"adamw": {"lr": 3e-4}},
-        "threads": 1,
-        "device": "cpu",
-    }
-    (folder / "job.json").write_text(json.dumps(job))
-    return folder / "job.json"
-
-
-def output_of(*command: str | Path) -> str:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{command[0]} failed:\n{result.stderr}")
-    return result.stdout
+    on_gpu = options.device == "cuda"
+    if options.steps is None:
+        options.steps = 30 if on_gpu else 8
+    if options.repeats < 1 or options.steps <= WARM_UP_STEPS:
+        parser.error(f"give at least 1 repeat and more than {WARM_UP_STEPS} steps")
+    if options.peak_tflops is not None and not (on_gpu and options.peak_tflops > 0):
+        parser.error("--peak-tflops takes a positive number, and needs --device cuda")
+    rows = gpu_rows.rows(options.peak_tflops) if on_gpu else cpu_rows.ROWS
+    chosen = [name for word in options.rows or rows for name in word.split(",")]
+    if unknown := [name for name in chosen if name not in rows]:
+        parser.error(f"no row {unknown[0]!r} on {options.device}; choose from {', '.join(rows)}")
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("this PyTorch sees no GPU; use a Python with a CUDA build of PyTorch 2.10")
+    if not options.lockstep.is_file():
+        parser.error(f"{options.lockstep} is missing; build //:dist, or give --lockstep")
+    return options, {name: rows[name] for name in chosen}
 
 
-def time_lockstep(program: Path, job: Path, axis: str) -> Timing:
-    command: list[str | Path] = [program, "--state-dir", job.parent / "state"]
-    done = json.loads(output_of(*command, "run", job, "--json", "--set", f"mesh.{axis}={RANKS}"))
-    rows = list(csv.DictReader(output_of(*command, "metrics", done["id"]).splitlines()))
-    seconds, losses = ([float(row[key]) for row in rows] for key in ("step_seconds", "loss"))
-    return Timing(seconds, losses, int(done["runs"][0]["peak_memory_bytes"]))
+def print_cells(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def time_pytorch(job: Path, kind: str) -> Timing:
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    printed = output_of(*launcher, f"--nproc-per-node={RANKS}", HERE / "peer.py", kind, job)
-    return Timing(**json.loads(printed.splitlines()[-1]))
-
-
-def compare(ours: Callable[[], Timing], theirs: Callable[[], Timing], repeats: int) -> list[str]:
-    pairs = [(ours(), theirs()) for _ in range(repeats)]
-    for one, other in pairs:
-        if not math.isclose(one.losses[-1], other.losses[-1], rel_tol=1e-4):
-            sys.exit(f"the two did not train alike: losses {one.losses[-1]}, {other.losses[-1]}")
-    gains = [other.milliseconds / one.milliseconds for one, other in pairs]
-    sides = list(zip(*pairs, strict=True))
-    return [
-        " / ".join(f"{median(run.milliseconds for run in side):.0f}" for side in sides),
-        f"{median(gains):.2f}× ({min(gains):.2f} to {max(gains):.2f})",
-        " / ".join(f"{median(run.peak_bytes for run in side) / 2**20:.0f}" for side in sides),
-    ]
+def print_table(rows: Rows, settings: Settings) -> bool:
+    """Whether every row could be measured. One that fails does not stop the others."""
+    print_cells("Row", "Work", "Lockstep", "Against", "Result (range)", "Target", "Met")
+    print("|---" * 7 + "|")
+    start, notes, sound = time.monotonic(), [], True
+    for name, row in rows.items():
+        try:
+            for line in row(settings):
+                figures = (line.work, line.ours, line.theirs, line.result, line.target)
+                print_cells(f"`{name}`", *figures, "Yes" if line.met else "No")
+                notes += [f"`{name}`: {note}" for note in line.notes]
+        except Failure as failure:
+            print(failure, file=sys.stderr)
+            print_cells(f"`{name}`", "", "", "", "Failed", "", "No")
+            notes.append(f"`{name}` failed: {failure.summary}")
+            sound = False
+    if settings.eager_only:
+        notes.append("`torch.compile` was left out.")
+    minutes = (time.monotonic() - start) / 60
+    notes.append(f"Repeats: {settings.repeats}. Steps: {settings.steps}. Took {minutes:.1f} min.")
+    print("", *(f"- {note}" for note in notes), sep="\n")
+    return sound
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--lockstep", type=Path, default=HERE.parent / "bazel-bin/dist/bin/lockstep"
-    )
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=20)
-    options = parser.parse_args()
-    if options.repeats < 1 or options.steps <= WARM_UP_STEPS:
-        parser.error(f"give at least 1 repeat and more than {WARM_UP_STEPS} steps")
-    with tempfile.TemporaryDirectory() as folder:
-        job = write_job(Path(folder), options.steps)
-        print("| Lockstep / PyTorch | Step, ms | Throughput (range) | Peak memory a rank, MiB |")
-        print("|---|---|---|---|")
-        for axis, peer in (("replicate", "ddp"), ("shard", "fsdp2")):
-            cells = compare(
-                partial(time_lockstep, options.lockstep, job, axis),
-                partial(time_pytorch, job, peer),
-                options.repeats,
-            )
-            print(f"| `{axis}: {RANKS}` / {peer.upper()} | {' | '.join(cells)} |", flush=True)
+    options, rows = parse()
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = Settings(
+            options.lockstep.absolute(),
+            (options.keep or Path(scratch)).absolute(),
+            options.repeats,
+            options.steps,
+            options.eager_only,
+        )
+        sys.exit(0 if print_table(rows, settings) else 1)
 
 
 if __name__ == "__main__":
