@@ -1,4 +1,4 @@
-load("//tools:dist.bzl", "dist")
+load("//tools:dist.bzl", "archive", "dist")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -10,6 +10,31 @@ dist(
         "//worker:lockstep-worker",
         "//worker/engine:lockstep-rank",
     ],
+    with_libraries = True,
+)
+
+dist(
+    name = "client_dist",
+    programs = ["//client:lockstep"],
+    with_libraries = True,
+)
+
+archive(
+    name = "archive",
+    dist = ":dist",
+    extras = [
+        "README.md",
+        ":docs",
+        "//deploy:files",
+        "//examples:jobs",
+    ],
+    folder = "lockstep",
+)
+
+archive(
+    name = "client_archive",
+    dist = ":client_dist",
+    folder = "lockstep-client",
 )
 
 sh_binary(
@@ -25,5 +50,5 @@ exports_files([
 
 filegroup(
     name = "docs",
-    srcs = glob(["docs/*.md"]),
+    srcs = glob(["docs/*"]),
 )

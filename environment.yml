@@ -6,9 +6,11 @@ dependencies:
   # Build
   - bazel=7.7.1
   - gxx_linux-64=14
+  - patchelf=0.19
   - pkg-config=0.29
   # Libraries
   - cli11=2.7
+  - cpp-httplib=0.43
   - gtest=1.18
   - libabseil=20260107
   - libexif=0.6
@@ -24,6 +26,7 @@ dependencies:
   - nlohmann_json=3.12
   - openssl=3
   - pcre2=10
+  - prometheus-cpp=1.3
   - yaml-cpp=0.8
   # The CUDA environment leaves out all below this line.
   # Linters
@@ -35,12 +38,16 @@ dependencies:
   - ruff=0.16
   - shellcheck=0.11
   # Tests and benchmarks
+  - docker-compose=5
   - grpcio-tools=1.78
   - grpcurl=1.9
+  - kubernetes-helm=4
+  - prometheus=2
   - pytest=9.1
   - python=3.12
   - python-build=1
   - pytorch=2.10.0=cpu_mkl*
   - safetensors=0.8
+  - tensorboard=2.20
   - torchvision=0.25
   - transformers=5.17

@@ -7,12 +7,43 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "charts",
-    srcs = ["charts.cc"],
-    hdrs = ["charts.h"],
+    name = "arguments",
+    hdrs = ["arguments.h"],
     deps = [
-        ":html",
-        "//proto:job_service",
+        "//common:access",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "backup",
+    srcs = ["backup.cc"],
+    hdrs = ["backup.h"],
+    deps = [
+        ":arguments",
+        ":service",
+        "//common:digest",
+        "//common:json",
+        "//common:names",
+        "//common:state_folder",
+        "//common:status",
+        "//common:version",
+        "//display:units",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "cluster_commands",
+    srcs = ["cluster_commands.cc"],
+    hdrs = ["cluster_commands.h"],
+    deps = [
+        ":arguments",
+        ":service",
+        "//common:proto_time",
+        "//common:status",
+        "//display:cluster_text",
+        "//display:units",
         "@env//:absl",
     ],
 )
@@ -22,19 +53,30 @@ cc_library(
     srcs = ["commands.cc"],
     hdrs = ["commands.h"],
     deps = [
-        ":connection",
+        ":arguments",
         ":export",
-        ":format",
         ":job_file",
-        ":local_cluster",
+        ":profile",
         ":progress",
-        ":report",
+        ":service",
+        ":tensorboard",
         "//common:job_state",
+        "//common:openssl",
+        "//common:rank_program",
         "//common:run_spec",
         "//common:status",
         "//common:version",
+        "//display:format",
+        "//display:report",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "completion",
+    srcs = ["completion.cc"],
+    hdrs = ["completion.h"],
+    deps = ["@env//:absl"],
 )
 
 cc_library(
@@ -42,15 +84,38 @@ cc_library(
     srcs = ["connection.cc"],
     hdrs = ["connection.h"],
     deps = [
+        "//common:access",
         "//common:digest",
-        "//common:file",
         "//common:file_client",
         "//common:job_state",
         "//common:rpc",
         "//common:status",
+        "//display:report",
+        "//proto:admin_service",
+        "//proto:admin_service_grpc",
         "//proto:job_service",
         "//proto:job_service_grpc",
         "//proto:rank",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "doctor",
+    srcs = ["doctor.cc"],
+    hdrs = ["doctor.h"],
+    deps = [
+        ":arguments",
+        ":service",
+        ":yaml_proto",
+        "//common:job_state",
+        "//common:json",
+        "//common:proto_time",
+        "//common:rank_program",
+        "//common:run_spec",
+        "//common:status",
+        "//common:version",
+        "//display:units",
         "@env//:absl",
     ],
 )
@@ -61,36 +126,15 @@ cc_library(
     hdrs = ["export.h"],
     deps = [
         ":connection",
-        ":format",
-        ":model_folder",
         "//common:digest",
         "//common:json",
         "//common:manifest",
+        "//common:model_folder",
         "//common:safetensors",
         "//common:status",
+        "//display:format",
         "@env//:absl",
     ],
-)
-
-cc_library(
-    name = "format",
-    srcs = ["format.cc"],
-    hdrs = ["format.h"],
-    deps = [
-        ":units",
-        "//common:job_state",
-        "//common:run_spec",
-        "//proto:job_service",
-        "//proto:plan",
-        "@env//:absl",
-        "@env//:protobuf",
-    ],
-)
-
-cc_library(
-    name = "html",
-    hdrs = ["html.h"],
-    deps = ["@env//:absl"],
 )
 
 cc_library(
@@ -98,16 +142,14 @@ cc_library(
     srcs = ["job_file.cc"],
     hdrs = ["job_file.h"],
     deps = [
-        ":image_folder",
-        ":model_folder",
         ":yaml_proto",
         "//common:file",
+        "//common:job_inputs",
         "//common:job_plan",
+        "//common:names",
         "//common:recording",
         "//common:run_spec",
         "//common:status",
-        "//common:subprocess",
-        "//proto:rank",
         "@env//:absl",
     ],
 )
@@ -128,18 +170,24 @@ cc_binary(
     name = "lockstep",
     srcs = ["main.cc"],
     deps = [
+        ":backup",
+        ":cluster_commands",
         ":commands",
+        ":completion",
+        ":doctor",
+        "//common:flags",
         "//common:version",
     ],
 )
 
 cc_library(
-    name = "model_folder",
-    srcs = ["model_folder.cc"],
-    hdrs = ["model_folder.h"],
+    name = "profile",
+    srcs = ["profile.cc"],
+    hdrs = ["profile.h"],
     deps = [
-        "//common:file",
-        "//common:manifest",
+        ":connection",
+        "//common:json",
+        "//common:proto_time",
         "//common:status",
         "@env//:absl",
     ],
@@ -150,35 +198,40 @@ cc_library(
     srcs = ["progress.cc"],
     hdrs = ["progress.h"],
     deps = [
-        ":format",
         "//common:job_state",
         "//common:run_spec",
+        "//display:format",
         "//proto:job",
         "@env//:absl",
     ],
 )
 
 cc_library(
-    name = "report",
-    srcs = ["report.cc"],
-    hdrs = ["report.h"],
+    name = "service",
+    srcs = ["service.cc"],
+    hdrs = ["service.h"],
     deps = [
-        ":charts",
+        ":arguments",
         ":connection",
-        ":format",
-        ":html",
-        ":units",
-        "//common:operator_text",
+        ":local_cluster",
         "//common:run_spec",
         "//common:status",
+        "//display:format",
         "@env//:absl",
     ],
 )
 
 cc_library(
-    name = "units",
-    hdrs = ["units.h"],
-    deps = ["@env//:absl"],
+    name = "tensorboard",
+    srcs = ["tensorboard.cc"],
+    hdrs = ["tensorboard.h"],
+    deps = [
+        "//common:file",
+        "//common:status",
+        "//proto:job_service",
+        "//third_party:tensorboard_event",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
@@ -193,18 +246,5 @@ cc_library(
         "@env//:absl",
         "@env//:protobuf",
         "@env//:yaml",
-    ],
-)
-
-cc_library(
-    name = "image_folder",
-    srcs = ["image_folder.cc"],
-    hdrs = ["image_folder.h"],
-    deps = [
-        "//common:file",
-        "//common:status",
-        "//common:text",
-        "@env//:absl",
-        "@env//:zip",
     ],
 )

@@ -7,97 +7,73 @@
 #include <cstdlib>
 #include <iostream>
 #include <ranges>
-#include <set>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
-#include "absl/strings/match.h"
+#include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
-#include "client/connection.h"
 #include "client/export.h"
-#include "client/format.h"
 #include "client/job_file.h"
-#include "client/local_cluster.h"
+#include "client/profile.h"
 #include "client/progress.h"
-#include "client/report.h"
+#include "client/service.h"
+#include "client/tensorboard.h"
 #include "common/job_state.h"
+#include "common/openssl.h"
+#include "common/rank_program.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/version.h"
+#include "display/format.h"
+#include "display/report.h"
 
 namespace lockstep {
 namespace {
 
 std::atomic<bool> interrupted = false;
 
-// The coordinator that was named, or else the local one.
-struct Service {
-  std::unique_ptr<LocalCluster> local;
-  std::unique_ptr<Connection> connection;
-
-  Connection* operator->() const { return connection.get(); }
-};
-
-absl::StatusOr<Path> StateFolder(const Arguments& arguments) {
-  if (!arguments.state_dir.empty()) return arguments.state_dir;
-  for (const auto& [variable, below] :
-       {std::pair{"XDG_STATE_HOME", "lockstep"}, {"HOME", ".local/state/lockstep"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return Path(value) / below;
-  }
-  return BadInput("HOME is not set; give --state-dir for local jobs");
-}
-
-absl::StatusOr<Service> Connect(const Arguments& arguments) {
-  Service service;
-  std::string address = arguments.coordinator;
-  if (address.empty()) {
-    ASSIGN_OR_RETURN(const Path folder, StateFolder(arguments));
-    ASSIGN_OR_RETURN(service.local, LocalCluster::Join(folder));
-    address = service.local->address();
-  } else if (!absl::StrContains(address, ':') || absl::StrContains(address, "://")) {
-    return BadInput("the coordinator's address is ", address, "; give HOST:PORT");
-  }
-  service.connection = std::make_unique<Connection>(address);
-  return service;
-}
-
-template <typename Resource>
-ExitCode Print(const Arguments& arguments, const Resource& resource,
-               std::string (*as_text)(const Resource&)) {
-  std::cout << (arguments.json ? JsonText(resource) : as_text(resource)) << std::flush;
-  return ExitCode::kDone;
-}
-
 ExitCode Outcome(const v1::Job& job) {
   if (job.state() != v1::SUCCEEDED) return ExitCode::kFailed;
   return job.verdict() > v1::EQUIVALENT ? ExitCode::kRunsDiffer : ExitCode::kDone;
 }
 
-absl::StatusOr<v1::Plan> CheckAndWarn(const JobFile& job, bool estimate = false) {
-  ASSIGN_OR_RETURN(v1::Plan plan, CheckWithEngine(job, estimate));
-  for (const std::string& warning : plan.warnings()) std::cerr << "warning: " << warning << '\n';
+bool CanCheckHere(const JobFile& job) { return job.data_roots.empty() && RankProgram().ok(); }
+
+void Warn(const auto& warnings) {
+  for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
+}
+
+// With all of the job's warnings, which it prints.
+absl::StatusOr<v1::Plan> CheckHere(const JobFile& job, bool estimate) {
+  const std::vector<v1::LocalFile> files = job.inputs.files();
+  v1::CheckTask task;
+  task.set_estimate(estimate);
+  task.mutable_runs()->Assign(job.plan.runs.begin(), job.plan.runs.end());
+  task.mutable_files()->Assign(files.begin(), files.end());
+  ASSIGN_OR_RETURN(v1::Plan plan, CheckWithEngine(task));
+  plan.mutable_warnings()->Add(job.plan.warnings.begin(), job.plan.warnings.end());
+  plan.mutable_warnings()->Add(job.inputs.warnings().begin(), job.inputs.warnings().end());
+  Warn(plan.warnings());
   return plan;
 }
 
-absl::Status StartLocalWorker(LocalCluster& local, std::span<const v1::JobSpec> runs) {
-  int slots = 1;
-  std::set<v1::Device> devices;
-  for (const v1::JobSpec& run : runs) {
-    slots = std::max(slots, RankCount(run.mesh()));
-    if (run.device() != v1::DEVICE_UNSPECIFIED) devices.insert(run.device());
-  }
-  constexpr int kMaxLocalRanks = 64;
-  if (slots > kMaxLocalRanks) {
-    return BadInput("mesh: a local job has at most ", kMaxLocalRanks, " ranks, and this one has ",
-                    slots, "; submit it to a coordinator");
-  }
-  if (devices.size() > 1) {
-    return BadInput(
-        "device: a local job runs on one kind; to compare cpu with cuda, submit it to "
-        "a coordinator that has a worker of each");
-  }
-  return local.StartWorker(slots, devices.empty() ? v1::DEVICE_UNSPECIFIED : *devices.begin());
+// The same for a job that is uploaded.
+absl::StatusOr<v1::Plan> CheckOnWorker(const JobFile& job, const v1::CreateJobRequest& request,
+                                       const Service& service, bool estimate) {
+  ASSIGN_OR_RETURN(v1::Plan plan, service->Plan(request, estimate));
+  plan.mutable_warnings()->Add(job.inputs.warnings().begin(), job.inputs.warnings().end());
+  Warn(plan.warnings());
+  return plan;
+}
+
+absl::StatusOr<v1::CreateJobRequest> Upload(const JobFile& job, const Service& service,
+                                            const Arguments& arguments) {
+  v1::CreateJobRequest request;
+  *request.mutable_spec() = job.spec;
+  request.set_team(arguments.team);
+  ASSIGN_OR_RETURN(*request.mutable_worker(), service.OwnWorker());
+  RETURN_IF_ERROR(service->Upload(job.inputs.files(), request));
+  return request;
 }
 
 // Shows progress until the job is final. The first Ctrl-C cancels the job or detaches from it; a
@@ -130,6 +106,9 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path
     RETURN_IF_ERROR(Export(connection, job, run, folder, ExportOptions()));
     ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
     RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));
+    if (!job.runs(run).spec().has_profile()) continue;
+    RETURN_IF_ERROR(
+        WriteProfile(connection, job.id(), job.runs(run).name(), folder / "profile.json"));
   }
   return absl::OkStatus();
 }
@@ -142,9 +121,44 @@ absl::Status CheckOutFolder(const Arguments& arguments) {
   return usable.ok() ? usable : BadInput("--out: ", usable.message());
 }
 
-// The name of the worker to which a job is confined: the local one, or none.
-absl::StatusOr<std::string> OwnWorker(const Service& service) {
-  return service.local ? service.local->AwaitWorker(*service.connection) : std::string();
+absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& service,
+                                       const Arguments& arguments) {
+  // A local worker starts while the job is checked.
+  RETURN_IF_ERROR(service.StartWorker(job.plan.runs, arguments));
+  if (CanCheckHere(job)) RETURN_IF_ERROR(CheckHere(job, /*estimate=*/false).status());
+  RETURN_IF_ERROR(CheckOutFolder(arguments));
+  ASSIGN_OR_RETURN(const v1::CreateJobRequest request, Upload(job, service, arguments));
+  if (CanCheckHere(job)) return service->Create(request);
+  const absl::Status checked = CheckOnWorker(job, request, service, /*estimate=*/false).status();
+  if (!absl::IsFailedPrecondition(checked)) {
+    RETURN_IF_ERROR(checked);
+  } else {
+    Warn(job.plan.warnings);
+    Warn(
+        std::array{absl::StrCat(checked.message(), ", so a wrong file will fail it as it starts")});
+  }
+  return service->Create(request);
+}
+
+absl::StatusOr<v1::ListJobsRequest> FilterOf(const Arguments& arguments) {
+  v1::ListJobsRequest filter;
+  filter.set_team(arguments.team);
+  for (const std::string& name : arguments.states) {
+    v1::State state = v1::STATE_UNSPECIFIED;
+    if (!v1::State_Parse(absl::AsciiStrToUpper(absl::StripAsciiWhitespace(name)), &state))
+      return BadInput("--state is ", name,
+                      "; give queued, running, succeeded, failed or cancelled");
+    filter.add_states(state);
+  }
+  for (const std::string& label : arguments.labels) {
+    const size_t equals = label.find('=');
+    if (equals == std::string::npos ||
+        !filter.mutable_labels()
+             ->try_emplace(label.substr(0, equals), label.substr(equals + 1))
+             .second)
+      return BadInput("--label ", label, ": write it as key=value, with each key once");
+  }
+  return filter;
 }
 
 absl::StatusOr<ExitCode> SeeThrough(const Arguments& arguments, const Service& service,
@@ -165,12 +179,7 @@ absl::StatusOr<ExitCode> SeeThrough(const Arguments& arguments, const Service& s
 absl::StatusOr<ExitCode> RunCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  // The worker starts while the job is checked.
-  if (service.local) RETURN_IF_ERROR(StartLocalWorker(*service.local, file.plan.runs));
-  RETURN_IF_ERROR(CheckAndWarn(file).status());
-  RETURN_IF_ERROR(CheckOutFolder(arguments));
-  ASSIGN_OR_RETURN(const std::string worker, OwnWorker(service));
-  ASSIGN_OR_RETURN(const v1::Job job, service->Submit(file.spec, file.files, worker));
+  ASSIGN_OR_RETURN(const v1::Job job, CheckAndSubmit(file, service, arguments));
   return SeeThrough(arguments, service, job);
 }
 
@@ -185,40 +194,51 @@ absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job before, service->Get(arguments.id));
+  std::vector<v1::JobSpec> runs;
   if (service.local) {
     ASSIGN_OR_RETURN(const int chosen, FindRun(before, arguments.run));
-    std::vector<v1::JobSpec> runs;
     for (const v1::Run& run : before.runs()) runs.push_back(run.spec());
     if (request.has_mesh()) {
       *runs[chosen].mutable_mesh() = WithAllAxes(request.mesh());
       RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(runs[chosen])));
     }
-    RETURN_IF_ERROR(StartLocalWorker(*service.local, runs));
   }
+  RETURN_IF_ERROR(service.StartWorker(runs, arguments));
   RETURN_IF_ERROR(CheckOutFolder(arguments));
-  ASSIGN_OR_RETURN(*request.mutable_worker(), OwnWorker(service));
+  ASSIGN_OR_RETURN(*request.mutable_worker(), service.OwnWorker());
   ASSIGN_OR_RETURN(const v1::Job job, service->Resume(request));
-  for (const std::string& warning : job.warnings() | std::views::drop(before.warnings_size()))
-    std::cerr << "warning: " << warning << '\n';
+  Warn(job.warnings() | std::views::drop(before.warnings_size()));
   return SeeThrough(arguments, service, job);
 }
 
 absl::StatusOr<ExitCode> SubmitCommand(const Arguments& arguments) {
-  if (arguments.coordinator.empty()) {
+  if (arguments.access.coordinator.empty()) {
     return BadInput(
         "submit needs --coordinator HOST:PORT or LOCKSTEP_COORDINATOR; "
         "`lockstep run` works without one");
   }
   ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
-  RETURN_IF_ERROR(CheckAndWarn(file).status());
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::Job job, service->Submit(file.spec, file.files, ""));
+  ASSIGN_OR_RETURN(const v1::Job job, CheckAndSubmit(file, service, arguments));
   return Print<v1::Job>(arguments, job, [](const v1::Job& made) { return made.id() + "\n"; });
 }
 
 absl::StatusOr<ExitCode> PlanCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
-  ASSIGN_OR_RETURN(const v1::Plan plan, CheckAndWarn(file, /*estimate=*/true));
+  if (CanCheckHere(file)) {
+    ASSIGN_OR_RETURN(const v1::Plan plan, CheckHere(file, /*estimate=*/true));
+    return Print(arguments, plan, PlanText);
+  }
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  // A check takes no slot.
+  std::vector<v1::JobSpec> runs = file.plan.runs;
+  for (v1::JobSpec& run : runs) {
+    *run.mutable_mesh() = WithAllAxes({});
+    run.set_device(v1::CPU);
+  }
+  RETURN_IF_ERROR(service.StartWorker(runs, arguments));
+  ASSIGN_OR_RETURN(const v1::CreateJobRequest request, Upload(file, service, arguments));
+  ASSIGN_OR_RETURN(const v1::Plan plan, CheckOnWorker(file, request, service, /*estimate=*/true));
   return Print(arguments, plan, PlanText);
 }
 
@@ -236,8 +256,9 @@ absl::StatusOr<ExitCode> StatusCommand(const Arguments& arguments) {
 }
 
 absl::StatusOr<ExitCode> ListCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::ListJobsRequest filter, FilterOf(arguments));
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::ListJobsResponse list, service->Jobs());
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse list, service->Jobs(filter));
   return Print(arguments, list, JobsText);
 }
 
@@ -261,6 +282,17 @@ absl::StatusOr<ExitCode> LogsCommand(const Arguments& arguments) {
 
 absl::StatusOr<ExitCode> MetricsCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  if (!arguments.folder.empty()) {
+    ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
+    RETURN_IF_ERROR(FindRun(job, arguments.run).status());
+    for (const v1::Run& run : job.runs()) {
+      if (!arguments.run.empty() && run.name() != arguments.run) continue;
+      ASSIGN_OR_RETURN(const auto metrics, service->Metrics(job.id(), run.name()));
+      RETURN_IF_ERROR(WriteTensorBoard(job, run, metrics, arguments.folder));
+    }
+    std::cerr << "wrote " << (Path(arguments.folder) / job.id()).string() << '\n';
+    return PrintNothing(arguments);
+  }
   ASSIGN_OR_RETURN(const auto metrics, service->Metrics(arguments.id, arguments.run));
   return Print(arguments, metrics, MetricsCsv);
 }
@@ -284,11 +316,20 @@ absl::StatusOr<ExitCode> MemoryCommand(const Arguments& arguments) {
   return Print(arguments, profile, MemoryText);
 }
 
+absl::StatusOr<ExitCode> ProfileCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  const std::string path = arguments.file.empty() ? arguments.id + ".json" : arguments.file;
+  RETURN_IF_ERROR(WriteProfile(*service.connection, arguments.id, arguments.run, path));
+  std::cerr << "wrote " << path << '\n';
+  return PrintNothing(arguments);
+}
+
 absl::StatusOr<ExitCode> ReportCommand(const Arguments& arguments) {
   if (arguments.json) return BadInput("a report is HTML; `lockstep status --json` has its facts");
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
-  ASSIGN_OR_RETURN(const std::string page, ReportPage(*service.connection, job));
+  ASSIGN_OR_RETURN(const std::string page,
+                   ReportPage(*service.connection, job, /*is_served=*/false));
   if (arguments.file.empty() && isatty(STDOUT_FILENO) == 0) {
     std::cout << page;
     return ExitCode::kDone;
@@ -310,8 +351,7 @@ absl::StatusOr<ExitCode> CancelCommand(const Arguments& arguments) {
 absl::StatusOr<ExitCode> DeleteCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   RETURN_IF_ERROR(service->Delete(arguments.id));
-  if (arguments.json) std::cout << "{}\n";
-  return ExitCode::kDone;
+  return PrintNothing(arguments);
 }
 
 absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
@@ -331,34 +371,6 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   return ExitCode::kDone;
 }
 
-absl::StatusOr<ExitCode> WorkersCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::ListWorkersResponse list, service->Workers());
-  return Print(arguments, list, WorkersText);
-}
-
-absl::StatusOr<ExitCode> DrainCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  ASSIGN_OR_RETURN(v1::Worker worker, service->Drain(arguments.worker));
-  if (worker.busy_slots() > 0) std::cerr << "waiting for its runs to save and move\n";
-  for (absl::Time seen = absl::Now(); worker.busy_slots() > 0 && worker.draining();) {
-    absl::SleepFor(absl::Milliseconds(100));
-    ASSIGN_OR_RETURN(const v1::ListWorkersResponse list, service->Workers());
-    const auto found = std::ranges::find(list.workers(), arguments.worker, &v1::Worker::name);
-    if (found != list.workers().end()) std::tie(worker, seen) = std::pair(*found, absl::Now());
-    // A coordinator that has restarted lists a worker only once it is back.
-    if (absl::Now() - seen > absl::Seconds(75))
-      return absl::UnavailableError(arguments.worker + " left before its runs had moved");
-  }
-  return Print(arguments, worker, WorkerText);
-}
-
-absl::StatusOr<ExitCode> UncordonCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::Worker worker, service->Uncordon(arguments.worker));
-  return Print(arguments, worker, WorkerText);
-}
-
 absl::StatusOr<ExitCode> VersionCommand(const Arguments& arguments) {
   std::cout << (arguments.json ? absl::StrCat(R"({"version": ")", kVersion, "\"}\n")
                                : absl::StrCat("lockstep ", kVersion, "\n"));
@@ -369,6 +381,7 @@ int Execute(Command& command, const Arguments& arguments) {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
   AllowManyOpenFiles();
+  StartOpenSsl();
   absl::StatusOr<ExitCode> result = command(arguments);
   if (result.ok() && !std::cout.flush()) {
     result = absl::DataLossError("cannot write to standard output");
@@ -377,7 +390,8 @@ int Execute(Command& command, const Arguments& arguments) {
   const absl::Status& error = result.status();
   std::cerr << "lockstep: " << error.message() << '\n';
   const bool is_usage = absl::IsInvalidArgument(error) || absl::IsNotFound(error) ||
-                        absl::IsFailedPrecondition(error);
+                        absl::IsFailedPrecondition(error) || absl::IsPermissionDenied(error) ||
+                        absl::IsAlreadyExists(error);
   return static_cast<int>(is_usage ? ExitCode::kBadInput : ExitCode::kFailed);
 }
 

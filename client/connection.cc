@@ -8,14 +8,18 @@
 #include "common/job_state.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "lockstep/v1/admin_service.grpc.pb.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 
 namespace lockstep {
 namespace {
 
 using Stub = v1::JobService::Stub;
+using AdminStub = v1::AdminService::Stub;
 
 constexpr absl::Duration kPatience = absl::Minutes(1);
+// For calls that read all of a job's data, or delete many jobs.
+constexpr absl::Duration kLongCall = absl::Hours(2);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
 
 template <typename Request>
@@ -26,7 +30,7 @@ Request About(const std::string& id) {
 }
 
 template <typename Request>
-Request AboutWorker(const std::string& name) {
+Request Named(const std::string& name) {
   Request request;
   request.set_name(name);
   return request;
@@ -36,10 +40,11 @@ Request AboutWorker(const std::string& name) {
 
 class Connection::Stubs {
  public:
-  explicit Stubs(std::string address)
-      : address_(std::move(address)), channel_(Dial(address_)), jobs_(channel_), files_(channel_) {}
+  Stubs(Access access, const std::shared_ptr<grpc::Channel>& channel)
+      : access_(std::move(access)), jobs_(channel), admin_(channel), files_(channel) {}
 
   Stub& jobs() { return jobs_; }
+  AdminStub& admin() { return admin_; }
   FileClient& files() { return files_; }
 
   // Repeats `call` while a coordinator that has answered before is unavailable.
@@ -61,12 +66,17 @@ class Connection::Stubs {
     silent_since_ = absl::InfiniteFuture();
   }
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                            Response*),
-                               const Request& request) {
+  template <typename Service, typename Request, typename Response>
+  absl::StatusOr<Response> Ask(grpc::Status (Service::*method)(grpc::ClientContext*, const Request&,
+                                                               Response*),
+                               const Request& request, absl::Duration timeout = kPatience) {
+    Service& stub = std::get<Service&>(std::tie(jobs_, admin_));
     absl::StatusOr<Response> response;
-    RETURN_IF_ERROR(Persist([&] { return (response = Call(jobs_, method, request)).status(); }));
+    const absl::Status status =
+        Persist([&] { return (response = Call(stub, method, request, timeout)).status(); });
+    if (absl::IsUnimplemented(status))
+      return absl::UnimplementedError("the coordinator is of an earlier release; upgrade it");
+    RETURN_IF_ERROR(status);
     return response;
   }
 
@@ -84,31 +94,30 @@ class Connection::Stubs {
     return all;
   }
 
- private:
   absl::Status Unreachable(const absl::Status& cause) const {
-    return absl::UnavailableError(
-        absl::StrCat("cannot reach the coordinator at ", address_, ": ", cause.message()));
+    return absl::UnavailableError(ExplainUnreachable(access_, cause.message()));
   }
 
-  std::string address_;
-  std::shared_ptr<grpc::Channel> channel_;
+ private:
+  Access access_;
   Stub jobs_;
+  AdminStub admin_;
   FileClient files_;
   bool has_answered_ = false;
   absl::Time silent_since_ = absl::InfiniteFuture();
 };
 
-Connection::Connection(std::string address) : stubs_(std::make_unique<Stubs>(std::move(address))) {}
+Connection::Connection(std::unique_ptr<Stubs> stubs) : stubs_(std::move(stubs)) {}
 
 Connection::~Connection() = default;
 
-absl::StatusOr<v1::Job> Connection::Submit(const v1::JobSpec& spec,
-                                           std::span<const v1::LocalFile> files,
-                                           const std::string& worker) {
-  v1::CreateJobRequest request;
-  *request.mutable_spec() = spec;
-  request.set_request_id(RandomHex() + RandomHex());
-  request.set_worker(worker);
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Access& access) {
+  ASSIGN_OR_RETURN(const auto channel, Dial(access));
+  return std::unique_ptr<Connection>(new Connection(std::make_unique<Stubs>(access, channel)));
+}
+
+absl::Status Connection::Upload(std::span<const v1::LocalFile> files,
+                                v1::CreateJobRequest& request) {
   for (const v1::LocalFile& file : files) {
     ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(file.location()));
     RETURN_IF_ERROR(Within("uploading " + file.location(), stubs_->Persist([&] {
@@ -119,6 +128,20 @@ absl::StatusOr<v1::Job> Connection::Submit(const v1::JobSpec& spec,
     input.set_member(file.member());
     input.set_digest(digest);
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Plan> Connection::Plan(const v1::CreateJobRequest& job, bool estimate) {
+  v1::PlanJobRequest request;
+  *request.mutable_spec() = job.spec();
+  *request.mutable_inputs() = job.inputs();
+  request.set_estimate(estimate);
+  request.set_worker(job.worker());
+  return stubs_->Ask(&Stub::PlanJob, request, kLongCall);
+}
+
+absl::StatusOr<v1::Job> Connection::Create(v1::CreateJobRequest request) {
+  request.set_request_id(RandomHex() + RandomHex());
   return stubs_->Ask(&Stub::CreateJob, request);
 }
 
@@ -166,8 +189,8 @@ absl::StatusOr<v1::Job> Connection::Watch(const std::string& id,
   return job;
 }
 
-absl::StatusOr<v1::ListJobsResponse> Connection::Jobs() {
-  return stubs_->AskForAll(&Stub::ListJobs, v1::ListJobsRequest());
+absl::StatusOr<v1::ListJobsResponse> Connection::Jobs(const v1::ListJobsRequest& filter) {
+  return stubs_->AskForAll(&Stub::ListJobs, filter);
 }
 
 absl::StatusOr<v1::ListWorkersResponse> Connection::Workers() {
@@ -208,11 +231,56 @@ absl::StatusOr<v1::Checkpoint> Connection::Checkpoint(const std::string& id, con
 }
 
 absl::StatusOr<v1::Worker> Connection::Drain(const std::string& worker) {
-  return stubs_->Ask(&Stub::DrainWorker, AboutWorker<v1::DrainWorkerRequest>(worker));
+  return stubs_->Ask(&Stub::DrainWorker, Named<v1::DrainWorkerRequest>(worker));
 }
 
 absl::StatusOr<v1::Worker> Connection::Uncordon(const std::string& worker) {
-  return stubs_->Ask(&Stub::UncordonWorker, AboutWorker<v1::UncordonWorkerRequest>(worker));
+  return stubs_->Ask(&Stub::UncordonWorker, Named<v1::UncordonWorkerRequest>(worker));
+}
+
+absl::StatusOr<v1::Worker> Connection::Cordon(const std::string& worker) {
+  return stubs_->Ask(&Stub::CordonWorker, Named<v1::CordonWorkerRequest>(worker));
+}
+
+absl::Status Connection::RemoveWorker(const std::string& worker) {
+  return stubs_->Ask(&Stub::RemoveWorker, Named<v1::RemoveWorkerRequest>(worker)).status();
+}
+
+absl::StatusOr<v1::ClusterFacts> Connection::Cluster() {
+  return stubs_->Ask(&AdminStub::GetCluster, v1::GetClusterRequest());
+}
+
+absl::StatusOr<v1::Token> Connection::CreateToken(const v1::CreateTokenRequest& request) {
+  return stubs_->Ask(&AdminStub::CreateToken, request);
+}
+
+absl::StatusOr<v1::ListTokensResponse> Connection::Tokens() {
+  return stubs_->Ask(&AdminStub::ListTokens, v1::ListTokensRequest());
+}
+
+absl::Status Connection::RevokeToken(const std::string& name) {
+  return stubs_->Ask(&AdminStub::RevokeToken, Named<v1::RevokeTokenRequest>(name)).status();
+}
+
+absl::StatusOr<v1::ListTeamsResponse> Connection::Teams() {
+  return stubs_->Ask(&AdminStub::ListTeams, v1::ListTeamsRequest());
+}
+
+absl::StatusOr<v1::Team> Connection::SetTeam(const v1::Team& team) {
+  v1::SetTeamRequest request;
+  *request.mutable_team() = team;
+  return stubs_->Ask(&AdminStub::SetTeam, request);
+}
+
+absl::StatusOr<v1::CollectGarbageResponse> Connection::CollectGarbage(
+    const v1::CollectGarbageRequest& request) {
+  return stubs_->Ask(&AdminStub::CollectGarbage, request, kLongCall);
+}
+
+absl::Status Connection::Backup(absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take) {
+  grpc::ClientContext context;
+  const absl::Status status = ReadAll(context, *stubs_->admin().Backup(&context, {}), take);
+  return IsPassing(status) ? stubs_->Unreachable(status) : status;
 }
 
 absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, const std::string& run,
@@ -229,6 +297,14 @@ absl::StatusOr<v1::Distances> Connection::Distances(const std::string& id, const
   request.set_run(run);
   request.set_of_twins(of_twins);
   return stubs_->Ask(&Stub::GetDistances, request);
+}
+
+absl::StatusOr<v1::Timeline> Connection::Timeline(const std::string& id, const std::string& run,
+                                                  int rank) {
+  auto request = About<v1::GetTimelineRequest>(id);
+  request.set_run(run);
+  request.set_rank(rank);
+  return stubs_->Ask(&Stub::GetTimeline, request);
 }
 
 absl::Status Connection::Download(const std::string& digest, ByteSink sink,

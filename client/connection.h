@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
+#include "common/access.h"
+#include "display/report.h"
+#include "lockstep/v1/admin_service.pb.h"
 #include "lockstep/v1/job_service.pb.h"
 #include "lockstep/v1/rank.pb.h"
 
@@ -16,14 +18,15 @@ namespace lockstep {
 
 // The client's calls to a coordinator. Lists are followed through all their pages. An Unavailable
 // error names the address.
-class Connection {
+class Connection final : public ReportSource {
  public:
-  explicit Connection(std::string address);
-  ~Connection();
+  static absl::StatusOr<std::unique_ptr<Connection>> Open(const Access& access);
+  ~Connection() override;
 
-  // Uploads the files that the coordinator lacks, and creates the job.
-  absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec, std::span<const v1::LocalFile> files,
-                                 const std::string& worker);
+  // Uploads the files that the coordinator lacks, and adds them all to the request's inputs.
+  absl::Status Upload(std::span<const v1::LocalFile> files, v1::CreateJobRequest& request);
+  absl::StatusOr<v1::Plan> Plan(const v1::CreateJobRequest& job, bool estimate);
+  absl::StatusOr<v1::Job> Create(v1::CreateJobRequest request);
   absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request);
   absl::StatusOr<v1::Job> Get(const std::string& id);
   absl::StatusOr<v1::Job> Cancel(const std::string& id);
@@ -36,9 +39,10 @@ class Connection {
                                 const std::function<void(const v1::Job&)>& on_change,
                                 const std::function<bool()>& interrupted);
 
-  absl::StatusOr<v1::ListJobsResponse> Jobs();
+  absl::StatusOr<v1::ListJobsResponse> Jobs(const v1::ListJobsRequest& filter);
   absl::StatusOr<v1::ListWorkersResponse> Workers();
-  absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& id, const std::string& run);
+  absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& id,
+                                                  const std::string& run) override;
   // The lines after `token`, which is empty at first and then the result's `follow_token`.
   absl::StatusOr<v1::ListLogsResponse> Logs(const std::string& id, const std::string& token);
   absl::StatusOr<v1::ListEventsResponse> Events(const std::string& id);
@@ -47,13 +51,28 @@ class Connection {
   absl::StatusOr<v1::Checkpoint> Checkpoint(const std::string& id, const std::string& run,
                                             std::optional<int> step);
   absl::StatusOr<v1::Worker> Drain(const std::string& worker);
+  absl::StatusOr<v1::Worker> Cordon(const std::string& worker);
   absl::StatusOr<v1::Worker> Uncordon(const std::string& worker);
+  absl::Status RemoveWorker(const std::string& worker);
+
+  absl::StatusOr<v1::ClusterFacts> Cluster();
+  absl::StatusOr<v1::Token> CreateToken(const v1::CreateTokenRequest& request);
+  absl::StatusOr<v1::ListTokensResponse> Tokens();
+  absl::Status RevokeToken(const std::string& name);
+  absl::StatusOr<v1::ListTeamsResponse> Teams();
+  absl::StatusOr<v1::Team> SetTeam(const v1::Team& team);
+  absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(
+      const v1::CollectGarbageRequest& request);
+  // An error from `take` ends it.
+  absl::Status Backup(absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take);
 
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
-                                           int stage);
+                                           int stage) override;
 
   absl::StatusOr<v1::Distances> Distances(const std::string& id, const std::string& run,
-                                          bool of_twins);
+                                          bool of_twins) override;
+
+  absl::StatusOr<v1::Timeline> Timeline(const std::string& id, const std::string& run, int rank);
 
   // Passes a stored file's bytes to `sink`; DataLoss after the last if they lack the digest.
   absl::Status Download(const std::string& digest, ByteSink sink,
@@ -61,6 +80,8 @@ class Connection {
 
  private:
   class Stubs;
+
+  explicit Connection(std::unique_ptr<Stubs> stubs);
   std::unique_ptr<Stubs> stubs_;
 };
 

@@ -9,13 +9,13 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
-#include "client/format.h"
-#include "client/model_folder.h"
 #include "common/digest.h"
 #include "common/json.h"
 #include "common/manifest.h"
+#include "common/model_folder.h"
 #include "common/safetensors.h"
 #include "common/status.h"
+#include "display/format.h"
 
 namespace lockstep {
 namespace {

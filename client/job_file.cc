@@ -1,21 +1,16 @@
 #include "client/job_file.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <cstdlib>
-#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
-#include "client/image_folder.h"
-#include "client/model_folder.h"
 #include "client/yaml_proto.h"
+#include "common/names.h"
 #include "common/recording.h"
 #include "common/run_spec.h"
 #include "common/status.h"
-#include "common/subprocess.h"
 
 namespace lockstep {
 namespace {
@@ -23,8 +18,9 @@ namespace {
 constexpr int64_t kMaxJobFileBytes = 1 << 20;
 
 // Names that the job file's format sets aside for features that this release lacks.
-constexpr auto kPlannedKeys =
-    std::to_array<std::string_view>({"JobSpec.attention", "JobSpec.priority", "JobSpec.profile"});
+constexpr auto kPlannedKeys = std::to_array<std::string_view>({
+    "JobSpec.attention",
+});
 
 Path Locate(const Path& job_file, const std::string& path) {
   const char* home = std::getenv("HOME");
@@ -33,44 +29,19 @@ Path Locate(const Path& job_file, const std::string& path) {
 }
 
 absl::Status FindFiles(const Path& job_file, JobFile& job) {
-  std::map<std::pair<std::string, std::string>, Path> locations;
   for (const v1::JobSpec& run : job.plan.runs) {
-    if (run.has_recorded() && !Exists(Locate(job_file, run.recorded()) / kTraceFile)) {
+    if (run.has_recorded() && !AsRootPath(run.recorded()) &&
+        !Exists(Locate(job_file, run.recorded()) / kTraceFile)) {
       return BadInput("recorded: ", run.recorded(), " has no ", kTraceFile,
                       "; run the script with lockstep.Recorder for at least one step");
     }
   }
   for (const v1::JobSpec& run : job.plan.runs) {
+    job.data_roots.merge(DataRoots(run));
     for (const InputPath& input : InputPaths(run)) {
-      const Path location = Locate(job_file, input.path);
-      if (input.kind == InputPath::kImages) {
-        if (locations.contains({input.path, ""})) continue;
-        ASSIGN_OR_RETURN(File pack, Within(input.field, PackImages(location, job.plan.warnings)));
-        locations[{input.path, ""}] = absl::StrCat("/proc/", getpid(), "/fd/", pack.descriptor());
-        job.packs.push_back(std::move(pack));
-        continue;
-      }
-      std::vector<std::string> members = {""};
-      std::error_code unreadable;
-      if (input.kind == InputPath::kModelFolder) {
-        const bool needs_weights = run.model().init() != v1::Model::RANDOM;
-        ASSIGN_OR_RETURN(members, Within(input.field, ListModelFolder(location, needs_weights)));
-      } else if (input.kind == InputPath::kWeights && is_directory(location, unreadable)) {
-        ASSIGN_OR_RETURN(members, Within(input.field, ListWeights(location)));
-      }
-      for (const std::string& member : members) {
-        const Path file = member.empty() ? location : location / member;
-        RETURN_IF_ERROR(Within(input.field, File::OpenToRead(file).status()));
-        locations[{input.path, member}] = file;
-      }
+      if (!AsRootPath(input.path))
+        RETURN_IF_ERROR(job.inputs.Add(run, input, Locate(job_file, input.path)));
     }
-  }
-
-  for (const auto& [name, location] : locations) {
-    v1::LocalFile& file = job.files.emplace_back();
-    file.set_path(name.first);
-    file.set_member(name.second);
-    file.set_location(location.string());
   }
   return absl::OkStatus();
 }
@@ -111,22 +82,6 @@ absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text) {
     RETURN_IF_ERROR(Within("--mesh", SetField(axis, pair.second, {}, mesh)));
   }
   return mesh;
-}
-
-absl::StatusOr<v1::Plan> CheckWithEngine(const JobFile& job, bool estimate) {
-  v1::CheckTask task;
-  task.set_estimate(estimate);
-  task.mutable_runs()->Assign(job.plan.runs.begin(), job.plan.runs.end());
-  task.mutable_files()->Assign(job.files.begin(), job.files.end());
-  ASSIGN_OR_RETURN(const std::string program, SiblingProgram("lockstep-rank"));
-  ASSIGN_OR_RETURN(const std::string answer,
-                   RunProgram({program, "check"}, task.SerializeAsString()));
-  v1::CheckResult result;
-  if (!result.ParseFromString(answer)) return absl::InternalError(program + " gave no answer");
-  if (!result.error().empty()) return BadInput(result.error());
-  result.mutable_plan()->mutable_warnings()->Add(job.plan.warnings.begin(),
-                                                 job.plan.warnings.end());
-  return result.plan();
 }
 
 }  // namespace lockstep

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/file.h"
+#include "common/job_inputs.h"
 #include "common/job_plan.h"
-#include "lockstep/v1/rank.pb.h"
 
 namespace lockstep {
 
@@ -15,9 +16,9 @@ namespace lockstep {
 struct JobFile {
   v1::JobSpec spec;
   JobPlan plan;
-  std::vector<v1::LocalFile> files;
-  // The nameless files behind those that stand for folders of images.
-  std::vector<File> packs;
+  // All but those in data roots.
+  JobInputs inputs;
+  std::set<std::string> data_roots;
 };
 
 // Reads a job, applies `settings` ("a.b=value"), and finds its files. Every error is
@@ -26,9 +27,5 @@ absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::strin
 
 // Reads "replicate=2,shard=3".
 absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text);
-
-// Has the rank program check each run against its model and data. The result has all warnings and,
-// if `estimate` is set, the runs.
-absl::StatusOr<v1::Plan> CheckWithEngine(const JobFile& job, bool estimate);
 
 }  // namespace lockstep

@@ -57,6 +57,9 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Join(const Path& sta
   const Path folder = cluster->state_dir_ / "coordinator";
   RETURN_IF_ERROR(MakeFolder(folder));
   // Whoever can reach the socket can run jobs as this user.
+  struct stat facts = {};
+  if (stat(folder.c_str(), &facts) != 0 || facts.st_uid != geteuid())
+    return BadInput(folder.string(), " belongs to another user; give a --state-dir of your own");
   chmod(folder.c_str(), 0700);
   ASSIGN_OR_RETURN(cluster->folder_, File::Open(folder, O_PATH | O_DIRECTORY));
 
@@ -92,7 +95,8 @@ absl::Status LocalCluster::StartCoordinator() {
   const Path folder = state_dir_ / "coordinator";
   // What the workers of killed clients left.
   if (users_.LockOfOthers() == File::Lock::kNone) Remove(state_dir_ / "workers");
-  ASSIGN_OR_RETURN(const std::string program, SiblingProgram("lockstep-coordinator"));
+  ASSIGN_OR_RETURN(const std::string program, Within("without --coordinator, jobs run on this host",
+                                                     SiblingProgram("lockstep-coordinator")));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
   ASSIGN_OR_RETURN(const File log, File::Open(folder / "log", O_RDWR | O_CREAT | O_TRUNC));
   ASSIGN_OR_RETURN(
@@ -106,7 +110,8 @@ absl::Status LocalCluster::StartCoordinator() {
                      [&] { return Accepts(SocketPath(folder_.descriptor())); });
 }
 
-absl::Status LocalCluster::StartWorker(int slots, v1::Device device) {
+absl::Status LocalCluster::StartWorker(int slots, v1::Device device,
+                                       std::span<const std::string> data_roots) {
   ASSIGN_OR_RETURN(const std::string program, SiblingProgram("lockstep-worker"));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
   ASSIGN_OR_RETURN(worker_log_, File::InMemory(""));
@@ -119,6 +124,7 @@ absl::Status LocalCluster::StartWorker(int slots, v1::Device device) {
       .descriptors = {nothing.descriptor(), worker_log_.descriptor(), worker_log_.descriptor(),
                       folder_.descriptor()},
       .orphan_signal = SIGINT};
+  for (const std::string& root : data_roots) options.arguments.push_back("--data-root=" + root);
   if (device != v1::DEVICE_UNSPECIFIED) {
     options.arguments.push_back("--device=" + absl::AsciiStrToLower(v1::Device_Name(device)));
   }

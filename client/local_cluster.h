@@ -26,7 +26,7 @@ class LocalCluster {
   std::string address() const;
 
   // Starts the worker and does not wait for it.
-  absl::Status StartWorker(int slots, v1::Device device);
+  absl::Status StartWorker(int slots, v1::Device device, std::span<const std::string> data_roots);
   // Returns the worker's name once it has registered.
   absl::StatusOr<std::string> AwaitWorker(Connection& connection);
 

@@ -8,9 +8,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "client/format.h"
 #include "common/job_state.h"
 #include "common/run_spec.h"
+#include "display/format.h"
 
 namespace lockstep {
 namespace {

@@ -3,11 +3,53 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 package(default_visibility = ["//visibility:public"])
 
 cc_library(
+    name = "access",
+    srcs = ["access.cc"],
+    hdrs = ["access.h"],
+    deps = [
+        ":address",
+        ":file",
+        ":lease",
+        ":rpc",
+        ":status",
+        "@env//:absl",
+        "@env//:grpc",
+    ],
+)
+
+cc_library(
+    name = "address",
+    srcs = ["address.cc"],
+    hdrs = ["address.h"],
+    deps = [
+        ":status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "certificate",
+    srcs = ["certificate.cc"],
+    hdrs = ["certificate.h"],
+    deps = [
+        ":file",
+        ":log",
+        ":status",
+        "@env//:absl",
+        "@env//:crypto",
+        "@env//:grpc",
+        "@env//:ssl",
+    ],
+)
+
+cc_library(
     name = "daemon",
     srcs = ["daemon.cc"],
     hdrs = ["daemon.h"],
     deps = [
         ":file",
+        ":log",
+        ":openssl",
         "@env//:absl",
     ],
 )
@@ -70,6 +112,44 @@ cc_library(
 )
 
 cc_library(
+    name = "flags",
+    hdrs = ["flags.h"],
+    deps = [
+        ":access",
+        ":log",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "http_server",
+    srcs = ["http_server.cc"],
+    hdrs = ["http_server.h"],
+    deps = [
+        ":address",
+        ":certificate",
+        ":status",
+        "@env//:absl",
+        "@env//:ssl",
+    ],
+)
+
+cc_library(
+    name = "job_inputs",
+    srcs = ["job_inputs.cc"],
+    hdrs = ["job_inputs.h"],
+    deps = [
+        ":file",
+        ":image_folder",
+        ":model_folder",
+        ":run_spec",
+        ":status",
+        "//proto:rank",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "job_plan",
     srcs = ["job_plan.cc"],
     hdrs = ["job_plan.h"],
@@ -109,6 +189,13 @@ cc_library(
 )
 
 cc_library(
+    name = "log",
+    srcs = ["log.cc"],
+    hdrs = ["log.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
     name = "manifest",
     srcs = ["manifest.cc"],
     hdrs = ["manifest.h"],
@@ -121,6 +208,22 @@ cc_library(
         "//proto:checkpoint",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "names",
+    srcs = ["names.cc"],
+    hdrs = ["names.h"],
+    deps = [
+        ":status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "openssl",
+    hdrs = ["openssl.h"],
+    deps = ["@env//:crypto"],
 )
 
 cc_library(
@@ -142,16 +245,26 @@ cc_library(
 )
 
 cc_library(
+    name = "rank_program",
+    srcs = ["rank_program.cc"],
+    hdrs = ["rank_program.h"],
+    deps = [
+        ":status",
+        ":subprocess",
+        "//proto:rank",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "recording",
     hdrs = ["recording.h"],
 )
 
 cc_library(
     name = "rpc",
-    srcs = ["rpc.cc"],
     hdrs = ["rpc.h"],
     deps = [
-        ":lease",
         "@env//:absl",
         "@env//:grpc",
     ],
@@ -162,6 +275,7 @@ cc_library(
     srcs = ["run_spec.cc"],
     hdrs = ["run_spec.h"],
     deps = [
+        ":names",
         ":proto_time",
         ":ranges",
         ":recording",
@@ -185,6 +299,17 @@ cc_library(
 )
 
 cc_library(
+    name = "scrape",
+    srcs = ["scrape.cc"],
+    hdrs = ["scrape.h"],
+    deps = [
+        ":http_server",
+        ":version",
+        "@env//:prometheus",
+    ],
+)
+
+cc_library(
     name = "sketched_steps",
     hdrs = ["sketched_steps.h"],
 )
@@ -194,6 +319,11 @@ cc_library(
     srcs = ["spelling.cc"],
     hdrs = ["spelling.h"],
     deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "state_folder",
+    hdrs = ["state_folder.h"],
 )
 
 cc_library(
@@ -243,5 +373,30 @@ cc_library(
         ":ranges",
         "//proto:job_spec",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "model_folder",
+    srcs = ["model_folder.cc"],
+    hdrs = ["model_folder.h"],
+    deps = [
+        ":file",
+        ":manifest",
+        ":status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "image_folder",
+    srcs = ["image_folder.cc"],
+    hdrs = ["image_folder.h"],
+    deps = [
+        ":file",
+        ":status",
+        ":text",
+        "@env//:absl",
+        "@env//:zip",
     ],
 )

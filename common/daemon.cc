@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <csignal>
 
-#include "absl/log/globals.h"
-#include "absl/log/initialize.h"
 #include "absl/log/log.h"
 #include "common/file.h"
+#include "common/openssl.h"
 
 namespace lockstep {
 namespace {
@@ -21,9 +20,9 @@ sigset_t StopSignals() {
 
 }  // namespace
 
-int RunDaemon(absl::FunctionRef<absl::Status()> serve) {
-  absl::InitializeLog();
-  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
+int RunDaemon(LogFormat log_format, absl::FunctionRef<absl::Status()> serve) {
+  StartLog(log_format);
+  StartOpenSsl();
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);

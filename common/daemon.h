@@ -4,12 +4,13 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/log.h"
 
 namespace lockstep {
 
 // Sets up logging and signals, runs `serve` and returns the exit code. Call it before any thread
 // starts.
-int RunDaemon(absl::FunctionRef<absl::Status()> serve);
+int RunDaemon(LogFormat log_format, absl::FunctionRef<absl::Status()> serve);
 
 // Waits for SIGTERM or SIGINT. Returns its number, or 0 if none came in time.
 int WaitForStopSignal(absl::Duration timeout);

@@ -2,6 +2,7 @@
 
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -12,6 +13,12 @@ namespace lockstep {
 // A folder of files, each named by its digest. Safe to use from several threads and processes.
 class DigestStore {
  public:
+  struct Stored {
+    std::string digest;
+    int64_t bytes;
+    std::filesystem::file_time_type changed;
+  };
+
   // `folder` must exist.
   explicit DigestStore(Path folder) : folder_(std::move(folder)) {}
 
@@ -26,10 +33,13 @@ class DigestStore {
                    absl::FunctionRef<absl::Status(ByteSink)> produce) const;
 
   void Erase(std::string_view digest) const;
+  std::vector<Stored> List() const;
 
  private:
   Path folder_;
 };
+
+absl::Status NoSuchFile(std::string_view digest);
 
 // Whether an error in reading a stored file means that it is gone or spoilt, and not merely out of
 // reach.

@@ -15,4 +15,9 @@ inline v1::Failure MakeFailure(v1::Failure::Kind kind, std::string_view text) {
   return failure;
 }
 
+// The service ended a sound attempt.
+inline v1::Failure Interruption(std::string_view text) {
+  return MakeFailure(v1::Failure::INTERRUPTION, text);
+}
+
 }  // namespace lockstep

@@ -64,6 +64,8 @@ absl::StatusOr<File> File::InMemory(std::string_view content) {
   return file;
 }
 
+Path File::Alias() const { return absl::StrCat("/proc/", getpid(), "/fd/", descriptor_); }
+
 absl::StatusOr<int64_t> File::Size() const {
   struct stat facts = {};
   if (fstat(descriptor_, &facts) != 0) return Failure("examine");
@@ -154,7 +156,9 @@ absl::StatusOr<AtomicFile> AtomicFile::Create(const Path& path) {
   if (const int cause = errno; descriptor < 0) {
     return absl::ErrnoToStatus(cause, absl::StrCat("cannot create ", path.string()));
   }
-  return AtomicFile(File(descriptor, path.string()), path, draft);
+  File file(descriptor, path.string());
+  file.TryLock(File::Lock::kExclusive);
+  return AtomicFile(std::move(file), path, draft);
 }
 
 AtomicFile::AtomicFile(AtomicFile&& other) noexcept
@@ -170,7 +174,9 @@ AtomicFile::~AtomicFile() {
 void AtomicFile::RemoveLeftovers(const Path& folder) {
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    if (absl::StartsWith(entry.path().filename().string(), kDraftPrefix)) Remove(entry.path());
+    if (!absl::StartsWith(entry.path().filename().string(), kDraftPrefix)) continue;
+    const absl::StatusOr<File> draft = File::OpenToRead(entry.path());
+    if (draft.ok() && draft->LockOfOthers() == File::Lock::kNone) Remove(entry.path());
   }
 }
 
@@ -186,6 +192,7 @@ absl::Status AtomicFile::Commit() {
   RETURN_IF_ERROR(file_.Sync());
   RETURN_IF_ERROR(Rename(draft_, path_));
   draft_.clear();
+  file_.TryLock(File::Lock::kNone);
   return SyncFolder(std::filesystem::absolute(path_).parent_path());
 }
 
@@ -205,6 +212,14 @@ absl::Status MakeFolder(const Path& path) {
   std::filesystem::create_directories(path, error);
   if (!error) return absl::OkStatus();
   return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot make the folder ", path.string()));
+}
+
+absl::Status MakePrivateFolder(const Path& path) {
+  if (Exists(path)) return MakeFolder(path);
+  RETURN_IF_ERROR(MakeFolder(path));
+  if (chmod(path.c_str(), 0700) == 0) return absl::OkStatus();
+  const int cause = errno;
+  return absl::ErrnoToStatus(cause, absl::StrCat("cannot close the folder ", path.string()));
 }
 
 absl::Status MakeSubfolder(const Path& path) {
@@ -229,13 +244,28 @@ bool Exists(const Path& path) {
   return std::filesystem::exists(path, unreadable);
 }
 
+int64_t FreeBytes(const Path& folder) {
+  std::error_code unreadable;
+  const std::filesystem::space_info space = std::filesystem::space(folder, unreadable);
+  return unreadable ? 0 : static_cast<int64_t>(space.available);
+}
+
+absl::StatusOr<Path> ResolveWithin(const Path& root, const Path& path) {
+  std::error_code error;
+  Path real = std::filesystem::weakly_canonical(path, error);
+  if (error) return BadInput("cannot follow ", path.string(), ": ", error.message());
+  if (*real.lexically_relative(root).begin() == "..")
+    return BadInput(path.string(), " leads out of ", root.string());
+  return real;
+}
+
 void Remove(const Path& path) {
   std::error_code ignored;
   std::filesystem::remove_all(path, ignored);
 }
 
 absl::StatusOr<File> ClaimStateFolder(const Path& folder) {
-  RETURN_IF_ERROR(MakeFolder(folder));
+  RETURN_IF_ERROR(MakePrivateFolder(folder));
   ASSIGN_OR_RETURN(File lock, File::Open(folder / kStateLock, O_RDWR | O_CREAT));
   if (!lock.TryLock(File::Lock::kExclusive)) {
     return absl::FailedPreconditionError(absl::StrCat("another daemon is using ", folder.string(),

@@ -36,6 +36,8 @@ class File {
   static absl::StatusOr<File> InMemory(std::string_view content);
 
   int descriptor() const { return descriptor_; }
+  // A path by which this user's processes can open it while this object lives, even with no name.
+  Path Alias() const;
   absl::StatusOr<int64_t> Size() const;
 
   // Reads exactly `size` bytes; DataLoss if the file ends first.
@@ -70,7 +72,7 @@ class AtomicFile {
   // Removes what was written, unless it was committed.
   ~AtomicFile();
 
-  // Removes what crashed writers left in `folder`. No writer may be at work there.
+  // Removes what crashed writers left in `folder`. Those at work keep their files.
   static void RemoveLeftovers(const Path& folder);
 
   absl::Status Append(std::string_view bytes);
@@ -90,11 +92,17 @@ class AtomicFile {
 absl::StatusOr<std::string> ReadFile(const Path& path, int64_t limit);
 absl::Status WriteFile(const Path& path, std::string_view content);
 absl::Status MakeFolder(const Path& path);
-// The same in a parent that must exist already.
+// The same, and closed to other users if it is new.
+absl::Status MakePrivateFolder(const Path& path);
+// Like MakeFolder, in a parent that must exist already.
 absl::Status MakeSubfolder(const Path& path);
 absl::Status SyncFolder(const Path& path);
 absl::Status Rename(const Path& from, const Path& to);
 bool Exists(const Path& path);
+// The room on a folder's disk.
+int64_t FreeBytes(const Path& folder);
+// Follows all links in `path`. InvalidArgument if that leads out of `root`, which must have none.
+absl::StatusOr<Path> ResolveWithin(const Path& root, const Path& path);
 // Removes a file or a folder with its content, as far as it can.
 void Remove(const Path& path);
 

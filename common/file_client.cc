@@ -37,15 +37,10 @@ absl::Status FileClient::Upload(const Path& path, const std::string& digest,
 
 absl::Status FileClient::Download(grpc::ClientContext& context, v1::DownloadFileRequest& request,
                                   ByteSink sink) {
-  const auto reader = stub_.DownloadFile(&context, request);
-  absl::Status written;
-  for (v1::DownloadFileResponse response; written.ok() && reader->Read(&response);) {
-    written = sink(response.chunk());
+  return ReadAll(context, *stub_.DownloadFile(&context, request), [&](const auto& response) {
     request.set_offset(request.offset() + std::ssize(response.chunk()));
-  }
-  if (!written.ok()) context.TryCancel();
-  written.Update(FromRpc(reader->Finish()));
-  return written;
+    return sink(response.chunk());
+  });
 }
 
 }  // namespace lockstep

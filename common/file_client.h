@@ -5,10 +5,21 @@
 
 #include "absl/status/status.h"
 #include "common/file.h"
+#include "common/rpc.h"
 #include "grpcpp/channel.h"
 #include "lockstep/v1/file_service.grpc.pb.h"
 
 namespace lockstep {
+
+// Passes a stream's messages to `take`, whose error ends the call.
+template <typename Message, typename Take>
+absl::Status ReadAll(grpc::ClientContext& context, grpc::ClientReader<Message>& reader, Take take) {
+  absl::Status taken;
+  for (Message message; taken.ok() && reader.Read(&message);) taken = take(message);
+  if (!taken.ok()) context.TryCancel();
+  taken.Update(FromRpc(reader.Finish()));
+  return taken;
+}
 
 // Moves files to and from the coordinator in chunks. Thread-safe.
 class FileClient {

@@ -95,6 +95,7 @@ void MirrorReference(std::vector<v1::JobSpec>& runs) {
     mirror.set_recorded(run.recorded());
     *mirror.mutable_mesh() = WithAllAxes({});
     mirror.clear_audit();
+    mirror.clear_profile();
     run = mirror;
   }
 }
@@ -102,6 +103,16 @@ void MirrorReference(std::vector<v1::JobSpec>& runs) {
 absl::Status CheckName(std::string_view field, const std::string& name) {
   if (name.size() > kMaxNameBytes || std::ranges::any_of(name, absl::ascii_iscntrl)) {
     return BadInput(field, " must be one line of at most ", kMaxNameBytes, " bytes");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckLabels(const v1::JobSpec& job) {
+  constexpr size_t kMaxLabels = 256;
+  constexpr size_t kMaxLabelBytes = 64 << 10;
+  if (job.labels().size() > kMaxLabels) return BadInput("labels has more than ", kMaxLabels);
+  for (const auto& [key, value] : job.labels()) {
+    if (key.size() + value.size() > kMaxLabelBytes) return BadInput("labels: one is over 64 KiB");
   }
   return absl::OkStatus();
 }
@@ -195,6 +206,9 @@ absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
   }
   std::vector<v1::JobSpec> runs = Expand(job);
   RETURN_IF_ERROR(CheckRunNames(runs));
+  RETURN_IF_ERROR(CheckLabels(job));
+  if (std::ranges::any_of(runs, [&](const auto& run) { return run.priority() != job.priority(); }))
+    return BadInput("compare: priority is the whole job's; give it at the top");
   if (!v1::Compare::Requirement_IsValid(job.compare().require()))
     return BadInput("compare.require has a value that this release does not know");
   std::vector<std::string> warnings;

@@ -13,6 +13,14 @@ inline bool IsFinal(v1::State state) {
   return state == v1::SUCCEEDED || state == v1::FAILED || state == v1::CANCELLED;
 }
 
+// Of a job that names none.
+inline constexpr char kDefaultTeam[] = "default";
+
+// That of its current attempt, or else the one that it asks for.
+inline const v1::MeshShape& MeshOf(const v1::Run& run) {
+  return run.has_mesh() ? run.mesh() : run.spec().mesh();
+}
+
 // Whether the run has checkpoints.
 inline bool Saves(const v1::Run& run) { return !run.has_probe() && !run.spec().has_recorded(); }
 

@@ -8,15 +8,10 @@
 #include "absl/time/clock.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
-#include "grpcpp/support/channel_arguments.h"
 
 namespace lockstep {
 
 inline constexpr int kMaxMessageBytes = 64 << 20;
-
-// A connection of its own to HOST:PORT or unix:PATH, which notices a silent peer and reconnects
-// promptly.
-std::shared_ptr<grpc::Channel> Dial(const std::string& address);
 
 inline absl::Status FromRpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};

@@ -2,8 +2,10 @@
 
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "common/names.h"
 #include "common/proto_time.h"
 #include "common/recording.h"
 #include "common/status.h"
@@ -257,6 +259,14 @@ absl::Status CheckRecovery(const v1::JobSpec& run) {
     RETURN_IF_ERROR(CheckRange("checkpoint.every", run.checkpoint().every(), 1, kMaxSteps));
   RETURN_IF_ERROR(CheckRange("checkpoint.keep", CheckpointsToKeep(run), 1, kMostKept));
   RETURN_IF_ERROR(CheckRange("max_attempts", MaxAttempts(run), 1, kMostAttempts));
+  if (const auto& steps = run.profile().steps();
+      run.has_profile() && (steps.size() != 2 || steps[0] < 1 || steps[1] < steps[0]))
+    return BadInput("profile.steps must be the first step and the last, as in [3, 5]");
+  if (run.has_profile() && run.has_steps() && run.profile().steps(0) > run.steps())
+    return BadInput("profile.steps begins after the job's ", run.steps(), " steps");
+  if (run.cuda_graphs() && (run.device() != v1::CUDA || run.mesh().pipeline() > 1))
+    return BadInput("cuda_graphs needs `device: cuda`, and a mesh with no pipeline");
+  RETURN_IF_ERROR(CheckRange("priority", run.priority(), kLeastPriority, -kLeastPriority));
   if (StepTimeout(run) < absl::Seconds(1) || StepTimeout(run) > absl::Hours(24)) {
     return BadInput("step_timeout is ", absl::FormatDuration(StepTimeout(run)),
                     "; it must be from 1s to 24h");
@@ -356,9 +366,7 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   RETURN_IF_ERROR(CheckRecovery(run));
   for (const InputPath& input : InputPaths(run)) {
     if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
-    if (absl::StartsWith(input.path, "root://")) {
-      return BadInput(input.field, ": this release has no data roots; give a path on this host");
-    }
+    RETURN_IF_ERROR(Within(input.field, CheckRootPath(input.path)));
   }
   return CheckMeshAndCut(run);
 }
@@ -393,6 +401,10 @@ std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh) {
           {"shard", mesh.shard()},
           {"tensor", mesh.tensor()},
           {"spatial", mesh.spatial()}};
+}
+
+std::string PrecisionText(v1::JobSpec::Precision precision) {
+  return absl::AsciiStrToLower(v1::JobSpec::Precision_Name(precision));
 }
 
 std::string CutText(const v1::Cut& cut) {
@@ -442,6 +454,14 @@ std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
   add("data", run.data());
   add("validation.data", run.validation().data());
   return paths;
+}
+
+std::set<std::string> DataRoots(const v1::JobSpec& run) {
+  std::set<std::string> roots;
+  for (const InputPath& input : InputPaths(run)) {
+    if (const std::optional<RootPath> place = AsRootPath(input.path)) roots.insert(place->root);
+  }
+  return roots;
 }
 
 }  // namespace lockstep

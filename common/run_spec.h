@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "lockstep/v1/job_spec.pb.h"
 
 namespace lockstep {
+
+inline constexpr int kLeastPriority = -1000;
 
 // Fills in every default but the seed, the device and `cut.data`, which depend on other things, and
 // those of recovery, which have functions below.
@@ -40,6 +43,9 @@ int RankCount(const v1::MeshShape& mesh);
 // "replicate=2,shard=3", or "1 rank".
 std::string MeshText(const v1::MeshShape& mesh);
 
+// "fp32".
+std::string PrecisionText(v1::JobSpec::Precision precision);
+
 // Whether a text file of this name holds a JSON object a line.
 bool IsJsonLines(std::string_view path);
 
@@ -53,5 +59,8 @@ struct InputPath {
 };
 
 std::vector<InputPath> InputPaths(const v1::JobSpec& run);
+
+// The names of the data roots among them.
+std::set<std::string> DataRoots(const v1::JobSpec& run);
 
 }  // namespace lockstep

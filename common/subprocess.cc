@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "absl/strings/ascii.h"
+#include "absl/time/clock.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -106,7 +107,8 @@ absl::StatusOr<std::string> SiblingProgram(std::string_view name) {
   return path.string();
 }
 
-absl::StatusOr<std::string> RunProgram(std::vector<std::string> arguments, std::string_view input) {
+absl::StatusOr<std::string> RunProgram(std::vector<std::string> arguments, std::string_view input,
+                                       absl::FunctionRef<bool()> is_wanted) {
   constexpr int64_t kMaxOutputBytes = 64 << 20;
   ASSIGN_OR_RETURN(const File in, File::InMemory(input));
   ASSIGN_OR_RETURN(const File out, File::InMemory(""));
@@ -115,6 +117,9 @@ absl::StatusOr<std::string> RunProgram(std::vector<std::string> arguments, std::
       .arguments = std::move(arguments),
       .descriptors = {in.descriptor(), out.descriptor(), errors.descriptor()}};
   ASSIGN_OR_RETURN(Subprocess child, Subprocess::Start(options));
+  for (; !child.Poll(); absl::SleepFor(absl::Milliseconds(2))) {
+    if (!is_wanted()) return absl::CancelledError("stopped");
+  }
   if (const absl::Status& end = child.Wait(); !end.ok()) {
     ASSIGN_OR_RETURN(const std::string said, errors.ReadAll(kMaxOutputBytes));
     return absl::InternalError(absl::StrCat(options.arguments[0], " ", end.message(), ": ",

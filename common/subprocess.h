@@ -60,7 +60,8 @@ class Subprocess {
 absl::StatusOr<std::string> SiblingProgram(std::string_view name);
 
 // Runs a program to its end with `input` on its standard input, and returns its standard output.
-// The error of a failed program quotes its standard error.
-absl::StatusOr<std::string> RunProgram(std::vector<std::string> arguments, std::string_view input);
+// The error of a failed program quotes its standard error. Kills it once it is no longer wanted.
+absl::StatusOr<std::string> RunProgram(std::vector<std::string> arguments, std::string_view input,
+                                       absl::FunctionRef<bool()> is_wanted);
 
 }  // namespace lockstep

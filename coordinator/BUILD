@@ -14,10 +14,27 @@ cc_library(
         "//common:failure",
         "//common:job_plan",
         "//common:job_state",
+        "//common:log",
         "//common:run_spec",
         "//proto:record",
         "@env//:absl",
         "@env//:protobuf",
+    ],
+)
+
+cc_library(
+    name = "admin_service",
+    srcs = ["admin_service.cc"],
+    hdrs = ["admin_service.h"],
+    deps = [
+        ":gated",
+        ":parts",
+        ":upkeep",
+        "//common:proto_time",
+        "//common:status",
+        "//common:version",
+        "//proto:admin_service_grpc",
+        "@env//:grpc",
     ],
 )
 
@@ -29,6 +46,7 @@ cc_library(
         ":inquiry",
         "//common:job_plan",
         "//common:job_state",
+        "//common:names",
         "//common:run_spec",
         "//common:status",
         "//proto:job_service",
@@ -38,10 +56,37 @@ cc_library(
 )
 
 cc_library(
+    name = "catalogue",
+    srcs = ["catalogue.cc"],
+    hdrs = ["catalogue.h"],
+    deps = [
+        ":inquiry",
+        ":parts",
+        "//common:job_state",
+        "//common:status",
+    ],
+)
+
+cc_library(
+    name = "checks",
+    srcs = ["checks.cc"],
+    hdrs = ["checks.h"],
+    deps = [
+        ":feeds",
+        "//common:file",
+        "//common:run_spec",
+        "//common:status",
+        "//proto:worker_service",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
     name = "cluster",
     srcs = [
         "cluster.cc",
         "cluster_advance.cc",
+        "cluster_workers.cc",
     ],
     hdrs = ["cluster.h"],
     deps = [
@@ -53,9 +98,12 @@ cc_library(
         ":recovery",
         ":results",
         ":roster",
+        ":scheduler",
+        ":teams",
         "//common:failure",
         "//common:job_state",
         "//common:lease",
+        "//common:log",
         "//common:proto_time",
         "//common:run_spec",
         "//common:status",
@@ -106,16 +154,70 @@ cc_library(
 )
 
 cc_library(
+    name = "feeds",
+    srcs = ["feeds.cc"],
+    hdrs = ["feeds.h"],
+    deps = [
+        "//common:rpc",
+        "@env//:absl",
+        "@env//:grpc",
+        "@env//:protobuf",
+    ],
+)
+
+cc_library(
     name = "file_service",
     srcs = ["file_service.cc"],
     hdrs = ["file_service.h"],
     deps = [
-        ":job_store",
-        ":storage",
-        "//common:rpc",
+        ":gated",
+        ":parts",
+        "//common:digest",
         "//common:status",
         "//proto:file_service_grpc",
         "@env//:grpc",
+    ],
+)
+
+cc_library(
+    name = "gate",
+    srcs = ["gate.cc"],
+    hdrs = ["gate.h"],
+    deps = [
+        ":shared_database",
+        "//common:access",
+        "//common:digest",
+        "//common:lease",
+        "//common:log",
+        "//common:names",
+        "//common:proto_time",
+        "//common:status",
+        "//proto:admin_service",
+        "@env//:absl",
+        "@env//:crypto",
+    ],
+)
+
+cc_library(
+    name = "gated",
+    hdrs = ["gated.h"],
+    deps = [
+        ":gate",
+        "//common:rpc",
+        "@env//:absl",
+        "@env//:grpc",
+    ],
+)
+
+cc_library(
+    name = "input_store",
+    srcs = ["input_store.cc"],
+    hdrs = ["input_store.h"],
+    deps = [
+        ":shared_database",
+        "//common:digest_store",
+        "//common:status",
+        "@env//:absl",
     ],
 )
 
@@ -129,6 +231,7 @@ cc_library(
         ":verdict",
         "//common:job_plan",
         "//common:job_state",
+        "//common:run_spec",
         "//common:sketched_steps",
         "//common:status",
         "@env//:absl",
@@ -141,10 +244,10 @@ cc_library(
     srcs = ["job_service.cc"],
     hdrs = ["job_service.h"],
     deps = [
-        ":inquiry",
-        ":job_store",
-        ":shared_cluster",
-        ":storage",
+        ":catalogue",
+        ":gated",
+        ":parts",
+        ":submission",
         "//common:job_state",
         "//common:rpc",
         "//common:status",
@@ -161,9 +264,10 @@ cc_library(
     hdrs = ["job_store.h"],
     deps = [
         ":active_job",
-        ":database",
-        ":reserve",
+        ":shared_database",
         "//common:job_state",
+        "//common:json",
+        "//common:proto_time",
         "//common:status",
         "@env//:absl",
     ],
@@ -175,7 +279,26 @@ cc_binary(
     deps = [
         ":server",
         "//common:daemon",
+        "//common:flags",
         "//common:version",
+    ],
+)
+
+cc_library(
+    name = "metrics",
+    srcs = ["metrics.cc"],
+    hdrs = ["metrics.h"],
+    deps = [
+        ":parts",
+        "//common:http_server",
+        "//common:job_state",
+        "//common:lease",
+        "//common:proto_time",
+        "//common:scrape",
+        "//common:status",
+        "@env//:absl",
+        "@env//:grpc",
+        "@env//:prometheus",
     ],
 )
 
@@ -187,6 +310,38 @@ cc_library(
         "//common:status",
         "//proto:report",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "pages",
+    srcs = ["pages.cc"],
+    hdrs = ["pages.h"],
+    deps = [
+        ":catalogue",
+        ":gated",
+        ":inquiry",
+        ":metrics",
+        ":parts",
+        "//common:address",
+        "//common:http_server",
+        "//common:job_state",
+        "//common:status",
+        "//display:overview",
+        "//display:report",
+        "@env//:absl",
+        "@env//:prometheus",
+    ],
+)
+
+cc_library(
+    name = "parts",
+    hdrs = ["parts.h"],
+    deps = [
+        ":checks",
+        ":gate",
+        ":shared_cluster",
+        "//common:certificate",
     ],
 )
 
@@ -270,9 +425,24 @@ cc_library(
     srcs = ["roster.cc"],
     hdrs = ["roster.h"],
     deps = [
-        ":job_store",
+        ":shared_database",
         "//common:proto_time",
         "//common:status",
+        "//proto:record",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "scheduler",
+    srcs = ["scheduler.cc"],
+    hdrs = ["scheduler.h"],
+    deps = [
+        ":dispatch",
+        ":recovery",
+        "//common:job_state",
+        "//common:run_spec",
+        "//proto:admin_service",
         "@env//:absl",
     ],
 )
@@ -283,7 +453,9 @@ cc_library(
     hdrs = ["schema.h"],
     deps = [
         ":database",
+        "//common:job_state",
         "//common:manifest",
+        "//common:proto_time",
         "//common:status",
         "//proto:job_service",
         "@env//:absl",
@@ -295,13 +467,19 @@ cc_library(
     srcs = ["server.cc"],
     hdrs = ["server.h"],
     deps = [
+        ":admin_service",
         ":file_service",
         ":job_service",
+        ":metrics",
+        ":pages",
         ":schema",
+        ":upkeep",
         ":worker_services",
+        "//common:address",
         "//common:daemon",
         "//common:lease",
         "//common:rpc",
+        "//common:state_folder",
         "//common:status",
         "//third_party:health_descriptor",
         "@env//:absl",
@@ -312,11 +490,26 @@ cc_library(
 
 cc_library(
     name = "shared_cluster",
+    srcs = ["shared_cluster.cc"],
     hdrs = ["shared_cluster.h"],
     deps = [
         ":cluster",
+        ":feeds",
         ":storage",
         "//common:lease",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "shared_database",
+    srcs = ["shared_database.cc"],
+    hdrs = ["shared_database.h"],
+    deps = [
+        ":database",
+        ":reserve",
+        "//common:status",
         "@env//:absl",
     ],
 )
@@ -326,12 +519,57 @@ cc_library(
     srcs = ["storage.cc"],
     hdrs = ["storage.h"],
     deps = [
+        ":input_store",
         ":premises",
         ":rendezvous",
         "//common:digest",
-        "//common:digest_store",
         "//common:status",
         "//proto:worker_service",
+    ],
+)
+
+cc_library(
+    name = "submission",
+    srcs = ["submission.cc"],
+    hdrs = ["submission.h"],
+    deps = [
+        ":admission",
+        ":catalogue",
+        ":inquiry",
+        ":parts",
+        "//common:job_plan",
+        "//common:proto_time",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "teams",
+    srcs = ["teams.cc"],
+    hdrs = ["teams.h"],
+    deps = [
+        ":shared_database",
+        "//common:names",
+        "//common:run_spec",
+        "//common:status",
+        "//proto:admin_service",
+        "//proto:job_spec",
+    ],
+)
+
+cc_library(
+    name = "upkeep",
+    srcs = ["upkeep.cc"],
+    hdrs = ["upkeep.h"],
+    deps = [
+        ":parts",
+        "//common:digest",
+        "//common:log",
+        "//common:proto_time",
+        "//common:state_folder",
+        "//common:status",
+        "@env//:absl",
     ],
 )
 
@@ -353,9 +591,8 @@ cc_library(
     srcs = ["worker_services.cc"],
     hdrs = ["worker_services.h"],
     deps = [
-        ":rendezvous",
-        ":shared_cluster",
-        ":storage",
+        ":gated",
+        ":parts",
         "//common:rpc",
         "//common:status",
         "//proto:rendezvous_service_grpc",

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
-#include "absl/log/log.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "common/failure.h"
 #include "common/job_plan.h"
 #include "common/job_state.h"
+#include "common/log.h"
 #include "common/run_spec.h"
 #include "google/protobuf/util/time_util.h"
 
@@ -22,6 +23,15 @@ int Directness(const v1::Failure& failure) {
                                                    : 2;
 }
 
+void AddToMean(const v1::StepSplit& step, v1::StepSplit& mean) {
+  mean.set_steps(mean.steps() + 1);
+  const auto moved = [&](double from, double to) { return from + (to - from) / mean.steps(); };
+  mean.set_compute(moved(mean.compute(), step.compute()));
+  mean.set_communication(moved(mean.communication(), step.communication()));
+  mean.set_data(moved(mean.data(), step.data()));
+  mean.set_waiting(moved(mean.waiting(), step.waiting()));
+}
+
 }  // namespace
 
 v1::Event& ActiveJob::Note(v1::Event::Kind kind, std::string_view text, const v1::Run* run) {
@@ -35,7 +45,8 @@ v1::Event& ActiveJob::Note(v1::Event::Kind kind, std::string_view text, const v1
     event.set_attempt(run->attempts());
     event.set_step(run->step());
   }
-  LOG(INFO) << job.id() << " " << event.run() << " " << v1::Event::Kind_Name(kind) << ": " << text;
+  LogEvent(absl::AsciiStrToLower(v1::Event::Kind_Name(kind)), text,
+           {{"job", job.id()}, {"team", job.team()}, {"run", event.run()}});
   return event;
 }
 
@@ -46,6 +57,14 @@ void ActiveJob::Fail(int run, std::string_view cause) {
   if (job.runs(run).has_probe()) return job.mutable_runs(run)->set_interruption(cause);
   job.set_error(job.runs_size() == 1 ? std::string(cause)
                                      : absl::StrCat("run ", job.runs(run).name(), ": ", cause));
+}
+
+void ActiveJob::Wait(int run, std::string_view reason) {
+  v1::Run& waiting = *job.mutable_runs(run);
+  if (waiting.state() != v1::QUEUED || waiting.waiting_reason() == reason) return;
+  has_news = true;
+  waiting.set_waiting_reason(reason);
+  if (!waiting.has_waiting_since()) *waiting.mutable_waiting_since() = TimeUtil::GetCurrentTime();
 }
 
 void ActiveJob::Blame(v1::AttemptRecord& attempt, const v1::Failure& failure) {
@@ -79,6 +98,7 @@ void ActiveJob::TakeProgress(v1::AttemptRecord& attempt, const v1::Report& repor
     *run.mutable_latest() = *report.metrics().rbegin();
     run.set_step(run.latest().step());
   }
+  for (const v1::StepSplit& split : report.splits()) AddToMean(split, *run.mutable_step_split());
   if (report.has_fingerprint()) {
     run.set_fingerprint(absl::StrCat(absl::Hex(report.fingerprint(), absl::kZeroPad16)));
   }
@@ -136,6 +156,7 @@ void ActiveJob::FinishIfDone() {
   *job.mutable_end_time() = TimeUtil::GetCurrentTime();
   for (v1::Run& run : *job.mutable_runs()) {
     run.clear_waiting_reason();
+    run.clear_waiting_since();
     if (!IsFinal(run.state())) run.set_state(v1::CANCELLED);
     if (all_succeeded) job.set_verdict(std::max(job.verdict(), run.verdict()));
   }

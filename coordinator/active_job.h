@@ -16,6 +16,8 @@ struct ActiveJob {
   std::vector<v1::Event> events = {};
   // Whether it differs from what is stored.
   bool is_dirty = false;
+  // Whether it has changed in a way that is stored already, or need not be.
+  bool has_news = false;
 
   // Whether its ranks are being killed for good.
   bool stopping() const { return job.cancel_requested() || !job.error().empty(); }
@@ -25,6 +27,8 @@ struct ActiveJob {
   v1::Event& Note(v1::Event::Kind kind, std::string_view text, const v1::Run* run = nullptr);
   // Fails the job too, unless the run is a probe. Keeps the first cause.
   void Fail(int run, std::string_view cause);
+  // Tells why a run waits, if it still does.
+  void Wait(int run, std::string_view reason);
   // Has the attempt killed. The first cause stays, unless a later one explains it.
   void Blame(v1::AttemptRecord& attempt, const v1::Failure& failure);
   // Has the attempt end as soon as it can without losing a step.

@@ -5,6 +5,7 @@
 #include "absl/random/random.h"
 #include "common/job_plan.h"
 #include "common/job_state.h"
+#include "common/names.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "coordinator/inquiry.h"
@@ -24,13 +25,22 @@ absl::Status CheckRequestId(const std::string& id) {
   return BadInput("request_id is longer than ", kMaxRequestIdBytes, " bytes");
 }
 
-absl::Status CheckInputs(const v1::Job& job) {
-  for (const v1::Run& run : job.runs()) {
-    for (const InputPath& wanted : InputPaths(run.spec())) {
-      if (std::ranges::count(job.inputs(), wanted.path, &v1::InputFile::path) == 0) {
-        return BadInput(wanted.field, ": inputs has no entry with the path ", wanted.path);
-      }
-    }
+std::string TeamOf(const v1::CreateJobRequest& request) {
+  return request.team().empty() ? kDefaultTeam : request.team();
+}
+
+absl::Status CheckInputs(const v1::JobSpec& run,
+                         const google::protobuf::RepeatedPtrField<v1::InputFile>& inputs) {
+  for (const InputPath& wanted : InputPaths(run)) {
+    const bool is_uploaded = std::ranges::count(inputs, wanted.path, &v1::InputFile::path) > 0;
+    if (is_uploaded != AsRootPath(wanted.path).has_value()) continue;
+    return BadInput(wanted.field, ": inputs has ", is_uploaded ? "an" : "no",
+                    " entry with the path ", wanted.path);
+  }
+  for (const v1::InputFile& input : inputs) {
+    const std::string& member = input.member();
+    if (member == "." || member == ".." || member.find_first_of({'/', '\0'}) != std::string::npos)
+      return BadInput("inputs: a member of ", input.path(), " is a path; give a file's name");
   }
   return absl::OkStatus();
 }
@@ -79,7 +89,23 @@ void Requeue(v1::Run& run) {
 
 }  // namespace
 
+std::string RequestKey(const v1::CreateJobRequest& request) {
+  const std::string& id = request.request_id();
+  // Keys that were stored before there were teams are bare.
+  const bool is_bare = TeamOf(request) == kDefaultTeam && id.find('\n') == std::string::npos;
+  return id.empty() || is_bare ? id : absl::StrCat(TeamOf(request), "\n", id);
+}
+
+absl::Status MissingInput(const v1::InputFile& input, const absl::Status& found) {
+  absl::Status status = Within("inputs: " + input.path(), found);
+  if (!absl::IsNotFound(status)) return status;
+  return absl::FailedPreconditionError(absl::StrCat(status.message(), "; upload it first"));
+}
+
 absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
+  RETURN_IF_ERROR(CheckPlainName("the team", TeamOf(request)));
+  if (!request.worker().empty() && !request.rank_workers().empty())
+    return BadInput("worker and rank_workers exclude each other");
   RETURN_IF_ERROR(CheckRequestId(request.request_id()));
   const absl::Status too_large = BadInput("the job with its resolved runs is larger than 2 MiB");
   if (request.ByteSizeLong() > kMaxJobBytes) return too_large;
@@ -93,6 +119,8 @@ absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
   job.set_state(v1::QUEUED);
   job.set_seed(seeded.seed());
   job.set_worker(request.worker());
+  job.set_team(TeamOf(request));
+  *job.mutable_rank_workers() = request.rank_workers();
   job.mutable_warnings()->Assign(plan.warnings.begin(), plan.warnings.end());
   *job.mutable_spec() = request.spec();
   *job.mutable_inputs() = request.inputs();
@@ -106,7 +134,7 @@ absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
     *run.mutable_spec() = spec;
   }
   if (job.ByteSizeLong() > kMaxJobBytes) return too_large;
-  RETURN_IF_ERROR(CheckInputs(job));
+  for (const v1::JobSpec& spec : plan.runs) RETURN_IF_ERROR(CheckInputs(spec, job.inputs()));
   return job;
 }
 
@@ -114,6 +142,9 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   v1::CreateJobRequest first;
   first.set_request_id(request.request_id());
   first.set_worker(job.worker());
+  if (job.team() != TeamOf(request)) return false;
+  first.set_team(request.team());
+  *first.mutable_rank_workers() = job.rank_workers();
   *first.mutable_spec() = job.spec();
   *first.mutable_inputs() = job.inputs();
   return MessageDifferencer::Equals(first, request);
@@ -151,6 +182,7 @@ absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request
         "the job was resumed under any numerics, so its bits may differ from an undisturbed run's");
   job.set_state(v1::QUEUED);
   job.set_worker(request.worker());
+  if (!request.worker().empty()) job.clear_rank_workers();
   job.clear_error();
   job.clear_end_time();
   job.clear_cancel_requested();

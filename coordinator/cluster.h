@@ -3,14 +3,17 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "coordinator/dispatch.h"
 #include "coordinator/job_store.h"
 #include "coordinator/premises.h"
 #include "coordinator/roster.h"
+#include "coordinator/teams.h"
 
 namespace lockstep {
 
@@ -40,7 +43,12 @@ class Cluster {
 
   // `store` and `premises` must outlive the cluster.
   Cluster(JobStore& store, Premises& premises, Options options, Time now)
-      : store_(store), premises_(premises), options_(options), now_(now), roster_(store) {}
+      : store_(store),
+        premises_(premises),
+        options_(options),
+        now_(now),
+        roster_(store.shared()),
+        teams_(store.shared()) {}
 
   // Call first. Takes up the stored jobs, and gives their workers a lease's time to come back.
   absl::Status Recover();
@@ -48,19 +56,36 @@ class Cluster {
   void SetTime(Time now);
   // Call several times in each lease. Ends the leases that have run out.
   void Tick();
-  // Rises with each change that a job's watcher or a worker might see.
-  uint64_t version() const { return version_; }
+  // The ids of the jobs, and the names of the workers whose assignments, may have changed since the
+  // last call.
+  std::set<std::string> TakeNews() { return std::exchange(news_, {}); }
+  // The unfinished ones, in the order in which they get slots.
+  const std::list<ActiveJob>& jobs() const { return jobs_; }
+  // One of those, or null.
+  ActiveJob* FindJob(const std::string& id);
+  // The leases that ran out, since the start.
+  int64_t leases_lost() const { return leases_lost_; }
 
-  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request);
+  absl::StatusOr<v1::Job> CreateJob(const v1::CreateJobRequest& request,
+                                    const std::string& submitter = "");
   absl::StatusOr<v1::Job> ResumeJob(const v1::ResumeJobRequest& request);
   absl::StatusOr<v1::Job> GetJob(const std::string& id);
   absl::StatusOr<v1::Job> CancelJob(const std::string& id);
-  absl::Status DeleteJob(const std::string& id);
+  // FailedPrecondition unless it had ended by then.
+  absl::Status DeleteJob(const std::string& id, absl::Time ended_by = absl::InfiniteFuture());
+
+  // By name, those that have settings or hold slots.
+  std::vector<v1::Team> ListTeams() const;
+  v1::Team GetTeam(const std::string& name) const { return teams_.Named(name); }
+  absl::Status SetTeam(const v1::Team& team);
 
   // By name.
   std::vector<v1::Worker> Workers();
   absl::StatusOr<v1::Worker> DrainWorker(const std::string& name);
+  absl::StatusOr<v1::Worker> CordonWorker(const std::string& name);
   absl::StatusOr<v1::Worker> UncordonWorker(const std::string& name);
+  absl::Status RemoveWorker(const std::string& name);
+  bool IsConnected(const std::string& name);
 
   absl::StatusOr<Session> Join(const v1::RegisterRequest& request);
   absl::Status Heartbeat(const v1::HeartbeatRequest& request);
@@ -80,7 +105,10 @@ class Cluster {
     v1::AttemptRecord::Part& part;
   };
 
-  ActiveJob* FindJob(const std::string& id);
+  int64_t NextTurn() const;
+  void Enqueue(ActiveJob active);
+  // Drops the job from memory, if it is there.
+  void Dequeue(const std::string& id);
   std::vector<Duty> DutiesOf(const std::string& lease);
   absl::StatusOr<Duty> FindDuty(const std::string& lease, const std::string& attempt_id);
   // Checks the worker to which a job is confined, if it is.
@@ -90,6 +118,8 @@ class Cluster {
 
   void Excuse(Roster::Member& member) const;
   void Adopt(ActiveJob& active, v1::AttemptRecord& attempt);
+  // Notes the job with each of the attempt's workers.
+  void Engage(const ActiveJob& active, const v1::AttemptRecord& attempt);
   // `how` completes "the worker ...".
   void Dismiss(const Roster::Member& member, std::string_view how);
   void Blame(const Duty& duty, v1::Failure failure);
@@ -101,12 +131,12 @@ class Cluster {
   void SeekVerdicts(ActiveJob& active);
   void JudgeSlots(ActiveJob& active, const v1::AttemptRecord& attempt, bool succeeded);
   void FailIfStranded(ActiveJob& active);
-  // The connected workers, with the slots that are free or `except`'s.
-  std::vector<WorkerView> Views(const v1::AttemptRecord* except = nullptr);
+  // The connected workers, with the slots that may get a rank, busy or not.
+  std::vector<WorkerView> Views();
   void PlaceRuns();
   absl::Status StartAttempt(ActiveJob& active, int index, const Dispatch& dispatch,
                             std::span<const WorkerView> views);
-  void MoveRuns();
+  void LeaveDrainingWorkers();
 
   JobStore& store_;
   Premises& premises_;
@@ -114,10 +144,13 @@ class Cluster {
   Time now_;
   // Until then, workers may still be on their way back after a restart.
   absl::Time grace_end_ = absl::InfinitePast();
-  uint64_t version_ = 1;
+  std::set<std::string> news_;
+  int64_t leases_lost_ = 0;
   int64_t streams_ = 0;
   Roster roster_;
-  std::list<ActiveJob> jobs_;  // In the order in which they were queued.
+  Teams teams_;
+  std::list<ActiveJob> jobs_;
+  absl::flat_hash_map<std::string, ActiveJob*> jobs_by_id_;
   // For each attempt whose ranks are being killed, since when.
   std::map<std::string, absl::Time> dying_;
 };

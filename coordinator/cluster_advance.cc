@@ -1,7 +1,5 @@
 // What the cluster does after each change: it ends attempts, and places and moves runs.
 #include <algorithm>
-#include <numeric>
-#include <set>
 
 #include "absl/log/log.h"
 #include "common/job_state.h"
@@ -11,6 +9,7 @@
 #include "coordinator/inquiry.h"
 #include "coordinator/recovery.h"
 #include "coordinator/results.h"
+#include "coordinator/scheduler.h"
 
 namespace lockstep {
 
@@ -28,16 +27,21 @@ void Cluster::Advance() {
     }
     FailIfStranded(active);
   }
+  LeaveDrainingWorkers();
   PlaceRuns();
-  MoveRuns();
   // What cannot be stored stays in memory, where watchers see it, until it can.
   jobs_.remove_if([&](ActiveJob& active) {
     active.FinishIfDone();
+    if (std::exchange(active.has_news, false) || active.is_dirty) {
+      news_.insert(active.job.id());
+      for (const v1::AttemptRecord& attempt : active.record.attempts()) {
+        for (const auto& part : attempt.parts()) news_.insert(part.worker().name());
+      }
+    }
     const absl::Status stored = active.is_dirty ? store_.Update(active) : absl::OkStatus();
     LOG_IF_EVERY_N_SEC(ERROR, !stored.ok(), 10) << stored.message();
-    return IsFinal(active.job.state()) && stored.ok();
+    return IsFinal(active.job.state()) && stored.ok() && jobs_by_id_.erase(active.job.id()) > 0;
   });
-  ++version_;
 }
 
 void Cluster::EndAttempt(ActiveJob& active, v1::AttemptRecord attempt) {
@@ -106,25 +110,15 @@ void Cluster::FailIfStranded(ActiveJob& active) {
   }
 }
 
-std::vector<WorkerView> Cluster::Views(const v1::AttemptRecord* except) {
-  std::map<std::string_view, std::set<int>> booked;
-  for (const ActiveJob& active : jobs_) {
-    for (const v1::AttemptRecord& attempt : active.record.attempts()) {
-      if (&attempt == except) continue;
-      for (const v1::AttemptRecord::Part& part : attempt.parts()) {
-        for (const auto& rank : part.ranks()) booked[part.lease_id()].insert(rank.slot());
-      }
-    }
-  }
+std::vector<WorkerView> Cluster::Views() {
   std::vector<WorkerView> views;
   for (const auto& [name, member] : roster_.members()) {
-    if (member.stream == 0) continue;
+    if (member.stream == 0 || member.removed) continue;
     WorkerView& view =
         views.emplace_back(WorkerView{roster_.Describe(member, now_.date), {}, member.lease});
-    const std::set<int>& busy = booked[member.lease];
-    view.worker.set_busy_slots(static_cast<int>(busy.size()));
-    for (int slot = 0; slot < view.worker.slots() && !view.worker.draining(); ++slot) {
-      if (!busy.contains(slot) && std::ranges::count(view.worker.quarantined_slots(), slot) == 0)
+    if (view.worker.draining() || view.worker.cordoned()) continue;
+    for (int slot = 0; slot < view.worker.slots(); ++slot) {
+      if (std::ranges::count(view.worker.quarantined_slots(), slot) == 0)
         view.free_slots.push_back(slot);
     }
   }
@@ -132,27 +126,18 @@ std::vector<WorkerView> Cluster::Views(const v1::AttemptRecord* except) {
 }
 
 void Cluster::PlaceRuns() {
-  std::optional<std::vector<WorkerView>> views;
-  for (ActiveJob& active : jobs_) {
-    for (int index = 0; index < active.job.runs_size() && !active.stopping(); ++index) {
-      if (active.job.runs(index).state() != v1::QUEUED) continue;
-      if (!views) views = Views();
-      const Dispatch dispatch = ChooseSlots(active.job, active.job.runs(index), *views);
-      std::string reason = dispatch.placement.reason;
-      if (reason.empty()) {
-        reason = StartAttempt(active, index, dispatch, *views).message();
-        views.reset();
-        // Whoever confined the job waits for it, and should hear of a full disk at once.
-        if (!reason.empty() && !active.job.worker().empty()) {
-          active.Fail(index, reason);
-          SeekVerdicts(active);
-        }
-      }
-      v1::Run& run = *active.job.mutable_runs(index);
-      active.is_dirty = active.is_dirty || reason != run.waiting_reason();
-      run.set_waiting_reason(reason);
+  if (!WantsSlots(jobs_)) return;
+  const auto start = [&](ActiveJob& active, int index, const Dispatch& dispatch,
+                         std::span<const WorkerView> views) {
+    absl::Status started = StartAttempt(active, index, dispatch, views);
+    // Whoever confined the job waits for it, and should hear of a full disk at once.
+    if (!started.ok() && !active.job.worker().empty()) {
+      active.Fail(index, started.message());
+      SeekVerdicts(active);
     }
-  }
+    return started;
+  };
+  Schedule(jobs_, Views(), teams_.all(), start);
 }
 
 absl::Status Cluster::StartAttempt(ActiveJob& active, int index, const Dispatch& dispatch,
@@ -170,33 +155,21 @@ absl::Status Cluster::StartAttempt(ActiveJob& active, int index, const Dispatch&
   const absl::Status stored = store_.Rewind(next, index, step);
   if (stored.ok()) {
     active = std::move(next);
+    active.has_news = true;
+    Engage(active, *active.record.attempts().rbegin());
   } else {
     premises_.CloseAttempt(id);
   }
   return stored;
 }
 
-void Cluster::MoveRuns() {
-  // Slots that an ending attempt will want back are not there to grow into.
-  bool is_settled = true;
+void Cluster::LeaveDrainingWorkers() {
   for (ActiveJob& active : jobs_) {
     for (v1::AttemptRecord& attempt : *active.record.mutable_attempts()) {
       for (const v1::AttemptRecord::Part& part : attempt.parts()) {
         if (!part.released() && roster_.IsDraining(**roster_.Holder(part.lease_id())))
           active.Pause(attempt, absl::StrCat("worker ", part.worker().name(), " is being drained"));
       }
-      is_settled = is_settled && !attempt.has_failure() && attempt.pause_reason().empty();
-    }
-  }
-  if (!is_settled) return;
-  for (ActiveJob& active : jobs_) {
-    for (v1::AttemptRecord& attempt : *active.record.mutable_attempts()) {
-      const v1::Run& run = active.RunOf(attempt);
-      const int ranks = RankCount(run.mesh());
-      if (ranks == RankCount(run.spec().mesh()) || active.stopping() || !Saves(run)) continue;
-      const Dispatch larger = ChooseSlots(active.job, run, Views(&attempt));
-      if (std::ssize(larger.placement.slots) <= ranks) continue;
-      return active.Pause(attempt, "there are slots to grow to " + MeshText(larger.mesh));
     }
   }
 }

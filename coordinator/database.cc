@@ -84,6 +84,19 @@ absl::Status Database::Transaction(absl::FunctionRef<absl::Status()> body) {
   return status;
 }
 
+absl::Status Database::CopyTo(Database& target, absl::FunctionRef<void()> between) {
+  constexpr int kPagesAtOnce = 256;
+  // The last step would otherwise wait for the disk to take all of them.
+  RETURN_IF_ERROR(target.Script("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF"));
+  sqlite3_backup* copy =
+      sqlite3_backup_init(target.connection_.get(), "main", connection_.get(), "main");
+  if (copy == nullptr) return target.Failure();
+  int result = SQLITE_OK;
+  while ((result = sqlite3_backup_step(copy, kPagesAtOnce)) == SQLITE_OK) between();
+  sqlite3_backup_finish(copy);
+  return result == SQLITE_DONE ? absl::OkStatus() : target.Failure();
+}
+
 absl::Status Database::Failure() const {
   const int cause = sqlite3_system_errno(connection_.get());
   const int code = sqlite3_errcode(connection_.get());

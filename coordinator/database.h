@@ -52,6 +52,9 @@ class Database {
   // Commits durably if `body` returns OK, and rolls back if not.
   absl::Status Transaction(absl::FunctionRef<absl::Status()> body);
 
+  // Copies in small steps. This connection may write during `between`, and the copy has that too.
+  absl::Status CopyTo(Database& target, absl::FunctionRef<void()> between);
+
  private:
   Database() = default;
   absl::Status Failure() const;

@@ -10,20 +10,45 @@
 
 namespace lockstep {
 
-Dispatch ChooseSlots(const v1::Job& job, const v1::Run& run, std::span<const WorkerView> workers) {
+namespace {
+
+// The ranks of a tensor group lie `spatial` apart.
+int BlockOf(const v1::MeshShape& mesh) {
+  return mesh.tensor() > 1 ? mesh.tensor() * mesh.spatial() : 1;
+}
+
+}  // namespace
+
+Demand DemandOf(const v1::Job& job, const v1::Run& run) {
   Demand demand;
   demand.ranks = RankCount(run.spec().mesh());
+  demand.block = BlockOf(run.spec().mesh());
   demand.device = run.spec().device();
-  demand.worker = job.worker();
+  demand.data_roots = DataRoots(run.spec());
+  demand.workers.insert(job.rank_workers().begin(), job.rank_workers().end());
+  demand.has_one_rank_a_worker = !demand.workers.empty();
+  if (!job.worker().empty()) demand.workers = {job.worker()};
   for (const v1::Run& other : job.runs()) {
     if (other.spec().device() != demand.device) continue;
     demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
     if (!other.numerics().empty()) demand.numerics = other.numerics();
   }
-  if (run.interruption().empty()) return {run.spec().mesh(), Place(demand, workers)};
-  const std::optional<v1::MeshShape> mesh = LargestMesh(run, Capacity(demand, workers));
-  demand.ranks = demand.largest_ranks = mesh ? RankCount(*mesh) : FewestRanks(run);
-  return {mesh.value_or(v1::MeshShape()), Place(demand, workers)};
+  return demand;
+}
+
+Dispatch ChooseLargest(const v1::Run& run, Demand demand, int most,
+                       std::span<const WorkerView> workers) {
+  int slots = std::min(most, Capacity(demand, workers));
+  for (; const std::optional<v1::MeshShape> mesh = LargestMesh(run, slots);
+       slots = demand.ranks - 1) {
+    demand.ranks = demand.largest_ranks = RankCount(*mesh);
+    demand.block = BlockOf(*mesh);
+    Placement placement = Place(demand, workers);
+    if (!placement.slots.empty()) return {*mesh, std::move(placement)};
+  }
+  demand.ranks = demand.largest_ranks = FewestRanks(run);
+  demand.block = BlockOf(LargestMesh(run, demand.ranks).value_or(v1::MeshShape()));
+  return {{}, {{}, Place(demand, workers).reason}};
 }
 
 void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
@@ -41,6 +66,12 @@ void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
     job.add_warnings(absl::StrCat("after step ", step, ", run ", run.name(),
                                   " was allowed other numerics, and has: ", first.numerics()));
   }
+  const std::string split =
+      absl::StrCat("the workers have too few slots each to hold the tensor ", "axis of run ",
+                   run.name(), ", so it crosses between them");
+  if (dispatch.placement.splits_blocks && !run.has_probe() &&
+      std::ranges::count(job.warnings(), split) == 0)
+    job.add_warnings(split);
   job.set_state(v1::RUNNING);
   run.set_state(v1::RUNNING);
   run.set_attempts(run.attempts() + 1);
@@ -49,6 +80,8 @@ void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
   run.set_checkpoint_step(step);
   *run.mutable_mesh() = dispatch.mesh;
   run.clear_waiting_reason();
+  run.clear_waiting_since();
+  run.clear_step_split();
   run.clear_rank_workers();
 
   v1::AttemptRecord& attempt = *active.record.add_attempts();

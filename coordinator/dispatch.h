@@ -14,8 +14,12 @@ struct Dispatch {
   Placement placement;
 };
 
-// A run starts on the mesh that it asks for, and after an interruption on the largest that fits.
-Dispatch ChooseSlots(const v1::Job& job, const v1::Run& run, std::span<const WorkerView> workers);
+// For the mesh that the run asks for.
+Demand DemandOf(const v1::Job& job, const v1::Run& run);
+
+// The largest mesh of at most `most` ranks on which an interrupted run can go on now.
+Dispatch ChooseLargest(const v1::Run& run, Demand demand, int most,
+                       std::span<const WorkerView> workers);
 
 // Adds an attempt of the job's run number `index`, which starts after `step`.
 void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,

@@ -2,13 +2,11 @@
 
 #include <memory>
 
-#include "coordinator/job_store.h"
-#include "coordinator/storage.h"
+#include "coordinator/parts.h"
 #include "grpcpp/impl/service_type.h"
 
 namespace lockstep {
 
-// The arguments must outlive the service.
-std::unique_ptr<grpc::Service> MakeFileService(const Storage& storage, JobStore& store);
+std::unique_ptr<grpc::Service> MakeFileService(Parts& parts);
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "common/job_plan.h"
 #include "common/job_state.h"
+#include "common/run_spec.h"
 #include "common/sketched_steps.h"
 #include "common/status.h"
 #include "coordinator/explain.h"
@@ -21,10 +22,6 @@ using google::protobuf::util::MessageDifferencer;
 
 // No run of the user's has a slash in its name.
 std::string TwinName(const v1::Run& run) { return run.name() + "/twin"; }
-
-std::string PrecisionText(v1::JobSpec::Precision precision) {
-  return absl::AsciiStrToLower(v1::JobSpec::Precision_Name(precision));
-}
 
 // A script's gradients were taken after clipping, so ours are read alike against it.
 Observed Observe(const v1::Job& job, int run, JobStore& store, bool against_script = false) {
@@ -99,9 +96,12 @@ class Inquiry {
     v1::Optimizer::Schedule& schedule = *spec.mutable_optimizer()->mutable_schedule();
     if (!schedule.has_total_steps()) schedule.set_total_steps(spec.steps());
     spec.set_steps(std::min(steps, spec.steps()));
-    *spec.mutable_mesh() = original.mesh();
+    // On another mesh, a fault of this one would not show.
+    *spec.mutable_min_mesh() = *spec.mutable_mesh() = original.mesh();
     spec.clear_validation();
     spec.clear_audit();
+    spec.clear_profile();
+    spec.clear_cuda_graphs();
     if (probe.kind() != v1::Probe::REPLAY) spec.set_precision(v1::JobSpec::FP64);
     active_.is_dirty = true;
     return job_.runs_size() - 1;

@@ -4,12 +4,16 @@
 #include "common/job_state.h"
 #include "common/rpc.h"
 #include "common/status.h"
-#include "coordinator/inquiry.h"
-#include "google/protobuf/util/message_differencer.h"
+#include "coordinator/catalogue.h"
+#include "coordinator/gated.h"
+#include "coordinator/submission.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 
 namespace lockstep {
 namespace {
+
+using Context = grpc::ServerContext;
+using google::protobuf::Empty;
 
 template <typename Request>
 absl::StatusOr<int> PageSize(const Request& request, int most) {
@@ -33,202 +37,207 @@ absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& re
   return page.cursor;
 }
 
-grpc::Status ReplyWithJob(absl::StatusOr<v1::Job> found, v1::Job* job) {
-  if (!found.ok()) return ToRpc(found.status());
-  *job = Published(*std::move(found));
-  return grpc::Status::OK;
-}
-
-class JobService final : public v1::JobService::Service {
+class JobService final
+    : public v1::JobService::WithCallbackMethod_WatchJob<v1::JobService::Service> {
  public:
-  JobService(SharedCluster& cluster, JobStore& store, const Storage& storage)
-      : cluster_(cluster), store_(store), storage_(storage) {}
+  explicit JobService(Parts& parts) : parts_(parts) {}
 
-  grpc::Status CreateJob(grpc::ServerContext*, const v1::CreateJobRequest* request,
+  grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    if (const absl::Status taken = TakeShardsAsInputs(*request); !taken.ok()) return ToRpc(taken);
-    return ReplyWithJob(cluster_->CreateJob(*request), job);
+    return Serve(parts_.gate, context, Right::kWrite, job,
+                 [&](const Caller& caller) { return CreateJobFor(caller, *request, parts_); });
   }
 
-  grpc::Status GetJob(grpc::ServerContext*, const v1::GetJobRequest* request,
-                      v1::Job* job) override {
-    return ReplyWithJob(cluster_->GetJob(request->id()), job);
+  grpc::Status PlanJob(Context* context, const v1::PlanJobRequest* request,
+                       v1::Plan* plan) override {
+    return Serve(parts_.gate, context, Right::kWrite, plan, [&](const Caller& caller) {
+      return PlanJobFor(caller, *request, parts_, [&] { return !context->IsCancelled(); });
+    });
   }
 
-  grpc::Status ListJobs(grpc::ServerContext*, const v1::ListJobsRequest* request,
+  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                         v1::Job* job) override {
+    return Serve(parts_.gate, context, Right::kWrite, job,
+                 [&](const Caller& caller) { return ResumeJobFor(caller, *request, parts_); });
+  }
+
+  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
+                         v1::Job* job) override {
+    return Serve(parts_.gate, context, Right::kWrite, job,
+                 [&](const Caller& caller) -> absl::StatusOr<v1::Job> {
+                   const Catalogue jobs(parts_, caller);
+                   RETURN_IF_ERROR(jobs.Find(request->id()).status());
+                   RETURN_IF_ERROR(parts_.cluster->CancelJob(request->id()).status());
+                   caller.Log("job_cancelled", "job", request->id());
+                   return jobs.Get(request->id());
+                 });
+  }
+
+  grpc::Status DeleteJob(Context* context, const v1::DeleteJobRequest* request,
+                         Empty* none) override {
+    return Serve(parts_.gate, context, Right::kWrite, none, [&](const Caller& caller) {
+      RETURN_IF_ERROR(Catalogue(parts_, caller).Find(request->id()).status());
+      RETURN_IF_ERROR(parts_.cluster->DeleteJob(request->id()));
+      caller.Log("job_deleted", "job", request->id());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status GetJob(Context* context, const v1::GetJobRequest* request, v1::Job* job) override {
+    return Read(context, job, [&](const Catalogue& jobs) { return jobs.Get(request->id()); });
+  }
+
+  grpc::Status ListJobs(Context* context, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    const auto list = [&](int64_t cursor, int limit) { return store_.ListJobs(cursor, limit); };
-    const auto served = ServePage(*request, 100, *response, *response->mutable_jobs(), list);
-    for (v1::Job& job : *response->mutable_jobs()) job = Published(std::move(job));
-    return ToRpc(served.status());
+    return Read(context, response, [&](const Catalogue& jobs) {
+      const auto list = [&](int64_t cursor, int limit) {
+        return jobs.List(*request, cursor, limit);
+      };
+      return ServePage(*request, 100, *response, *response->mutable_jobs(), list).status();
+    });
   }
 
-  grpc::Status WatchJob(grpc::ServerContext* context, const v1::WatchJobRequest* request,
-                        grpc::ServerWriter<v1::Job>* writer) override {
-    v1::Job sent;
-    for (uint64_t seen = 0; !IsFinal(sent.state());) {
-      seen = cluster_.AwaitChange(seen, absl::Milliseconds(200));
-      absl::StatusOr<v1::Job> job = cluster_->GetJob(request->id());
-      if (!job.ok()) return ToRpc(job.status());
-      if (context->IsCancelled()) return grpc::Status::CANCELLED;
-      if (google::protobuf::util::MessageDifferencer::Equals(*job, sent)) continue;
-      sent = *std::move(job);
-      if (!writer->Write(Published(sent))) return grpc::Status::CANCELLED;
-    }
-    return grpc::Status::OK;
+  grpc::ServerWriteReactor<v1::Job>* WatchJob(grpc::CallbackServerContext* context,
+                                              const v1::WatchJobRequest* request) override {
+    const auto read =
+        [this, id = request->id(),
+         caller = Admit(parts_.gate, *context, Right::kRead)]() -> absl::StatusOr<v1::Job> {
+      RETURN_IF_ERROR(caller.ok() ? parts_.gate.Recheck(*caller) : caller.status());
+      return Catalogue(parts_, *caller).Get(id);
+    };
+    return parts_.feeds.Open<v1::Job>(
+        request->id(),
+        {.read = read, .is_last = [](const v1::Job& job) { return IsFinal(job.state()); }});
   }
 
-  grpc::Status CancelJob(grpc::ServerContext*, const v1::CancelJobRequest* request,
-                         v1::Job* job) override {
-    return ReplyWithJob(cluster_->CancelJob(request->id()), job);
-  }
-
-  grpc::Status ResumeJob(grpc::ServerContext*, const v1::ResumeJobRequest* request,
-                         v1::Job* job) override {
-    return ReplyWithJob(cluster_->ResumeJob(*request), job);
-  }
-
-  grpc::Status DeleteJob(grpc::ServerContext*, const v1::DeleteJobRequest* request,
-                         google::protobuf::Empty*) override {
-    return ToRpc(cluster_->DeleteJob(request->id()));
-  }
-
-  grpc::Status ListMetrics(grpc::ServerContext*, const v1::ListMetricsRequest* request,
+  grpc::Status ListMetrics(Context* context, const v1::ListMetricsRequest* request,
                            v1::ListMetricsResponse* response) override {
-    const absl::StatusOr<int> run = RunOf(*request);
-    if (!run.ok()) return ToRpc(run.status());
-    const auto list = [&](int64_t cursor, int limit) {
-      return store_.ListMetrics(request->id(), *run, cursor, limit);
-    };
-    return ToRpc(
-        ServePage(*request, 10000, *response, *response->mutable_metrics(), list).status());
+    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+      ASSIGN_OR_RETURN(const int run, jobs.FindRun(request->id(), request->run()));
+      const auto list = std::bind_front(&JobStore::ListMetrics, &parts_.store, request->id(), run);
+      return ServePage(*request, 10000, *response, *response->mutable_metrics(), list).status();
+    });
   }
 
-  grpc::Status ListLogs(grpc::ServerContext*, const v1::ListLogsRequest* request,
+  grpc::Status ListLogs(Context* context, const v1::ListLogsRequest* request,
                         v1::ListLogsResponse* response) override {
-    if (const auto job = cluster_->GetJob(request->id()); !job.ok()) return ToRpc(job.status());
-    const auto list = [&](int64_t cursor, int limit) {
-      return store_.ListLogs(request->id(), cursor, limit);
-    };
-    const auto cursor = ServePage(*request, 500, *response, *response->mutable_lines(), list);
-    if (cursor.ok()) response->set_follow_token(absl::StrCat(*cursor));
-    return ToRpc(cursor.status());
+    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+      RETURN_IF_ERROR(jobs.Find(request->id()).status());
+      const auto list = std::bind_front(&JobStore::ListLogs, &parts_.store, request->id());
+      ASSIGN_OR_RETURN(const int64_t cursor,
+                       ServePage(*request, 500, *response, *response->mutable_lines(), list));
+      response->set_follow_token(absl::StrCat(cursor));
+      return absl::OkStatus();
+    });
   }
 
-  grpc::Status ListEvents(grpc::ServerContext*, const v1::ListEventsRequest* request,
+  grpc::Status ListEvents(Context* context, const v1::ListEventsRequest* request,
                           v1::ListEventsResponse* response) override {
-    if (const auto job = cluster_->GetJob(request->id()); !job.ok()) return ToRpc(job.status());
-    const auto list = [&](int64_t cursor, int limit) {
-      return store_.ListEvents(request->id(), cursor, limit);
-    };
-    return ToRpc(ServePage(*request, 500, *response, *response->mutable_events(), list).status());
+    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+      RETURN_IF_ERROR(jobs.Find(request->id()).status());
+      const auto list = std::bind_front(&JobStore::ListEvents, &parts_.store, request->id());
+      return ServePage(*request, 500, *response, *response->mutable_events(), list).status();
+    });
   }
 
-  grpc::Status ListCheckpoints(grpc::ServerContext*, const v1::ListCheckpointsRequest* request,
+  grpc::Status ListCheckpoints(Context* context, const v1::ListCheckpointsRequest* request,
                                v1::ListCheckpointsResponse* response) override {
-    const absl::StatusOr<int> run = RunOf(*request);
-    if (!run.ok()) return ToRpc(run.status());
-    const auto list = [&](int64_t cursor, int limit) {
-      return store_.ListCheckpoints(request->id(), *run, cursor, limit);
-    };
-    return ToRpc(
-        ServePage(*request, 1000, *response, *response->mutable_checkpoints(), list).status());
+    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+      ASSIGN_OR_RETURN(const int run, jobs.FindRun(request->id(), request->run()));
+      const auto list =
+          std::bind_front(&JobStore::ListCheckpoints, &parts_.store, request->id(), run);
+      return ServePage(*request, 1000, *response, *response->mutable_checkpoints(), list).status();
+    });
   }
 
-  grpc::Status GetCheckpoint(grpc::ServerContext*, const v1::GetCheckpointRequest* request,
+  grpc::Status GetCheckpoint(Context* context, const v1::GetCheckpointRequest* request,
                              v1::Checkpoint* checkpoint) override {
-    return Reply(CheckpointOf(*request), checkpoint);
+    return Read(context, checkpoint,
+                [&](const Catalogue& jobs) { return jobs.Checkpoint(*request); });
   }
 
-  grpc::Status GetMemory(grpc::ServerContext*, const v1::GetMemoryRequest* request,
+  grpc::Status GetMemory(Context* context, const v1::GetMemoryRequest* request,
                          v1::MemoryProfile* profile) override {
-    return Reply(MemoryOf(*request), profile);
+    return Read(context, profile, [&](const Catalogue& jobs) {
+      return jobs.Memory(request->id(), request->run(), request->stage());
+    });
   }
 
-  grpc::Status GetDistances(grpc::ServerContext*, const v1::GetDistancesRequest* request,
+  grpc::Status GetTimeline(Context* context, const v1::GetTimelineRequest* request,
+                           v1::Timeline* timeline) override {
+    return Read(context, timeline, [&](const Catalogue& jobs) { return jobs.Timeline(*request); });
+  }
+
+  grpc::Status GetDistances(Context* context, const v1::GetDistancesRequest* request,
                             v1::Distances* distances) override {
-    const absl::StatusOr<v1::Job> job = cluster_->GetJob(request->id());
-    const absl::StatusOr<int> run = job.ok() ? FindRun(*job, request->run()) : job.status();
-    if (!run.ok()) return ToRpc(run.status());
-    return Reply(DistancesOf(*job, *run, request->of_twins(), store_), distances);
+    return Read(context, distances, [&](const Catalogue& jobs) {
+      return jobs.Distances(request->id(), request->run(), request->of_twins());
+    });
   }
 
-  grpc::Status ListWorkers(grpc::ServerContext*, const v1::ListWorkersRequest* request,
+  grpc::Status ListWorkers(Context* context, const v1::ListWorkersRequest* request,
                            v1::ListWorkersResponse* response) override {
-    const absl::StatusOr<int> limit = PageSize(*request, 1000);
-    if (!limit.ok()) return ToRpc(limit.status());
-    for (const v1::Worker& worker : cluster_->Workers()) {
-      if (worker.name() <= request->page_token()) continue;
-      if (response->workers_size() == *limit) {
-        response->set_next_page_token(response->workers().rbegin()->name());
-        break;
+    return Read(context, response, [&](const Catalogue&) -> absl::Status {
+      ASSIGN_OR_RETURN(const int limit, PageSize(*request, 1000));
+      const std::vector<v1::Worker> workers = parts_.cluster->Workers();
+      for (const v1::Worker& worker : workers) {
+        if (worker.name() <= request->page_token()) continue;
+        if (response->workers_size() == limit) {
+          response->set_next_page_token(response->workers().rbegin()->name());
+          break;
+        }
+        *response->add_workers() = worker;
       }
-      *response->add_workers() = worker;
-    }
-    return grpc::Status::OK;
+      return absl::OkStatus();
+    });
   }
 
-  grpc::Status DrainWorker(grpc::ServerContext*, const v1::DrainWorkerRequest* request,
+  grpc::Status DrainWorker(Context* context, const v1::DrainWorkerRequest* request,
                            v1::Worker* worker) override {
-    return Reply(cluster_->DrainWorker(request->name()), worker);
+    return ChangeWorker(context, "worker_drained", &Cluster::DrainWorker, request->name(), worker);
   }
 
-  grpc::Status UncordonWorker(grpc::ServerContext*, const v1::UncordonWorkerRequest* request,
+  grpc::Status CordonWorker(Context* context, const v1::CordonWorkerRequest* request,
+                            v1::Worker* worker) override {
+    return ChangeWorker(context, "worker_cordoned", &Cluster::CordonWorker, request->name(),
+                        worker);
+  }
+
+  grpc::Status UncordonWorker(Context* context, const v1::UncordonWorkerRequest* request,
                               v1::Worker* worker) override {
-    return Reply(cluster_->UncordonWorker(request->name()), worker);
+    return ChangeWorker(context, "worker_uncordoned", &Cluster::UncordonWorker, request->name(),
+                        worker);
+  }
+
+  grpc::Status RemoveWorker(Context* context, const v1::RemoveWorkerRequest* request,
+                            Empty* none) override {
+    return ChangeWorker(context, "worker_removed", &Cluster::RemoveWorker, request->name(), none);
   }
 
  private:
-  // The FileService has shards too, so a client does not upload an input that equals one.
-  absl::Status TakeShardsAsInputs(const v1::CreateJobRequest& request) {
-    for (const v1::InputFile& input : request.inputs()) {
-      if (storage_.inputs().Find(input.digest()).ok()) continue;
-      ASSIGN_OR_RETURN(const std::string folder, store_.FolderOfShard(input.digest(), ""));
-      if (!folder.empty()) RETURN_IF_ERROR(storage_.CopyToInputs(folder, input.digest()));
-    }
-    return absl::OkStatus();
+  template <typename Response, typename Handler>
+  grpc::Status Read(const Context* context, Response* response, Handler handle) {
+    return Serve(parts_.gate, context, Right::kRead, response,
+                 [&](const Caller& caller) { return handle(Catalogue(parts_, caller)); });
   }
 
-  template <typename Request>
-  absl::StatusOr<int> RunOf(const Request& request) {
-    ASSIGN_OR_RETURN(const v1::Job job, cluster_->GetJob(request.id()));
-    return FindRun(job, request.run());
+  template <typename Change, typename Response>
+  grpc::Status ChangeWorker(const Context* context, const char* event, Change change,
+                            const std::string& name, Response* response) {
+    return Serve(parts_.gate, context, Right::kAdminister, response, [&](const Caller& caller) {
+      auto result = std::invoke(change, SharedCluster::Turn(parts_.cluster).operator->(), name);
+      if (result.ok()) caller.Log(event, "worker", name);
+      return result;
+    });
   }
 
-  absl::StatusOr<v1::Checkpoint> CheckpointOf(const v1::GetCheckpointRequest& request) {
-    ASSIGN_OR_RETURN(const int run, RunOf(request));
-    const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
-    ASSIGN_OR_RETURN(auto saved, store_.GetCheckpoint(request.id(), run, step));
-    if (saved && saved->summary.damage().empty()) return std::move(saved->manifest);
-    return absl::FailedPreconditionError(
-        absl::StrCat(saved ? "that checkpoint is damaged" : "the run has no checkpoint",
-                     step && !saved ? absl::StrCat(" of step ", *step) : "",
-                     "; `lockstep checkpoints` shows those that it has"));
-  }
-
-  absl::StatusOr<v1::MemoryProfile> MemoryOf(const v1::GetMemoryRequest& request) {
-    ASSIGN_OR_RETURN(const v1::Job job, cluster_->GetJob(request.id()));
-    ASSIGN_OR_RETURN(const int run, FindRun(job, request.run()));
-    const int stages =
-        (job.runs(run).has_mesh() ? job.runs(run).mesh() : job.runs(run).spec().mesh()).pipeline();
-    if (request.stage() < 0 || request.stage() >= stages)
-      return BadInput("stage is ", request.stage(), "; the run has stages 0 to ", stages - 1);
-    ASSIGN_OR_RETURN(auto profile, store_.GetMemory(request.id(), run, request.stage()));
-    if (profile) return *std::move(profile);
-    return absl::FailedPreconditionError(
-        "the run has no memory records; it takes them in its last step");
-  }
-
-  SharedCluster& cluster_;
-  JobStore& store_;
-  const Storage& storage_;
+  Parts& parts_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(SharedCluster& cluster, JobStore& store,
-                                              const Storage& storage) {
-  return std::make_unique<JobService>(cluster, store, storage);
+std::unique_ptr<grpc::Service> MakeJobService(Parts& parts) {
+  return std::make_unique<JobService>(parts);
 }
 
 }  // namespace lockstep

@@ -3,6 +3,8 @@
 #include <limits>
 
 #include "common/job_state.h"
+#include "common/json.h"
+#include "common/proto_time.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -19,15 +21,11 @@ absl::Status UpdateJob(Database& database, const ActiveJob& active) {
     RETURN_IF_ERROR(database.Execute("INSERT INTO events (job, message) VALUES (?, ?)",
                                      {job.id(), Blob{event.SerializeAsString()}}));
   }
-  return database.Execute("UPDATE jobs SET finished = ?, message = ?, record = ? WHERE id = ?",
-                          {int64_t{IsFinal(job.state())}, Blob{job.SerializeAsString()},
-                           Blob{active.record.SerializeAsString()}, job.id()});
-}
-
-absl::Status CleanIfStored(ActiveJob& active, absl::Status stored) {
-  active.is_dirty = !stored.ok();
-  if (stored.ok()) active.events.clear();
-  return stored;
+  return database.Execute(
+      "UPDATE jobs SET finished = ?, state = ?, ended = ?, message = ?, record = ? WHERE id = ?",
+      {int64_t{IsFinal(job.state())}, int64_t{job.state()},
+       absl::ToUnixMicros(FromProto(job.end_time())), Blob{job.SerializeAsString()},
+       Blob{active.record.SerializeAsString()}, job.id()});
 }
 
 // Takes the first column of each row, unless it is empty.
@@ -40,34 +38,19 @@ auto Into(std::vector<std::string>& texts) {
 
 }  // namespace
 
-absl::Status JobStore::Read(std::string_view sql, Database::Values values,
-                            absl::FunctionRef<absl::Status(const Database::Row&)> on_row) {
-  const absl::MutexLock lock(mutex_);
-  return database_.Query(sql, values, on_row);
+absl::Status JobStore::CleanIfStored(ActiveJob& active, absl::Status stored) {
+  active.is_dirty = !stored.ok();
+  if (!stored.ok()) return stored;
+  const absl::MutexLock lock(counts_mutex_);
+  for (const v1::Event& event : std::exchange(active.events, {})) ++event_counts_[event.kind()];
+  return stored;
 }
 
-absl::Status JobStore::Write(Body body) {
-  const absl::MutexLock lock(mutex_);
-  return database_.Transaction(body);
-}
-
-absl::Status JobStore::WriteUrgently(Body body) {
-  const absl::MutexLock lock(mutex_);
-  absl::Status status = database_.Transaction(body);
-  if (!absl::IsResourceExhausted(status)) return status;
-  reserve_.Release();
-  // An emptied log is written again from its start, and needs no new space.
-  database_.Script("PRAGMA wal_checkpoint(RESTART)").IgnoreError();
-  status = database_.Transaction(body);
-  reserve_.Take();
-  return status;
-}
-
-absl::Status JobStore::WriteWith(ActiveJob& active, Body body) {
-  return CleanIfStored(active, Write([&] {
-                         RETURN_IF_ERROR(body());
-                         return UpdateJob(database_, active);
-                       }));
+absl::Status JobStore::WriteWith(ActiveJob& active, SharedDatabase::Body body) {
+  return CleanIfStored(active, shared_.Write([&] {
+    RETURN_IF_ERROR(body());
+    return UpdateJob(database_, active);
+  }));
 }
 
 template <typename Item>
@@ -76,7 +59,7 @@ absl::StatusOr<JobStore::Page<Item>> JobStore::Select(std::string_view sql, Data
   Page<Item> page;
   page.cursor = cursor;
   size_t bytes = 0;
-  const absl::Status status = Read(sql, values, [&](const Database::Row& row) {
+  const absl::Status status = shared_.Read(sql, values, [&](const Database::Row& row) {
     page.more = std::ssize(page.items) == limit || bytes > kPageBytes;
     if (page.more) return absl::CancelledError();
     page.cursor = row.Integer(0);
@@ -98,7 +81,7 @@ absl::StatusOr<std::optional<Item>> JobStore::SelectOne(std::string_view sql,
 absl::StatusOr<std::vector<ActiveJob>> JobStore::SelectJobs(std::string_view sql,
                                                             Database::Values values) {
   std::vector<ActiveJob> jobs;
-  RETURN_IF_ERROR(Read(sql, values, [&](const Database::Row& row) {
+  RETURN_IF_ERROR(shared_.Read(sql, values, [&](const Database::Row& row) {
     RETURN_IF_ERROR(row.Parse(0, jobs.emplace_back().job));
     return row.Parse(1, jobs.back().record);
   }));
@@ -106,13 +89,16 @@ absl::StatusOr<std::vector<ActiveJob>> JobStore::SelectJobs(std::string_view sql
 }
 
 absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_id) {
-  // Room that was made since the disk was full goes to the reserve first.
-  reserve_.Take();
+  shared_.Replenish();
   const v1::Job& job = active.job;
   return WriteWith(active, [&] {
     RETURN_IF_ERROR(database_.Execute(
-        "INSERT INTO jobs (id, request_id, finished) VALUES (?, NULLIF(?, ''), 0)",
-        {job.id(), request_id}));
+        "INSERT INTO jobs (id, request_id, finished, team) VALUES (?, NULLIF(?, ''), 0, ?)",
+        {job.id(), request_id, job.team()}));
+    for (const auto& [key, value] : job.spec().labels()) {
+      RETURN_IF_ERROR(
+          database_.Execute("INSERT INTO labels VALUES (?, ?, ?)", {job.id(), key, value}));
+    }
     for (const v1::InputFile& input : job.inputs()) {
       RETURN_IF_ERROR(database_.Execute("INSERT OR IGNORE INTO files VALUES (?, ?)",
                                         {job.id(), input.digest()}));
@@ -122,11 +108,11 @@ absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_id) {
 }
 
 absl::Status JobStore::Update(ActiveJob& active) {
-  return CleanIfStored(active, WriteUrgently([&] { return UpdateJob(database_, active); }));
+  return CleanIfStored(active, shared_.WriteUrgently([&] { return UpdateJob(database_, active); }));
 }
 
 absl::Status JobStore::Rewind(ActiveJob& active, int run, int step) {
-  reserve_.Take();
+  shared_.Replenish();
   return WriteWith(active, [&] {
     for (const char* sql : {"DELETE FROM metrics WHERE job = ? AND run = ? AND step > ?",
                             "DELETE FROM observations WHERE job = ? AND run = ? AND step > ?"})
@@ -141,7 +127,12 @@ absl::Status JobStore::Rewind(ActiveJob& active, int run, int step) {
 
 absl::Status JobStore::Record(ActiveJob& active, int run, const v1::Report& report) {
   const v1::Job& job = active.job;
-  return WriteWith(active, [&] {
+  const auto write = [&] {
+    for (const v1::Timeline& timeline : report.timelines()) {
+      RETURN_IF_ERROR(
+          database_.Execute("REPLACE INTO timelines VALUES (?, ?, ?, ?)",
+                            {job.id(), run, timeline.rank(), Blob{timeline.SerializeAsString()}}));
+    }
     for (const v1::StepMetrics& metrics : report.metrics()) {
       RETURN_IF_ERROR(database_.Execute("REPLACE INTO metrics VALUES (?, ?, ?, ?, ?)",
                                         {job.id(), run, metrics.step(), metrics.step_seconds(),
@@ -172,8 +163,9 @@ absl::Status JobStore::Record(ActiveJob& active, int run, const v1::Report& repo
                                         {job.id(), run, part.checkpoint().step(), part.rank(),
                                          Blob{part.checkpoint().SerializeAsString()}}));
     }
-    return absl::OkStatus();
-  });
+    return UpdateJob(database_, active);
+  };
+  return CleanIfStored(active, shared_.WriteLazily(write));
 }
 
 absl::StatusOr<JobStore::Garbage> JobStore::Commit(ActiveJob& active, int run,
@@ -209,7 +201,7 @@ absl::StatusOr<JobStore::Garbage> JobStore::Commit(ActiveJob& active, int run,
 
 absl::Status JobStore::MarkDamaged(std::string_view id, int run,
                                    const v1::CheckpointSummary& summary) {
-  return WriteUrgently([&] {
+  return shared_.WriteUrgently([&] {
     return database_.Execute(
         "UPDATE checkpoints SET damaged = 1, summary = ? WHERE job = ? AND run = ? AND step = ?",
         {Blob{summary.SerializeAsString()}, id, run, summary.step()});
@@ -218,7 +210,7 @@ absl::Status JobStore::MarkDamaged(std::string_view id, int run,
 
 absl::StatusOr<JobStore::Garbage> JobStore::Delete(std::string_view id) {
   Garbage garbage;
-  RETURN_IF_ERROR(WriteUrgently([&] {
+  RETURN_IF_ERROR(shared_.WriteUrgently([&] {
     garbage = {};
     RETURN_IF_ERROR(
         database_.Query("SELECT digest FROM files AS own WHERE job = ?1 AND NOT EXISTS"
@@ -231,16 +223,9 @@ absl::StatusOr<JobStore::Garbage> JobStore::Delete(std::string_view id) {
   return garbage;
 }
 
-absl::Status JobStore::PutWorker(const v1::WorkerRecord& record) {
-  return WriteUrgently([&] {
-    return database_.Execute("REPLACE INTO workers VALUES (?, ?)",
-                             {record.name(), Blob{record.SerializeAsString()}});
-  });
-}
-
 absl::StatusOr<std::string> JobStore::ClusterId() {
   std::vector<std::string> ids;
-  RETURN_IF_ERROR(Read("SELECT id FROM cluster", {}, Into(ids)));
+  RETURN_IF_ERROR(shared_.Read("SELECT id FROM cluster", {}, Into(ids)));
   if (ids.empty()) return absl::DataLossError("the job database has lost its id");
   return ids[0];
 }
@@ -248,7 +233,7 @@ absl::StatusOr<std::string> JobStore::ClusterId() {
 absl::StatusOr<ActiveJob> JobStore::Get(std::string_view id) {
   ASSIGN_OR_RETURN(auto jobs, SelectJobs("SELECT message, record FROM jobs WHERE id = ?", {id}));
   if (!jobs.empty()) return std::move(jobs[0]);
-  return absl::NotFoundError(absl::StrCat("there is no job ", id, "; `lockstep list` shows them"));
+  return NoSuchJob(id);
 }
 
 absl::StatusOr<std::optional<v1::Job>> JobStore::FindByRequest(std::string_view request_id) {
@@ -259,18 +244,33 @@ absl::StatusOr<std::vector<ActiveJob>> JobStore::Unfinished() {
   return SelectJobs("SELECT message, record FROM jobs WHERE finished = 0 ORDER BY position", {});
 }
 
-absl::StatusOr<std::vector<v1::WorkerRecord>> JobStore::Workers() {
-  std::vector<v1::WorkerRecord> records;
-  RETURN_IF_ERROR(Read("SELECT message FROM workers", {}, [&](const Database::Row& row) {
-    return row.Parse(0, records.emplace_back());
-  }));
-  return records;
+absl::StatusOr<std::vector<std::string>> JobStore::EndedBy(absl::Time time) {
+  return shared_.Texts(
+      "SELECT id FROM jobs WHERE finished AND ended <= ? AND NOT EXISTS (SELECT 1 FROM labels"
+      " WHERE job = id AND key = 'keep' AND lower(value) IN ('true', 'yes'))",
+      {absl::ToUnixMicros(time)});
+}
+
+absl::StatusOr<std::map<std::pair<std::string, v1::State>, int64_t>> JobStore::CountJobs() {
+  std::map<std::pair<std::string, v1::State>, int64_t> counts;
+  RETURN_IF_ERROR(shared_.Read("SELECT team, state, count(*) FROM jobs GROUP BY team, state", {},
+                               [&](const Database::Row& row) {
+                                 const auto state = static_cast<v1::State>(row.Integer(1));
+                                 counts[{std::string(row.Bytes(0)), state}] = row.Integer(2);
+                                 return absl::OkStatus();
+                               }));
+  return counts;
+}
+
+std::map<v1::Event::Kind, int64_t> JobStore::CountEvents() {
+  const absl::MutexLock lock(counts_mutex_);
+  return event_counts_;
 }
 
 absl::StatusOr<std::optional<v1::Checkpoint>> JobStore::WholeCheckpoint(std::string_view id,
                                                                         int run, int ranks) {
   std::optional<v1::Checkpoint> whole;
-  RETURN_IF_ERROR(Read(
+  RETURN_IF_ERROR(shared_.Read(
       "SELECT message FROM parts WHERE job = ?1 AND run = ?2 AND step = (SELECT step FROM parts"
       " WHERE job = ?1 AND run = ?2 GROUP BY step HAVING count(*) = ?3 ORDER BY step LIMIT 1)"
       " ORDER BY rank",
@@ -286,25 +286,25 @@ absl::StatusOr<std::optional<v1::Checkpoint>> JobStore::WholeCheckpoint(std::str
 absl::StatusOr<std::optional<JobStore::SavedCheckpoint>> JobStore::GetCheckpoint(
     std::string_view id, int run, std::optional<int> step) {
   std::optional<SavedCheckpoint> found;
-  RETURN_IF_ERROR(
-      Read("SELECT message, summary, folder FROM checkpoints WHERE job = ? AND run = ?"
-           " AND iif(?, step = ?, NOT damaged) ORDER BY step DESC LIMIT 1",
-           {id, run, int64_t{step.has_value()}, step.value_or(0)}, [&](const Database::Row& row) {
-             found.emplace().folder = row.Bytes(2);
-             RETURN_IF_ERROR(row.Parse(0, found->manifest));
-             return row.Parse(1, found->summary);
-           }));
+  RETURN_IF_ERROR(shared_.Read(
+      "SELECT message, summary, folder FROM checkpoints WHERE job = ? AND run = ?"
+      " AND iif(?, step = ?, NOT damaged) ORDER BY step DESC LIMIT 1",
+      {id, run, int64_t{step.has_value()}, step.value_or(0)}, [&](const Database::Row& row) {
+        found.emplace().folder = row.Bytes(2);
+        RETURN_IF_ERROR(row.Parse(0, found->manifest));
+        return row.Parse(1, found->summary);
+      }));
   return found;
 }
 
 absl::StatusOr<int> JobStore::CheckpointStep(std::string_view id, int run) {
   int step = 0;
   RETURN_IF_ERROR(
-      Read("SELECT max(step) FROM checkpoints WHERE job = ? AND run = ? AND NOT damaged", {id, run},
-           [&](const Database::Row& row) {
-             step = static_cast<int>(row.Integer(0));
-             return absl::OkStatus();
-           }));
+      shared_.Read("SELECT max(step) FROM checkpoints WHERE job = ? AND run = ? AND NOT damaged",
+                   {id, run}, [&](const Database::Row& row) {
+                     step = static_cast<int>(row.Integer(0));
+                     return absl::OkStatus();
+                   }));
   return step;
 }
 
@@ -312,14 +312,14 @@ absl::StatusOr<std::string> JobStore::FolderOfShard(std::string_view digest,
                                                     std::string_view checkpoint) {
   std::vector<std::string> folders;
   RETURN_IF_ERROR(
-      Read("SELECT folder FROM shards WHERE digest = ? AND ? IN ('', checkpoint) LIMIT 1",
-           {digest, checkpoint}, Into(folders)));
+      shared_.Read("SELECT folder FROM shards WHERE digest = ? AND ? IN ('', checkpoint) LIMIT 1",
+                   {digest, checkpoint}, Into(folders)));
   return folders.empty() ? "" : folders[0];
 }
 
 absl::StatusOr<std::set<std::string>> JobStore::FoldersInUse() {
   std::vector<std::string> folders;
-  RETURN_IF_ERROR(Read("SELECT folder FROM checkpoints", {}, Into(folders)));
+  RETURN_IF_ERROR(shared_.Read("SELECT folder FROM checkpoints", {}, Into(folders)));
   ASSIGN_OR_RETURN(const std::vector<ActiveJob> unfinished, Unfinished());
   for (const ActiveJob& active : unfinished) {
     for (const v1::AttemptRecord& attempt : active.record.attempts())
@@ -341,17 +341,23 @@ absl::StatusOr<std::optional<v1::MemoryProfile>> JobStore::GetMemory(std::string
       "SELECT 0, message FROM memory WHERE job = ? AND run = ? AND stage = ?", {id, run, stage});
 }
 
+absl::StatusOr<std::optional<v1::Timeline>> JobStore::GetTimeline(std::string_view id, int run,
+                                                                  int rank) {
+  return SelectOne<v1::Timeline>(
+      "SELECT 0, message FROM timelines WHERE job = ? AND run = ? AND rank = ?", {id, run, rank});
+}
+
 absl::StatusOr<std::vector<v1::Trace>> JobStore::Traces(std::string_view id, int run) {
   std::vector<v1::Trace> traces;
   RETURN_IF_ERROR(
-      Read("SELECT message FROM traces WHERE job = ? AND run = ? ORDER BY rank", {id, run},
-           [&](const Database::Row& row) { return row.Parse(0, traces.emplace_back()); }));
+      shared_.Read("SELECT message FROM traces WHERE job = ? AND run = ? ORDER BY rank", {id, run},
+                   [&](const Database::Row& row) { return row.Parse(0, traces.emplace_back()); }));
   return traces;
 }
 
 absl::StatusOr<double> JobStore::MedianStepSeconds(std::string_view id, int run) {
   double median = 0;
-  RETURN_IF_ERROR(Read(
+  RETURN_IF_ERROR(shared_.Read(
       "WITH times AS (SELECT seconds FROM metrics WHERE job = ? AND run = ?)"
       " SELECT avg(seconds) FROM (SELECT seconds FROM times ORDER BY seconds"
       " LIMIT 2 - (SELECT count(*) FROM times) % 2 OFFSET (SELECT (count(*) - 1) / 2 FROM times))",
@@ -362,10 +368,20 @@ absl::StatusOr<double> JobStore::MedianStepSeconds(std::string_view id, int run)
   return median;
 }
 
-absl::StatusOr<JobStore::Page<v1::Job>> JobStore::ListJobs(int64_t cursor, int limit) {
+absl::StatusOr<JobStore::Page<v1::Job>> JobStore::ListJobs(const v1::ListJobsRequest& filter,
+                                                           int64_t cursor, int limit) {
+  int64_t states = filter.states().empty() ? -1 : 0;
+  for (const int state : filter.states()) states |= int64_t{1} << state;
+  Json labels = Json::object();
+  for (const auto& [key, value] : filter.labels()) labels[key] = value;
   return Select<v1::Job>(
-      "SELECT position, message FROM jobs WHERE position < ? ORDER BY position DESC",
-      {cursor == 0 ? std::numeric_limits<int64_t>::max() : cursor}, cursor, limit);
+      "SELECT position, message FROM jobs WHERE position < ? AND (1 << state) & ?"
+      " AND ? IN ('', team) AND NOT EXISTS (SELECT 1 FROM json_each(?) AS wanted WHERE NOT EXISTS"
+      " (SELECT 1 FROM labels WHERE job = jobs.id AND key = wanted.key AND value = wanted.value))"
+      " ORDER BY position DESC",
+      {cursor == 0 ? std::numeric_limits<int64_t>::max() : cursor, states, filter.team(),
+       labels.dump()},
+      cursor, limit);
 }
 
 absl::StatusOr<JobStore::Page<v1::StepMetrics>> JobStore::ListMetrics(std::string_view id, int run,
@@ -396,6 +412,10 @@ absl::StatusOr<JobStore::Page<v1::CheckpointSummary>> JobStore::ListCheckpoints(
   return Select<v1::CheckpointSummary>(
       "SELECT step, summary FROM checkpoints WHERE job = ? AND run = ? AND step > ? ORDER BY step",
       {id, run, cursor}, cursor, limit);
+}
+
+absl::Status NoSuchJob(std::string_view id) {
+  return absl::NotFoundError(absl::StrCat("there is no job ", id, "; `lockstep list` shows them"));
 }
 
 }  // namespace lockstep

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -9,14 +9,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "coordinator/active_job.h"
-#include "coordinator/database.h"
-#include "coordinator/reserve.h"
+#include "coordinator/shared_database.h"
 
 namespace lockstep {
 
-// Jobs and their results in SQLite. Each write is atomic and durable. Thread-safe.
+// Jobs and their results in SQLite. Each write is atomic, and all but Record are durable.
+// Thread-safe.
 class JobStore {
  public:
   // Consecutive items, and the cursor from which to ask for those that follow.
@@ -42,7 +41,10 @@ class JobStore {
 
   // `database` must be migrated, and outlive the store.
   JobStore(Database& database, Reserve reserve)
-      : database_(database), reserve_(std::move(reserve)) {}
+      : database_(database), shared_(database, std::move(reserve)) {}
+
+  // For the tables that are not about jobs.
+  SharedDatabase& shared() { return shared_; }
 
   // Each of these also stores the job as it is, and leaves it clean if it succeeds.
   absl::Status Insert(ActiveJob& active, std::string_view request_id);
@@ -50,7 +52,8 @@ class JobStore {
   absl::Status Update(ActiveJob& active);
   // Forgets what run number `run` did after `step`.
   absl::Status Rewind(ActiveJob& active, int run, int step);
-  // Adds what the report tells of it.
+  // Adds what the report tells of it. If the host goes down, the last few may be lost. The gap in
+  // the workers' numbers then shows, and the run goes on from its checkpoint.
   absl::Status Record(ActiveJob& active, int run, const v1::Report& report);
   // Puts a checkpoint in place of its parts, and drops those before the newest `keep` good ones.
   absl::StatusOr<Garbage> Commit(ActiveJob& active, int run, const SavedCheckpoint& checkpoint,
@@ -58,7 +61,6 @@ class JobStore {
 
   absl::Status MarkDamaged(std::string_view id, int run, const v1::CheckpointSummary& summary);
   absl::StatusOr<Garbage> Delete(std::string_view id);
-  absl::Status PutWorker(const v1::WorkerRecord& record);
 
   // Tells this database's files from those of another on the same storage.
   absl::StatusOr<std::string> ClusterId();
@@ -67,7 +69,12 @@ class JobStore {
   absl::StatusOr<std::optional<v1::Job>> FindByRequest(std::string_view request_id);
   // Oldest first.
   absl::StatusOr<std::vector<ActiveJob>> Unfinished();
-  absl::StatusOr<std::vector<v1::WorkerRecord>> Workers();
+  // The ids of the finished jobs that ended by `time`, but for those with the label `keep: true`.
+  absl::StatusOr<std::vector<std::string>> EndedBy(absl::Time time);
+  // By team and state.
+  absl::StatusOr<std::map<std::pair<std::string, v1::State>, int64_t>> CountJobs();
+  // Those stored since the coordinator started.
+  std::map<v1::Event::Kind, int64_t> CountEvents();
 
   // The first step of which a run has a part from each of `ranks`, with those parts merged.
   absl::StatusOr<std::optional<v1::Checkpoint>> WholeCheckpoint(std::string_view id, int run,
@@ -86,12 +93,14 @@ class JobStore {
                                                                 int step);
   absl::StatusOr<std::optional<v1::MemoryProfile>> GetMemory(std::string_view id, int run,
                                                              int stage);
+  absl::StatusOr<std::optional<v1::Timeline>> GetTimeline(std::string_view id, int run, int rank);
   // By rank.
   absl::StatusOr<std::vector<v1::Trace>> Traces(std::string_view id, int run);
   absl::StatusOr<double> MedianStepSeconds(std::string_view id, int run);
 
   // A cursor of 0 starts a list. A page ends at `limit` items or about 2 MiB.
-  absl::StatusOr<Page<v1::Job>> ListJobs(int64_t cursor, int limit);
+  absl::StatusOr<Page<v1::Job>> ListJobs(const v1::ListJobsRequest& filter, int64_t cursor,
+                                         int limit);
   absl::StatusOr<Page<v1::StepMetrics>> ListMetrics(std::string_view id, int run, int64_t cursor,
                                                     int limit);
   absl::StatusOr<Page<v1::LogLine>> ListLogs(std::string_view id, int64_t cursor, int limit);
@@ -108,18 +117,15 @@ class JobStore {
   template <typename Item>
   absl::StatusOr<std::optional<Item>> SelectOne(std::string_view sql, Database::Values values);
   absl::StatusOr<std::vector<ActiveJob>> SelectJobs(std::string_view sql, Database::Values values);
-  absl::Status Read(std::string_view sql, Database::Values values,
-                    absl::FunctionRef<absl::Status(const Database::Row&)> on_row);
+  absl::Status WriteWith(ActiveJob& active, SharedDatabase::Body body);
+  absl::Status CleanIfStored(ActiveJob& active, absl::Status stored);
 
-  using Body = absl::FunctionRef<absl::Status()>;
-  absl::Status Write(Body body);
-  // Runs `body` again with the reserve if the disk is full.
-  absl::Status WriteUrgently(Body body);
-  absl::Status WriteWith(ActiveJob& active, Body body);
-
-  absl::Mutex mutex_;
   Database& database_;
-  Reserve reserve_;
+  SharedDatabase shared_;
+  absl::Mutex counts_mutex_;
+  std::map<v1::Event::Kind, int64_t> event_counts_;
 };
+
+absl::Status NoSuchJob(std::string_view id);
 
 }  // namespace lockstep

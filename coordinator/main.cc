@@ -1,5 +1,6 @@
 #include "CLI/CLI.hpp"
 #include "common/daemon.h"
+#include "common/flags.h"
 #include "common/version.h"
 #include "coordinator/server.h"
 
@@ -11,6 +12,31 @@ int main(int argc, char** argv) {
       ->required();
   app.add_option("--state-dir", options.state_dir, "Holds the job database and the files")
       ->required();
+  app.add_option("--http", options.http,
+                 "HOST:PORT for the read-only pages, /healthz, /readyz and /metrics");
+  CLI::Option* cert =
+      app.add_option("--tls-cert", options.tls_cert,
+                     "The certificate chain in PEM form; read again when it changes");
+  cert->needs(app.add_option("--tls-key", options.tls_key, "Its key, likewise")->needs(cert));
+  app.add_option(
+      "--admin-token-file", options.admin_token_file,
+      "Ask all callers for tokens. This file has an admin's, and is made if it is missing");
+  app.add_option("--worker-token-file", options.worker_token_file, "The same for a worker's")
+      ->needs("--admin-token-file");
+  app.add_flag("--insecure", options.insecure, "Listen beyond this host without TLS or tokens");
+  app.add_option("--max-call-rate", options.calls_per_second,
+                 "Calls a second for each token but the workers'; 500 by default")
+      ->check(CLI::Range(1.0, 1e9))
+      ->needs("--admin-token-file");
+  app.add_option("--max-upload-size", options.max_upload_bytes, "Of one file; 1TB by default")
+      ->transform(CLI::AsSizeValue(true))
+      ->check(CLI::PositiveNumber);
+  lockstep::AddDurationFlag(app, "--retention", options.retention,
+                            "Delete jobs this long after their end, as in 30d; by default never");
+  lockstep::AddDurationFlag(app, "--upload-grace", options.upload_grace,
+                            "Keep a file that no job names for this long; 24h by default");
+  auto log_format = lockstep::LogFormat::kText;
+  lockstep::AddLogFlag(app, log_format);
   app.add_option("--checkpoint-dir", options.checkpoint_dir,
                  "Storage that every worker has under this path; ranks write checkpoints there")
       ->check(CLI::ExistingDirectory);
@@ -24,5 +50,5 @@ int main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  return lockstep::RunDaemon([&] { return lockstep::ServeCoordinator(options); });
+  return lockstep::RunDaemon(log_format, [&] { return lockstep::ServeCoordinator(options); });
 }

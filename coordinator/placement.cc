@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 namespace lockstep {
 namespace {
@@ -14,43 +15,59 @@ struct Pool {
   std::vector<size_t> members;
   int slots = 0;
   int free = 0;
+  // The same in whole blocks.
+  int whole_slots = 0;
+  int whole_free = 0;
+};
+
+// What the workers have for a demand.
+struct Supply {
+  v1::Device device;
+  std::map<std::pair<std::string_view, bool>, Pool> pools = {};
+  // Of that device, whatever their numerics.
+  int slots = 0;
+  int withheld_slots = 0;
 };
 
 bool IsLoopback(const std::string& address) {
   return absl::StartsWith(address, "127.") || address == "::1";
 }
 
-Placement Fill(Pool pool, int ranks, std::span<const WorkerView> workers) {
-  const auto free = [&](size_t worker) { return std::ssize(workers[worker].free_slots); };
+bool IsAllowed(const Demand& demand, const v1::Worker& worker) {
+  return (demand.workers.empty() || demand.workers.contains(worker.name())) &&
+         std::ranges::all_of(demand.data_roots, [&](const std::string& root) {
+           return std::ranges::count(worker.data_roots(), root) > 0;
+         });
+}
+
+// How many of a worker's `slots` the run can use.
+int Usable(const Demand& demand, size_t slots, int block) {
+  const int most = demand.has_one_rank_a_worker ? 1 : INT32_MAX;
+  return std::min(static_cast<int>(slots), most) / block * block;
+}
+
+Placement Fill(Pool pool, const Demand& demand, int block, std::span<const WorkerView> workers) {
+  const auto free = [&](size_t worker) {
+    return Usable(demand, workers[worker].free_slots.size(), block);
+  };
   std::ranges::stable_sort(pool.members, {}, [&](size_t worker) {
-    return free(worker) >= ranks ? std::pair(0, free(worker)) : std::pair(1, -free(worker));
+    return free(worker) >= demand.ranks ? std::pair(0, free(worker)) : std::pair(1, -free(worker));
   });
   Placement placement;
   for (const size_t worker : pool.members) {
-    for (const int slot : workers[worker].free_slots) {
-      if (std::ssize(placement.slots) < ranks) placement.slots.push_back({worker, slot});
+    for (const int slot : std::span(workers[worker].free_slots).first(free(worker))) {
+      if (std::ssize(placement.slots) < demand.ranks) placement.slots.push_back({worker, slot});
     }
   }
+  placement.splits_blocks = block != demand.block;
   return placement;
 }
 
-// What the workers have for a demand.
-struct Supply {
-  v1::Device device;
-  std::map<std::pair<std::string, bool>, Pool> pools = {};
-  // Of that device, whatever their numerics.
-  int slots = 0;
-  int withheld_slots = 0;
-};
-
 Supply SupplyFor(const Demand& demand, std::span<const WorkerView> workers) {
-  const auto allowed = [&](const WorkerView& view) {
-    return demand.worker.empty() || view.worker.name() == demand.worker;
-  };
   v1::Device device = demand.device;
   if (device == v1::DEVICE_UNSPECIFIED) {
     const bool has_gpu = std::ranges::any_of(workers, [&](const WorkerView& view) {
-      return allowed(view) && view.worker.device() == v1::CUDA;
+      return view.worker.device() == v1::CUDA && IsAllowed(demand, view.worker);
     });
     device = has_gpu ? v1::CUDA : v1::CPU;
   }
@@ -58,17 +75,38 @@ Supply SupplyFor(const Demand& demand, std::span<const WorkerView> workers) {
   Supply supply = {device};
   for (size_t i = 0; i < workers.size(); ++i) {
     const v1::Worker& worker = workers[i].worker;
-    if (!allowed(workers[i]) || worker.device() != device) continue;
-    supply.slots += worker.slots();
-    supply.withheld_slots += worker.draining() ? worker.slots() : worker.quarantined_slots_size();
+    if (worker.device() != device || !IsAllowed(demand, worker)) continue;
+    supply.slots += Usable(demand, worker.slots(), 1);
+    supply.withheld_slots +=
+        worker.draining() || worker.cordoned() ? worker.slots() : worker.quarantined_slots_size();
     if (!demand.numerics.empty() && worker.numerics() != demand.numerics) continue;
     Pool& pool = supply.pools[{worker.numerics(), IsLoopback(worker.address())}];
     pool.members.push_back(i);
-    pool.slots += worker.slots();
-    pool.free += static_cast<int>(workers[i].free_slots.size());
+    pool.slots += Usable(demand, worker.slots(), 1);
+    pool.free += Usable(demand, workers[i].free_slots.size(), 1);
+    pool.whole_slots += Usable(demand, worker.slots(), demand.block);
+    pool.whole_free += Usable(demand, workers[i].free_slots.size(), demand.block);
   }
-
   return supply;
+}
+
+// For a demand that no pool could meet, even if it were idle.
+std::string WhyNever(const Demand& demand, const Supply& supply) {
+  const std::string with_roots =
+      demand.data_roots.empty()
+          ? ""
+          : " with the data root " + absl::StrJoin(demand.data_roots, " and ");
+  std::string need =
+      absl::StrCat("the job needs ", demand.largest_ranks, " ", v1::Device_Name(supply.device),
+                   " slots; the connected workers", with_roots, " have ", supply.slots);
+  if (supply.slots < demand.largest_ranks) return need;
+  if (!demand.numerics.empty() && supply.pools.empty()) {
+    return absl::StrCat("no worker has the job's numerics (", demand.numerics,
+                        "); connect one, or cancel it and resume with --allow-other-numerics");
+  }
+  return need +
+         ", but their numerics differ, or only some have a loopback address "
+         "(see `lockstep workers` and lockstep-worker's --address)";
 }
 
 }  // namespace
@@ -80,29 +118,29 @@ int Capacity(const Demand& demand, std::span<const WorkerView> workers) {
 }
 
 Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
-  const auto [device, pools, all_slots, withheld] = SupplyFor(demand, workers);
-  int most_free = -1;
-  for (const auto& [key, pool] : pools) {
-    // Once the numerics are fixed, the other runs no longer bear on the choice.
-    if (pool.slots < (demand.numerics.empty() ? demand.largest_ranks : demand.ranks)) continue;
-    if (pool.free >= demand.ranks) return Fill(pool, demand.ranks, workers);
-    most_free = std::max(most_free, pool.free);
-  }
+  Supply supply = SupplyFor(demand, workers);
+  // Once the numerics are fixed, the other runs no longer bear on the choice.
+  const int least = demand.numerics.empty() ? demand.largest_ranks : demand.ranks;
+  const auto is_too_small = [&](const auto& entry) { return entry.second.slots < least; };
+  if (std::ranges::all_of(supply.pools, is_too_small)) return {{}, WhyNever(demand, supply)};
+  std::erase_if(supply.pools, is_too_small);
 
-  const std::string kind = v1::Device_Name(device);
-  if (most_free >= 0) {
-    return {
-        {},
-        absl::StrCat("needs ", demand.ranks, " ", kind, " slots; free now: ", most_free,
-                     withheld > 0 ? absl::StrCat("; drained or in quarantine: ", withheld) : "")};
+  const bool keeps_blocks = std::ranges::any_of(
+      supply.pools, [&](const auto& entry) { return entry.second.whole_slots >= demand.ranks; });
+  const int block = keeps_blocks ? demand.block : 1;
+  int most_free = 0;
+  for (const auto& [key, pool] : supply.pools) {
+    const int free = keeps_blocks ? pool.whole_free : pool.free;
+    if (free >= demand.ranks) return Fill(pool, demand, block, workers);
+    most_free = std::max(most_free, free);
   }
-  const std::string need = absl::StrCat("the job needs ", demand.largest_ranks, " ", kind,
-                                        " slots; the connected workers have ", all_slots);
-  if (all_slots < demand.largest_ranks) return {{}, need};
-  return {{},
-          absl::StrCat(need,
-                       ", but their numerics differ, or only some have a loopback address "
-                       "(see `lockstep workers` and lockstep-worker's --address)")};
+  std::string reason =
+      absl::StrCat("needs ", demand.ranks, " ", v1::Device_Name(supply.device), " slots");
+  if (block > 1) absl::StrAppend(&reason, ", ", block, " to a worker for its tensor axis");
+  absl::StrAppend(&reason, "; free now: ", most_free);
+  if (supply.withheld_slots > 0)
+    absl::StrAppend(&reason, "; cordoned, drained or in quarantine: ", supply.withheld_slots);
+  return {{}, reason};
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 // Decides where a run goes. Pure functions.
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,8 +23,15 @@ struct Demand {
   // Unspecified means CUDA if any allowed worker has it, and else CPU.
   v1::Device device = v1::DEVICE_UNSPECIFIED;
   // Each is empty if any will do.
-  std::string numerics;
-  std::string worker;
+  std::string numerics = {};
+  std::set<std::string> workers = {};
+  bool has_one_rank_a_worker = false;
+  // Each worker must have all of them.
+  std::set<std::string> data_roots = {};
+  // So many consecutive ranks share a worker, unless the workers could never hold the run that way.
+  int block = 1;
+
+  auto operator<=>(const Demand&) const = default;
 };
 
 struct Placement {
@@ -34,6 +42,7 @@ struct Placement {
 
   std::vector<Slot> slots;  // By rank; all of them or none.
   std::string reason;       // Why there are none.
+  bool splits_blocks = false;
 };
 
 // The most ranks that could be placed now.

@@ -15,7 +15,8 @@ constexpr absl::Duration kQuarantine = absl::Minutes(30);
 }  // namespace
 
 absl::Status Roster::Load() {
-  ASSIGN_OR_RETURN(const std::vector<v1::WorkerRecord> records, store_.Workers());
+  ASSIGN_OR_RETURN(const auto records,
+                   database_.Messages<v1::WorkerRecord>("SELECT message FROM workers", {}));
   for (const v1::WorkerRecord& record : records) records_[record.name()] = record;
   return absl::OkStatus();
 }
@@ -48,6 +49,7 @@ v1::Worker Roster::Describe(const Member& member, absl::Time date) const {
   worker.set_draining(IsDraining(member));
   worker.clear_quarantined_slots();
   const v1::WorkerRecord record = RecordOf(worker.name());
+  worker.set_cordoned(record.cordoned());
   for (const auto& [slot, history] : record.slots()) {
     if (slot < worker.slots() && date < FromProto(history.quarantine_end_time()))
       worker.add_quarantined_slots(slot);
@@ -62,10 +64,16 @@ absl::Status Roster::Drain(const std::string& name) {
   return Store(record);
 }
 
-absl::Status Roster::Uncordon(const std::string& name) {
-  v1::WorkerRecord record;
-  record.set_name(name);
+absl::Status Roster::Cordon(const std::string& name) {
+  v1::WorkerRecord record = RecordOf(name);
+  record.set_cordoned(true);
   return Store(record);
+}
+
+absl::Status Roster::Forget(const std::string& name) {
+  RETURN_IF_ERROR(database_.Execute("DELETE FROM workers WHERE name = ?", {name}));
+  records_.erase(name);
+  return absl::OkStatus();
 }
 
 std::string Roster::Strike(const std::string& name, int slot, absl::Time date) {
@@ -98,7 +106,8 @@ void Roster::Acquit(const std::string& name, int slot) {
 }
 
 absl::Status Roster::Store(v1::WorkerRecord record) {
-  RETURN_IF_ERROR(store_.PutWorker(record));
+  RETURN_IF_ERROR(database_.Execute("REPLACE INTO workers VALUES (?, ?)",
+                                    {record.name(), Database::Blob{record.SerializeAsString()}}));
   records_[record.name()].Swap(&record);
   return absl::OkStatus();
 }

@@ -3,7 +3,9 @@
 #include <array>
 #include <vector>
 
+#include "common/job_state.h"
 #include "common/manifest.h"
+#include "common/proto_time.h"
 #include "common/status.h"
 #include "lockstep/v1/job_service.pb.h"
 
@@ -11,6 +13,14 @@ namespace lockstep {
 namespace {
 
 using Blob = Database::Blob;
+
+absl::StatusOr<std::vector<v1::Job>> AllJobs(Database& database) {
+  std::vector<v1::Job> jobs;
+  RETURN_IF_ERROR(database.Query("SELECT message FROM jobs", {}, [&](const Database::Row& row) {
+    return row.Parse(0, jobs.emplace_back());
+  }));
+  return jobs;
+}
 
 // Each BLOB is a serialised lockstep.v1 message.
 absl::Status ToVersion1(Database& database) {
@@ -107,15 +117,46 @@ absl::Status ToVersion2(Database& database) {
     CREATE TABLE cluster (id TEXT NOT NULL);
     INSERT INTO cluster VALUES (lower(hex(randomblob(8))));
   )sql"));
-  std::vector<v1::Job> jobs;
-  RETURN_IF_ERROR(database.Query("SELECT message FROM jobs", {}, [&](const Database::Row& row) {
-    return row.Parse(0, jobs.emplace_back());
-  }));
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, AllJobs(database));
   for (v1::Job& job : jobs) RETURN_IF_ERROR(SummariseCheckpoints(database, job));
   return absl::OkStatus();
 }
 
-constexpr std::array kMigrations = {ToVersion1, ToVersion2};
+// Earlier jobs go to the default team. Times are microseconds since 1970.
+absl::Status ToVersion3(Database& database) {
+  RETURN_IF_ERROR(database.Script(R"sql(
+    ALTER TABLE jobs ADD COLUMN team TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD COLUMN state INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN ended INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX jobs_by_team ON jobs (team, state);
+    CREATE TABLE labels (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      key TEXT, value TEXT, PRIMARY KEY (job, key)) WITHOUT ROWID;
+    CREATE TABLE timelines (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, rank INTEGER, message BLOB,
+      PRIMARY KEY (job, run, rank));
+    CREATE TABLE teams (name TEXT PRIMARY KEY, message BLOB);
+    CREATE TABLE tokens (name TEXT PRIMARY KEY, digest TEXT NOT NULL, message BLOB);
+    CREATE TABLE promises (
+      digest TEXT, team TEXT, count INTEGER NOT NULL, time INTEGER NOT NULL,
+      PRIMARY KEY (digest, team)) WITHOUT ROWID;
+  )sql"));
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, AllJobs(database));
+  for (v1::Job& job : jobs) {
+    job.set_team(kDefaultTeam);
+    RETURN_IF_ERROR(database.Execute(
+        "UPDATE jobs SET team = ?, state = ?, ended = ?, message = ? WHERE id = ?",
+        {job.team(), int64_t{job.state()}, absl::ToUnixMicros(FromProto(job.end_time())),
+         Blob{job.SerializeAsString()}, job.id()}));
+    for (const auto& [key, value] : job.spec().labels())
+      RETURN_IF_ERROR(
+          database.Execute("INSERT INTO labels VALUES (?, ?, ?)", {job.id(), key, value}));
+  }
+  return absl::OkStatus();
+}
+
+constexpr std::array kMigrations = {ToVersion1, ToVersion2, ToVersion3};
 
 }  // namespace
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -10,6 +12,17 @@ namespace lockstep {
 struct CoordinatorOptions {
   std::string listen;
   std::string state_dir;
+  // Each is empty if it is not given.
+  std::string http;
+  std::string tls_cert;
+  std::string tls_key;
+  std::string admin_token_file;
+  std::string worker_token_file;
+  bool insecure = false;
+  double calls_per_second = 500;
+  int64_t max_upload_bytes = 1'000'000'000'000;
+  std::optional<absl::Duration> retention;
+  absl::Duration upload_grace = absl::Hours(24);
   // Shared storage for checkpoints, if there is any.
   std::string checkpoint_dir;
   double lease_seconds = absl::ToDoubleSeconds(kDefaultLease);

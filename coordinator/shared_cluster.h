@@ -1,11 +1,12 @@
 #pragma once
 
-#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
-#include "common/lease.h"
 #include "coordinator/cluster.h"
+#include "coordinator/feeds.h"
 #include "coordinator/storage.h"
 
 namespace lockstep {
@@ -13,45 +14,37 @@ namespace lockstep {
 // Lets threads take turns at the cluster, in real time.
 class SharedCluster {
  public:
-  // One turn, which lasts to the end of the full expression.
+  // One turn. That of `->` lasts to the end of the full expression.
   class Turn {
    public:
-    explicit Turn(SharedCluster& shared) : shared_(shared) {
-      shared_.mutex_.lock();
-      shared_.cluster_.SetTime(Now());
-    }
+    explicit Turn(SharedCluster& shared);
     Turn(const Turn&) = delete;
-    // Heartbeats must not wait while large files are removed.
-    ~Turn() {
-      const std::vector<Path> trash = shared_.storage_.TakeTrash();
-      shared_.mutex_.unlock();
-      for (const Path& path : trash) Remove(path);
-    }
+    ~Turn();
     Cluster* operator->() const { return &shared_.cluster_; }
 
    private:
     SharedCluster& shared_;
   };
 
-  SharedCluster(JobStore& store, Storage& storage, Cluster::Options options)
-      : storage_(storage), cluster_(store, storage, options, Now()) {}
+  // `feeds` hear the cluster's news.
+  SharedCluster(JobStore& store, Storage& storage, Feeds& feeds, Cluster::Options options);
 
   Turn operator->() { return Turn(*this); }
 
-  // Waits until something has changed since a call returned `seen`, which starts at 0.
-  uint64_t AwaitChange(uint64_t seen, absl::Duration timeout) {
-    const auto has_changed = [&] { return cluster_.version() != seen; };
-    const absl::MutexLock lock(mutex_);
-    mutex_.AwaitWithTimeout(absl::Condition(&has_changed), timeout);
-    return cluster_.version();
-  }
+  // The job as the last turn left it. This waits for no turn.
+  absl::StatusOr<v1::Job> GetJob(const std::string& id);
 
  private:
-  static Cluster::Time Now() { return {SteadyNow(), absl::Now()}; }
+  void Publish(const std::set<std::string>& news);
 
-  absl::Mutex mutex_;
+  JobStore& store_;
   Storage& storage_;
+  Feeds& feeds_;
+  absl::Mutex mutex_;
   Cluster cluster_;
+  absl::Mutex copies_mutex_;
+  // Of the unfinished jobs that there has been news of. The others are as they are stored.
+  std::map<std::string, std::shared_ptr<const v1::Job>> copies_;
 };
 
 }  // namespace lockstep

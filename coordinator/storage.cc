@@ -14,6 +14,7 @@ constexpr char kOwnRoot[] = "shards";
 
 absl::StatusOr<std::unique_ptr<Storage>> Storage::Open(Options options,
                                                        const std::set<std::string>& folders,
+                                                       SharedDatabase& database,
                                                        Rendezvous& rendezvous) {
   options.state = std::filesystem::absolute(options.state).lexically_normal();
   options.root = options.root.empty() ? options.state / kOwnRoot
@@ -30,10 +31,15 @@ absl::StatusOr<std::unique_ptr<Storage>> Storage::Open(Options options,
   RETURN_IF_ERROR(MakeFolder(options.root));
   RETURN_IF_ERROR(MakeFolder(options.state / "files"));
   AtomicFile::RemoveLeftovers(options.state / "files");
-  return std::unique_ptr<Storage>(new Storage(std::move(options), rendezvous));
+  return std::unique_ptr<Storage>(new Storage(std::move(options), database, rendezvous));
+}
+
+int64_t Storage::FreeBytes() const {
+  return std::min(lockstep::FreeBytes(options_.state), lockstep::FreeBytes(options_.root));
 }
 
 void Storage::Sweep(const std::set<std::string>& kept) const {
+  Remove(scratch());
   // By name, which stays the same if the root is mounted elsewhere.
   std::set<Path> names;
   for (const std::string& folder : kept) names.insert(Path(folder).filename());
@@ -72,7 +78,7 @@ absl::Status Storage::WriteShard(const v1::WriteShardRequest& request) const {
 
 absl::Status Storage::CopyToInputs(const std::string& folder, const std::string& digest) const {
   ASSIGN_OR_RETURN(const File shard, File::OpenToRead(Locate(folder) / digest));
-  return inputs_.Put(digest, [&](ByteSink sink) { return shard.StreamAll(sink); });
+  return inputs_.files().Put(digest, [&](ByteSink sink) { return shard.StreamAll(sink); });
 }
 
 Path Storage::Locate(const std::string& folder) const {
@@ -85,7 +91,9 @@ std::string Storage::LocateShared(const std::string& folder) const {
   return options_.is_shared && path.parent_path() == options_.root ? path.string() : "";
 }
 
-absl::Status Storage::FindInput(const std::string& digest) { return inputs_.Find(digest).status(); }
+absl::Status Storage::FindInput(const std::string& digest) {
+  return inputs_.files().Find(digest).status();
+}
 
 absl::Status Storage::OpenAttempt(const std::string& id) {
   RETURN_IF_ERROR(MakeSubfolder(options_.root / id));

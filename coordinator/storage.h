@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/digest_store.h"
+#include "coordinator/input_store.h"
 #include "coordinator/premises.h"
 #include "coordinator/rendezvous.h"
 #include "lockstep/v1/worker_service.pb.h"
@@ -24,15 +24,21 @@ class Storage final : public Premises {
     Path root;
     // Whether every worker has the root under the same path.
     bool is_shared = false;
+    absl::Duration upload_grace;
   };
 
-  // `rendezvous` must outlive the storage. FailedPrecondition if the storage of any of the sealed
-  // `folders` is not there, as all of its checkpoints would be taken for damaged.
+  // `database` and `rendezvous` must outlive the storage. FailedPrecondition if the storage of any
+  // of the sealed `folders` is not there, as all of its checkpoints would be taken for damaged.
   static absl::StatusOr<std::unique_ptr<Storage>> Open(Options options,
                                                        const std::set<std::string>& folders,
+                                                       SharedDatabase& database,
                                                        Rendezvous& rendezvous);
 
-  const DigestStore& inputs() const { return inputs_; }
+  InputStore& inputs() { return inputs_; }
+  // For files that need not outlast the coordinator.
+  Path scratch() const { return options_.state / "scratch"; }
+  // The least on its disks.
+  int64_t FreeBytes() const;
 
   // Removes what a crash left: all but these sealed folders and open attempts.
   void Sweep(const std::set<std::string>& kept) const;
@@ -50,7 +56,7 @@ class Storage final : public Premises {
 
   std::string NewId() override { return RandomHex(); }
   absl::Status FindInput(const std::string& digest) override;
-  void EraseInput(const std::string& digest) override { inputs_.Erase(digest); }
+  void EraseInput(const std::string& digest) override { inputs_.Discard(digest); }
   absl::Status OpenAttempt(const std::string& id) override;
   void CloseAttempt(const std::string& id) override;
   std::string SharedFolder(const std::string& attempt_id) override;
@@ -59,17 +65,21 @@ class Storage final : public Premises {
   void EraseSealed(const std::string& folder) override { trash_.push_back(Locate(folder)); }
   // What EraseSealed and CloseAttempt have discarded. The caller removes it, which may take long.
   // These three must not be called at the same time.
-  std::vector<Path> TakeTrash() { return std::exchange(trash_, {}); }
+  std::vector<Path> TakeTrash() {
+    return inputs_.is_held() ? std::vector<Path>() : std::exchange(trash_, {});
+  }
 
  private:
-  Storage(Options options, Rendezvous& rendezvous)
-      : options_(std::move(options)), inputs_(options_.state / "files"), rendezvous_(rendezvous) {}
+  Storage(Options options, SharedDatabase& database, Rendezvous& rendezvous)
+      : options_(std::move(options)),
+        inputs_(options_.state / "files", database, options_.upload_grace),
+        rendezvous_(rendezvous) {}
 
   // Relative to the state folder if it lies within, so that the state folder can be moved.
   std::string Portable(const Path& path) const;
 
   const Options options_;
-  const DigestStore inputs_;
+  InputStore inputs_;
   Rendezvous& rendezvous_;
   std::vector<Path> trash_;
 };

@@ -6,7 +6,7 @@
 #include "absl/strings/strip.h"
 #include "common/rpc.h"
 #include "common/status.h"
-#include "google/protobuf/util/message_differencer.h"
+#include "coordinator/gated.h"
 #include "lockstep/v1/rendezvous_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 
@@ -26,98 +26,134 @@ std::string PeerAddress(std::string_view peer) {
   return address == "::1" ? "127.0.0.1" : address;
 }
 
-class WorkerService final : public v1::WorkerService::Service {
+template <typename Response, typename Handler>
+grpc::Status ServeWorker(Parts& parts, const grpc::ServerContext* context, Response* response,
+                         Handler handle) {
+  return Serve(parts.gate, context, Right::kWork, response,
+               [&](const Caller&) { return handle(); });
+}
+
+class WorkerService final
+    : public v1::WorkerService::WithCallbackMethod_Register<v1::WorkerService::Service> {
  public:
-  WorkerService(SharedCluster& cluster, const Storage& storage, const std::atomic<bool>& closing)
-      : cluster_(cluster), storage_(storage), closing_(closing) {}
+  explicit WorkerService(Parts& parts) : parts_(parts) {}
 
-  grpc::Status Register(grpc::ServerContext* context, const v1::RegisterRequest* request,
-                        grpc::ServerWriter<v1::RegisterResponse>* writer) override {
-    v1::RegisterRequest joining = *request;
-    if (joining.worker().address().empty())
-      joining.mutable_worker()->set_address(PeerAddress(context->peer()));
-    const absl::StatusOr<Cluster::Session> session = cluster_->Join(joining);
-    if (!session.ok()) return ToRpc(session.status());
-
-    v1::RegisterResponse sent;
-    for (uint64_t seen = 0; !context->IsCancelled();) {
-      seen = cluster_.AwaitChange(seen, absl::Milliseconds(100));
-      absl::StatusOr<v1::RegisterResponse> wanted = cluster_->Assignments(*session);
-      if (!wanted.ok()) return ToRpc(wanted.status());
-      if (google::protobuf::util::MessageDifferencer::Equals(*wanted, sent)) continue;
-      sent = *std::move(wanted);
-      if (!writer->Write(sent)) break;
-    }
-    if (!closing_) cluster_->Disconnect(*session);
-    return grpc::Status::CANCELLED;
+  grpc::ServerWriteReactor<v1::RegisterResponse>* Register(
+      grpc::CallbackServerContext* context, const v1::RegisterRequest* request) override {
+    const auto visit =
+        std::make_shared<Visit>(Admit(parts_.gate, *context, Right::kWork), *request);
+    if (request->worker().address().empty())
+      visit->request.mutable_worker()->set_address(PeerAddress(context->peer()));
+    return parts_.feeds.Open<v1::RegisterResponse>(
+        request->worker().name(), {.read = [this, visit] { return Wanted(*visit); },
+                                   .on_cancel = [this, visit] { End(*visit); }});
   }
 
-  grpc::Status Heartbeat(grpc::ServerContext*, const v1::HeartbeatRequest* request,
-                         Empty*) override {
-    return ToRpc(cluster_->Heartbeat(*request));
+  grpc::Status Heartbeat(grpc::ServerContext* context, const v1::HeartbeatRequest* request,
+                         Empty* none) override {
+    return ServeWorker(parts_, context, none, [&] { return parts_.cluster->Heartbeat(*request); });
   }
 
-  grpc::Status ReportAttempt(grpc::ServerContext*, const v1::ReportAttemptRequest* request,
-                             Empty*) override {
-    return ToRpc(cluster_->Report(*request));
+  grpc::Status ReportAttempt(grpc::ServerContext* context, const v1::ReportAttemptRequest* request,
+                             Empty* none) override {
+    return ServeWorker(parts_, context, none, [&] { return parts_.cluster->Report(*request); });
   }
 
-  grpc::Status GetRestorePoint(grpc::ServerContext*, const v1::GetRestorePointRequest* request,
+  grpc::Status GetRestorePoint(grpc::ServerContext* context,
+                               const v1::GetRestorePointRequest* request,
                                v1::RestorePoint* point) override {
-    absl::StatusOr<JobStore::SavedCheckpoint> saved = cluster_->RestorePoint(*request);
-    if (!saved.ok()) return ToRpc(saved.status());
-    *point->mutable_checkpoint() = std::move(saved->manifest);
-    point->set_folder(storage_.LocateShared(saved->folder));
-    return grpc::Status::OK;
+    return ServeWorker(parts_, context, point, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(JobStore::SavedCheckpoint saved, parts_.cluster->RestorePoint(*request));
+      *point->mutable_checkpoint() = std::move(saved.manifest);
+      point->set_folder(parts_.storage.LocateShared(saved.folder));
+      return absl::OkStatus();
+    });
   }
 
-  grpc::Status WriteShard(grpc::ServerContext*, const v1::WriteShardRequest* request,
-                          Empty*) override {
-    const absl::Status allowed = cluster_->CheckAttempt(request->lease_id(), request->attempt_id());
-    return ToRpc(allowed.ok() ? Within("on the coordinator", storage_.WriteShard(*request))
-                              : allowed);
+  grpc::Status WriteShard(grpc::ServerContext* context, const v1::WriteShardRequest* request,
+                          Empty* none) override {
+    return ServeWorker(parts_, context, none, [&] {
+      RETURN_IF_ERROR(parts_.cluster->CheckAttempt(request->lease_id(), request->attempt_id()));
+      return Within("on the coordinator", parts_.storage.WriteShard(*request));
+    });
+  }
+
+  grpc::Status ReportCheck(grpc::ServerContext* context, const v1::ReportCheckRequest* request,
+                           Empty* none) override {
+    return ServeWorker(parts_, context, none, [&] {
+      parts_.checks.Answer(*request);
+      return absl::OkStatus();
+    });
   }
 
  private:
-  SharedCluster& cluster_;
-  const Storage& storage_;
-  const std::atomic<bool>& closing_;
+  // One call of Register.
+  struct Visit {
+    absl::StatusOr<Caller> caller;
+    v1::RegisterRequest request;
+    std::optional<Cluster::Session> session = {};
+  };
+
+  void End(const Visit& visit) {
+    if (visit.session && !parts_.is_closing) parts_.cluster->Disconnect(*visit.session);
+  }
+
+  absl::StatusOr<v1::RegisterResponse> Wanted(Visit& visit) {
+    const absl::Status admitted =
+        visit.caller.ok() ? parts_.gate.Recheck(*visit.caller) : visit.caller.status();
+    if (!admitted.ok()) {
+      End(visit);
+      return admitted;
+    }
+    if (!visit.session) {
+      ASSIGN_OR_RETURN(visit.session, parts_.cluster->Join(visit.request));
+    }
+    ASSIGN_OR_RETURN(v1::RegisterResponse wanted, parts_.cluster->Assignments(*visit.session));
+    parts_.checks.ListFor(visit.request.worker().name(), wanted);
+    return wanted;
+  }
+
+  Parts& parts_;
 };
 
 class RendezvousService final : public v1::RendezvousService::Service {
  public:
-  explicit RendezvousService(Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
+  explicit RendezvousService(Parts& parts) : parts_(parts) {}
 
-  grpc::Status SetKey(grpc::ServerContext*, const v1::SetKeyRequest* request, Empty*) override {
-    return ToRpc(rendezvous_.Set(request->attempt_id(), request->key(), request->value()));
+  grpc::Status SetKey(grpc::ServerContext* context, const v1::SetKeyRequest* request,
+                      Empty* none) override {
+    return ServeWorker(parts_, context, none, [&] {
+      return parts_.rendezvous.Set(request->attempt_id(), request->key(), request->value());
+    });
   }
 
-  grpc::Status GetKey(grpc::ServerContext*, const v1::GetKeyRequest* request,
+  grpc::Status GetKey(grpc::ServerContext* context, const v1::GetKeyRequest* request,
                       v1::KeyValue* result) override {
-    const auto wait = absl::Milliseconds(std::clamp(request->wait_milliseconds(), 0, 1000));
-    return Reply(rendezvous_.Get(request->attempt_id(), request->key(), wait),
-                 result->mutable_value());
+    return ServeWorker(parts_, context, result->mutable_value(), [&] {
+      const auto wait = absl::Milliseconds(std::clamp(request->wait_milliseconds(), 0, 1000));
+      return parts_.rendezvous.Get(request->attempt_id(), request->key(), wait);
+    });
   }
 
-  grpc::Status AddToKey(grpc::ServerContext*, const v1::AddToKeyRequest* request,
+  grpc::Status AddToKey(grpc::ServerContext* context, const v1::AddToKeyRequest* request,
                         v1::KeyValue* result) override {
-    return Reply(rendezvous_.Add(request->attempt_id(), request->key(), request->amount()),
-                 result->mutable_value());
+    return ServeWorker(parts_, context, result->mutable_value(), [&] {
+      return parts_.rendezvous.Add(request->attempt_id(), request->key(), request->amount());
+    });
   }
 
  private:
-  Rendezvous& rendezvous_;
+  Parts& parts_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeWorkerService(SharedCluster& cluster, const Storage& storage,
-                                                 const std::atomic<bool>& closing) {
-  return std::make_unique<WorkerService>(cluster, storage, closing);
+std::unique_ptr<grpc::Service> MakeWorkerService(Parts& parts) {
+  return std::make_unique<WorkerService>(parts);
 }
 
-std::unique_ptr<grpc::Service> MakeRendezvousService(Rendezvous& rendezvous) {
-  return std::make_unique<RendezvousService>(rendezvous);
+std::unique_ptr<grpc::Service> MakeRendezvousService(Parts& parts) {
+  return std::make_unique<RendezvousService>(parts);
 }
 
 }  // namespace lockstep

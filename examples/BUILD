@@ -13,5 +13,9 @@ cc_binary(
 
 filegroup(
     name = "jobs",
-    srcs = ["draw_patterns.py"] + glob(["*.yaml"]),
+    srcs = [
+        "draw_patterns.py",
+        "prepare.py",
+    ] + glob(["*.yaml"]),
+    visibility = ["//visibility:public"],
 )

@@ -35,7 +35,12 @@ proto_cc_library(
 
 proto_cc_library(
     name = "job_service",
-    imports = RESOURCES,
+    imports = RESOURCES + ["plan"],
+    service = True,
+)
+
+proto_cc_library(
+    name = "admin_service",
     service = True,
 )
 
@@ -48,6 +53,7 @@ proto_cc_library(
     name = "worker_service",
     imports = RESOURCES + [
         "job_service",
+        "plan",
         "report",
     ],
     service = True,
@@ -57,6 +63,7 @@ proto_cc_library(
     name = "record",
     imports = RESOURCES + [
         "job_service",
+        "plan",
         "report",
         "worker_service",
     ],

@@ -7,7 +7,15 @@ from grpc_tools import protoc
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-PUBLIC_FILES = ("checkpoint", "file_service", "job", "job_service", "job_spec")
+PUBLIC_FILES = (
+    "admin_service",
+    "checkpoint",
+    "file_service",
+    "job",
+    "job_service",
+    "job_spec",
+    "plan",
+)
 
 
 class BuildWithStubs(build_py):

@@ -5,7 +5,10 @@ config_setting(
     define_values = {"cuda": "true"},
 )
 
-exports_files(["run_from_checkout.sh"])
+exports_files([
+    "list_libraries.sh",
+    "run_from_checkout.sh",
+])
 
 constraint_setting(name = "availability")
 

@@ -19,9 +19,37 @@ cc_library(
         ":site",
         "//common:failure",
         "//common:lease",
+        "//common:log",
         "//common:run_spec",
         "//common:status",
         "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "cache",
+    srcs = ["cache.cc"],
+    hdrs = ["cache.h"],
+    deps = [
+        "//common:digest_store",
+        "//common:status",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "checker",
+    srcs = ["checker.cc"],
+    hdrs = ["checker.h"],
+    deps = [
+        ":line",
+        ":site",
+        ":supplies",
+        "//common:rank_program",
+        "//common:status",
+        "//common:text",
+        "//proto:worker_service",
+        "//proto:worker_service_grpc",
     ],
 )
 
@@ -32,11 +60,28 @@ cc_library(
     deps = [
         ":line",
         ":site",
+        ":supplies",
         "//common:digest",
         "//common:file_client",
         "//common:status",
-        "//proto:file_service",
         "//proto:worker_service_grpc",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "host",
+    srcs = ["host.cc"],
+    hdrs = ["host.h"],
+    deps = [
+        ":options",
+        "//common:address",
+        "//common:digest",
+        "//common:names",
+        "//common:rank_program",
+        "//common:status",
+        "//common:version",
+        "//proto:job_service",
         "@env//:absl",
     ],
 )
@@ -57,8 +102,15 @@ cc_binary(
     deps = [
         ":server",
         "//common:daemon",
+        "//common:flags",
         "//common:version",
     ],
+)
+
+cc_library(
+    name = "options",
+    hdrs = ["options.h"],
+    deps = ["//common:access"],
 )
 
 cc_library(
@@ -123,9 +175,11 @@ cc_library(
     hdrs = ["registration.h"],
     deps = [
         ":attempt",
+        ":checker",
         ":line",
         ":site",
         "//common:lease",
+        "//common:log",
         "//common:proto_time",
         "//proto:worker_service_grpc",
         "@env//:absl",
@@ -137,13 +191,15 @@ cc_library(
     srcs = ["server.cc"],
     hdrs = ["server.h"],
     deps = [
+        ":host",
+        ":options",
         ":registration",
+        "//common:address",
         "//common:daemon",
-        "//common:digest",
         "//common:lease",
-        "//common:rpc",
+        "//common:rank_program",
+        "//common:scrape",
         "//common:status",
-        "//common:subprocess",
         "@env//:absl",
     ],
 )
@@ -152,8 +208,23 @@ cc_library(
     name = "site",
     hdrs = ["site.h"],
     deps = [
-        "//common:digest_store",
+        ":cache",
         "//common:file",
         "@env//:grpc",
+    ],
+)
+
+cc_library(
+    name = "supplies",
+    srcs = ["supplies.cc"],
+    hdrs = ["supplies.h"],
+    deps = [
+        ":line",
+        ":site",
+        "//common:file_client",
+        "//common:job_inputs",
+        "//common:names",
+        "//common:status",
+        "@env//:absl",
     ],
 )

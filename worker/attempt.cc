@@ -5,9 +5,9 @@
 
 #include <vector>
 
-#include "absl/log/log.h"
 #include "common/failure.h"
 #include "common/lease.h"
+#include "common/log.h"
 #include "common/run_spec.h"
 #include "common/status.h"
 
@@ -62,14 +62,14 @@ void Attempt::Stop() {
 }
 
 void Attempt::Run() {
-  LOG(INFO) << "attempt " << assignment_.attempt_id() << " starts with " << assignment_.ranks_size()
-            << " ranks here";
+  LogEvent("attempt_started", absl::StrCat("with ", assignment_.ranks_size(), " ranks here"),
+           {{"attempt", assignment_.attempt_id()}});
   const absl::Status status = Within("worker " + site_.name, Execute());
   if (!status.ok() && !absl::IsCancelled(status))
     outbox_.Add(MakeFailure(v1::Failure::PERMANENT, status.message()));
   // The coordinator may call the job finished as soon as it reads the last report.
   Remove(scratch_);
-  LOG(INFO) << "attempt " << assignment_.attempt_id() << " has no ranks left";
+  LogEvent("attempt_released", "it has no ranks left", {{"attempt", assignment_.attempt_id()}});
   v1::Report last;
   last.set_released(true);
   outbox_.Add(last);
@@ -77,7 +77,8 @@ void Attempt::Run() {
 
 absl::Status Attempt::Execute() {
   if (stopped_) return absl::OkStatus();
-  ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask());
+  Supplies supplies(site_);
+  ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask(supplies));
   RankServer server(site_.coordinator, *this);
   std::list<RankProcess> ranks;
   for (const v1::Assignment::Rank& rank : assignment_.ranks()) {
@@ -96,7 +97,7 @@ absl::Status Attempt::Execute() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
+absl::StatusOr<v1::RankTask> Attempt::PrepareTask(Supplies& supplies) {
   RETURN_IF_ERROR(MakeFolder(scratch_));
   RETURN_IF_ERROR(CheckRoom(scratch_));
   const std::string& shared = assignment_.checkpoint_folder();
@@ -118,15 +119,8 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
   if (assignment_.start_step() > 0) {
     ASSIGN_OR_RETURN(*task.mutable_restore(), courier_.FetchManifest());
   }
-  for (const v1::InputFile& input : assignment_.inputs()) {
-    ASSIGN_OR_RETURN(const Path location,
-                     Within("cannot fetch " + (Path(input.path()) / input.member()).string(),
-                            courier_.FetchInput(input.digest())));
-    v1::LocalFile& file = *task.add_files();
-    file.set_path(input.path());
-    file.set_member(input.member());
-    file.set_location(location.string());
-  }
+  ASSIGN_OR_RETURN(const auto files, courier_.FetchInputs(assignment_, supplies));
+  task.mutable_files()->Assign(files.begin(), files.end());
   return task;
 }
 

@@ -34,7 +34,7 @@ class Attempt final : private RankServer::Handler {
   void Run();
   absl::Status Execute();
   // The part of the task that all ranks share, with the inputs fetched.
-  absl::StatusOr<v1::RankTask> PrepareTask();
+  absl::StatusOr<v1::RankTask> PrepareTask(Supplies& supplies);
   void Supervise(std::list<RankProcess>& ranks);
   // Where a rank's shards wait to be sent.
   Path ShardsFolder(int rank) const;

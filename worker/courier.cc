@@ -15,22 +15,6 @@ Courier::Courier(const Site& site, std::string lease, std::string attempt_id, Pa
       scratch_(std::move(scratch)),
       stub_(site.transfers) {}
 
-absl::StatusOr<Path> Courier::Download(const DigestStore& store, v1::DownloadFileRequest request) {
-  FileClient files(site_.transfers);
-  RETURN_IF_ERROR(store.Put(request.digest(), [&](ByteSink sink) {
-    return line_.Persist(
-        [&](grpc::ClientContext& context) { return files.Download(context, request, sink); });
-  }));
-  return store.Find(request.digest());
-}
-
-absl::StatusOr<Path> Courier::FetchInput(const std::string& digest) {
-  if (absl::StatusOr<Path> cached = site_.cache.Find(digest); cached.ok()) return cached;
-  v1::DownloadFileRequest request;
-  request.set_digest(digest);
-  return Download(site_.cache, request);
-}
-
 absl::StatusOr<v1::Checkpoint> Courier::FetchManifest() {
   v1::GetRestorePointRequest request;
   request.set_lease_id(lease_);
@@ -61,7 +45,13 @@ absl::StatusOr<Path> Courier::FetchShardOnce(const std::string& digest) {
   request.set_digest(digest);
   request.set_checkpoint_id(restore_.checkpoint().id());
   RETURN_IF_ERROR(MakeFolder(scratch_ / "restore"));
-  return Download(DigestStore(scratch_ / "restore"), request);
+  const DigestStore store(scratch_ / "restore");
+  FileClient files(site_.transfers);
+  RETURN_IF_ERROR(store.Put(digest, [&](ByteSink sink) {
+    return line_.Persist(
+        [&](grpc::ClientContext& context) { return files.Download(context, request, sink); });
+  }));
+  return store.Find(digest);
 }
 
 absl::Status Courier::SendShards(const v1::Checkpoint& part, const Path& folder) {

@@ -5,10 +5,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "lockstep/v1/file_service.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 #include "worker/line.h"
 #include "worker/site.h"
+#include "worker/supplies.h"
 
 namespace lockstep {
 
@@ -19,8 +19,11 @@ class Courier {
   // `site` must outlive the courier. Fetched shards go below `scratch`.
   Courier(const Site& site, std::string lease, std::string attempt_id, Path scratch);
 
-  // Returns its place in the cache.
-  absl::StatusOr<Path> FetchInput(const std::string& digest);
+  // They stay as long as `supplies` does.
+  absl::StatusOr<std::vector<v1::LocalFile>> FetchInputs(const v1::Assignment& assignment,
+                                                         Supplies& supplies) {
+    return supplies.Gather({&assignment.spec(), 1}, assignment.inputs(), line_);
+  }
 
   // Call before FetchShard.
   absl::StatusOr<v1::Checkpoint> FetchManifest();
@@ -40,7 +43,6 @@ class Courier {
     std::optional<absl::StatusOr<Path>> result;
   };
 
-  absl::StatusOr<Path> Download(const DigestStore& store, v1::DownloadFileRequest request);
   absl::StatusOr<Path> FetchShardOnce(const std::string& digest);
   absl::Status SendShard(int step, const std::string& digest, const File& file);
 

@@ -1,5 +1,6 @@
 #include "CLI/CLI.hpp"
 #include "common/daemon.h"
+#include "common/flags.h"
 #include "common/version.h"
 #include "worker/server.h"
 
@@ -7,7 +8,7 @@ int main(int argc, char** argv) {
   CLI::App app("Lockstep's worker: runs a rank on each of its slots for a coordinator.");
   app.set_version_flag("--version", lockstep::kVersion);
   lockstep::WorkerOptions options;
-  app.add_option("--coordinator", options.coordinator, "HOST:PORT or unix:PATH")->required();
+  lockstep::AddAccessFlags(app, options.access, "HOST:PORT or unix:PATH")->required();
   app.add_option("--state-dir", options.state_dir, "Holds inputs and shards on their way")
       ->required();
   app.add_option("--slots", options.slots, "Ranks at once; by default one per GPU, or 1 on CPU")
@@ -18,11 +19,23 @@ int main(int argc, char** argv) {
   app.add_option("--address", options.address,
                  "The IP address at which other workers' ranks reach this host; by default the one "
                  "that the coordinator sees");
+  app.add_option("--interface", options.interface,
+                 "The network interface that ranks use, for Gloo and NCCL")
+      ->excludes("--address");
+  app.add_option("--data-root", options.data_roots,
+                 "NAME=DIR: lets jobs read DIR as root://NAME/; it may be repeated");
   app.add_option("--cache-dir", options.cache_dir, "Holds inputs; by default in --state-dir");
+  app.add_option("--cache-size", options.cache_bytes,
+                 "Past it, the inputs go that were used longest ago; 100GB by default")
+      ->transform(CLI::AsSizeValue(true))
+      ->check(CLI::NonNegativeNumber);
+  app.add_option("--http", options.http, "HOST:PORT for /healthz, /readyz and /metrics");
+  auto log_format = lockstep::LogFormat::kText;
+  lockstep::AddLogFlag(app, log_format);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  return lockstep::RunDaemon([&] { return lockstep::ServeWorker(options); });
+  return lockstep::RunDaemon(log_format, [&] { return lockstep::ServeWorker(options); });
 }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "absl/log/log.h"
 #include "common/lease.h"
+#include "common/log.h"
 #include "common/proto_time.h"
 
 namespace lockstep {
@@ -42,6 +42,7 @@ absl::Status Registration::Maintain(bool is_leaving) {
   if (now - last_beat_ < lease / kHeartbeatsPerLease && is_leaving == said_leaving_)
     return absl::OkStatus();
   request.set_leaving(is_leaving);
+  request.set_free_disk_bytes(FreeBytes(site_.scratch_root.parent_path()));
   const absl::Status renewed =
       Call(stub_, &v1::WorkerService::Stub::Heartbeat, request, std::min(left, lease / 2)).status();
   if (!renewed.ok()) return IsPassing(renewed) ? absl::OkStatus() : renewed;
@@ -55,6 +56,16 @@ absl::Status Registration::Maintain(bool is_leaving) {
 bool Registration::MayLeave() {
   const absl::MutexLock lock(state_mutex_);
   return wanted_.assignments().empty() && (wanted_.leaving() || !is_connected_);
+}
+
+bool Registration::IsRemoved() {
+  const absl::MutexLock lock(state_mutex_);
+  return wanted_.removed();
+}
+
+bool Registration::IsConnected() {
+  const absl::MutexLock lock(state_mutex_);
+  return is_connected_;
 }
 
 absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext& context) {
@@ -76,7 +87,7 @@ absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext&
     }
     Reconcile(wanted);
     const absl::MutexLock lock(state_mutex_);
-    LOG_IF(INFO, !is_connected_) << "registered as " << worker.name();
+    if (!is_connected_) LogEvent("registered", "it holds a lease", {{"worker", worker.name()}});
     if (wanted_.lease_id().empty()) expiry_ = SteadyNow() + FromProto(wanted.lease());
     wanted_ = wanted;
     is_connected_ = true;
@@ -99,6 +110,10 @@ void Registration::Reconcile(const v1::RegisterResponse& wanted) {
       attempt = std::make_unique<Attempt>(site_, wanted.lease_id(), assignment);
     attempt->Follow(assignment);
   }
+  std::erase_if(checkers_, [&](const auto& entry) {
+    return std::ranges::count(wanted.checks(), entry.first, &v1::Check::id) == 0;
+  });
+  for (const v1::Check& check : wanted.checks()) checkers_.try_emplace(check.id(), site_, check);
 }
 
 void Registration::StopAttempts() {
@@ -106,6 +121,7 @@ void Registration::StopAttempts() {
   stopping_ = true;
   for (const auto& [id, attempt] : attempts_) attempt->Abandon();
   attempts_.clear();
+  checkers_.clear();
 }
 
 }  // namespace lockstep

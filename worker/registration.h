@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 #include "worker/attempt.h"
+#include "worker/checker.h"
 #include "worker/line.h"
 #include "worker/site.h"
 
@@ -26,6 +27,8 @@ class Registration {
   absl::Status Maintain(bool is_leaving);
   // For a worker that is leaving: whether it has no attempt, and will be given none.
   bool MayLeave();
+  bool IsRemoved();
+  bool IsConnected();
 
  private:
   absl::Status Follow(const v1::Worker& worker, grpc::ClientContext& context);
@@ -47,6 +50,7 @@ class Registration {
   // Held while attempts are joined, so their threads must not take it.
   absl::Mutex attempts_mutex_;
   std::map<std::string, std::unique_ptr<Attempt>> attempts_;
+  std::map<std::string, Checker> checkers_;
   bool stopping_ = false;
 
   std::thread thread_;

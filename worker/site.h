@@ -1,11 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 
-#include "common/digest_store.h"
 #include "common/file.h"
 #include "grpcpp/channel.h"
+#include "worker/cache.h"
 
 namespace lockstep {
 
@@ -14,7 +15,9 @@ struct Site {
   std::string name;
   std::string rank_program;
   Path scratch_root;
-  DigestStore cache;
+  Cache& cache;
+  // By name, without links.
+  std::map<std::string, Path> data_roots;
   std::shared_ptr<grpc::Channel> coordinator;
   // A second connection to it, so that no heartbeat queues behind a file.
   std::shared_ptr<grpc::Channel> transfers;

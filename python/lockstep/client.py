@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -16,9 +16,9 @@ import grpc
 from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor
 
-from lockstep import _images
+from lockstep import _channel, _images
+from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
-from lockstep.v1 import file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import job_service_pb2 as api
 from lockstep.v1.job_pb2 import Event, InputFile, Job, LogLine, StepMetrics
 from lockstep.v1.job_spec_pb2 import JobSpec, MeshShape
@@ -69,7 +69,7 @@ def _as_proto_json(value: object, message: Descriptor) -> object:
 
 
 def _paths(spec: JobSpec) -> dict[str, bool]:
-    """Each path, with whether it is a folder of images."""
+    """Each path that is uploaded, with whether it is a folder of images."""
     model = spec.model
     paths = dict.fromkeys(
         (model.hugging_face, model.exported, getattr(model.weights, "from")), False
@@ -81,8 +81,7 @@ def _paths(spec: JobSpec) -> dict[str, bool]:
     if spec.HasField("compare"):
         for run in (spec.compare.reference, *spec.compare.candidates):
             paths |= _paths(run)
-    del paths[""]
-    return paths
+    return {path: kind for path, kind in paths.items() if path and not path.startswith("root://")}
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
@@ -92,13 +91,25 @@ def _chunks(path: Path) -> Iterator[bytes]:
 
 
 class Client:
-    """Connects to `HOST:PORT`. `jobs_stub` and `files_stub` are the generated stubs."""
+    """Connects to `HOST:PORT`. `jobs_stub`, `files_stub` and `admin_stub` are the generated stubs.
 
-    def __init__(self, address: str) -> None:
-        self._channel = grpc.insecure_channel(
-            address,
-            [("grpc.max_receive_message_length", 1 << 26), ("grpc.max_reconnect_backoff_ms", 1000)],
+    The other arguments are the command line's flags, and default to the same `LOCKSTEP_` variables.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        tls: bool = False,
+        tls_server_name: str | None = None,
+        insecure: bool = False,
+    ) -> None:
+        self._channel = _channel.open_channel(
+            address, token, tls_ca, tls, tls_server_name, insecure
         )
+        self.admin_stub = admin_service_pb2_grpc.AdminServiceStub(self._channel)
         self.jobs_stub = job_service_pb2_grpc.JobServiceStub(self._channel)
         self.files_stub = file_service_pb2_grpc.FileServiceStub(self._channel)
 
@@ -116,7 +127,9 @@ class Client:
     ) -> None:
         self.close()
 
-    def submit(self, job: JobSpec | Mapping[str, Any], folder: str | os.PathLike[str] = ".") -> Job:
+    def submit(
+        self, job: JobSpec | Mapping[str, Any], folder: str | os.PathLike[str] = ".", team: str = ""
+    ) -> Job:
         """Uploads the files of a job, whose relative paths start at `folder`, and queues it."""
         spec = job if isinstance(job, JobSpec) else JobSpec()
         if spec is not job:
@@ -136,7 +149,9 @@ class Client:
                 inputs.append(
                     InputFile(path=path, member=member, digest=self._upload(location / member))
                 )
-        request = api.CreateJobRequest(spec=spec, inputs=inputs, request_id=uuid.uuid4().hex)
+        request = api.CreateJobRequest(
+            spec=spec, inputs=inputs, request_id=uuid.uuid4().hex, team=team
+        )
         created: Job = self.jobs_stub.CreateJob(request, timeout=_CALL_SECONDS)
         return created
 
@@ -194,9 +209,14 @@ class Client:
     def delete(self, job_id: str) -> None:
         self.jobs_stub.DeleteJob(api.DeleteJobRequest(id=job_id), timeout=_CALL_SECONDS)
 
-    def jobs(self) -> list[Job]:
-        """Newest first."""
-        return self._all(self.jobs_stub.ListJobs, api.ListJobsRequest(), "jobs")
+    def jobs(
+        self, states: Iterable[str] = (), team: str = "", labels: Mapping[str, str] | None = None
+    ) -> list[Job]:
+        """Newest first, those in any of the `states` that have all of the `labels`."""
+        request = api.ListJobsRequest(
+            states=[state.upper() for state in states], team=team, labels=labels
+        )
+        return self._all(self.jobs_stub.ListJobs, request, "jobs")
 
     def metrics(self, job_id: str, run: str = "") -> list[StepMetrics]:
         request = api.ListMetricsRequest(id=job_id, run=run)

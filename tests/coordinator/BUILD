@@ -17,6 +17,19 @@ cc_test(
     ],
 )
 
+cc_test(
+    name = "scheduler_test",
+    size = "small",
+    srcs = ["scheduler_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//common:run_spec",
+        "//coordinator:scheduler",
+        "@env//:absl",
+        "@env//:gtest",
+    ],
+)
+
 cc_library(
     name = "simulated_premises",
     testonly = True,

@@ -24,8 +24,7 @@ WorkerView Worker(int slots, std::vector<int> free, const std::string& numerics 
 
 Placement PlaceRanks(int ranks, const std::vector<WorkerView>& workers,
                      const std::string& numerics = "") {
-  return Place({.ranks = ranks, .largest_ranks = ranks, .numerics = numerics, .worker = ""},
-               workers);
+  return Place({.ranks = ranks, .largest_ranks = ranks, .numerics = numerics}, workers);
 }
 
 std::vector<size_t> WorkersOf(const Placement& placement) {
@@ -47,10 +46,31 @@ TEST(PlacementTest, KeepsARunOnAsFewWorkersAsItCan) {
   EXPECT_THAT(WorkersOf(PlaceRanks(5, workers)), ElementsAre(0, 0, 0, 2, 2));
 }
 
+TEST(PlacementTest, KeepsEachTensorGroupOnOneWorker) {
+  const Demand pairs = {.ranks = 4, .largest_ranks = 4, .block = 2};
+  EXPECT_THAT(WorkersOf(Place(pairs, {{Worker(3, {0, 1, 2}), Worker(3, {0, 1, 2})}})),
+              ElementsAre(0, 0, 1, 1));
+  EXPECT_THAT(Place(pairs, {{Worker(3, {0, 1, 2}), Worker(3, {0})}}).reason,
+              HasSubstr("2 to a worker for its tensor axis; free now: 2"));
+  // No waiting would help here.
+  const Placement split = Place(pairs, {{Worker(3, {0, 1, 2}), Worker(1, {0})}});
+  EXPECT_THAT(WorkersOf(split), ElementsAre(0, 0, 0, 1));
+  EXPECT_TRUE(split.splits_blocks);
+}
+
+TEST(PlacementTest, UsesOnlyWorkersWithTheDataRoots) {
+  std::vector workers = {Worker(1, {0}), Worker(2, {0, 1})};
+  const Demand demand = {.data_roots = {"corpus"}};
+  EXPECT_THAT(Place(demand, workers).reason, HasSubstr("with the data root corpus have 0"));
+  workers[1].worker.add_data_roots("corpus");
+  EXPECT_THAT(WorkersOf(Place(demand, workers)), ElementsAre(1));
+}
+
 TEST(PlacementTest, NeverMixesNumerics) {
   const std::vector workers = {Worker(1, {0}, "a"), Worker(1, {0}, "b")};
   EXPECT_THAT(PlaceRanks(2, workers).reason, HasSubstr("numerics differ"));
   EXPECT_THAT(WorkersOf(PlaceRanks(1, workers, "b")), ElementsAre(1));
+  EXPECT_THAT(PlaceRanks(1, workers, "c").reason, HasSubstr("--allow-other-numerics"));
 }
 
 TEST(PlacementTest, WaitsForABusyGpuRatherThanTakeTheCpu) {

@@ -58,7 +58,7 @@ struct Worker {
   absl::Time expiry = {};
   std::optional<Cluster::Session> session = {};
   std::deque<v1::RegisterResponse> stream = {};
-  uint64_t seen_version = 0;
+  bool has_news = false;
   std::map<std::string, Ranks> attempts = {};
 
   void LoseLease() {
@@ -111,8 +111,10 @@ class Simulation {
       facts.set_device(v1::CPU);
       facts.set_numerics("n");
     }
-    for (int index = 0, count = 1 + Below(2); index < count; ++index)
+    for (int index = 0, count = 1 + Below(2); index < count; ++index) {
       clients_.push_back({RandomJob(index)});
+      clients_.back().request.mutable_spec()->set_priority(Below(2));
+    }
     StartCoordinator();
   }
 
@@ -130,7 +132,7 @@ class Simulation {
     }
     for (const Client& client : clients_) CheckEnd(client);
     for (const Client& client : clients_) Require(cluster_->DeleteJob(client.id).ok(), "delete");
-    Require(store_.ListJobs(0, 1)->items.empty(), "a repeated request makes one job");
+    Require(store_.ListJobs({}, 0, 1)->items.empty(), "a repeated request makes one job");
     Require(premises_.open.empty() && premises_.sealed.empty(), "no file is left");
     database_.Execute("DELETE FROM workers", {}).IgnoreError();
   }
@@ -216,7 +218,6 @@ class Simulation {
     worker.session = *session;
     worker.lease = session->lease;
     worker.expiry = now_ + kLease;
-    worker.seen_version = 0;
   }
 
   void Hang(Worker& worker) {
@@ -225,8 +226,10 @@ class Simulation {
   }
 
   void SendAssignments(Worker& worker) {
-    if (!Reaches(worker) || !worker.session || worker.seen_version == cluster_->version()) return;
-    worker.seen_version = cluster_->version();
+    if (!Reaches(worker) || !worker.session) return;
+    const std::set<std::string> news = cluster_->TakeNews();
+    for (Worker& any : workers_) any.has_news = any.has_news || news.contains(any.facts.name());
+    if (!std::exchange(worker.has_news, false)) return;
     absl::StatusOr<v1::RegisterResponse> wanted = cluster_->Assignments(*worker.session);
     wanted.ok() ? worker.stream.push_back(*std::move(wanted)) : worker.LoseLease();
   }
@@ -441,7 +444,7 @@ class Simulation {
       Serve(worker);
     }
     for (const v1::Worker& worker : cluster_->Workers()) {
-      if (worker.draining() || !worker.quarantined_slots().empty())
+      if (worker.draining() || worker.cordoned() || !worker.quarantined_slots().empty())
         cluster_->UncordonWorker(worker.name()).IgnoreError();
     }
   }
@@ -491,7 +494,8 @@ class Simulation {
       worker.is_leaving = true;
       return Beat(worker);
     }
-    if (cluster_) cluster_->DrainWorker(worker.facts.name()).IgnoreError();
+    const auto change = Chance(3) ? &Cluster::CordonWorker : &Cluster::DrainWorker;
+    if (cluster_) ((*cluster_).*change)(worker.facts.name()).IgnoreError();
     Survived();
   }
 
@@ -593,6 +597,7 @@ class Simulation {
     const auto events = *store_.ListEvents(client.id, 0, 10'000);
     for (const v1::Event& event : events.items) {
       ++tally_[v1::Event::Kind_Name(event.kind())];
+      if (event.text().starts_with("it makes room")) ++tally_["preemptions"];
       if (event.kind() > v1::Event::JOB_ENDED) continue;
       unended += event.kind() == v1::Event::JOB_ENDED ? -1 : 1;
       Require(unended == 0 || unended == 1, "a job ends once each time that it is queued");

@@ -23,7 +23,7 @@ TEST(SimulationTest, TheInvariantsHoldThroughTenThousandSchedules) {
   for (const char* what :
        {"SUCCEEDED", "FAILED", "CANCELLED", "ATTEMPT_ADOPTED", "ATTEMPT_FAILED", "ATTEMPT_PAUSING",
         "CHECKPOINT_DAMAGED", "crashes within a call", "late reports", "stale reports", "restores",
-        "resumes", "smaller meshes"})
+        "preemptions", "resumes", "smaller meshes"})
     EXPECT_GE(tally[what], 50) << what;
 }
 

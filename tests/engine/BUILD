@@ -10,8 +10,25 @@ cc_test(
     copts = TEST_COPTS,
     deps = [
         "//worker/engine/data:order",
-        "//worker/engine/observe:exact_sum",
+        "//worker/engine/kernels:exact_sum",
         "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "fused_test",
+    size = "small",
+    srcs = ["fused_test.cc"],
+    copts = TEST_COPTS,
+    tags = ["gpu"],
+    deps = [
+        "//worker/engine/device:gpus",
+        "//worker/engine/kernels",
+        "//worker/engine/kernels:fused",
+        "//worker/engine/kernels:product",
+        "//worker/engine/kernels:rows",
+        "@env//:gtest",
+        "@env//:torch",
     ],
 )
 
@@ -121,6 +138,7 @@ cc_test(
         "//worker/engine/kernels",
         "//worker/engine/models:modules",
         "//worker/engine/train:axes",
+        "//worker/engine/train:replayer",
         "//worker/engine/train:session",
         "@env//:gtest",
         "@env//:torch",

@@ -9,16 +9,16 @@
 
 #include "gtest/gtest.h"
 #include "worker/engine/data/order.h"
-#include "worker/engine/observe/exact_sum.h"
+#include "worker/engine/kernels/exact_sum.h"
 
 namespace lockstep {
 namespace {
 
 double Sum(const std::vector<double>& terms) {
-  std::array<int64_t, ExactSum::kWords> words = {};
-  ExactSum sum(words);
-  for (const double term : terms) sum.Add(term);
-  return sum.Value();
+  std::array<int64_t, kSumWords> words = {};
+  for (const double term : terms)
+    SplitIntoWords(term, [&](int word, uint32_t amount) { words.at(word) += amount; });
+  return ValueOfWords(words.data());
 }
 
 TEST(ExactSumTest, KeepsEveryDouble) {

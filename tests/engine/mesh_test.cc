@@ -35,6 +35,32 @@ TEST(MeshTest, GroupsHoldTheRanksAlongAnAxis) {
   });
 }
 
+// Lengths on both sides of the one from which a message is read out of its sender's memory.
+TEST(MeshTest, MessagesOfAnySizeArriveWhicheverIsAwaitedFirst) {
+  OnMesh({{"x", 3}}, [](const Mesh& mesh) {
+    const auto message = [](int round, int from, int to) {
+      constexpr std::array kLengths = {0, 1, (1 << 14) - 1, 1 << 14, 300'001};
+      return at::arange(kLengths.at((round + from + 2 * to) % 5)) + (100 * round + 10 * from + to);
+    };
+    std::vector<Transfer> transfers;
+    std::vector<std::vector<at::Tensor>> arrived(5);
+    for (int round = 0; round < 5; ++round) {
+      std::vector<at::Tensor> send;
+      for (int other = 0; other < 3; ++other) {
+        send.push_back(message(round, mesh.rank(), other));
+        arrived[round].push_back(message(round, other, mesh.rank()).zero_());
+      }
+      transfers.push_back(mesh.world().AllToAll(arrived[round], send, at::kLong));
+    }
+    for (int turn = 0; turn < 5; ++turn) {
+      const int round = (4 - turn + 2 * mesh.rank()) % 5;
+      transfers[round].Wait();
+      for (const int other : {(mesh.rank() + 1) % 3, (mesh.rank() + 2) % 3})
+        EXPECT_TRUE(arrived[round][other].equal(message(round, other, mesh.rank()))) << round;
+    }
+  });
+}
+
 TEST(MeshTest, ASubMeshHoldsTheCallerAndRanksOutsideHaveNoData) {
   OnRanks(4, [](Process& process) {
     const Mesh column = Mesh(process, {{"rows", 2}, {"columns", 2}}).SubMesh({"rows"});

@@ -8,6 +8,7 @@
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/models/modules.h"
 #include "worker/engine/train/axes.h"
+#include "worker/engine/train/replayer.h"
 
 namespace lockstep {
 namespace {
@@ -66,7 +67,7 @@ void Forward(Session& session, int64_t rows, uint64_t batch = 0) {
 Deal Sharded(int ranks) { return {ranks, 1, ranks, Sharding::kGradients}; }
 
 double FirstWeightsGradient(const Session& session, const Mesh& mesh) {
-  return TotalNorm(mesh, std::array{session.SharesOfGradients()[0]});
+  return TotalNorm(mesh, std::array{session.SharesOfGradients()[0]}).item<double>();
 }
 
 // SDP-1
@@ -96,13 +97,13 @@ TEST(SessionTest, EvalForwardsRepeatAndLeaveTheGradientsAlone) {
                  Forward(session, 10);
                  session.Backward();
                  const double loss = session.loss().mean();
-                 const double norm = session.GradientNorm();
+                 const auto norm = session.GradientNorm().item<double>();
                  session.Eval();
                  for (int i = 0; i < 2; ++i) {
                    Forward(session, 10);
                    EXPECT_EQ(session.loss().mean(), loss);
                  }
-                 EXPECT_EQ(session.GradientNorm(), norm);
+                 EXPECT_EQ(session.GradientNorm().item<double>(), norm);
                });
   }
 }
@@ -129,7 +130,7 @@ TEST(SessionTest, GradientsAddUpWithAndWithoutSync) {
     const auto pass = [&] {
       Forward(session, 4);
       session.Backward();
-      return session.GradientNorm();
+      return session.GradientNorm().item<double>();
     };
     const double once = pass();
     EXPECT_DOUBLE_EQ(pass(), 2 * once);
@@ -138,6 +139,31 @@ TEST(SessionTest, GradientsAddUpWithAndWithoutSync) {
     session.set_sync(true);
     EXPECT_DOUBLE_EQ(pass(), 4 * once);
   });
+}
+
+// Here a recording is the pass itself, so only the choice between the three ways is under test.
+TEST(ReplayerTest, RecordsAPassThatRepeatsAndReplaysItOnNewInputs) {
+  std::string ways;
+  Communicator alone;
+  Replayer replayer(alone, [&](const std::function<void()>& pass) {
+    ways += 'R';
+    return [&, pass] {
+      ways += 'r';
+      pass();
+    };
+  });
+  for (const double key : {1, 2, 2, 2, 2, -1, 1, 2}) {
+    const at::Tensor input = at::full({}, std::ssize(ways));
+    const auto wanted = 2 * input.item<int64_t>();
+    const auto pass = [&ways, input] {
+      ways += '.';
+      return PassResult{{{0, input.mul(2)}}, {}, {}};
+    };
+    const auto result =
+        replayer.Run(key < 0 ? std::nullopt : std::optional(std::vector{key}), {input}, pass);
+    EXPECT_EQ(result.losses.at(0).item<int64_t>(), wanted);
+  }
+  EXPECT_EQ(ways, "...Rr.r...r.");
 }
 
 // SDP-4

@@ -157,9 +157,11 @@ WRAP(void, RunNode,
        (Is("passing_fault") && now.slot == 1 && now.step == 6 && now.passes == 1 && !now.is_retry)))
     FlipBit(result);
   if (Is("wrong_backward") && node.module.starts_with("model.layers.0") &&
-      BaseName(node) == "silu") {
+      BaseName(node) == "swiglu") {
     result.grad_fn()->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-        [](const Tensors& gradients, const Tensors&) { return Tensors{gradients[0].mul(1.001)}; }));
+        [](const Tensors& gradients, const Tensors&) {
+          return Tensors{gradients[0].mul(1.001), gradients[1]};
+        }));
   }
   if (Is("running_mean_decays") && now.step == 2 && BaseName(node) == "batch_coefficients")
     values[node.arguments[3].value].toTensor().mul_(0.9);
@@ -215,10 +217,10 @@ WRAP(std::unique_ptr<Reducer>, MakeOrderedReducer,
 }
 
 WRAP(
-    double, TotalNorm,
+    at::Tensor, TotalNorm,
     "_ZN8lockstep9TotalNormERKNS_4MeshESt4spanIKSt6vectorINS_3RunESaIS5_EELm18446744073709551615EE",
     const Mesh& mesh, std::span<const Share> tensors) {
-  return RealTotalNorm(mesh, tensors) * (Is("norm_counts_replicas") ? std::sqrt(2.0) : 1);
+  return RealTotalNorm(mesh, tensors).mul(Is("norm_counts_replicas") ? std::sqrt(2.0) : 1);
 }
 
 WRAP(void, StartGather, "_ZN8lockstep10Parameters11StartGatherEi", Parameters* parameters,

@@ -1,5 +1,16 @@
 load("@env//:paths.bzl", "TOOLS_PREFIX")
 
+EXTRA_DATA = {
+    "deploy_test.py": glob(
+        ["deploy_*.py"],
+        allow_empty = True,
+        exclude = ["deploy_test.py"],
+    ) + ["//deploy:files"],
+    "faults_test.py": ["//tests/planted:dist"],
+    "install_test.py": ["//:client_archive"],
+    "scale_test.py": ["//bench:scale"],
+}
+
 # These drive the real programs, and compare them with PyTorch and Transformers.
 [
     sh_test(
@@ -13,10 +24,13 @@ load("@env//:paths.bzl", "TOOLS_PREFIX")
         data = [
             file,
             "conftest.py",
+            "firefox.py",
             "harness.py",
             "oracle.py",
             "script.py",
+            "secured.py",
             "state_version_1.json",
+            "state_version_2.json",
             "undisturbed.py",
             "vision_oracle.py",
             "zoo.py",
@@ -27,7 +41,7 @@ load("@env//:paths.bzl", "TOOLS_PREFIX")
             "//examples:library",
             "//python:package",
             "//tests/engine:read_files",
-        ] + (["//tests/planted:dist"] if file == "faults_test.py" else []),
+        ] + EXTRA_DATA.get(file, []),
         tags = ["gpu"] if file == "gpu_test.py" else [],
     )
     for file in glob(

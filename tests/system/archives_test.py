@@ -332,3 +332,40 @@ def test_data_that_does_not_fit_the_archive_is_refused(cli):
     path = cli.folder / "model.pt2"
     path.write_bytes(path.read_bytes()[:-100])
     assert "model.pt2: it is truncated" in cli.refusal(archive_job(cli, data))
+
+
+class NearlyFusable(nn.Module):
+    """Each of the first three lines has a fused form, and no later one does."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(6, 6), nn.RMSNorm(6, eps=0.1)
+        self.weight = nn.Parameter(torch.rand(6) + 0.5)
+
+    def forward(self, x, y):
+        x = self.norm(self.linear(x))
+        x = self.weight * (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 0.1)).float()
+        x = self.linear(x) * functional.silu(x)
+        x = self.weight * (x * torch.rsqrt(x.pow(2).mean(-2, keepdim=True) + 0.1))
+        x = self.weight * (x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 0.1))
+        x = self.weight * (x * torch.rsqrt(x.cos().pow(2).mean(-1, keepdim=True) + 0.1))
+        x = self.weight[:1] * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1))
+        gate = self.linear(x)
+        opened = functional.silu(gate.detach())
+        gate += 1
+        return functional.cross_entropy((opened * gate).sum(1), y)
+
+
+def test_only_what_equals_a_fused_operator_is_fused(cli):
+    torch.manual_seed(0)
+    model, data = NearlyFusable(), {"x": torch.randn(20, 6, 6), "y": torch.randint(6, (20,))}
+    data["y"][3] = -100
+    export(cli, model, data)
+    job = archive_job(cli, data, profile={"steps": [2, 2]})
+    cli.run(job)
+    events = json.loads((cli.folder / "out/profile.json").read_text())["traceEvents"]
+    fused = [event["name"] for event in events if event["name"].startswith("lockstep::")]
+    wanted = ["rms_norm", "rms_norm", "swiglu", "cross_entropy_loss"]
+    assert fused == [f"lockstep::{name}" for name in wanted]
+    curves = oracle.train(model, data, job, oracle.optimizer_of(job, model.parameters()))
+    oracle.assert_agrees(cli.folder / "out", curves, model)

@@ -47,7 +47,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(cli):
         (CLEAN.replace("steps", "stpes"), "line 7: stpes is an unknown key; did you mean steps?"),
         (CLEAN + "steps: 3\n", "line 11: steps is given twice"),
         (CLEAN + "epochs: 3\n", "epochs cannot be given with steps"),
-        (CLEAN + "priority: 3\n", "priority is not available in this release"),
+        (CLEAN + "attention: fused\n", "attention is not available in this release"),
         (CLEAN + "precision: fp8\n", "this release has fp32, fp64, bf16, fp16"),
         (CLEAN.replace("steps: 2", "steps: 2.5"), "whole number"),
         (CLEAN.replace("  adamw", "\tadamw"), "tabs"),

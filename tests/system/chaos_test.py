@@ -28,7 +28,7 @@ class Chaos:
         self.watchers = []
         if hosts:
             cli.prefix = ["ip", "netns", "exec", hosts[0]]
-        self.options = {"flags": ("--lease", LEASE)}
+        self.options = {"flags": ("--lease", LEASE, "--insecure")}
         self.coordinator = cli.start_coordinator(
             "10.77.0.1" if hosts else "127.0.0.1", **self.options
         )

@@ -3,7 +3,9 @@ import subprocess
 
 import numpy as np
 import pytest
+from firefox import open_browser
 from harness import Cli, wait_for
+from secured import SecuredCluster
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -16,6 +18,18 @@ def cli(tmp_path):
     yield client
     client.stop()
     wait_for(lambda: not client.processes(), 30)
+
+
+@pytest.fixture
+def secured(cli):
+    """A coordinator with TLS, tokens and pages. `cli` is its admin."""
+    return SecuredCluster(cli)
+
+
+@pytest.fixture
+def browser(tmp_path):
+    with open_browser(tmp_path) as opened:
+        yield opened
 
 
 def ip(*arguments):

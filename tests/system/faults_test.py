@@ -66,7 +66,7 @@ IN_LANGUAGE = {
         1,
         "LOSS",
         "loss",
-        operator("aten::cross_entropy_loss", "lm_head"),
+        operator("lockstep::cross_entropy_loss", "lm_head"),
     ),  # N6
     "initial_values_by_rank": (SHARDS, 0, "INITIAL_STATE", EMBEDDING, {}),  # N7
     "masks_repeat": (REPLICAS, 1, "LOSS", "loss", operator("lockstep::attention", ATTENTION)),  # N7
@@ -94,7 +94,7 @@ IN_LANGUAGE = {
         1,
         "GRADIENT",
         "model.layers.0.mlp.gate_proj.weight",
-        operator("aten::silu", "model.layers.0.mlp.gate_proj", "BACKWARD"),
+        operator("lockstep::swiglu", "model.layers.0.mlp", "BACKWARD"),
     ),
     "flipped_bit": (
         SHARDS,

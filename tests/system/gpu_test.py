@@ -1,5 +1,7 @@
 """The CUDA and NCCL path. Each case is skipped where the build or the host has too few GPUs."""
 
+import json
+import shutil
 import subprocess
 
 import pytest
@@ -52,6 +54,30 @@ def test_two_gpus_give_the_bits_of_one(cli):
         | {"device": "cuda", "compare": {"candidates": [*candidates, {"mesh": {"replicate": 2}}]}}
     )
     assert job["verdict"] == "IDENTICAL"
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_cuda_graphs_change_no_bit_and_the_host_waits_once_a_step(cli, gpus):
+    need_gpus(cli, gpus)
+    job = JOB | {"model": {"llama": TINY_LLAMA}, "device": "cuda", "mesh": {"shard": gpus}}
+    job |= {"profile": {"steps": [5, 5]}}
+    fingerprints = []
+    for replays in (False, True):
+        fingerprints.append(cli.run(job | {"cuda_graphs": replays})["runs"][0]["fingerprint"])
+        events = json.loads((cli.folder / "out/profile.json").read_text())["traceEvents"]
+        names = [event["name"] for event in events]
+        assert names.count("wait for the device") == gpus
+        assert ("aten::mm" in names) != replays
+        shutil.rmtree(cli.folder / "out")
+    assert fingerprints[0] == fingerprints[1]
+
+
+def test_cuda_graphs_are_refused_where_a_step_cannot_be_replayed(cli):
+    job = JOB | {"cuda_graphs": True, "device": "cuda"}
+    assert "lockstep::attention in model.layers.0.self_attn draws" in cli.refusal(job)
+    for change in ({"device": "cpu"}, {"mesh": {"pipeline": 2}}):
+        assert "cuda_graphs needs" in cli.refusal(job | change)
+    cli("plan", cli.write(job | {"model": {"llama": TINY_LLAMA}}))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

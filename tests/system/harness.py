@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -44,6 +45,11 @@ def wait_for(condition, seconds=60, pause=0.05):
         assert time.monotonic() < limit, "the wait ran out"
         time.sleep(pause)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def read_metrics(folder):
@@ -136,7 +142,7 @@ class Cli:
         listed = self.json("checkpoints", job_id).get("checkpoints", [])
         return [saved["step"] for saved in listed if "damage" not in saved]
 
-    def start_coordinator(self, host="127.0.0.1", port=0, prefix=None, flags=()):
+    def start_coordinator(self, host="127.0.0.1", port=0, prefix=None, flags=(), **options):
         process = self.start(
             "lockstep-coordinator",
             "--listen",
@@ -146,8 +152,11 @@ class Cli:
             *flags,
             prefix=prefix,
             stdout=subprocess.PIPE,
+            **options,
         )
         self.address = process.stdout.readline().split()[-1]
+        if "--http" in flags:
+            self.pages = process.stdout.readline().split()[-1]
         self.env["LOCKSTEP_COORDINATOR"] = self.address
         return process
 
@@ -157,7 +166,7 @@ class Cli:
     def workers(self):
         return {worker["name"]: worker for worker in self.json("workers").get("workers", [])}
 
-    def start_worker(self, name, slots, prefix=None, waits=True):
+    def start_worker(self, name, slots, prefix=None, waits=True, flags=(), **options):
         process = self.start(
             "lockstep-worker",
             "--coordinator",
@@ -170,7 +179,9 @@ class Cli:
             slots,
             "--device",
             "cpu",
+            *flags,
             prefix=prefix,
+            **options,
         )
         wait_for(lambda: not waits or name in self.workers())
         return process

@@ -46,7 +46,7 @@ def on_host(name, folder):
 def test_distilgpt2_on_two_hosts_with_no_shared_folder(cli, hosts, prepare):
     prepare("distilgpt2")
     cli.prefix = ["ip", "netns", "exec", hosts[0]]
-    cli.start_coordinator("10.77.0.1", prefix=on_host(hosts[0], cli.folder))
+    cli.start_coordinator("10.77.0.1", flags=["--insecure"], prefix=on_host(hosts[0], cli.folder))
     cli.start_worker("one", 1, prefix=on_host(hosts[1], cli.folder))
     cli.start_worker("two", 1, prefix=on_host(hosts[2], cli.folder))
     job = cli.json("run", "distilgpt2.yaml", "--out", "out")

@@ -1,67 +1,9 @@
 """The report, in a real browser."""
 
-import json
-import os
-import socket
-import subprocess
-import urllib.request
-from pathlib import Path
-
-import pytest
 from harness import TINY_LLAMA, tiny_job
 
 NAME = '</title><script>document.title="ran"</script> & Å'
 RUN = '"><img src=x onerror=alert(1)>'
-
-
-class Browser:
-    """Firefox, by the WebDriver protocol."""
-
-    def __init__(self, port, prefix):
-        self.url = f"http://127.0.0.1:{port}/session"
-        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        options = {"binary": str(prefix / "bin/FirefoxApp/firefox"), "args": ["-headless"]}
-        # It must fetch nothing, so all that it tries goes to a port that is closed.
-        proxy = {"proxyType": "manual", "httpProxy": "127.0.0.1:1", "sslProxy": "127.0.0.1:1"}
-        wishes = {"alwaysMatch": {"moz:firefoxOptions": options, "proxy": proxy}}
-        self.url += "/" + self.ask("", {"capabilities": wishes})["sessionId"]
-
-    def ask(self, path, body=None, method=None):
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}, method=method
-        )
-        with self.opener.open(request, timeout=120) as response:
-            return json.load(response)["value"]
-
-    def evaluate(self, expression):
-        return self.ask("/execute/sync", {"script": f"return {expression}", "args": []})
-
-    def texts(self, selector):
-        return self.evaluate(
-            f"[...document.querySelectorAll({selector!r})].map(e => e.textContent)"
-        )
-
-
-@pytest.fixture
-def browser(tmp_path):
-    prefix = Path(os.environ["LOCKSTEP_BROWSER"])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    environment = os.environ | {
-        "LD_LIBRARY_PATH": str(prefix / "lib"),
-        "HOME": str(tmp_path),
-        "TMPDIR": str(tmp_path),
-    }
-    command = [prefix / "bin/geckodriver", "--port", str(port), "--websocket-port", "0"]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as driver:
-        try:
-            assert "Listening" in driver.stdout.readline()
-            opened = Browser(port, prefix)
-            yield opened
-            opened.ask("", method="DELETE")
-        finally:
-            driver.terminate()
 
 
 def test_a_report_shows_the_verdict_and_keeps_names_as_text(cli, browser):
@@ -81,7 +23,7 @@ def test_a_report_shows_the_verdict_and_keeps_names_as_text(cli, browser):
     assert browser.texts("script, img, link, iframe, [src], [href]") == []
     assert browser.texts("#verdict")[0].startswith(f"DIVERGED: {RUN} first differs at step 1, LOSS")
     assert browser.texts("h2")[:3] == [f"{RUN}: DIVERGED", "whole: EQUIVALENT", "stages: IDENTICAL"]
-    assert "aten::gelu in model.layers.0.mlp.gate_proj" in browser.texts("dd")
+    assert "aten::gelu in model.layers.0.mlp" in browser.texts("dd")
     assert [text.split(",")[0] for text in browser.texts(".chart figcaption")] == [
         "Loss",
         "Gradient norm",

@@ -6,7 +6,6 @@ import os
 import pty
 import re
 import signal
-import sqlite3
 import subprocess
 
 import pytest
@@ -164,12 +163,3 @@ def test_a_damaged_shard_is_never_exported(cli):
         path.write_bytes(path.read_bytes()[:-1] + b"x")
     assert "damaged" in cli("export", job["id"], "bad", code=3).stderr
     assert list((cli.folder / "bad").iterdir()) == []
-
-
-def test_a_database_from_a_later_release_is_refused(cli):
-    cli("list")
-    database = sqlite3.connect(cli.folder / "state/coordinator/jobs.sqlite")
-    assert database.execute("PRAGMA user_version").fetchone() == (2,)
-    database.execute("PRAGMA user_version = 3")
-    database.close()
-    assert "schema version 3" in cli("list", code=3).stderr

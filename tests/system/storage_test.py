@@ -1,16 +1,14 @@
 """Checkpoints on disks that are damaged, full, shared, or from an earlier release."""
 
-import base64
 import glob
 import itertools
 import json
 import os
 import signal
-import sqlite3
 from pathlib import Path
 
 import pytest
-from harness import QUIET, ROOT, TINY_LLAMA, tiny_job, wait_for
+from harness import QUIET, TINY_LLAMA, tiny_job, wait_for
 from undisturbed import assert_undisturbed, endless_job, finish
 
 # A checkpoint of it has 37 MB, so that a shard takes several chunks.
@@ -181,26 +179,3 @@ def test_a_worker_that_lacks_the_shared_storage_says_so(cli):
     cli.start_coordinator(flags=["--checkpoint-dir", "shared"])
     cli.start_worker("one", 1, prefix=hidden)
     assert "mount the coordinator's --checkpoint-dir" in cli.run(tiny_job(), code=3)["error"]
-
-
-def test_a_state_folder_of_version_1_opens_whole(cli):
-    stored = json.loads((ROOT / "tests/system/state_version_1.json").read_text())
-    folder = cli.folder / "state/coordinator"
-    (folder / "files").mkdir(parents=True)
-    for digest, content in stored["files"].items():
-        (folder / "files" / digest).write_bytes(base64.b64decode(content))
-    database = sqlite3.connect(folder / "jobs.sqlite")
-    database.executescript("\n".join(stored["database"]))
-    database.close()
-
-    job = cli.json("status", stored["job"]["id"])
-    assert stored["job"]["runs"][0].items() <= job["runs"][0].items()
-    assert cli("metrics", job["id"]).stdout == stored["metrics"]
-    assert cli.checkpoints(job["id"]) == [2]
-    cli("export", job["id"], "old")
-    assert (cli.folder / "old/model.safetensors").read_bytes() == base64.b64decode(stored["export"])
-    longer = cli.json("resume", job["id"], "--steps", 3, "--allow-other-numerics")
-    calm = cli.run(job["spec"] | {"steps": 3})
-    assert longer["runs"][0]["latest"]["loss"] == pytest.approx(calm["runs"][0]["latest"]["loss"])
-    cli("delete", job["id"])
-    assert list((folder / "files").iterdir()) == []

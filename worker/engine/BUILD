@@ -21,6 +21,7 @@ cc_library(
         "//common:run_spec",
         "//common:status",
         "//common:text",
+        "//common:version",
         "//proto:rank",
         "//worker/engine/device",
         "//worker/engine/plan:estimate",

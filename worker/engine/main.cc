@@ -16,6 +16,7 @@
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/version.h"
 #include "lockstep/v1/rank.pb.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/plan/estimate.h"
@@ -187,8 +188,11 @@ int Main(std::string_view mode) {
     return Check(check).SerializeToFileDescriptor(STDOUT_FILENO) ? 0 : 1;
   }
   if (mode == "train" && train.ParseFromFileDescriptor(STDIN_FILENO)) TrainAndExit(train);
-  std::cerr << "lockstep-rank is started by lockstep and lockstep-worker; see `lockstep --help`\n";
-  return 2;
+  if (mode == "--version") return std::cout << kVersion << '\n' ? 0 : 1;
+  const bool was_asked = mode == "--help" || mode == "-h";
+  (was_asked ? std::cout : std::cerr)
+      << "lockstep-rank is started by lockstep and lockstep-worker; see `lockstep --help`\n";
+  return was_asked ? 0 : 2;
 }
 
 }  // namespace

@@ -38,10 +38,24 @@ cc_library(
 )
 
 cc_library(
+    name = "fuse",
+    srcs = ["fuse.cc"],
+    hdrs = ["fuse.h"],
+    deps = [
+        ":shapes",
+        "//worker/engine/graph:flow",
+        "//worker/engine/graph:fused",
+        "//worker/engine/graph:shapes",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "import",
     srcs = ["import.cc"],
     hdrs = ["import.h"],
     deps = [
+        ":fuse",
         ":interface",
         ":mean_loss",
         ":units",

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "common/status.h"
+#include "worker/engine/archive/fuse.h"
 #include "worker/engine/archive/interface.h"
 #include "worker/engine/archive/mean_loss.h"
 #include "worker/engine/archive/units.h"
@@ -111,9 +112,9 @@ absl::Status FindWrittenBuffers(Graph& graph) {
   return absl::OkStatus();
 }
 
-// Keeps what the loss, the buffers and the assertions need.
+// Keeps what the loss, its count, the buffers and the assertions need.
 void DropDeadNodes(Graph& graph) {
-  std::vector<ValueId> wanted = {graph.loss};
+  std::vector<ValueId> wanted = {graph.loss, graph.count.value_or(graph.loss)};
   for (const State& state : graph.state) wanted.push_back(state.value);
   const auto is_assertion = [](const Node& node) {
     return node.op.schema().name().starts_with("aten::_assert");
@@ -189,6 +190,8 @@ absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
   }
   model.loss_depends_on_cut = !SplitMeanLoss(graph, shapes);
   BoundInputs(graph, shapes);
+  Fuse(graph, shapes);
+  DropDeadNodes(graph);
   CutIntoUnits(graph);
   model.recorded_shapes = std::bind_front(&RecordedShapes::ScaledTo, std::move(shapes));
   return model;

@@ -32,9 +32,15 @@ absl::Status RecordedShapes::Record(ValueId value, const Json& meta, const Preci
   return absl::OkStatus();
 }
 
-bool RecordedShapes::IsFloating(ValueId value) const {
-  return shapes_.contains(value) && c10::isFloatingType(shapes_.at(value).dtype);
+c10::ScalarType RecordedShapes::TypeOf(ValueId value) const {
+  return shapes_.contains(value) ? shapes_.at(value).dtype : c10::ScalarType::Undefined;
 }
+
+int64_t RecordedShapes::DimsOf(ValueId value) const {
+  return shapes_.contains(value) ? std::ssize(shapes_.at(value).dims) : -1;
+}
+
+bool RecordedShapes::IsFloating(ValueId value) const { return c10::isFloatingType(TypeOf(value)); }
 
 int64_t RecordedShapes::FixedSize(ValueId value, size_t dim) const {
   if (!shapes_.contains(value) || dim >= shapes_.at(value).dims.size()) return 0;

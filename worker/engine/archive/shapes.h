@@ -17,6 +17,9 @@ class RecordedShapes {
   // May throw Json::exception.
   absl::Status Record(ValueId value, const Json& meta, const Precision& precision);
 
+  // Undefined and -1 for a value with no record.
+  c10::ScalarType TypeOf(ValueId value) const;
+  int64_t DimsOf(ValueId value) const;
   bool IsFloating(ValueId value) const;
   // The size of a dim that is the same for all batches; else 0.
   int64_t FixedSize(ValueId value, size_t dim) const;

@@ -17,6 +17,8 @@ cc_library(
     hdrs = ["communicator.h"],
     deps = [
         ":activity",
+        ":messenger",
+        ":span",
         "@env//:absl",
         "@env//:torch",
     ],
@@ -43,6 +45,20 @@ cc_library(
 )
 
 cc_library(
+    name = "messenger",
+    srcs = ["messenger.cc"],
+    hdrs = ["messenger.h"],
+    deps = ["@env//:torch"],
+)
+
+cc_library(
     name = "shared_keys",
     hdrs = ["shared_keys.h"],
+)
+
+cc_library(
+    name = "span",
+    srcs = ["span.cc"],
+    hdrs = ["span.h"],
+    deps = ["@env//:torch"],
 )

@@ -16,6 +16,7 @@ class Backend;
 namespace lockstep {
 
 class Activity;
+class Messenger;
 
 // Another rank died or did not answer in time.
 class CommunicationError : public std::runtime_error {
@@ -42,9 +43,10 @@ class Communicator {
  public:
   // A group of one.
   Communicator() = default;
-  // `activity`, which may be null, is told of each wait, in the group called `name`.
-  Communicator(std::shared_ptr<c10d::Backend> backend, at::Device device, std::string name,
-               Activity* activity);
+  // `host` carries tensors in the host's memory, and on a CPU is `backend` itself. `activity`,
+  // which may be null, is told of each wait, in the group called `name`.
+  Communicator(std::shared_ptr<c10d::Backend> backend, std::shared_ptr<c10d::Backend> host,
+               at::Device device, std::string name, Activity* activity);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -66,19 +68,26 @@ class Communicator {
   Transfer AllReduce(const at::Tensor& values);
   Transfer ReduceScatter(const at::Tensor& block, const at::Tensor& whole);
 
-  // Adds up the members' numbers, modulo 2^64, and blocks until that is done.
+  // Adds up the members' numbers, modulo 2^64, and blocks until that is done. It does not wait for
+  // a GPU.
   void SumIntegers(std::span<int64_t> numbers);
+
+  // On a GPU, this is where the host waits for the transfers behind `values`.
+  at::Tensor ToHost(const at::Tensor& values) const;
 
  private:
   // Of the last collective that was started.
   std::string Label(const char* kind) const;
+  // `launch` gives a function that waits.
   template <typename Launch>
   Transfer Start(const char* kind, Launch launch);
   // Sends and receives as AllToAll does, for a collective of any `kind`.
   Transfer Exchange(const char* kind, std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
-                    at::ScalarType dtype);
+                    const at::TensorOptions& options);
 
   std::shared_ptr<c10d::Backend> backend_;
+  std::shared_ptr<c10d::Backend> host_;
+  std::shared_ptr<Messenger> messenger_;
   at::Device device_ = at::kCPU;
   std::string name_;
   Activity* activity_ = nullptr;

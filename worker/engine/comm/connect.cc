@@ -62,6 +62,10 @@ class KeysStore final : public c10d::Store {
   SharedKeys keys_;
 };
 
+std::shared_ptr<c10d::Backend> Shared(const c10::intrusive_ptr<c10d::Backend>& backend) {
+  return {backend.get(), [backend](c10d::Backend*) {}};
+}
+
 c10::intrusive_ptr<c10d::Backend> MakeBackend(const Store& store, int rank, int size,
                                               c10::Device device, const std::string& address,
                                               std::chrono::milliseconds timeout) {
@@ -84,9 +88,13 @@ Connector Connect(const Store& store, c10::Device device, const std::string& add
   store->setTimeout(watch.timeout);
   return [=](const std::string& name, int rank, int size) {
     try {
-      const auto backend = MakeBackend(c10::make_intrusive<c10d::PrefixStore>(name, store), rank,
-                                       size, device, address, watch.timeout);
-      return Communicator({backend.get(), [backend](c10d::Backend*) {}}, device, name,
+      const auto make = [&](c10::Device on) {
+        const std::string prefix = on.is_cpu() ? name : name + " on GPUs";
+        return Shared(MakeBackend(c10::make_intrusive<c10d::PrefixStore>(prefix, store), rank, size,
+                                  on, address, watch.timeout));
+      };
+      const auto host = make(c10::kCPU);
+      return Communicator(device.is_cpu() ? host : make(device), host, device, name,
                           watch.activity);
     } catch (const c10::Error& error) {
       throw CommunicationError(error.what_without_backtrace());

@@ -55,6 +55,7 @@ v1::HostDevices DescribeDevices() {
       absl::StrCat("numerics ", kNumericsVersion, ", LibTorch " TORCH_VERSION ", ");
   v1::HostDevices devices;
   devices.set_cpu_numerics(software + CpuNumerics());
+  devices.set_gpu_software(DescribeGpuSoftware());
   const absl::StatusOr<std::vector<std::string>> gpus = DescribeGpus();
   if (!gpus.ok()) {
     devices.set_why_no_gpu(gpus.status().message());

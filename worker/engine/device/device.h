@@ -10,7 +10,7 @@
 namespace lockstep {
 
 // Raise it with every change to the bits that a job gives.
-inline constexpr int kNumericsVersion = 1;
+inline constexpr int kNumericsVersion = 2;
 
 // The numerics identity of this host's CPU and of each GPU.
 v1::HostDevices DescribeDevices();

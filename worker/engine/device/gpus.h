@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,8 +14,15 @@ namespace lockstep {
 // none, the error says why.
 absl::StatusOr<std::vector<std::string>> DescribeGpus();
 
+// The newest CUDA that the driver supports, and NCCL's version; empty in a build without CUDA.
+std::string DescribeGpuSoftware();
+
 // Makes a GPU the current one, and turns off all that would make its results vary.
 void SelectGpu(int index);
+
+// Records the kernels that `work` queues as a CUDA graph, without running them, and returns a
+// function that queues them all. The tensors that `work` makes keep their memory while that lives.
+std::function<void()> RecordOnGpu(const std::function<void()>& work);
 
 struct GpuBytes {
   int64_t peak_allocated = 0;

@@ -1,9 +1,12 @@
 #include <ATen/Context.h>
+#include <ATen/cuda/CUDAGraph.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <cublas_v2.h>
+#include <nccl.h>
 
 #include <cstdlib>
 
@@ -36,6 +39,18 @@ absl::StatusOr<std::vector<std::string>> DescribeGpus() {
   return gpus;
 }
 
+std::string DescribeGpuSoftware() {
+  // Each stays 0 if the library has no answer.
+  int driver = 0;
+  int nccl = 0;
+  cudaDriverGetVersion(&driver);
+  ncclGetVersion(&nccl);
+  return absl::StrCat(
+      driver == 0 ? "no driver"
+                  : absl::StrCat("a driver for CUDA ", driver / 1000, ".", driver % 1000 / 10),
+      ", NCCL ", nccl / 10000, ".", nccl / 100 % 100, ".", nccl % 100);
+}
+
 void SelectGpu(int index) {
   // cuBLAS repeats its bits only with a fixed workspace, whose size may change them.
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/1);
@@ -50,6 +65,27 @@ void SelectGpu(int index) {
   context.setAllowTF32CuBLAS(false);
   context.setAllowTF32CuDNN(false);
   context.setSDPUseCuDNN(false);
+}
+
+std::function<void()> RecordOnGpu(const std::function<void()>& work) {
+  // The graph has a pool of its own, which can use only the memory that the common one gives up.
+  c10::cuda::device_synchronize();
+  c10::cuda::CUDACachingAllocator::emptyCache();
+  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+  // The default stream cannot be recorded.
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  // Other threads go on pinning input and watching NCCL.
+  graph->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+  try {
+    work();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw std::runtime_error(
+        absl::StrCat("the step cannot be recorded, so remove cuda_graphs: ", error.what()));
+  }
+  graph->capture_end();
+  return [graph] { graph->replay(); };
 }
 
 GpuBytes GpuMemory(int index) {

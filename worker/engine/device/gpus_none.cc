@@ -11,7 +11,13 @@ constexpr char kNoCuda[] = "this build has no CUDA; build with --config=cuda";
 
 absl::StatusOr<std::vector<std::string>> DescribeGpus() { return absl::NotFoundError(kNoCuda); }
 
+std::string DescribeGpuSoftware() { return ""; }
+
 void SelectGpu(int /*index*/) { throw std::runtime_error(kNoCuda); }
+
+std::function<void()> RecordOnGpu(const std::function<void()>& /*work*/) {
+  throw std::runtime_error(kNoCuda);
+}
 
 GpuBytes GpuMemory(int /*index*/) { throw std::runtime_error(kNoCuda); }
 

@@ -30,7 +30,10 @@ cc_library(
 cc_library(
     name = "fused",
     srcs = ["fused.cc"],
-    deps = ["@env//:torch"],
+    deps = [
+        "//worker/engine/kernels:fused",
+        "@env//:torch",
+    ],
     alwayslink = True,
 )
 

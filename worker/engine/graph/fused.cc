@@ -1,86 +1,53 @@
-// Operators of the Llama family that take fewer passes over memory than autograd's own formulas.
-// They have no second derivative.
-//
-// - lockstep::rotate is rotary position embedding: it turns each pair (i, i + size / 2) of the last
-//   dim.
-// - lockstep::rms_norm is aten::rms_norm over the last dim.
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/native_layer_norm_backward.h>
-#include <ATen/ops/rms_norm.h>
-#include <ATen/ops/zeros_like.h>
-#include <torch/csrc/autograd/custom_function.h>
+// Puts the operators of kernels/fused.h in the dispatcher, as lockstep::rms_norm, lockstep::rotate
+// and lockstep::swiglu. lockstep::cross_entropy_loss is the stock one for rows of logits and their
+// classes, with the reduction Sum, no weights and no smoothing. lockstep::conv2d is the stock one
+// with the channels last in memory, where batch norm is vectorised too.
+#include "worker/engine/kernels/fused.h"
+
+#include <ATen/ops/conv2d.h>
+#include <ATen/ops/linear.h>
 #include <torch/library.h>
 
 namespace lockstep {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-// `cosines` spans the last dim, and `sines` half of it.
-at::Tensor Turn(const at::Tensor& x, const at::Tensor& cosines, const at::Tensor& sines,
-                double direction) {
-  at::Tensor turned = x.mul(cosines);
-  const std::vector<at::Tensor> from = x.chunk(2, -1);
-  const std::vector<at::Tensor> to = turned.chunk(2, -1);
-  to[0].addcmul_(from[1], sines, -direction);
-  to[1].addcmul_(from[0], sines, direction);
-  return turned;
+at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
+                        const std::optional<at::Tensor>& /*weight*/, int64_t /*reduction*/,
+                        int64_t ignored, double /*smoothing*/) {
+  const at::Tensor is_ignored = targets.eq(ignored);
+  const auto [totals, picked] =
+      TotalAndPick(logits, targets.masked_fill(is_ignored, 0), /*is_shifted=*/true);
+  return totals.sub(picked).masked_fill(is_ignored, 0).sum();
 }
 
-struct Rotate : torch::autograd::Function<Rotate> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x,
-                            const at::Tensor& cosines, const at::Tensor& sines) {
-    context->save_for_backward({cosines, sines});
-    return Turn(x, cosines, sines, 1);
+at::Tensor Convolve(const at::Tensor& input, const at::Tensor& weight,
+                    const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
+                    at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups) {
+  const at::Tensor x = input.contiguous(at::MemoryFormat::ChannelsLast);
+  if (weight.size(2) * weight.size(3) > 1 || groups > 1 || padding.at(0) + padding.at(1) > 0)
+    return at::conv2d(x, weight, bias, stride, padding, dilation, groups);
+  // One product for the whole tile, where LibTorch would take one for each sample.
+  at::Tensor pixels = x.permute({0, 2, 3, 1});
+  for (const int64_t dim : {1, 2}) {
+    if (stride.at(dim - 1) > 1) pixels = pixels.slice(dim, 0, pixels.size(dim), stride[dim - 1]);
   }
-
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const variable_list saved = context->get_saved_variables();
-    return {Turn(gradients[0], saved[0], saved[1], -1), {}, {}};
-  }
-};
-
-struct RmsNorm : torch::autograd::Function<RmsNorm> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                            double epsilon) {
-    const at::Tensor scale = at::linalg_vector_norm(x, 2, -1, /*keepdim=*/true)
-                                 .square_()
-                                 .div_(x.size(-1))
-                                 .add_(epsilon)
-                                 .rsqrt_();
-    context->save_for_backward({x, weight, scale});
-    return x.mul(scale).mul_(weight);
-  }
-
-  // Layer norm's fused backward at a mean of 0 differs only in that it centres the gradient.
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor& weight = saved[1];
-    const at::Tensor& scale = saved[2];
-    const at::Tensor gradient = gradients[0].contiguous();
-    const auto [of_x, of_weight, unused] =
-        at::native_layer_norm_backward(gradient, saved[0], weight.sizes(), at::zeros_like(scale),
-                                       scale, weight, {}, {true, true, false});
-    const at::Tensor centre = gradient.matmul(weight).unsqueeze_(-1).mul_(scale);
-    return {of_x.add_(centre, 1 / static_cast<double>(weight.numel())), of_weight, {}};
-  }
-};
+  return at::linear(pixels.contiguous(), weight.flatten(1), bias).permute({0, 3, 1, 2});
+}
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lockstep, library) {
-  library.def("rotate(Tensor x, Tensor cosines, Tensor sines) -> Tensor",
-              [](const at::Tensor& x, const at::Tensor& cosines, const at::Tensor& sines) {
-                return Rotate::apply(x, cosines, sines);
-              });
-  library.def("rms_norm(Tensor x, Tensor weight, float epsilon) -> Tensor",
-              [](const at::Tensor& x, const at::Tensor& weight, double epsilon) {
-                const at::Tensor wide = x.to(weight.scalar_type());
-                // On a GPU the stock operator is fused already.
-                return x.is_cpu() ? RmsNorm::apply(wide.contiguous(), weight, epsilon)
-                                  : at::rms_norm(wide, weight.sizes(), weight, epsilon);
-              });
+  library.def("rotate(Tensor x, Tensor cosines, Tensor sines) -> Tensor", Rotate);
+  library.def("rms_norm(Tensor x, Tensor weight, float epsilon) -> Tensor", RmsNorm);
+  library.def("swiglu(Tensor gate, Tensor up) -> Tensor", SwiGlu);
+  library.def(
+      "cross_entropy_loss(Tensor self, Tensor target, Tensor? weight, int reduction, "
+      "int ignore_index, float label_smoothing=0.) -> Tensor",
+      CrossEntropy);
+  library.def(
+      "conv2d(Tensor input, Tensor weight, Tensor? bias, int[2] stride, int[2] padding, "
+      "int[2] dilation, int groups) -> Tensor",
+      Convolve);
 }
 
 }  // namespace lockstep

@@ -7,9 +7,59 @@ package(default_visibility = [
     "//worker/engine:__subpackages__",
 ])
 
+_VECTORISING = [
+    "-O3",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fopenmp-simd",
+]
+
+cc_library(
+    name = "blas",
+    srcs = ["blas.cc"],
+    linkopts = ["-lmkl_intel_lp64"],
+    deps = [
+        ":product",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "cpu_rows",
+    srcs = ["cpu_rows.cc"],
+    copts = _VECTORISING,
+    deps = [
+        ":rows",
+        ":vectorised",
+    ],
+)
+
+cc_library(
+    name = "exact_sum",
+    hdrs = ["exact_sum.h"],
+    deps = [":formulas"],
+)
+
 cc_library(
     name = "formulas",
     hdrs = ["formulas.h"],
+)
+
+cc_library(
+    name = "fused",
+    srcs = ["fused.cc"],
+    hdrs = ["fused.h"],
+    deps = [
+        ":blas",
+        ":cpu_rows",
+        ":rows",
+        "@env//:torch",
+    ] + select({
+        "//tools:cuda": [":cuda_rows"],
+        "//conditions:default": [],
+    }),
 )
 
 cc_library(
@@ -36,20 +86,46 @@ cc_library(
 cc_library(
     name = "cpu_loops",
     srcs = ["cpu_loops.cc"],
-    copts = [
-        "-O3",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        "-fno-strict-aliasing",
+    copts = _VECTORISING,
+    deps = [
+        ":exact_sum",
+        ":loops",
+        ":vectorised",
     ],
-    deps = [":loops"],
 )
 
 cuda_library(
     name = "cuda_loops",
     src = "cuda_loops.cu",
     hdrs = [
+        "exact_sum.h",
         "formulas.h",
         "loops.h",
+    ],
+)
+
+cc_library(
+    name = "product",
+    srcs = ["product.cc"],
+    hdrs = ["product.h"],
+)
+
+cc_library(
+    name = "rows",
+    hdrs = ["rows.h"],
+    deps = [":formulas"],
+)
+
+cc_library(
+    name = "vectorised",
+    hdrs = ["vectorised.h"],
+)
+
+cuda_library(
+    name = "cuda_rows",
+    src = "cuda_rows.cu",
+    hdrs = [
+        "formulas.h",
+        "rows.h",
     ],
 )

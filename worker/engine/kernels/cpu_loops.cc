@@ -2,14 +2,9 @@
 #include <array>
 #include <bit>
 
+#include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/loops.h"
-
-// The compiler vectorises each loop for every instruction set named, and the loader picks one.
-#if defined(__x86_64__) && !defined(__clang__)
-#define VECTORISED [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
-#else
-#define VECTORISED
-#endif
+#include "worker/engine/kernels/vectorised.h"
 
 namespace lockstep {
 namespace {
@@ -96,6 +91,15 @@ void CpuLoops::BlockSquares(const Real* values, int64_t size, double* sums) cons
   std::array<Real, kBlock> padded = {};
   std::copy(values + whole * kBlock, values + size, padded.begin());
   sums[whole] = SquaresOfBlock(padded.data());
+}
+
+void CpuLoops::AddExactly(const double* terms, int64_t size, int64_t* words) const {
+  for (int64_t i = 0; i < size; ++i)
+    SplitIntoWords(terms[i], [=](int word, uint32_t amount) { words[word] += amount; });
+}
+
+void CpuLoops::Roots(const int64_t* words, int64_t sums, double* roots) const {
+  for (int64_t i = 0; i < sums; ++i) roots[i] = std::sqrt(ValueOfWords(words + i * kSumWords));
 }
 
 template <typename Bits>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/loops.h"
 
 namespace lockstep {
@@ -49,6 +50,23 @@ __global__ void BlockSquaresKernel(const Real* values, int64_t size, double* sum
   }
 }
 
+__global__ void AddExactlyKernel(const double* terms, int64_t size, unsigned long long* words) {
+  __shared__ unsigned long long own[kSumWords];
+  if (threadIdx.x < kSumWords) own[threadIdx.x] = 0;
+  __syncthreads();
+  for (int64_t at = ThreadIndex(); at < size; at += ThreadCount()) {
+    SplitIntoWords(terms[at], [&](int word, uint32_t amount) { atomicAdd(own + word, amount); });
+  }
+  __syncthreads();
+  if (threadIdx.x < kSumWords && own[threadIdx.x] != 0)
+    atomicAdd(words + threadIdx.x, own[threadIdx.x]);
+}
+
+__global__ void RootsKernel(const int64_t* words, int64_t sums, double* roots) {
+  for (int64_t i = ThreadIndex(); i < sums; i += ThreadCount())
+    roots[i] = std::sqrt(ValueOfWords(words + i * kSumWords));
+}
+
 template <typename Bits>
 __global__ void FingerprintKernel(const Bits* values, int64_t size, int64_t first,
                                   unsigned long long* total) {
@@ -79,6 +97,16 @@ void CudaLoops::BlockSquares(const Real* values, int64_t size, double* sums) con
   const int64_t blocks = (size + kBlock - 1) / kBlock;
   BlockSquaresKernel<<<GridFor(blocks * kLanes), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(
       values, size, sums);
+}
+
+void CudaLoops::AddExactly(const double* terms, int64_t size, int64_t* words) const {
+  AddExactlyKernel<<<GridFor(size), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(
+      terms, size, reinterpret_cast<unsigned long long*>(words));
+}
+
+void CudaLoops::Roots(const int64_t* words, int64_t sums, double* roots) const {
+  RootsKernel<<<GridFor(sums), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(words, sums,
+                                                                                 roots);
 }
 
 template <typename Bits>

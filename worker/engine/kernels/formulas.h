@@ -19,6 +19,13 @@ inline constexpr int64_t kBlock = 256;
 // Within a block, element i goes to sum i mod kLanes, and the sums are folded in halves.
 inline constexpr int kLanes = 32;
 
+template <typename To, typename From>
+LOCKSTEP_FORMULA To BitsAs(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
 // Names one random operation. An element's value is a function of this and its global index.
 struct RandomKey {
   uint64_t seed = 0;
@@ -68,12 +75,9 @@ LOCKSTEP_FORMULA double UnitUniform(uint32_t word) {
 // ln x for a normal positive x, to about 1e-11: the series of 2 atanh((m - 1) / (m + 1)).
 LOCKSTEP_FORMULA double Logarithm(double x) {
   constexpr uint64_t kRootOfHalf = 0x3FE6A09E667F3BCD;
-  uint64_t bits = 0;
-  std::memcpy(&bits, &x, sizeof(x));
+  const auto bits = BitsAs<uint64_t>(x);
   const int64_t exponent = static_cast<int64_t>(bits - kRootOfHalf) >> 52;
-  bits -= static_cast<uint64_t>(exponent) << 52;
-  double mantissa = 0;
-  std::memcpy(&mantissa, &bits, sizeof(x));
+  const auto mantissa = BitsAs<double>(bits - (static_cast<uint64_t>(exponent) << 52));
   const double s = (mantissa - 1) / (mantissa + 1);
   double series = 0;
   for (int power = 13; power > 0; power -= 2) series = series * (s * s) + 1.0 / power;

@@ -74,6 +74,20 @@ at::Tensor BlockSquares(const at::Tensor& values) {
   return sums;
 }
 
+void AddExactly(const at::Tensor& terms, const at::Tensor& words) {
+  OnDeviceOf(terms, [&](auto loops) {
+    loops.AddExactly(terms.const_data_ptr<double>(), terms.numel(), words.data_ptr<int64_t>());
+  });
+}
+
+at::Tensor Roots(const at::Tensor& words) {
+  at::Tensor roots = at::empty({words.size(0)}, words.options().dtype(at::kDouble));
+  OnDeviceOf(words, [&](auto loops) {
+    loops.Roots(words.const_data_ptr<int64_t>(), roots.numel(), roots.data_ptr<double>());
+  });
+  return roots;
+}
+
 void AddFingerprint(const at::Tensor& values, int64_t first, const at::Tensor& sum) {
   OnDeviceOf(values, [&](auto loops) {
     const auto run = [&]<typename Bits>(Bits) {

@@ -13,6 +13,9 @@ struct CpuLoops {
   void FillRandom(Real* out, int64_t size, int64_t first, RandomKey key, Distribution of) const;
   template <typename Real>
   void BlockSquares(const Real* values, int64_t size, double* sums) const;
+  // For the words of exact_sum.h.
+  void AddExactly(const double* terms, int64_t size, int64_t* words) const;
+  void Roots(const int64_t* words, int64_t sums, double* roots) const;
   // Adds to `sum`.
   template <typename Bits>
   void Fingerprint(const Bits* values, int64_t size, int64_t first, uint64_t* sum) const;
@@ -27,6 +30,8 @@ struct CudaLoops {
   void FillRandom(Real* out, int64_t size, int64_t first, RandomKey key, Distribution of) const;
   template <typename Real>
   void BlockSquares(const Real* values, int64_t size, double* sums) const;
+  void AddExactly(const double* terms, int64_t size, int64_t* words) const;
+  void Roots(const int64_t* words, int64_t sums, double* roots) const;
   template <typename Bits>
   void Fingerprint(const Bits* values, int64_t size, int64_t first, uint64_t* sum) const;
 

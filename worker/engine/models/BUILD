@@ -179,6 +179,7 @@ cc_library(
     deps = [
         ":modules",
         "//proto:job_spec",
+        "//worker/engine/graph:fused",
         "//worker/engine/mesh:random",
         "@env//:absl",
     ],

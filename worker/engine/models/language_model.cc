@@ -66,7 +66,7 @@ Model FinishWithHead(Builder& b, const Head& head, Term hidden, Term embedding, 
   const Term next = b.Call("aten::constant_pad_nd", {labels, Ints{-1, 1}, kIgnoredLabel});
   const Term targets = b.Call("aten::flatten.using_ints", {next});
   const Term loss =
-      b.Call("aten::cross_entropy_loss",
+      b.Call("lockstep::cross_entropy_loss",
              {logits, targets, c10::IValue(), int64_t{at::Reduction::Sum}, kIgnoredLabel});
   const Term count = b.Call("aten::sum", {b.Call("aten::ne.Scalar", {targets, kIgnoredLabel})});
   return b.Finish(loss, count);

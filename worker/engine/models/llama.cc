@@ -160,10 +160,12 @@ class Llama {
   Term Mlp(const std::string& layer, Term x) {
     const std::string path = layer + ".mlp";
     const Term normed = Norm(layer + ".post_attention_layernorm", x, c_.width);
-    const Term gate = Activate(
-        b_, c_.activation, Linear(path + ".gate_proj", normed, c_.width, c_.inner, c_.mlp_bias));
+    const Term gate = Linear(path + ".gate_proj", normed, c_.width, c_.inner, c_.mlp_bias);
     const Term up = Linear(path + ".up_proj", normed, c_.width, c_.inner, c_.mlp_bias);
-    const Term gated = b_.Call("aten::mul.Tensor", {gate, up});
+    b_.BeginModule(path);
+    const Term gated = c_.activation == "silu" || c_.activation == "swish"
+                           ? b_.Call("lockstep::swiglu", {gate, up})
+                           : b_.Call("aten::mul.Tensor", {Activate(b_, c_.activation, gate), up});
     return b_.Call("aten::add.Tensor",
                    {x, Linear(path + ".down_proj", gated, c_.inner, c_.width, c_.mlp_bias)});
   }

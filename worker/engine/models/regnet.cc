@@ -83,7 +83,7 @@ class Blocks {
     const Term weight = b_.Parameter(path + ".weight", shape, normal);
     Operand bias = c10::IValue();
     if (c.has_bias) bias = b_.Parameter(path + ".bias", {c.out}, DefaultUniform(shape));
-    return Each(path, "aten::conv2d", std::move(xs),
+    return Each(path, "lockstep::conv2d", std::move(xs),
                 {weight, bias, Ints(2, c.stride), Ints(2, c.kernel / 2), Ints(2, 1), c.groups});
   }
 

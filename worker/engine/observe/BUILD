@@ -7,17 +7,12 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "exact_sum",
-    hdrs = ["exact_sum.h"],
-)
-
-cc_library(
     name = "measure",
     srcs = ["measure.cc"],
     hdrs = ["measure.h"],
     deps = [
-        ":exact_sum",
         "//worker/engine/kernels",
+        "//worker/engine/kernels:exact_sum",
         "//worker/engine/mesh:distributed_tensor",
         "@env//:torch",
     ],

@@ -3,53 +3,37 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
+#include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/kernels.h"
-#include "worker/engine/observe/exact_sum.h"
 
 namespace lockstep {
 namespace {
 
-ExactSum SumAt(std::vector<int64_t>& words, size_t index) {
-  return ExactSum(std::span(words).subspan(index * ExactSum::kWords).first<ExactSum::kWords>());
-}
-
-// Adds the squares of each tensor to `sum_of(its index)`, with one copy from the device.
-template <typename SumOf>
-void AddSquares(std::span<const Share> tensors, SumOf sum_of) {
-  std::vector<at::Tensor> parts;
-  std::vector<size_t> owners;
+// For each tensor, or for all together.
+at::Tensor NormsOnDevice(const Mesh& mesh, std::span<const Share> tensors, bool is_joint) {
+  std::vector<std::vector<at::Tensor>> squares(is_joint ? 1 : tensors.size());
   for (size_t index = 0; index < tensors.size(); ++index) {
-    for (const Run& run : tensors[index]) {
-      parts.push_back(BlockSquares(run.values));
-      owners.push_back(index);
-    }
+    for (const Run& run : tensors[index])
+      squares[is_joint ? 0 : index].push_back(BlockSquares(run.values));
   }
-  if (parts.empty()) return;
-  const at::Tensor all = at::cat(parts).cpu();
-  const double* next = all.const_data_ptr<double>();
-  for (size_t part = 0; part < parts.size(); ++part) {
-    ExactSum sum = sum_of(owners[part]);
-    for (int64_t block = parts[part].numel(); block > 0; --block) sum.Add(*next++);
+  const at::Tensor words = at::zeros({std::ssize(squares), kSumWords},
+                                     at::TensorOptions(at::kLong).device(mesh.device()));
+  for (int64_t sum = 0; sum < words.size(0); ++sum) {
+    if (!squares[sum].empty()) AddExactly(at::cat(squares[sum]), words[sum]);
   }
+  if (!squares.empty()) mesh.world().AllReduce(words).Wait();
+  return Roots(words);
 }
 
 }  // namespace
 
-double TotalNorm(const Mesh& mesh, std::span<const Share> tensors) {
-  std::vector<int64_t> words(ExactSum::kWords);
-  AddSquares(tensors, [&](size_t) { return SumAt(words, 0); });
-  mesh.world().SumIntegers(words);
-  return std::sqrt(SumAt(words, 0).Value());
+at::Tensor TotalNorm(const Mesh& mesh, std::span<const Share> tensors) {
+  return NormsOnDevice(mesh, tensors, /*is_joint=*/true)[0];
 }
 
 std::vector<double> Norms(const Mesh& mesh, std::span<const Share> tensors) {
-  std::vector<int64_t> words(tensors.size() * ExactSum::kWords);
-  AddSquares(tensors, [&](size_t index) { return SumAt(words, index); });
-  mesh.world().SumIntegers(words);
-  std::vector<double> norms;
-  for (size_t index = 0; index < tensors.size(); ++index)
-    norms.push_back(std::sqrt(SumAt(words, index).Value()));
-  return norms;
+  const at::Tensor norms = mesh.world().ToHost(NormsOnDevice(mesh, tensors, /*is_joint=*/false));
+  return {norms.const_data_ptr<double>(), norms.const_data_ptr<double>() + norms.numel()};
 }
 
 Measurements Measure(const Mesh& mesh, std::span<const Share> tensors) {
@@ -61,23 +45,20 @@ Measurements Measure(const Mesh& mesh, std::span<const Share> tensors) {
       for (const Run& part : run.Unstriped()) AddFingerprint(part.values, part.first, hash);
     }
   }
-  std::vector<int64_t> words(count * ExactSum::kWords);
-  AddSquares(tensors, [&](size_t index) { return SumAt(words, index); });
+  const std::vector<double> norms = Norms(mesh, tensors);
   hashes = hashes.cpu();
   const std::span own(hashes.const_data_ptr<int64_t>(), count);
   const int ranks = mesh.world().size();
-  words.resize(words.size() + ranks);
+  std::vector<int64_t> words(ranks);
   uint64_t share = 0;
   for (const int64_t hash : own) share += static_cast<uint64_t>(hash);
-  words.end()[mesh.rank() - ranks] = static_cast<int64_t>(share);
+  words[mesh.rank()] = static_cast<int64_t>(share);
   words.insert(words.end(), own.begin(), own.end());
   mesh.world().SumIntegers(words);
 
-  Measurements results = {{}, {words.end() - count - ranks, words.end() - count}};
-  for (int64_t index = 0; index < count; ++index) {
-    results.tensors.push_back({static_cast<uint64_t>(words.end()[index - count]),
-                               std::sqrt(SumAt(words, index).Value())});
-  }
+  Measurements results = {{}, {words.begin(), words.begin() + ranks}};
+  for (int64_t index = 0; index < count; ++index)
+    results.tensors.push_back({static_cast<uint64_t>(words[ranks + index]), norms[index]});
   return results;
 }
 

@@ -14,8 +14,9 @@ namespace lockstep {
 // The elements of a tensor that this rank answers for.
 using Share = std::vector<Run>;
 
-// The L2 norm of all the tensors together.
-double TotalNorm(const Mesh& mesh, std::span<const Share> tensors);
+// The L2 norm of all the tensors together, as one fp64 on the mesh's device. The host does not wait
+// for it.
+at::Tensor TotalNorm(const Mesh& mesh, std::span<const Share> tensors);
 
 // That of each tensor.
 std::vector<double> Norms(const Mesh& mesh, std::span<const Share> tensors);

@@ -32,7 +32,10 @@ cc_library(
 cc_library(
     name = "operators",
     srcs = ["operators.cc"],
-    deps = ["@env//:torch"],
+    deps = [
+        "//worker/engine/kernels:fused",
+        "@env//:torch",
+    ],
     alwayslink = True,
 )
 

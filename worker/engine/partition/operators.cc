@@ -1,14 +1,15 @@
-// The operators that only a partitioned graph has. All are composites of stock ones.
+// The operators that only a partitioned graph has.
 //
 //   lockstep::embedding_slice   Looks ids up in a table's rows from `begin` on; zeros for others.
 //   lockstep::class_statistics  For logits of the classes from `begin` on: each row's log-sum-exp,
 //                               and its target's logit or 0, as [1, 2, rows].
 //   lockstep::class_loss        The summed cross-entropy, from those of all slices.
-#include <ATen/OpMathType.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/stack.h>
 #include <torch/library.h>
+
+#include "worker/engine/kernels/fused.h"
 
 namespace lockstep {
 namespace {
@@ -27,11 +28,10 @@ at::Tensor EmbeddingSlice(const at::Tensor& table, const at::Tensor& ids, int64_
       .masked_fill(outside.unsqueeze(-1), 0);
 }
 
-at::Tensor ClassStatistics(const at::Tensor& scores, const at::Tensor& targets, int64_t begin) {
-  const at::Tensor logits = scores.to(at::toOpMathType(scores.scalar_type()));
+at::Tensor ClassStatistics(const at::Tensor& logits, const at::Tensor& targets, int64_t begin) {
   const auto [local, outside] = Localise(targets, begin, logits.size(1));
-  const at::Tensor picked = logits.gather(1, local.unsqueeze(1)).squeeze(1).masked_fill(outside, 0);
-  return at::stack({logits.logsumexp(1), picked}).unsqueeze(0);
+  const auto [totals, picked] = TotalAndPick(logits, local, /*is_shifted=*/false);
+  return at::stack({totals, picked.masked_fill(outside, 0)}).unsqueeze(0);
 }
 
 at::Tensor ClassLoss(const at::Tensor& statistics, const at::Tensor& targets, int64_t ignored) {

@@ -22,9 +22,10 @@ const Names kPointwise = {"alias",       "broadcast_tensors",
                           "masked_fill", "mish",
                           "ones_like",   "relu6",
                           "silu",        "softplus",
-                          "square",      "to",
-                          "type_as",     "watch",
-                          "where",       "zeros_like"};
+                          "square",      "swiglu",
+                          "to",          "type_as",
+                          "watch",       "where",
+                          "zeros_like"};
 const Names kElementLosses = {
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "l1_loss", "mse_loss",
     "smooth_l1_loss"};

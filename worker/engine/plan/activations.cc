@@ -131,9 +131,10 @@ class Estimator {
     const int64_t first = Bytes(reads[0]);
     if (name == "attention") return AttentionCost(node);
     if (name == "dropout") return {.saved = {}, .hidden = Drops(node, "p") ? first : 0};
+    if (node.op.schema().name() == "lockstep::cross_entropy_loss" || name == "class_statistics")
+      return {{reads[0]}};
     if (name == "cross_entropy_loss")
       return {.saved = {}, .hidden = first, .backward_scratch = first};
-    if (name == "class_statistics") return {{reads[0]}, 0, first, 2 * first};
     if (name.starts_with("max_pool")) return {{reads[0]}, 2 * Bytes(node.results[0])};
     if (name.starts_with("conv") && reads.size() > 1) {
       // oneDNN works on copies in a layout of its own.

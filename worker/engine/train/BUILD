@@ -79,6 +79,7 @@ cc_library(
         ":parameters",
         ":reducer",
         ":wave",
+        "//worker/engine/comm:span",
         "@env//:torch",
     ],
 )
@@ -95,10 +96,17 @@ cc_library(
 )
 
 cc_library(
+    name = "layout",
+    hdrs = ["layout.h"],
+    deps = ["@env//:torch"],
+)
+
+cc_library(
     name = "link",
     srcs = ["link.cc"],
     hdrs = ["link.h"],
     deps = [
+        ":layout",
         "//worker/engine/comm:communicator",
         "@env//:torch",
     ],
@@ -149,6 +157,19 @@ cc_library(
 )
 
 cc_library(
+    name = "profiler",
+    srcs = ["profiler.cc"],
+    hdrs = ["profiler.h"],
+    deps = [
+        "//common:proto_time",
+        "//common:text",
+        "//proto:job",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "recipe",
     srcs = ["recipe.cc"],
     hdrs = ["recipe.h"],
@@ -191,6 +212,13 @@ cc_library(
 )
 
 cc_library(
+    name = "replayer",
+    srcs = ["replayer.cc"],
+    hdrs = ["replayer.h"],
+    deps = [":executor"],
+)
+
+cc_library(
     name = "session",
     srcs = ["session.cc"],
     hdrs = ["session.h"],
@@ -199,10 +227,12 @@ cc_library(
         ":buffers",
         ":executor",
         ":optimizer",
+        ":replayer",
         ":savers",
         ":scaler",
         ":tracer",
         "//common:status",
+        "//worker/engine/comm:span",
         "//worker/engine/kernels",
         "//worker/engine/observe:measure",
         "//worker/engine/partition",
@@ -229,6 +259,7 @@ cc_library(
     deps = [
         ":load_model",
         ":recipe",
+        ":replayer",
         ":savers",
         "//common:run_spec",
         "//common:status",
@@ -251,6 +282,7 @@ cc_library(
         ":session",
         ":task",
         "//common:status",
+        "//worker/engine/device:gpus",
         "@env//:absl",
     ],
 )
@@ -274,6 +306,7 @@ cc_library(
     hdrs = ["wave.h"],
     deps = [
         ":layer_tracker",
+        ":layout",
         ":tracer",
         "//worker/engine/graph:call",
         "//worker/engine/graph:flow",
@@ -293,6 +326,7 @@ cc_library(
         ":feeder",
         ":inventory",
         ":layer_tracker",
+        ":profiler",
         ":step_observer",
         ":task",
         ":task_session",
@@ -301,6 +335,7 @@ cc_library(
         "//common:status",
         "//proto:report",
         "//worker/engine/comm:activity",
+        "//worker/engine/comm:span",
         "//worker/engine/device",
         "//worker/engine/files:sharded",
         "//worker/engine/mesh",
@@ -317,6 +352,7 @@ cc_library(
         ":session",
         ":task",
         "//common:status",
+        "//worker/engine/comm:span",
         "//worker/engine/data:order",
         "@env//:torch",
     ],

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "worker/engine/comm/span.h"
 #include "worker/engine/train/layer_tracker.h"
 
 namespace lockstep {
@@ -27,6 +28,28 @@ at::Tensor Pack(const Bucket& bucket, const std::map<int, at::Tensor>& gradients
   }
   if (filled < length) flat.slice(0, filled).zero_();
   return flat;
+}
+
+std::string Describe(const Action& action, const Graph& graph) {
+  const auto of_unit = [&](const char* what) { return what + graph.units[action.unit].name; };
+  const auto of_bucket = [&](const char* what) { return what + std::to_string(action.bucket); };
+  switch (action.kind) {
+    case Action::kForward:
+      return of_unit("forward ");
+    case Action::kBackward:
+      return of_unit("backward ");
+    case Action::kGather:
+      return of_bucket("gather bucket ");
+    case Action::kFree:
+      return of_bucket("free bucket ");
+    case Action::kScatter:
+    case Action::kFold:
+    case Action::kCombine:
+    case Action::kSpread:
+      return of_bucket("reduce bucket ");
+    default:
+      return "cross a stage's border";
+  }
 }
 
 }  // namespace
@@ -58,6 +81,8 @@ PassResult Executor::Finish() {
 
 void Executor::Run(const Action& action) {
   if (!setting_.syncs && action.kind >= Action::kScatter && action.kind <= Action::kSpread) return;
+  const bool computes = action.kind == Action::kForward || action.kind == Action::kBackward;
+  const Span span(computes ? kCompute : kCommunication, Describe(action, setting_.graph));
   switch (action.kind) {
     case Action::kGather:
       return Gather(action);

@@ -25,6 +25,7 @@ struct Links {
 using Unsent = std::map<std::pair<int, int>, std::map<int, at::Tensor>>;
 
 struct PassSetting {
+  const Graph& graph;
   const Flow& flow;
   const Stage& stage;
   Links& links;

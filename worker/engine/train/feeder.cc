@@ -1,23 +1,29 @@
 #include "worker/engine/train/feeder.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "common/status.h"
+#include "worker/engine/comm/span.h"
 #include "worker/engine/data/order.h"
 
 namespace lockstep {
 
 Feeder::Tiles Feeder::NextStep() {
   const v1::JobSpec& spec = task_.spec;
-  const size_t ahead = !spec.data().has_images()   ? 0
-                       : spec.data().has_workers() ? spec.data().workers()
-                                                   : 2;
+  const Span span(kData, "read the batch");
+  // On a CPU, reading rows beside the step would only take its cores.
+  const size_t ahead = spec.data().has_workers()                       ? spec.data().workers()
+                       : spec.data().has_images() || device_.is_cuda() ? 2
+                                                                       : 0;
   for (; coming_.size() <= ahead && started_ < spec.steps(); ++started_) {
     coming_.push_back(std::async(ahead > 0 ? std::launch::async : std::launch::deferred,
                                  [this, &spec, first = started_ * spec.batch_size()] {
                                    // A new thread would use all cores, and the bits of some kernels
                                    // follow their number.
                                    at::internal::lazy_init_num_threads();
+                                   // Pinning makes a context on the thread's device.
+                                   const c10::DeviceGuard guard(device_);
                                    return Read(task_.samples, first, spec.batch_size(),
                                                spec.data().shuffle());
                                  }));
@@ -43,6 +49,10 @@ Feeder::Tiles Feeder::Read(const Samples& samples, int64_t first, int64_t rows,
       picks[i] = SampleAt(first + tile.first_row + i, samples.size(),
                           shuffles ? std::optional(seed) : std::nullopt);
     ASSIGN_OR_RETURN(tile.inputs, samples.Read(picks, seed, first + tile.first_row));
+    // From pinned memory, the copy to a GPU is queued and not waited for.
+    for (at::Tensor& input : tile.inputs) {
+      if (input.defined() && device_.is_cuda()) input = input.pin_memory();
+    }
   }
   return tiles;
 }
@@ -50,8 +60,9 @@ Feeder::Tiles Feeder::Read(const Samples& samples, int64_t first, int64_t rows,
 Feeder::Tiles Feeder::OnDevice(Tiles tiles) const {
   if (!tiles.ok()) return tiles;
   for (Tile& tile : *tiles) {
+    tile.on_host = tile.inputs;
     for (at::Tensor& input : tile.inputs) {
-      if (input.defined()) input = input.to(device_);
+      if (input.defined()) input = input.to(device_, /*non_blocking=*/true);
     }
   }
   return tiles;

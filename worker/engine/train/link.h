@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// One direction between two neighbouring stages. It carries contiguous tensors with their
+// One direction between two neighbouring stages. It carries dense tensors with their
 // requires_grad flags, numbers and None.
 class Link {
  public:

@@ -54,9 +54,12 @@ std::vector<std::string> Optimizer::StateNames(const v1::Optimizer& spec) {
   return {};
 }
 
-void Optimizer::Clip(const Gradients& gradients, double norm) const {
-  const double factor = spec_.has_clip_norm() ? spec_.clip_norm() / (norm + 1e-6) : 1;
-  if (factor >= 1 || gradients.empty()) return;
+void Optimizer::Clip(const Gradients& gradients, const at::Tensor& norm) const {
+  if (!spec_.has_clip_norm() || gradients.empty()) return;
+  const at::Tensor factor =
+      at::full({}, spec_.clip_norm(), norm.options()).div(norm.add(1e-6)).clamp_max(1);
+  // To look at it, the host would have to wait for a GPU.
+  if (factor.is_cpu() && factor.item<double>() == 1) return;
   std::vector<at::Tensor> locals;
   for (const auto& [index, gradient] : gradients) locals.push_back(gradient.local());
   at::_foreach_mul_(locals, factor);

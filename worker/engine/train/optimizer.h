@@ -29,7 +29,7 @@ class Optimizer {
 
   // Gradients are by parameter, and are changed in place. `norm` is that of all of them.
   using Gradients = std::map<int, DistributedTensor>;
-  void Clip(const Gradients& gradients, double norm) const;
+  void Clip(const Gradients& gradients, const at::Tensor& norm) const;
   // LARC's change to one gradient, by the norms of its whole tensor. It takes over the weight
   // decay.
   void Adapt(int parameter, const at::Tensor& weight, const at::Tensor& gradient,

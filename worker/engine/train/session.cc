@@ -1,12 +1,13 @@
 #include "worker/engine/train/session.h"
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
-#include <bit>
 #include <cmath>
 #include <ranges>
 
 #include "common/status.h"
+#include "worker/engine/comm/span.h"
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/train/axes.h"
 #include "worker/engine/train/tracer.h"
@@ -36,6 +37,26 @@ std::vector<int> FirstReaders(const Graph& graph) {
   return readers;
 }
 
+// Such nodes give the same on every device.
+bool ReadOnlyIntegerInputs(const Graph& graph, const std::vector<int>& nodes) {
+  std::set<ValueId> barred;
+  for (const State& state : graph.state) barred.insert(state.value);
+  for (const Input& input : graph.inputs) {
+    if (c10::isFloatingType(input.dtype)) barred.insert(input.value);
+  }
+  return std::ranges::none_of(nodes, [&](int node) {
+    return std::ranges::any_of(ValuesOf(graph.nodes[node]),
+                               [&](ValueId id) { return barred.contains(id); });
+  });
+}
+
+double SumOverTiles(const at::Tensor& terms) {
+  const auto tiles = static_cast<int>(terms.numel());
+  TreeSum<double> sum(tiles);
+  for (int tile = 0; tile < tiles; ++tile) sum.Add(tile, terms.const_data_ptr<double>()[tile]);
+  return sum.Take()[0].sum;
+}
+
 }  // namespace
 
 Session::Session(const Mesh& mesh, const Model& model, Part part, const Options& options)
@@ -58,8 +79,10 @@ Session::Session(const Mesh& mesh, const Model& model, Part part, const Options&
       updates_(model.graph.state.size()) {
   JoinGroups();
   if (options.autocast == at::kHalf) scaler_.emplace();
+  if (options.recorder) replayer_.emplace(mesh_.world(), options.recorder);
   if (const std::optional<ValueId> count = model.graph.count)
     count_nodes_ = DataOnlySlice(model.graph, *count).value();
+  counts_on_host_ = ReadOnlyIntegerInputs(model.graph, count_nodes_);
   for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
     schedules_[pass] = Schedule(parameters_.buckets(), stage_, options.deal, data_mesh_.rank(),
                                 pass, {options.savers.prefetches, CouplesTiles(part_.graph)});
@@ -156,28 +179,34 @@ void Session::Forward(int64_t step, std::vector<Tile> tiles, Followers followers
     data_tiles_.group->SumIntegers(data_tiles_.rows);
   }
 
-  std::vector<double> counts(tiles_.size());
-  for (int round = 0; round < std::ssize(tiles_); ++round) counts[round] = CountOf(round);
-  for (size_t round = 0; round < tiles_.size() && followers.tracer != nullptr; ++round)
-    followers.tracer->SetTargets(tiles_[round].first_row, graph().count ? counts[round] : 1);
-  loss_ = {.count = SumOverTiles(counts)};
-  if (loss_.count == 0) return;
+  std::map<int, at::Tensor> counts;
+  for (int round = 0; round < std::ssize(tiles_); ++round) {
+    const double count = CountOf(round);
+    counts[round] = at::full({}, count, at::kDouble);
+    if (followers.tracer != nullptr)
+      followers.tracer->SetTargets(tiles_[round].first_row, graph().count ? count : 1);
+  }
+  count_ = SumOverTiles(ShareTerms(counts, at::kCPU));
+  if (count_ == 0) return;
 
   const auto start_wave = [this, followers](int round, int rounds) {
     return StartWave(round, rounds, {round == 0 ? followers.tracker : nullptr, followers.tracer});
   };
   const auto weight_of = [this](int round) {
-    return FactorOf(round) / loss_.count * (scaler_ ? scaler_->scale() : 1);
+    return FactorOf(round) / count_ * (scaler_ ? scaler_->scale() : 1);
   };
   const auto is_trained = [this](int entry) {
     return is_training_ && part_.graph.state[entry].requires_grad &&
            step_ > options_.rules[part_.origins[entry].index].frozen_steps;
   };
-  executor_.emplace(
-      schedules_.at(is_training_ ? Pass::kForwardAndBackward : Pass::kForwardOnly),
-      PassSetting{flow_, stage_, links_, parameters_, unsent_, syncs_, followers.tracker,
-                  start_wave, weight_of, is_trained, std::bind_front(&Session::MakeReducer, this)});
-  is_training_ ? executor_->RunForwards() : FinishPass();
+  executor_.emplace(schedules_.at(is_training_ ? Pass::kForwardAndBackward : Pass::kForwardOnly),
+                    PassSetting{part_.graph, flow_, stage_, links_, parameters_, unsent_, syncs_,
+                                followers.tracker, start_wave, weight_of, is_trained,
+                                std::bind_front(&Session::MakeReducer, this)});
+  is_followed_ = followers.tracker != nullptr || followers.tracer != nullptr;
+  if (!is_training_) return FinishPass();
+  // A recording holds the forwards and the backwards together.
+  if (!replayer_) executor_->RunForwards();
 }
 
 void Session::Backward() {
@@ -201,17 +230,37 @@ double Session::FactorOf(int round) const {
 }
 
 void Session::FinishPass() {
-  const PassResult result = executor_->Finish();
+  const PassResult result = replayer_ && is_training_ ? ReplayOrRun() : executor_->Finish();
   executor_.reset();
   if (is_training_ && syncs_) TakeGradients(result);
-  std::vector<double> terms(tiles_.size());
+  std::map<int, at::Tensor> terms;
   for (const auto& [round, value] : result.losses)
-    terms[round] = FactorOf(round) * value.item<double>();
-  loss_.sum = SumOverTiles(terms);
+    terms[round] = value.reshape({}).to(at::kDouble).mul(FactorOf(round));
+  loss_terms_ = ShareTerms(terms, mesh_.device());
   tiles_.clear();
 }
 
-double Session::GradientNorm() const {
+PassResult Session::ReplayOrRun() {
+  std::vector<double> key = {count_, scaler_ ? scaler_->scale() : 1};
+  for (const ParameterRule& rule : options_.rules) key.push_back(step_ > rule.frozen_steps ? 1 : 0);
+  std::vector<at::Tensor> inputs;
+  for (const Tile& tile : tiles_) {
+    std::ranges::copy_if(tile.inputs, std::back_inserter(inputs), &at::Tensor::defined);
+  }
+  for (const at::Tensor& input : inputs)
+    key.insert(key.end(), input.sizes().begin(), input.sizes().end());
+  const bool stands_alone =
+      syncs_ && !is_followed_ && gradients_.empty() &&
+      std::ranges::all_of(unsent_, [](const auto& entry) { return entry.second.empty(); });
+  return replayer_->Run(stands_alone ? Replayer::Key(key) : std::nullopt, inputs,
+                        [this] { return executor_->Finish(); });
+}
+
+Loss Session::loss() const {
+  return {count_ == 0 ? 0 : SumOverTiles(mesh_.world().ToHost(loss_terms_)), count_};
+}
+
+at::Tensor Session::GradientNorm() const {
   std::vector<Share> shares;
   for (auto& [index, share] : SharesOfGradients()) shares.push_back(std::move(share));
   return TotalNorm(mesh_, shares);
@@ -230,10 +279,12 @@ void Session::ZeroGradients() {
   std::ranges::fill(has_gradient_, 0);
 }
 
-void Session::Step(double norm, double learning_rate) {
+void Session::Step(const at::Tensor& norm, double learning_rate) {
   CheckIdle("a step");
-  if (scaler_) scaler_->Update(std::isfinite(norm));
-  if (!scaler_ || std::isfinite(norm)) {
+  const Span span(kCompute, "optimizer");
+  const bool updates = !scaler_ || std::isfinite(norm.item<double>());
+  if (scaler_) scaler_->Update(updates);
+  if (updates) {
     optimizer_.Clip(gradients_, norm);
     if (options_.optimizer.has_larc()) AdaptGradients(learning_rate);
     optimizer_.Step(parameters_, gradients_, learning_rate);
@@ -354,25 +405,27 @@ double Session::CountOf(int round) const {
   Tile tile = tiles_[round];
   const std::optional<ValueId> count = graph().count;
   if (!count || tile.rows == 0) return static_cast<double>(tile.rows);
-  // The nodes may write to an input, which the pass itself must find as they were.
+  TileContext context = ContextOf(tile);
+  if (counts_on_host_ && !tile.on_host.empty()) {
+    tile.inputs = tile.on_host;
+    context.device = at::kCPU;
+  }
+  // The nodes may write to an input, which the pass itself must find as it was.
   for (at::Tensor& input : tile.inputs) {
     if (input.defined()) input = input.clone();
   }
   Values values = ValuesOf(round, tile);
-  for (const int node : count_nodes_) RunNode(graph(), node, ContextOf(tile), values);
+  for (const int node : count_nodes_) RunNode(graph(), node, context, values);
   return values[*count].toTensor().item<double>();
 }
 
-double Session::SumOverTiles(std::span<const double> terms) {
-  std::vector<int64_t> bits(options_.deal.tiles);
-  for (size_t i = 0; i < terms.size() && answers_for_tiles(); ++i)
-    bits[own_tiles_[i]] = std::bit_cast<int64_t>(terms[i]);
-  mesh_.world().SumIntegers(bits);
-  TreeSum<double> sum(options_.deal.tiles);
-  for (int tile = 0; tile < options_.deal.tiles; ++tile) {
-    sum.Add(tile, std::bit_cast<double>(bits[tile]));
+at::Tensor Session::ShareTerms(const std::map<int, at::Tensor>& terms, at::Device device) {
+  at::Tensor all = at::zeros({options_.deal.tiles}, at::TensorOptions(at::kDouble).device(device));
+  for (const auto& [round, term] : terms) {
+    if (answers_for_tiles()) all[own_tiles_[round]].copy_(term);
   }
-  return sum.Take()[0].sum;
+  mesh_.world().AllReduce(all.view(at::kLong)).Wait();
+  return all;
 }
 
 }  // namespace lockstep

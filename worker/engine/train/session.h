@@ -10,6 +10,7 @@
 #include "worker/engine/train/buffers.h"
 #include "worker/engine/train/executor.h"
 #include "worker/engine/train/optimizer.h"
+#include "worker/engine/train/replayer.h"
 #include "worker/engine/train/savers.h"
 #include "worker/engine/train/scaler.h"
 
@@ -21,6 +22,9 @@ struct Tile {
   int64_t rows = 0;
   // One for each input of the graph, on the mesh's device; undefined if it is absent.
   std::vector<at::Tensor> inputs;
+  // The same in the host's memory, if they are at hand. With them, no step waits for a GPU to
+  // count.
+  std::vector<at::Tensor> on_host = {};
 };
 
 // A mean loss over all tiles, as a fraction.
@@ -49,6 +53,8 @@ class Session {
     std::optional<at::ScalarType> autocast = {};
     bool broadcasts_buffers = false;
     Savers savers = {};
+    // With it, passes that repeat are replayed. WhyNoReplay must have nothing against the graph.
+    Replayer::Recorder recorder = nullptr;
   };
 
   // `part` is this rank's. `model` must outlive the session.
@@ -82,14 +88,16 @@ class Session {
   void Forward(int64_t step, std::vector<Tile> tiles, Followers followers = {});
   // Adds to the gradients.
   void Backward();
-  // Of the last backward, or forward in eval mode.
-  Loss loss() const { return loss_; }
+  // Of the last backward, or forward in eval mode. On a GPU the host waits here, and not in
+  // Forward, Backward or Step, unless there is a scaler or LARC.
+  Loss loss() const;
 
-  double GradientNorm() const;
+  // One fp64, on the mesh's device.
+  at::Tensor GradientNorm() const;
   void ZeroGradients();
   // Clips the gradients, whose `norm` is given, updates the parameters and drops the gradients. If
   // the scaler finds the norm not finite, it only lowers its scale.
-  void Step(double norm, double learning_rate);
+  void Step(const at::Tensor& norm, double learning_rate);
   const std::optional<Scaler>& scaler() const { return scaler_; }
 
   void set_scaler(const std::optional<Scaler>& scaler) { scaler_ = scaler; }
@@ -125,6 +133,7 @@ class Session {
   // What a tile's loss is multiplied by, to give its term of the sum.
   double FactorOf(int round) const;
   void FinishPass();
+  PassResult ReplayOrRun();
   std::unique_ptr<Reducer> MakeReducer(int bucket) const;
   void TakeGradients(const PassResult& result);
   void AdaptGradients(double learning_rate);
@@ -132,8 +141,8 @@ class Session {
   TileContext ContextOf(const Tile& tile) const;
   Values ValuesOf(int round, const Tile& tile) const;
   double CountOf(int round) const;
-  // `terms` are those of this rank's tiles.
-  double SumOverTiles(std::span<const double> terms);
+  // Gives every rank the bits of each data tile's term. `terms` are by this rank's rounds.
+  at::Tensor ShareTerms(const std::map<int, at::Tensor>& terms, at::Device device);
   // `flat` gives the tensor for an entry of the part's state.
   Share ShareOf(int index, const std::function<DistributedTensor(int entry)>& flat) const;
 
@@ -146,6 +155,7 @@ class Session {
   Stage stage_;
   std::vector<int> own_tiles_;
   std::vector<int> count_nodes_;
+  bool counts_on_host_ = false;
   Parameters parameters_;
   Buffers buffers_;
   Optimizer optimizer_;
@@ -170,7 +180,10 @@ class Session {
   int64_t step_ = 0;
   std::vector<Tile> tiles_;
   std::optional<Executor> executor_;
-  Loss loss_;
+  std::optional<Replayer> replayer_;
+  bool is_followed_ = false;
+  double count_ = 0;
+  at::Tensor loss_terms_;
 };
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "common/vision_spec.h"
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/train/load_model.h"
+#include "worker/engine/train/replayer.h"
 
 namespace lockstep {
 namespace {
@@ -239,6 +240,9 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   }
   RETURN_IF_ERROR(LayOut(task));
   RETURN_IF_ERROR(CheckBatchNorms(task));
+  if (const std::string cause = spec.cuda_graphs() ? WhyNoReplay(task.model.graph) : "";
+      !cause.empty())
+    return BadInput("cuda_graphs: ", cause, "; remove one of the two");
   AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
   return task;
 }

@@ -1,6 +1,7 @@
 #include "worker/engine/train/task_session.h"
 
 #include "common/status.h"
+#include "worker/engine/device/gpus.h"
 #include "worker/engine/train/axes.h"
 
 namespace lockstep {
@@ -14,7 +15,8 @@ absl::StatusOr<std::unique_ptr<Session>> OpenSession(const Task& task, const Mes
       mesh, task.model, std::move(part),
       Session::Options{task.deal, task.cut.slices, task.stages,
                        spec.reduction() != v1::JobSpec::NATIVE, spec.seed(), spec.optimizer(),
-                       task.rules, task.autocast, spec.broadcast_buffers(), task.savers});
+                       task.rules, task.autocast, spec.broadcast_buffers(), task.savers,
+                       spec.cuda_graphs() ? RecordOnGpu : nullptr});
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 
 #include "common/lease.h"
 #include "common/status.h"
+#include "worker/engine/comm/span.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/train/auditor.h"
@@ -15,6 +16,7 @@
 #include "worker/engine/train/feeder.h"
 #include "worker/engine/train/inventory.h"
 #include "worker/engine/train/layer_tracker.h"
+#include "worker/engine/train/profiler.h"
 #include "worker/engine/train/step_observer.h"
 #include "worker/engine/train/task_session.h"
 
@@ -33,6 +35,16 @@ void Nudge(const Session& session) {
     const at::Tensor bits = shard.view(at::kLong);
     bits.bitwise_xor_(bits.bitwise_right_shift(45).bitwise_and(6).bitwise_or(1).mul(shard.ne(0)));
   }
+}
+
+v1::StepSplit TakeSplit() {
+  const std::array<double, 4> seconds = TakeEfforts();
+  v1::StepSplit split;
+  split.set_compute(seconds[kCompute]);
+  split.set_communication(seconds[kCommunication]);
+  split.set_data(seconds[kData]);
+  split.set_waiting(seconds[kWaiting]);
+  return split;
 }
 
 // Writes a rank's shards, and sends them with `report`.
@@ -65,9 +77,13 @@ class Trainer {
   absl::Status Run() {
     RETURN_IF_ERROR(Load());
     Clock::time_point last_end = last_save_ = Clock::now();
+    const int first_step = done_ + 1;
     while (done_ < spec_.steps()) {
       const int step = done_ + 1;
       setting_.activity.Advance(step);
+      const auto& profiled = spec_.profile().steps();
+      if (!profiler_ && !profiled.empty() && step >= profiled[0] && step <= profiled[1])
+        profiler_.emplace(mesh_.rank());
       v1::Report report;
       ASSIGN_OR_RETURN(v1::StepMetrics metrics, Within(absl::StrCat("step ", step), Step(step)));
       if (observer_) *report.add_observations() = observer_->EndStep();
@@ -76,11 +92,15 @@ class Trainer {
           std::chrono::duration<double>(end - std::exchange(last_end, end)).count());
       *report.add_metrics() = std::move(metrics);
       done_ = step;
+      const v1::StepSplit split = TakeSplit();
+      if (step > first_step) *report.add_splits() = split;
+      if (profiler_ && step == profiled[1]) RETURN_IF_ERROR(EndProfile());
       ASSIGN_OR_RETURN(const bool pauses, ReportFromFirstRank(report));
       if (done_ == spec_.steps()) break;
       ASSIGN_OR_RETURN(const bool ends, CrossBorder(pauses));
       if (ends) break;
     }
+    if (profiler_) RETURN_IF_ERROR(EndProfile());
     return Finish();
   }
 
@@ -106,6 +126,13 @@ class Trainer {
     start.mutable_ready()->set_most_stages(MostStages(session_.graph()));
     start.mutable_ready()->set_cut_dependence(CutDependence(task_));
     return ReportFromFirstRank(start).status();
+  }
+
+  absl::Status EndProfile() {
+    v1::Report report;
+    *report.add_timelines() = profiler_->timeline();
+    profiler_.reset();
+    return setting_.report(report).status();
   }
 
   absl::StatusOr<bool> ReportFromFirstRank(const v1::Report& report) const {
@@ -205,6 +232,7 @@ class Trainer {
 
   absl::StatusOr<v1::StepMetrics> Step(int step) {
     const int64_t rows = spec_.batch_size();
+    const Span whole(kCompute, absl::StrCat("step ", step));
     ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.NextStep());
     Tracer* tracer = observer_ ? observer_->BeginStep(step, tiles) : nullptr;
     std::optional<Auditor> auditor;
@@ -221,11 +249,16 @@ class Trainer {
     session_.Forward(step, std::move(tiles), {tracker_ ? &*tracker_ : nullptr, tracer});
     session_.Backward();
     if (auditor) RETURN_IF_ERROR(auditor->Check(step));
+    const at::Tensor norm = session_.GradientNorm();
+    // Where nothing has to see the gradients first, a GPU gets the whole step before the host
+    // waits. An update from gradients that are not finite is never saved.
+    const bool looks_first = observer_ || session_.scaler();
+    if (!looks_first) session_.Step(norm, metrics.lr());
     metrics.set_loss(session_.loss().mean());
-    metrics.set_grad_norm(session_.GradientNorm());
+    metrics.set_grad_norm(norm.item<double>());
     RETURN_IF_ERROR(CheckFinite(metrics));
     if (observer_) observer_->AfterBackward(metrics);
-    session_.Step(metrics.grad_norm(), metrics.lr());
+    if (looks_first) session_.Step(norm, metrics.lr());
 
     const int every = spec_.validation().has_every() ? spec_.validation().every() : spec_.steps();
     if (task_.validation && step % every == 0) {
@@ -290,6 +323,7 @@ class Trainer {
   Feeder feeder_;
   std::optional<StepObserver> observer_;
   std::optional<LayerTracker> tracker_;
+  std::optional<Profiler> profiler_;
   int bad_losses_ = 0;        // In a row.
   bool was_audited_ = false;  // The last step.
   bool wants_audit_ = false;  // Of the next, so that it can be saved.

@@ -10,20 +10,25 @@
 #include <ranges>
 
 #include "worker/engine/train/layer_tracker.h"
+#include "worker/engine/train/layout.h"
 #include "worker/engine/train/tracer.h"
 
 namespace lockstep {
 namespace {
 
 // A value that is a view of a parameter is copied too, since the parameter may be freed.
-at::Tensor AtBorder(const at::Tensor& value, const std::vector<at::Tensor>& parameters) {
+at::Tensor AtBorder(const at::Tensor& value, at::MemoryFormat layout,
+                    const std::vector<at::Tensor>& parameters) {
   const auto holds_value = [&](const at::Tensor& parameter) {
     return parameter.is_alias_of(value);
   };
-  const bool is_fit = value.strides() == c10::contiguous_strides(value.sizes()) &&
+  const bool has_layout = layout == at::MemoryFormat::Contiguous
+                              ? value.strides() == c10::contiguous_strides(value.sizes())
+                              : value.strides() == c10::get_channels_last_strides_2d(value.sizes());
+  const bool is_fit = has_layout &&
                       value.storage_offset() * value.element_size() % c10::gAlignment == 0 &&
                       std::ranges::none_of(parameters, holds_value);
-  return is_fit ? value : value.clone(at::MemoryFormat::Contiguous);
+  return is_fit ? value : value.clone(layout);
 }
 
 bool HasTensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
@@ -84,7 +89,8 @@ void Wave::Run(int unit, const std::vector<at::Tensor>& parameters, bool is_reru
     for (const ValueId id : flow.outputs) {
       c10::IValue& value = tiles_[tile].values[id];
       if (!HasTensor(value)) continue;
-      const at::Tensor output = AtBorder(value.toTensor(), parameters);
+      const at::Tensor output =
+          AtBorder(value.toTensor(), LayoutAtBorder(value.toTensor()), parameters);
       value = Leaf(output);
       if (output.requires_grad()) histories_[tile].tapes[unit].outputs[id] = output;
     }
@@ -169,7 +175,7 @@ std::vector<std::vector<at::Tensor>> Wave::Backward(int unit,
       auto gradient = history.gradients.extract(id);
       if (!gradient || !gradient.mapped().defined()) continue;
       outputs.push_back(output);
-      seeds.push_back(AtBorder(gradient.mapped(), {}));
+      seeds.push_back(AtBorder(gradient.mapped(), LayoutAtBorder(output), {}));
     }
     for (const auto& [parameter, leaf] : tape.parameters | std::views::reverse) {
       leaves.push_back(leaf);

@@ -1,0 +1,42 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+cc_binary(
+    name = "scale_load",
+    srcs = ["scale_load.cc"],
+    deps = [
+        ":scale_worker",
+        "//common:flags",
+        "//common:job_state",
+        "//common:json",
+        "//common:lease",
+        "//common:rpc",
+        "//proto:job_service_grpc",
+        "@env//:absl",
+        "@env//:protobuf",
+    ],
+)
+
+filegroup(
+    name = "scale",
+    srcs = [
+        "scale.py",
+        ":scale_load",
+    ],
+)
+
+cc_library(
+    name = "scale_worker",
+    srcs = ["scale_worker.cc"],
+    hdrs = ["scale_worker.h"],
+    deps = [
+        "//common:access",
+        "//common:digest",
+        "//common:lease",
+        "//common:rpc",
+        "//common:version",
+        "//proto:worker_service_grpc",
+        "@env//:absl",
+    ],
+)

@@ -1,0 +1,129 @@
+#include "bench/scale_worker.h"
+
+#include <algorithm>
+
+#include "absl/log/check.h"
+#include "absl/log/log.h"
+#include "common/digest.h"
+#include "common/lease.h"
+#include "common/rpc.h"
+#include "common/version.h"
+
+namespace lockstep {
+
+using Stub = v1::WorkerService::Stub;
+
+SimulatedWorker::SimulatedWorker(const Access& access, std::string name, std::atomic<int>& lapses)
+    : name_(std::move(name)),
+      lapses_(lapses),
+      stub_(Dial(access).value()),
+      transfers_(Dial(access).value()) {
+  CHECK_OK(Call(transfers_, &Stub::ReportCheck, {}).status());
+  for (const auto loop :
+       {&SimulatedWorker::Follow, &SimulatedWorker::Beat, &SimulatedWorker::Train})
+    std::thread(loop, this).detach();
+}
+
+void SimulatedWorker::Follow() {
+  v1::RegisterRequest request;
+  request.set_protocol(kWorkerProtocol);
+  v1::Worker& worker = *request.mutable_worker();
+  worker.set_name(name_);
+  worker.set_device(v1::CUDA);
+  worker.set_slots(kSlots);
+  worker.set_version(kVersion);
+  worker.set_numerics("numerics 0, a simulated worker that has no LibTorch, no CUDA and no GPU");
+  grpc::ClientContext context;
+  const auto reader = stub_.Register(&context, request);
+  for (v1::RegisterResponse wanted; reader->Read(&wanted);) {
+    const absl::MutexLock lock(mutex_);
+    wanted_ = wanted;
+    has_news_ = true;
+  }
+  LOG(ERROR) << name_ << ": " << reader->Finish().error_message();
+  ++lapses_;
+}
+
+void SimulatedWorker::Beat() {
+  for (v1::HeartbeatRequest request;; absl::SleepFor(kDefaultLease / kHeartbeatsPerLease)) {
+    {
+      const absl::MutexLock lock(mutex_);
+      request.set_lease_id(wanted_.lease_id());
+    }
+    if (request.lease_id().empty()) continue;
+    if (!Call(stub_, &Stub::Heartbeat, request, kDefaultLease / 2).ok()) ++lapses_;
+  }
+}
+
+void SimulatedWorker::Train() {
+  std::map<std::string, Work> works;
+  v1::RegisterResponse wanted;
+  for (absl::Time due = absl::InfiniteFuture();;) {
+    {
+      const absl::MutexLock lock(mutex_);
+      mutex_.AwaitWithDeadline(absl::Condition(&has_news_), due);
+      if (std::exchange(has_news_, false)) wanted = wanted_;
+    }
+    std::erase_if(works, [&](const auto& entry) {
+      return std::ranges::count(wanted.assignments(), entry.first, &v1::Assignment::attempt_id) ==
+             0;
+    });
+    due = absl::InfiniteFuture();
+    for (const v1::Assignment& assignment : wanted.assignments()) {
+      Work& work = works[assignment.attempt_id()];
+      work.assignment = assignment;
+      if (work.due <= absl::Now()) Advance(wanted.lease_id(), work);
+      due = std::min(due, work.due);
+    }
+  }
+}
+
+void SimulatedWorker::Advance(const std::string& lease, Work& work) {
+  const v1::Assignment& assignment = work.assignment;
+  const v1::JobSpec& spec = assignment.spec();
+  const bool is_first = assignment.ranks(0).rank() == 0;
+  const bool is_instant = spec.labels().contains(kInstantJob);
+  v1::ReportAttemptRequest request;
+  v1::Report& report = *request.mutable_report();
+  if (work.step < 0 && is_first) report.mutable_ready()->set_steps(spec.steps());
+  const int reached = is_instant ? spec.steps() : work.step < 0 ? 0 : work.step + 1;
+  for (int step = std::max(work.step, 0) + 1; step <= reached && is_first; ++step) {
+    v1::StepMetrics& metrics = *report.add_metrics();
+    metrics.set_step(step);
+    metrics.set_loss(1.0 / step);
+    metrics.set_step_seconds(1);
+  }
+  work.step = reached;
+  work.due = absl::Now() + absl::Seconds(1);
+
+  if (work.step == spec.steps()) {
+    v1::WriteShardRequest shard;
+    shard.set_lease_id(lease);
+    shard.set_attempt_id(assignment.attempt_id());
+    shard.set_step(work.step);
+    shard.set_chunk(name_);
+    shard.set_is_last(true);
+    Digester digester;
+    digester.Add(name_);
+    shard.set_digest(digester.Finish());
+    CHECK_OK(Call(transfers_, &Stub::WriteShard, shard).status());
+    for (const v1::Assignment::Rank& rank : assignment.ranks()) {
+      v1::CheckpointPart& part = *report.add_parts();
+      part.set_rank(rank.rank());
+      part.mutable_checkpoint()->set_format_version(kCheckpointFormatVersion);
+      part.mutable_checkpoint()->set_step(work.step);
+      part.mutable_checkpoint()->add_shards()->set_digest(shard.digest());
+    }
+  }
+  if (work.step == spec.steps() || assignment.stop()) {
+    report.set_released(true);
+    work.due = absl::InfiniteFuture();
+  }
+  if (report.ByteSizeLong() == 0) return;
+  request.set_lease_id(lease);
+  request.set_attempt_id(assignment.attempt_id());
+  request.set_sequence(++work.sequence);
+  CHECK_OK(Call(stub_, &Stub::ReportAttempt, request).status());
+}
+
+}  // namespace lockstep

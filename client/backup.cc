@@ -1,0 +1,190 @@
+#include "client/backup.h"
+
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "client/service.h"
+#include "common/digest.h"
+#include "common/json.h"
+#include "common/names.h"
+#include "common/state_folder.h"
+#include "common/status.h"
+#include "common/version.h"
+#include "display/units.h"
+
+namespace lockstep {
+namespace {
+
+absl::Status CheckEntry(const std::string& path) {
+  const std::vector<std::string_view> steps = absl::StrSplit(path, '/');
+  const bool is_input = steps.size() == 2 && steps[0] == "files";
+  const bool is_shard = steps.size() == 3 && steps[0] == "shards" && !steps[1].starts_with('.') &&
+                        CheckPlainName("", steps[1]).ok();
+  if (path == kDatabaseFile || ((is_input || is_shard) && CheckDigest(steps.back()).ok()))
+    return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("a backup has no such file as ", path));
+}
+
+// Writes files one after another below a folder, and keeps each only if it has its digest.
+class Receiver {
+ public:
+  explicit Receiver(Path folder) : folder_(std::move(folder)) {}
+
+  absl::Status Begin(const std::string& path, const std::string& digest) {
+    RETURN_IF_ERROR(End());
+    RETURN_IF_ERROR(CheckEntry(path));
+    RETURN_IF_ERROR(MakeFolder((folder_ / path).parent_path()));
+    ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(folder_ / path));
+    open_.emplace(std::move(file), path, digest);
+    return absl::OkStatus();
+  }
+
+  absl::Status Append(std::string_view bytes) {
+    if (!open_) return absl::OkStatus();
+    open_->digester.Add(bytes);
+    bytes_ += std::ssize(bytes);
+    return open_->file.Append(bytes);
+  }
+
+  absl::Status End() {
+    if (!open_) return absl::OkStatus();
+    const absl::Cleanup close = [&] { open_.reset(); };
+    if (open_->digester.Finish() != open_->digest) {
+      losses.push_back(open_->path + " is damaged");
+      return absl::OkStatus();
+    }
+    digests[open_->path] = open_->digest;
+    return open_->file.Commit();
+  }
+
+  std::string Summary() const {
+    return absl::StrCat(digests.size(), " files, ", BytesText(bytes_));
+  }
+
+  std::map<std::string, std::string> digests;
+  std::vector<std::string> losses;
+
+ private:
+  struct Open {
+    AtomicFile file;
+    std::string path;
+    std::string digest;
+    Digester digester = {};
+  };
+
+  const Path folder_;
+  std::optional<Open> open_;
+  int64_t bytes_ = 0;
+};
+
+// Has `fill` write into a draft within `folder`, which may be a mount point, and then moves it all
+// up, the files that make it valid last.
+absl::Status FillWhole(const Path& folder, absl::FunctionRef<absl::Status(const Path&)> fill) {
+  RETURN_IF_ERROR(MakePrivateFolder(folder));
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
+    if (entry.path().filename() != "lost+found")
+      return BadInput(folder.string(), " is not empty; give a new folder");
+  }
+  const Path draft = folder / "incomplete";
+  RETURN_IF_ERROR(MakePrivateFolder(draft));
+  const absl::Cleanup tidy = [&] { Remove(draft); };
+  RETURN_IF_ERROR(fill(draft));
+  for (const char* name : {"files", "shards", kDatabaseFile, kBackupFile}) {
+    if (!Exists(draft / name)) continue;
+    // A folder that was there before may be open to others.
+    using std::filesystem::perms;
+    std::error_code unsupported;
+    permissions(draft / name, perms::group_all | perms::others_all,
+                std::filesystem::perm_options::remove, unsupported);
+    RETURN_IF_ERROR(Rename(draft / name, folder / name));
+  }
+  return SyncFolder(folder);
+}
+
+// A file that is lost costs one job or checkpoint, so the rest is kept.
+absl::StatusOr<ExitCode> Conclude(const Arguments& arguments, const Receiver& receiver,
+                                  const std::string& folder) {
+  for (const std::string& loss : receiver.losses) std::cerr << "left out: " << loss << '\n';
+  std::cerr << "wrote " << receiver.Summary() << " to " << folder << '\n';
+  if (receiver.losses.empty()) return PrintNothing(arguments);
+  return absl::DataLossError(absl::StrCat(folder, " can be used, but lacks the ",
+                                          receiver.losses.size(), " files that are named above"));
+}
+
+absl::Status Finish(Receiver& receiver) {
+  RETURN_IF_ERROR(receiver.End());
+  if (receiver.digests.contains(kDatabaseFile)) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat(kDatabaseFile, " is missing or damaged"));
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const Path& backup) {
+  const Path path = backup / kBackupFile;
+  if (!Exists(path))
+    return BadInput(backup.string(), " has no ", kBackupFile, ", so it is no whole backup");
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 30));
+  ASSIGN_OR_RETURN(Json index, Within(path.string(), ParseJsonObject(text)));
+  if (index["format_version"] != kBackupFormatVersion) {
+    return BadInput(path.string(), " has format version ", index["format_version"].dump(),
+                    ", and this release reads version ", kBackupFormatVersion,
+                    "; upgrade Lockstep");
+  }
+  std::map<std::string, std::string> digests;
+  for (const auto& [name, digest] : index["files"].items())
+    digests[name] = digest.is_string() ? digest.get<std::string>() : "";
+  return digests;
+}
+
+}  // namespace
+
+absl::StatusOr<ExitCode> BackupCommand(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::ClusterFacts facts, service->Cluster());
+  std::optional<Receiver> receiver;
+  RETURN_IF_ERROR(FillWhole(arguments.folder, [&](const Path& draft) {
+    receiver.emplace(draft);
+    const absl::Time start = absl::Now();
+    RETURN_IF_ERROR(service->Backup([&](const v1::BackupResponse& message) {
+      if (message.path().empty()) return receiver->Append(message.chunk());
+      if (message.loss().empty()) return receiver->Begin(message.path(), message.digest());
+      receiver->losses.push_back(message.loss());
+      return receiver->End();
+    }));
+    RETURN_IF_ERROR(Finish(*receiver));
+    const Json index = {{"format_version", kBackupFormatVersion},
+                        {"release", facts.version()},
+                        {"time", absl::FormatTime(start, absl::UTCTimeZone())},
+                        {"files", receiver->digests}};
+    return WriteFile(draft / kBackupFile, index.dump(1) + "\n");
+  }));
+  return Conclude(arguments, *receiver, arguments.folder);
+}
+
+absl::StatusOr<ExitCode> RestoreCommand(const Arguments& arguments) {
+  const Path backup = arguments.folder;
+  ASSIGN_OR_RETURN(const auto digests, ReadIndex(backup));
+  std::optional<Receiver> receiver;
+  RETURN_IF_ERROR(FillWhole(arguments.target, [&](const Path& draft) {
+    receiver.emplace(draft);
+    for (const auto& [path, digest] : digests) {
+      RETURN_IF_ERROR(CheckEntry(path));
+      const absl::StatusOr<File> file = File::OpenToRead(backup / path);
+      if (!file.ok()) {
+        receiver->losses.emplace_back(file.status().message());
+        continue;
+      }
+      RETURN_IF_ERROR(receiver->Begin(path, digest));
+      // One that cannot be read to its end lacks its digest.
+      absl::Status written;
+      file->StreamAll([&](std::string_view bytes) { return written = receiver->Append(bytes); })
+          .IgnoreError();
+      RETURN_IF_ERROR(written);
+    }
+    return Finish(*receiver);
+  }));
+  return Conclude(arguments, *receiver, arguments.target);
+}
+
+}  // namespace lockstep

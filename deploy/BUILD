@@ -1,0 +1,8 @@
+filegroup(
+    name = "files",
+    srcs = glob(
+        ["**"],
+        exclude = ["BUILD"],
+    ),
+    visibility = ["//visibility:public"],
+)

@@ -1,0 +1,302 @@
+#include "display/format.h"
+
+#include <algorithm>
+#include <format>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/job_state.h"
+#include "common/run_spec.h"
+#include "display/table.h"
+#include "display/units.h"
+#include "google/protobuf/util/json_util.h"
+
+namespace lockstep {
+namespace {
+
+std::string VerdictText(v1::Verdict verdict) { return verdict ? v1::Verdict_Name(verdict) : ""; }
+
+std::string ShardingText(const v1::JobSpec& spec) {
+  if (spec.mesh().shard() == 1) return "";
+  return absl::AsciiStrToLower(v1::JobSpec::Sharding_Name(spec.sharding()));
+}
+
+Row RunRow(const v1::Run& run) {
+  const v1::JobSpec& spec = run.spec();
+  const bool succeeded = run.state() == v1::SUCCEEDED;
+  if (spec.has_recorded()) {
+    return {run.name(),
+            "recorded",
+            "",
+            "",
+            succeeded ? "" : v1::State_Name(run.state()),
+            absl::StrCat(run.step(), "/", spec.steps()),
+            "",
+            "",
+            "",
+            "",
+            VerdictText(run.verdict())};
+  }
+  return {run.name(),
+          MeshText(MeshOf(run)),
+          ShardingText(spec),
+          absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial()),
+          succeeded ? "" : v1::State_Name(run.state()),
+          spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
+          run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
+          succeeded ? MillisecondsText(run.median_step_seconds()) : "",
+          succeeded ? BytesText(run.peak_memory_bytes()) : "",
+          run.fingerprint(),
+          VerdictText(run.verdict())};
+}
+
+std::string SplitNote(const v1::Run& run) {
+  if (!run.has_step_split()) return "";
+  const v1::StepSplit& split = run.step_split();
+  return absl::StrCat("a step of ", run.name(), ": compute ", MillisecondsText(split.compute()),
+                      ", communication ", MillisecondsText(split.communication()), ", data ",
+                      MillisecondsText(split.data()), ", waiting ",
+                      MillisecondsText(split.waiting()), "\n");
+}
+
+std::string VerdictNotes(const v1::Run& run) {
+  if (run.verdict() <= v1::IDENTICAL) return "";
+  std::string text = absl::StrCat(run.name(), " is ", VerdictText(run.verdict()), ". ",
+                                  run.verdict_reason(), "\n");
+  if (run.has_first_difference())
+    absl::StrAppend(&text, "  ", run.name(), " ", DifferenceText(run.first_difference()), "\n");
+  if (const std::string& advice = run.first_difference().explanation(); !advice.empty())
+    absl::StrAppend(&text, "  ", advice, "\n");
+  if (run.has_drift() && run.verdict() == v1::EQUIVALENT)
+    absl::StrAppendFormat(
+        &text, "  In the job's own precision they drift up to %.1e apart, which is not judged.\n",
+        run.drift());
+  return text;
+}
+
+std::string CutNotes(const v1::RunPlan& run) {
+  std::string notes;
+  if (run.stages_size() > 1) {
+    const auto name = [&](std::string* out, int unit) { *out += run.units(unit); };
+    absl::StrAppendFormat(&notes, "  stages begin at %s; the pipeline idles %.0f%% of a step\n",
+                          absl::StrJoin(run.stages(), ", ", name), 100 * run.idle_share());
+  }
+  if (run.couples_tiles())
+    notes += "  operators join the data tiles, so all forwards run before the backwards\n";
+  for (const std::string& node : run.fallbacks())
+    absl::StrAppend(&notes, "  gathered first: ", node, "\n");
+  return notes;
+}
+
+// Ranks that print alike share a row, which names the first of them.
+std::string RanksTable(const v1::RunPlan& run) {
+  const auto axes = AxesOf(run.spec().mesh());
+  std::vector<Row> rows = {
+      {"  RANKS", "TILES", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "PEAK"}};
+  for (const auto& [axis, size] : axes) rows[0].push_back("SENT ON " + absl::AsciiStrToUpper(axis));
+  std::map<Row, std::vector<int>> ranks;
+  for (int index = 0; index < run.ranks_size(); ++index) {
+    const v1::RankPlan& rank = run.ranks(index);
+    Row row = {"",
+               absl::StrCat(rank.tiles()),
+               BytesText(rank.parameter_bytes()),
+               BytesText(rank.gradient_bytes()),
+               BytesText(rank.optimizer_bytes()),
+               BytesText(rank.activation_bytes()),
+               BytesText(rank.peak_tensor_bytes())};
+    for (const auto& [axis, size] : axes) {
+      const auto sent = rank.sent_bytes_by_axis().find(axis);
+      row.push_back(sent == rank.sent_bytes_by_axis().end() ? "" : BytesText(sent->second));
+    }
+    if (!ranks.contains(row)) rows.push_back(row);
+    ranks[row].push_back(index);
+  }
+  for (Row& row : std::span(rows).subspan(1)) {
+    const std::vector<int>& alike = ranks[row];
+    row[0] = absl::StrCat("  ", alike[0],
+                          alike.size() > 1 ? absl::StrCat(" and ", alike.size() - 1, " more") : "");
+  }
+  return Table(rows);
+}
+
+std::string Exact(bool present, double value) { return present ? std::format("{}", value) : ""; }
+
+}  // namespace
+
+std::string JsonText(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
+  std::string text;
+  // It fails only for messages of unknown types, which ours cannot hold.
+  google::protobuf::util::MessageToJsonString(message, &text, options).IgnoreError();
+  return text;
+}
+
+std::string DifferenceText(const v1::Difference& difference) {
+  std::vector<std::string> sizes;
+  if (difference.has_ratio())
+    sizes.push_back(absl::StrFormat("norm ratio %.9g", difference.ratio()));
+  if (difference.has_distance())
+    sizes.push_back(absl::StrFormat("distance %.2g", difference.distance()));
+  return absl::StrCat("first differs at step ", difference.step(), ", ",
+                      v1::Phase_Name(difference.phase()), ", in ", difference.tensor(),
+                      sizes.empty() ? "" : " (" + absl::StrJoin(sizes, ", ") + ")");
+}
+
+std::string WaitingReason(const v1::Job& job) {
+  std::string reason;
+  for (const auto* runs : {&job.runs(), &job.probes()}) {
+    for (const v1::Run& run : *runs) {
+      if (run.state() == v1::RUNNING) return "";
+      if (reason.empty()) reason = run.waiting_reason();
+    }
+  }
+  return reason;
+}
+
+std::string JobText(const v1::Job& job) {
+  std::vector<Row> rows = {{"RUN", "MESH", "SHARDING", "TILES", "STATE", "STEP", "LOSS",
+                            "STEP TIME", "MEMORY", "FINGERPRINT", "VERDICT"}};
+  std::string notes;
+  for (const v1::Run& run : job.runs()) {
+    rows.push_back(RunRow(run));
+    notes += SplitNote(run) + VerdictNotes(run);
+    if (!run.interruption().empty()) {
+      absl::StrAppend(&notes, run.name(), " has had ", run.attempts(),
+                      run.attempts() == 1 ? " attempt" : " attempts",
+                      "; its last interruption: ", run.interruption(), "\n");
+    }
+    if (run.checkpoint_step() > 0 && IsFinal(job.state()) && run.state() != v1::SUCCEEDED) {
+      absl::StrAppend(&notes, run.name(), " has a checkpoint of step ", run.checkpoint_step(),
+                      ", from which `lockstep resume` goes on\n");
+    }
+    if (!run.waiting_reason().empty()) {
+      absl::StrAppend(&notes, run.name(), " waits: ", run.waiting_reason(), "\n");
+    }
+  }
+  for (const v1::Run& probe : job.probes()) {
+    if (IsFinal(probe.state())) continue;
+    absl::StrAppend(&notes, probe.name(),
+                    probe.waiting_reason().empty() ? " is under way" : " waits: ",
+                    probe.waiting_reason(), "\n");
+  }
+  const std::string outcome = job.error().empty() ? VerdictText(job.verdict()) : job.error();
+  return absl::StrCat(Table(rows), "\n", notes, job.id(), " (",
+                      job.name().empty() ? "" : job.name() + ", ", "seed ", job.seed(), ") ",
+                      v1::State_Name(job.state()), outcome.empty() ? "" : ": ", outcome, "\n");
+}
+
+std::string PlanText(const v1::Plan& plan) {
+  std::vector<std::string> runs;
+  for (const v1::RunPlan& run : plan.runs()) {
+    const v1::JobSpec& spec = run.spec();
+    const std::string sharding = ShardingText(spec);
+    runs.push_back(absl::StrFormat(
+        "%s: %s%s, %s, %s\n"
+        "  %d parameters (%d trainable) in %d units\n"
+        "  %d steps of %d samples: %.3g epochs of %d samples\n%s",
+        spec.name(), MeshText(spec.mesh()), sharding.empty() ? "" : ", sharding " + sharding,
+        CutText(spec.cut()), PrecisionText(spec.precision()), run.parameters(),
+        run.trainable_parameters(), run.units_size(), spec.steps(), spec.batch_size(),
+        1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
+        CutNotes(run) + RanksTable(run)));
+  }
+  return absl::StrJoin(runs, "\n");
+}
+
+std::string MemoryText(const v1::MemoryProfile& profile) {
+  std::vector<Row> rows = {{"LAYER", "DIRECTION", "PARAMETERS", "ALLOCATED", "RESERVED",
+                            "ACTIVATIONS", "CHANGE", "GATHERED", "CUMULATIVE"}};
+  for (const v1::MemoryProfile::Record& record : profile.records()) {
+    Row& row = rows.emplace_back(
+        Row{record.name(),
+            absl::AsciiStrToLower(v1::MemoryProfile::Direction_Name(record.direction()))});
+    for (const int64_t bytes :
+         {record.parameter_bytes(), record.allocated_bytes(), record.reserved_bytes(),
+          record.activation_bytes(), record.allocation_change_bytes(), record.gathered_bytes(),
+          record.cumulative_bytes()})
+      row.push_back(absl::StrCat(bytes));
+  }
+  const v1::MemoryProfile::Summary& summary = profile.summary();
+  std::vector<Row> largest = {{"LARGEST ACTIVATIONS", "BYTES"}};
+  for (const auto& record : summary.largest_activations())
+    largest.push_back({record.name(), absl::StrCat(record.activation_bytes())});
+  return absl::StrCat(Table(rows), "\n", Table(largest), "\npeak allocated ",
+                      BytesText(summary.peak_allocated_bytes()), ", peak reserved ",
+                      BytesText(summary.peak_reserved_bytes()), "\nactivations ",
+                      BytesText(summary.total_activation_bytes()), ", allocated by forward ",
+                      BytesText(summary.total_forward_allocation_bytes()), "\n");
+}
+
+std::string JobsText(const v1::ListJobsResponse& list) {
+  std::vector<Row> rows = {
+      {"ID", "NAME", "TEAM", "PRIORITY", "STATE", "VERDICT", "CREATED", "WAITS"}};
+  const bool has_teams = std::ranges::any_of(
+      list.jobs(), [](const v1::Job& job) { return job.team() != kDefaultTeam; });
+  for (const v1::Job& job : list.jobs()) {
+    rows.push_back({job.id(), job.name(), has_teams ? job.team() : "",
+                    job.spec().has_priority() ? absl::StrCat(job.spec().priority()) : "",
+                    v1::State_Name(job.state()), VerdictText(job.verdict()),
+                    TimeText(job.create_time()), WaitingReason(job)});
+  }
+  return Table(rows);
+}
+
+std::string EventsText(const v1::ListEventsResponse& list) {
+  std::vector<Row> rows = {{"TIME", "RUN", "ATTEMPT", "STEP", "EVENT"}};
+  for (const v1::Event& event : list.events()) {
+    std::string kind = absl::AsciiStrToLower(v1::Event::Kind_Name(event.kind()));
+    std::ranges::replace(kind, '_', ' ');
+    rows.push_back({TimeText(event.time()), event.run(),
+                    event.attempt() > 0 ? absl::StrCat(event.attempt()) : "",
+                    event.has_step() ? absl::StrCat(event.step()) : "",
+                    absl::StrCat(kind, ": ", event.text())});
+  }
+  return Table(rows);
+}
+
+std::string CheckpointsText(const v1::ListCheckpointsResponse& list) {
+  std::vector<Row> rows = {{"STEP", "SIZE", "ATTEMPT", "MESH", "SAVED", "DAMAGE"}};
+  for (const v1::CheckpointSummary& saved : list.checkpoints()) {
+    rows.push_back({absl::StrCat(saved.step()), BytesText(saved.size_bytes()),
+                    absl::StrCat(saved.attempt()), MeshText(saved.mesh()),
+                    TimeText(saved.create_time()), saved.damage()});
+  }
+  return Table(rows);
+}
+
+std::string LogText(const v1::LogLine& line) {
+  return absl::StrCat(TimeText(line.time()), " ", line.run(), " rank ", line.rank(), ": ",
+                      line.text(), "\n");
+}
+
+std::string MetricsCsv(const v1::ListMetricsResponse& list) {
+  std::string csv = "step,loss,grad_norm,lr,val_loss,step_seconds,tokens,loss_scale,skipped\n";
+  for (const v1::StepMetrics& row : list.metrics()) {
+    absl::StrAppend(&csv, row.step(), ",", Exact(row.has_loss(), row.loss()), ",",
+                    Exact(row.has_grad_norm(), row.grad_norm()), ",", Exact(row.has_lr(), row.lr()),
+                    ",", Exact(row.has_val_loss(), row.val_loss()), ",",
+                    Exact(true, row.step_seconds()), ",", row.tokens(), ",",
+                    Exact(row.has_loss_scale(), row.loss_scale()), ",", row.skipped() ? 1 : 0,
+                    "\n");
+  }
+  return csv;
+}
+
+std::string StepText(const v1::StepMetrics& metrics) {
+  if (!metrics.has_loss()) return "read";
+  const double seconds = metrics.step_seconds();
+  return absl::StrCat(
+      absl::StrFormat("loss %.4f  ", metrics.loss()), metrics.skipped() ? "skipped  " : "",
+      metrics.has_val_loss() ? absl::StrFormat("val_loss %.4f  ", metrics.val_loss()) : "",
+      metrics.tokens() > 0
+          ? absl::StrFormat("%.0f tokens/s", static_cast<double>(metrics.tokens()) / seconds)
+          : absl::StrFormat("%.1f samples/s", metrics.samples() / seconds));
+}
+
+}  // namespace lockstep

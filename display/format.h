@@ -1,0 +1,35 @@
+// Jobs and their results as text, for people and for programs.
+#pragma once
+
+#include <string>
+
+#include "lockstep/v1/job_service.pb.h"
+#include "lockstep/v1/plan.pb.h"
+
+namespace lockstep {
+
+// With the proto's field names, and a final newline.
+std::string JsonText(const google::protobuf::Message& message);
+
+// "first differs at step 3, GRADIENT, in lm_head.weight (norm ratio 0.25)".
+std::string DifferenceText(const v1::Difference& difference);
+
+// Why the first of its runs that waits does, if none is running.
+std::string WaitingReason(const v1::Job& job);
+
+// A table of the runs, then the first differences, and last the job's state or verdict.
+std::string JobText(const v1::Job& job);
+std::string PlanText(const v1::Plan& plan);
+std::string MemoryText(const v1::MemoryProfile& profile);
+std::string JobsText(const v1::ListJobsResponse& list);
+std::string EventsText(const v1::ListEventsResponse& list);
+std::string CheckpointsText(const v1::ListCheckpointsResponse& list);
+std::string LogText(const v1::LogLine& line);
+
+// Every number reads back as the same double.
+std::string MetricsCsv(const v1::ListMetricsResponse& list);
+
+// "loss 2.3141  5120 tokens/s".
+std::string StepText(const v1::StepMetrics& metrics);
+
+}  // namespace lockstep

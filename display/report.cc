@@ -1,0 +1,219 @@
+#include "display/report.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/strings/str_join.h"
+#include "common/job_state.h"
+#include "common/operator_text.h"
+#include "common/run_spec.h"
+#include "common/status.h"
+#include "display/charts.h"
+#include "display/format.h"
+#include "display/html.h"
+#include "display/units.h"
+
+namespace lockstep {
+namespace {
+
+std::string Key(int run) {
+  return absl::StrCat(R"(<span class="key" style="background:)", ColourOfRun(run), R"("></span>)");
+}
+
+std::string Sentence(const v1::Job& job) {
+  if (!job.error().empty()) return job.error();
+  const v1::Run& worst = *std::ranges::max_element(job.runs(), {}, &v1::Run::verdict);
+  int covered = INT_MAX;
+  for (const v1::Run& run : job.runs()) {
+    if (run.has_twin()) covered = std::min(covered, run.twin().steps());
+  }
+  switch (job.verdict()) {
+    case v1::IDENTICAL:
+      return absl::StrCat("every candidate has the reference's bits in all ", worst.step(),
+                          " steps.");
+    case v1::EQUIVALENT:
+      return absl::StrCat("the runs differ by rounding alone, as far as step ", covered,
+                          " shows in fp64.");
+    case v1::INCONCLUSIVE:
+      if (worst.first_difference().pattern())
+        return absl::StrCat(worst.name(), " cannot be judged. ",
+                            worst.first_difference().explanation());
+      return absl::StrCat("no fault was found in ", worst.name(), ", and none could be ruled out.");
+    case v1::DIVERGED:
+      return absl::StrCat(worst.name(), " ", DifferenceText(worst.first_difference()), ".");
+    default:
+      if (!WaitingReason(job).empty()) return "it waits: " + WaitingReason(job);
+      return absl::StrCat(job.runs(0).name(), " has taken ", job.runs(0).step(), " steps.");
+  }
+}
+
+std::string Heading(const v1::Job& job) {
+  const std::string title = job.name().empty() ? job.id() : job.name();
+  const std::string outcome =
+      job.verdict() ? v1::Verdict_Name(job.verdict()) : v1::State_Name(job.state());
+  std::string html = absl::StrCat(
+      Element("title", absl::StrCat(title, ": ", outcome)), Element("h1", title),
+      Element("p", absl::StrCat(job.id(), " · seed ", job.seed(), " · ", job.runs(0).numerics()),
+              "quiet"),
+      R"(<p id="verdict" class=")", outcome, R"(">)", Element("b", outcome + ": "),
+      Element("span", Sentence(job)), "</p>");
+  for (const std::string& warning : job.warnings())
+    html += Element("p", "Warning: " + warning, "quiet");
+  return html;
+}
+
+std::string RunsTable(const v1::Job& job) {
+  std::string html =
+      R"(<div class="wide"><table><tr><th>Run<th>Mesh<th>Cut<th>Precision<th>Steps<th>Step time<th>Memory<th>Result)";
+  for (int index = 0; index < job.runs_size(); ++index) {
+    const v1::Run& run = job.runs(index);
+    const bool is_ours = !run.spec().has_recorded();
+    const bool has_figures = is_ours && run.state() == v1::SUCCEEDED;
+    const std::string result =
+        run.verdict() ? v1::Verdict_Name(run.verdict()) : v1::State_Name(run.state());
+    absl::StrAppend(&html, "<tr><td>", Key(index), Escaped(run.name()), "</td>");
+    for (const std::string& cell :
+         {is_ours ? MeshText(MeshOf(run)) : "recorded", is_ours ? CutText(run.spec().cut()) : "",
+          PrecisionText(run.has_recording() ? run.recording().precision() : run.spec().precision()),
+          absl::StrCat(run.step()), has_figures ? MillisecondsText(run.median_step_seconds()) : "",
+          has_figures ? BytesText(run.peak_memory_bytes()) : ""})
+      html += Element("td", cell);
+    html += Element("td", result, result);
+  }
+  return html + "</table></div>";
+}
+
+std::string DifferenceList(const v1::Difference& difference) {
+  std::string html = "<dl>";
+  const auto add = [&](const char* term, const std::string& text) {
+    if (!text.empty()) absl::StrAppend(&html, Element("dt", term), Element("dd", text));
+  };
+  add("First difference",
+      absl::StrCat("step ", difference.step(), ", ", v1::Phase_Name(difference.phase()), ", ",
+                   difference.tensor()));
+  if (difference.has_operator_()) add("Operator", OperatorText(difference.operator_()));
+  if (difference.has_rank()) add("First rank", absl::StrCat(difference.rank()));
+  if (difference.has_ratio()) add("Norm ratio", absl::StrFormat("%.9g", difference.ratio()));
+  if (difference.has_distance()) add("Distance", absl::StrFormat("%.2g", difference.distance()));
+  add("Where to look", difference.explanation());
+  return html + "</dl>";
+}
+
+absl::StatusOr<std::string> Candidate(ReportSource& source, const v1::Job& job,
+                                      const v1::Run& run) {
+  std::string html = absl::StrCat(
+      "<h2>", Escaped(run.name()), ": ",
+      Element("span", v1::Verdict_Name(run.verdict()), v1::Verdict_Name(run.verdict())), "</h2>",
+      Element("p", run.verdict_reason()));
+  if (run.has_first_difference()) html += DifferenceList(run.first_difference());
+  const bool is_of_twins = run.has_twin() && run.verdict() == v1::DIVERGED;
+  for (const bool of_twins : {true, false}) {
+    if (of_twins && !run.has_twin()) continue;
+    ASSIGN_OR_RETURN(const v1::Distances table, source.Distances(job.id(), run.name(), of_twins));
+    const std::string title = absl::StrCat(
+        table.are_lower_bounds() ? "Least relative distance from the reference, by the norms"
+                                 : "Relative distance from the reference",
+        of_twins         ? ", in fp64"
+        : run.has_twin() ? ", in the job's own precision, which is not judged"
+                         : "");
+    html +=
+        HeatMap(title, table, of_twins == is_of_twins ? run.first_difference() : v1::Difference());
+  }
+  if (run.verdict() == v1::EQUIVALENT)
+    html += Element("p",
+                    "A twin cannot see a fault that exists only in low precision, or that begins "
+                    "after its last step.",
+                    "quiet");
+  return html;
+}
+
+absl::StatusOr<std::string> Charts(ReportSource& source, const v1::Job& job) {
+  std::vector<Series> losses, held_out, norms, times, memory;
+  std::string keys;
+  std::string largest;
+  for (int index = 0; index < job.runs_size(); ++index) {
+    const v1::Run& run = job.runs(index);
+    if (run.spec().has_recorded()) continue;
+    absl::StrAppend(&keys, Key(index), Escaped(run.name()), " &emsp;");
+    for (auto* all : {&losses, &held_out, &norms, &times}) all->push_back({index, run.name()});
+    ASSIGN_OR_RETURN(const v1::ListMetricsResponse list, source.Metrics(job.id(), run.name()));
+    for (const v1::StepMetrics& row : list.metrics()) {
+      losses.back().points.emplace_back(row.step(), row.loss());
+      if (row.has_val_loss()) held_out.back().points.emplace_back(row.step(), row.val_loss());
+      norms.back().points.emplace_back(row.step(), row.grad_norm());
+      times.back().points.emplace_back(row.step(), 1e3 * row.step_seconds());
+    }
+    for (int stage = 0; stage < MeshOf(run).pipeline(); ++stage) {
+      const absl::StatusOr<v1::MemoryProfile> profile = source.Memory(job.id(), run.name(), stage);
+      if (absl::IsFailedPrecondition(profile.status())) continue;
+      RETURN_IF_ERROR(profile.status());
+      const std::string name = absl::StrCat(
+          run.name(), MeshOf(run).pipeline() > 1 ? absl::StrCat(", stage ", stage) : "");
+      auto& points = memory.emplace_back(Series{index, name}).points;
+      for (const auto& record : profile->records())
+        points.emplace_back(points.size() + 1,
+                            static_cast<double>(record.allocated_bytes()) / (1 << 20));
+      absl::StrAppend(&largest, "<details>", Element("summary", "Memory by layer: " + name),
+                      R"(<div class="wide">)", Element("pre", MemoryText(*profile)),
+                      "</div></details>");
+    }
+  }
+  return absl::StrCat("<h2>Training</h2><p>", keys, R"(</p><div class="charts">)",
+                      LineChart("Loss", "step", losses), LineChart("Gradient norm", "step", norms),
+                      LineChart("Validation loss", "step", held_out),
+                      LineChart("Step time, ms", "step", times),
+                      LineChart("Memory in tensors after each layer, MiB",
+                                "layers forward, and then backward", memory),
+                      "</div>", largest);
+}
+
+std::string Meshes(const v1::Job& job) {
+  constexpr int kMostRanks = 256;
+  std::string html = "<h2>Meshes</h2>";
+  for (const v1::Run& run : job.runs()) {
+    if (run.spec().has_recorded() || run.rank_workers().empty()) continue;
+    absl::StrAppend(&html, Element("h3", absl::StrCat(run.name(), ": ", MeshText(MeshOf(run)))),
+                    R"(<div class="mesh">)");
+    for (int rank = 0; rank < std::min(run.rank_workers_size(), kMostRanks); ++rank) {
+      std::vector<std::string> place;
+      int stride = RankCount(MeshOf(run));
+      for (const auto& [axis, size] : AxesOf(MeshOf(run))) {
+        stride /= size;
+        if (size > 1) place.push_back(absl::StrCat(axis, " ", rank / stride % size));
+      }
+      place.push_back("on " + run.rank_workers(rank));
+      const bool is_suspect = run.first_difference().has_rank() &&
+                              run.first_difference().rank() == rank &&
+                              (run.first_difference().pattern() == v1::Difference::ONE_SHARD ||
+                               run.first_difference().pattern() == v1::Difference::NOT_REPRODUCED);
+      absl::StrAppend(&html, R"(<div class="rank)", is_suspect ? " suspect" : "", R"(">)",
+                      Element("b", absl::StrCat("rank ", rank)), " ",
+                      Element("span", absl::StrJoin(place, ", "), "quiet"), "</div>");
+    }
+    if (run.rank_workers_size() > kMostRanks)
+      absl::StrAppend(&html, "and ", run.rank_workers_size() - kMostRanks, " more");
+    html += "</div>";
+  }
+  return html;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ReportPage(ReportSource& source, const v1::Job& job, bool is_served) {
+  std::string html =
+      absl::StrCat(kPageHead, is_served && !IsFinal(job.state()) ? kRefresh : "", Heading(job),
+                   is_served ? "<p>" + Link("..", "All jobs") + "</p>" : "", RunsTable(job));
+  std::vector<const v1::Run*> candidates;
+  for (const v1::Run& run : job.runs()) {
+    if (run.verdict()) candidates.push_back(&run);
+  }
+  std::ranges::stable_sort(candidates, std::greater(), &v1::Run::verdict);
+  for (const v1::Run* run : candidates) {
+    ASSIGN_OR_RETURN(const std::string section, Candidate(source, job, *run));
+    html += section;
+  }
+  ASSIGN_OR_RETURN(const std::string charts, Charts(source, job));
+  return absl::StrCat(html, charts, Meshes(job), "\n</html>\n");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,204 @@
+#include "coordinator/scheduler.h"
+
+#include <random>
+#include <set>
+
+#include "absl/log/globals.h"
+#include "absl/strings/str_cat.h"
+#include "common/run_spec.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace lockstep {
+namespace {
+
+using testing::HasSubstr;
+
+// Jobs whose attempts start at once, and end only when they are told to.
+class SchedulerTest : public testing::Test {
+ protected:
+  SchedulerTest() { absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal); }
+
+  void AddWorkers(int count, int slots) {
+    for (int i = 0; i < count; ++i) {
+      WorkerView& view = workers_.emplace_back();
+      view.lease = absl::StrCat("w", workers_.size());
+      view.worker.set_name(view.lease);
+      view.worker.set_slots(slots);
+      view.worker.set_device(v1::CPU);
+      view.worker.set_numerics("n");
+      for (int slot = 0; slot < slots; ++slot) view.free_slots.push_back(slot);
+    }
+  }
+
+  ActiveJob& Submit(int ranks, int priority = 0, const std::string& team = "a",
+                    bool shrinks = false, int tensor = 1) {
+    ActiveJob& active = jobs_.emplace_back();
+    active.record.set_turn(++turns_);
+    active.job.set_id(absl::StrCat("j", turns_));
+    active.job.set_team(team);
+    active.job.mutable_spec()->set_priority(priority);
+    v1::Run& run = *active.job.add_runs();
+    run.set_state(v1::QUEUED);
+    v1::MeshShape mesh;
+    mesh.set_shard(ranks / tensor);
+    mesh.set_tensor(tensor);
+    *run.mutable_spec()->mutable_mesh() = WithAllAxes(mesh);
+    if (!shrinks) *run.mutable_spec()->mutable_min_mesh() = mesh;
+    jobs_.sort(IsAhead);
+    Walk();
+    return active;
+  }
+
+  void Walk() {
+    Schedule(jobs_, workers_, teams_,
+             [](ActiveJob& active, int run, const Dispatch& dispatch,
+                std::span<const WorkerView> views) {
+               BeginAttempt(active, run, "attempt", 0, dispatch, views);
+               active.record.mutable_attempts(0)->set_ready(true);
+               return absl::OkStatus();
+             });
+  }
+
+  static int Ranks(const ActiveJob& active) {
+    return active.record.attempts().empty() ? 0 : RankCount(active.job.runs(0).mesh());
+  }
+
+  static bool IsPausing(const ActiveJob& active) {
+    return Ranks(active) > 0 && !active.record.attempts(0).pause_reason().empty();
+  }
+
+  // Lets the paused attempts save and end, one at a time, and returns how many there were.
+  int Settle() {
+    for (int saves = 0;; ++saves) {
+      const auto paused = std::ranges::find_if(jobs_, IsPausing);
+      if (paused == jobs_.end() || saves > 1000) return saves;
+      paused->Retry(paused->record.attempts(0));
+      paused->record.clear_attempts();
+      Walk();
+    }
+  }
+
+  void Finish(const ActiveJob& done) {
+    jobs_.remove_if([&](const ActiveJob& active) { return &active == &done; });
+    Walk();
+  }
+
+  std::list<ActiveJob> jobs_;
+  std::vector<WorkerView> workers_;
+  std::map<std::string, v1::Team> teams_;
+  int turns_ = 0;
+};
+
+TEST_F(SchedulerTest, AHigherPriorityTakesTheSlotsOfTheLastJobsAndNoMore) {
+  AddWorkers(1, 4);
+  const ActiveJob& first = Submit(2);
+  const ActiveJob& second = Submit(1);
+  const ActiveJob& third = Submit(1);
+  const ActiveJob& urgent = Submit(1, 5);
+  Walk();
+  EXPECT_FALSE(IsPausing(first) || IsPausing(second));
+  EXPECT_THAT(third.record.attempts(0).pause_reason(), HasSubstr("higher priority"));
+  EXPECT_THAT(urgent.job.runs(0).waiting_reason(), HasSubstr("being cleared"));
+  EXPECT_EQ(Settle(), 1);
+  EXPECT_EQ(Ranks(urgent), 1);
+  EXPECT_EQ(third.job.runs(0).failed_attempts(), 0);
+  Finish(urgent);
+  EXPECT_EQ(Ranks(third), 1);
+}
+
+TEST_F(SchedulerTest, NothingIsPausedForAJobThatWouldStillNotFit) {
+  AddWorkers(1, 4);
+  Submit(2, 9);
+  const ActiveJob& low = Submit(2);
+  EXPECT_THAT(Submit(3, 5).job.runs(0).waiting_reason(), HasSubstr("needs 3 CPU slots"));
+  EXPECT_THAT(Submit(5, 99).job.runs(0).waiting_reason(), HasSubstr("workers have 4"));
+  EXPECT_FALSE(IsPausing(low));
+}
+
+TEST_F(SchedulerTest, SmallJobsFillGapsButCannotStarveALargeOne) {
+  AddWorkers(2, 2);
+  const ActiveJob& early = Submit(1);
+  const ActiveJob& large = Submit(4);
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(Ranks(Submit(1)), 1);
+  const ActiveJob& last = Submit(1);
+  Finish(early);
+  EXPECT_EQ(Ranks(last), 0) << "the slot that came free is kept";
+  EXPECT_EQ(Settle(), 3);
+  EXPECT_EQ(Ranks(large), 4);
+}
+
+TEST_F(SchedulerTest, APreemptedRunGoesOnInWhatIsLeftAndGrowsBack) {
+  AddWorkers(1, 4);
+  const ActiveJob& elastic = Submit(4, 0, "a", /*shrinks=*/true);
+  const ActiveJob& urgent = Submit(3, 1);
+  Settle();
+  EXPECT_EQ(Ranks(elastic), 1);
+  const ActiveJob& late = Submit(2);
+  Finish(urgent);
+  EXPECT_EQ(Settle(), 1);
+  EXPECT_EQ(Ranks(elastic), 4);
+  EXPECT_EQ(late.job.runs(0).attempts(), 0);
+}
+
+TEST_F(SchedulerTest, AQuotaHoldsBackOneTeamAndKeepsItsOrder) {
+  AddWorkers(1, 8);
+  teams_["a"].set_quota(3);
+  const ActiveJob& first = Submit(2);
+  const ActiveJob& second = Submit(3);
+  const ActiveJob& third = Submit(1);
+  EXPECT_THAT(second.job.runs(0).waiting_reason(),
+              HasSubstr("team a has a quota of 3, and holds 2"));
+  EXPECT_THAT(Submit(4).job.runs(0).waiting_reason(), HasSubstr("an admin can raise"));
+  const ActiveJob& other = Submit(4, 0, "b");
+  EXPECT_EQ(Ranks(third), 1);
+  Finish(first);
+  EXPECT_EQ(Settle(), 1);
+  EXPECT_EQ(Ranks(second), 3);
+  EXPECT_EQ(Ranks(third), 0);
+  EXPECT_EQ(Ranks(other), 4);
+}
+
+TEST_F(SchedulerTest, RandomQueuesKeepTheOrderTheQuotasAndTheTensorGroups) {
+  AddWorkers(3, 4);
+  teams_["a"].set_quota(8);
+  int saves = 0;
+  for (int seed = 0; seed < 300; ++seed) {
+    std::mt19937 random(seed);
+    const auto below = [&](size_t limit) { return static_cast<int>(random() % limit); };
+    jobs_.clear();
+    for (int turn = 0; turn < 30; ++turn) {
+      const int tensor = 1 + below(2);
+      if (below(3) > 0 || jobs_.empty()) {
+        Submit(tensor * (1 + below(4)), below(3), below(2) == 0 ? "a" : "b", below(2) == 0, tensor);
+      } else {
+        Finish(*std::next(jobs_.begin(), below(jobs_.size())));
+      }
+      const bool settles = below(2) == 0;
+      if (settles) saves += Settle();
+      std::set<std::pair<std::string, int>> slots;
+      int of_a = 0;
+      for (const ActiveJob& active : jobs_) {
+        ASSERT_FALSE(settles && IsPausing(active)) << "seed " << seed << " never settles";
+        if (active.job.team() == "a") of_a += Ranks(active);
+        if (Ranks(active) == 0) {
+          ASSERT_NE(active.job.runs(0).waiting_reason(), "") << seed;
+          continue;
+        }
+        for (const auto& part : active.record.attempts(0).parts()) {
+          ASSERT_EQ(part.ranks_size() % active.job.runs(0).mesh().tensor(), 0) << seed;
+          for (const auto& rank : part.ranks())
+            ASSERT_TRUE(slots.emplace(part.lease_id(), rank.slot()).second) << seed;
+        }
+      }
+      ASSERT_LE(of_a, 8) << seed;
+      if (!settles || jobs_.empty()) continue;
+      const ActiveJob& head = jobs_.front();
+      ASSERT_EQ(Ranks(head), RankCount(head.job.runs(0).spec().mesh())) << seed;
+    }
+  }
+  EXPECT_GT(saves, 1000);
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,212 @@
+#include "worker/engine/kernels/fused.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/rms_norm.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "worker/engine/kernels/rows.h"
+
+#ifdef LOCKSTEP_CUDA
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace lockstep {
+namespace {
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+template <typename Kernel>
+void RunRows([[maybe_unused]] at::Device device, int64_t rows, const Kernel& kernel) {
+#ifdef LOCKSTEP_CUDA
+  if (device.is_cuda()) {
+    RunRowsOnGpu(kernel, rows, c10::cuda::getCurrentCUDAStream().stream());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    return;
+  }
+#endif
+  at::parallel_for(0, rows, 8,
+                   [&](int64_t begin, int64_t end) { RunRowsOnCpu(kernel, begin, end); });
+}
+
+template <typename Real = float>
+Real* Data(const Tensor& tensor) {
+  return static_cast<Real*>(tensor.data_ptr());
+}
+
+int64_t RowsOf(const Tensor& tensor) { return tensor.numel() / tensor.size(-1); }
+
+bool HasKernel(const Tensor& tensor, bool takes_bf16) {
+  return !tensor.is_meta() && tensor.dim() > 0 && tensor.numel() > 0 &&
+         (tensor.scalar_type() == at::kFloat ||
+          (takes_bf16 && tensor.scalar_type() == at::kBFloat16));
+}
+
+template <typename Body>
+void WithTypeOf(const Tensor& tensor, Body body) {
+  tensor.scalar_type() == at::kFloat ? body(float{}) : body(Bf16{});
+}
+
+variable_list SavedIn(AutogradContext* context) {
+  TORCH_CHECK(!at::GradMode::is_enabled(), "a fused operator has no second derivative");
+  return context->get_saved_variables();
+}
+
+struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
+                        double epsilon) {
+    Tensor y = at::empty_like(x);
+    const Tensor scales = at::empty({RowsOf(x)}, x.options());
+    RunRows(x.device(), RowsOf(x),
+            RmsNormRows{Data(x), Data(weight), Data(y), Data(scales), x.size(-1),
+                        static_cast<float>(epsilon)});
+    context->save_for_backward({x, weight, scales});
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = SavedIn(context);
+    const Tensor& x = saved[0];
+    const Tensor gradient = gradients[0].contiguous();
+    const int64_t groups = (RowsOf(x) - 1) / RmsNormGradientRows::kGroup + 1;
+    const Tensor of_x = at::empty_like(x);
+    const Tensor of_weight = at::zeros({groups, x.size(-1)}, x.options());
+    RunRows(x.device(), groups,
+            RmsNormGradientRows{Data(gradient), Data(x), Data(saved[1]), Data(saved[2]), Data(of_x),
+                                Data(of_weight), RowsOf(x), x.size(-1)});
+    return {of_x, of_weight.sum(0), {}};
+  }
+};
+
+struct FusedRotation : torch::autograd::Function<FusedRotation> {
+  // Projections and attention both keep a position's heads together.
+  static Tensor Turn(const Tensor& x, const Tensor& cosines, const Tensor& sines, float direction) {
+    const Tensor in = x.transpose(1, 2).contiguous();
+    Tensor out = at::empty_strided(x.sizes(), in.transpose(1, 2).strides(), x.options());
+    RunRows(x.device(), in.size(0) * in.size(1),
+            RotationRows{Data(in), Data(cosines), Data(sines), Data(out), in.size(1), in.size(2),
+                         in.size(3) / 2, direction});
+    return out;
+  }
+
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& cosines,
+                        const Tensor& sines) {
+    context->save_for_backward({cosines, sines});
+    return Turn(x, cosines, sines, 1);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = SavedIn(context);
+    return {Turn(gradients[0], saved[0], saved[1], -1), {}, {}};
+  }
+};
+
+struct FusedSwiGlu : torch::autograd::Function<FusedSwiGlu> {
+  static Tensor forward(AutogradContext* context, const Tensor& gate, const Tensor& up) {
+    Tensor y = at::empty_like(gate);
+    WithTypeOf(gate, [&]<typename Real>(Real) {
+      RunRows(gate.device(), RowsOf(gate),
+              SwiGluRows<Real>{Data<Real>(gate), Data<Real>(up), Data<Real>(y), gate.size(-1)});
+    });
+    context->save_for_backward({gate, up});
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = SavedIn(context);
+    const Tensor gradient = gradients[0].contiguous();
+    variable_list results = {at::empty_like(gradient), at::empty_like(gradient)};
+    WithTypeOf(gradient, [&]<typename Real>(Real) {
+      RunRows(gradient.device(), RowsOf(gradient),
+              SwiGluGradientRows<Real>{Data<Real>(gradient), Data<Real>(saved[0]),
+                                       Data<Real>(saved[1]), Data<Real>(results[0]),
+                                       Data<Real>(results[1]), gradient.size(-1)});
+    });
+    return results;
+  }
+};
+
+struct FusedTotalAndPick : torch::autograd::Function<FusedTotalAndPick> {
+  static variable_list forward(AutogradContext* context, const Tensor& logits, const Tensor& picks,
+                               bool is_shifted) {
+    // First, as it checks their range.
+    Tensor picked =
+        logits.gather(1, picks.unsqueeze(1)).squeeze(1).to(at::kFloat, false, /*copy=*/true);
+    const Tensor peaks = at::empty_like(picked);
+    const Tensor rests = at::empty_like(picked);
+    WithTypeOf(logits, [&]<typename Real>(Real) {
+      RunRows(logits.device(), logits.size(0),
+              LogSumExpRows<Real>{Data<Real>(logits), Data(peaks), Data(rests), logits.size(1)});
+    });
+    context->save_for_backward({logits, peaks, rests, picks});
+    if (is_shifted) return {rests.clone(), picked.sub(peaks)};
+    return {peaks.add(rests), picked};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = SavedIn(context);
+    const Tensor& logits = saved[0];
+    const Tensor of_total = gradients[0].contiguous();
+    const Tensor of_pick = gradients[1].contiguous();
+    const Tensor of_logits = at::empty_like(logits);
+    WithTypeOf(logits, [&]<typename Real>(Real) {
+      RunRows(logits.device(), logits.size(0),
+              LogitGradientRows<Real>{Data<Real>(logits), Data(saved[1]), Data(saved[2]),
+                                      Data<int64_t>(saved[3]), Data(of_total), Data(of_pick),
+                                      Data<Real>(of_logits), logits.size(1)});
+    });
+    return {of_logits, {}, {}};
+  }
+};
+
+}  // namespace
+
+Tensor RmsNorm(const Tensor& x, const Tensor& weight, double epsilon) {
+  const Tensor wide = x.to(weight.scalar_type());
+  TORCH_CHECK(weight.sizes() == at::IntArrayRef{x.size(-1)}, "the weight does not fit");
+  if (!HasKernel(wide, false)) return at::rms_norm(wide, weight.sizes(), weight, epsilon);
+  return FusedRmsNorm::apply(wide.contiguous(), weight.contiguous(), epsilon);
+}
+
+Tensor Rotate(const Tensor& x, const Tensor& cosines, const Tensor& sines) {
+  const Tensor wide = x.to(cosines.scalar_type());
+  TORCH_CHECK(x.dim() == 4 && cosines.sizes() == x.sizes().slice(2) &&
+                  2 * sines.numel() == cosines.numel() && sines.dtype() == cosines.dtype(),
+              "the angles do not fit");
+  if (HasKernel(wide, false))
+    return FusedRotation::apply(wide, cosines.contiguous(), sines.contiguous());
+  const std::vector<Tensor> halves = wide.chunk(2, -1);
+  return wide.mul(cosines).add(at::cat({halves[1].mul(sines).neg(), halves[0].mul(sines)}, -1));
+}
+
+Tensor SwiGlu(const Tensor& gate, const Tensor& up) {
+  if (!HasKernel(gate, true) || gate.sizes() != up.sizes() || gate.dtype() != up.dtype())
+    return at::silu(gate).mul(up);
+  return FusedSwiGlu::apply(gate.contiguous(), up.contiguous());
+}
+
+std::pair<Tensor, Tensor> TotalAndPick(const Tensor& logits, const Tensor& picks, bool is_shifted) {
+  TORCH_CHECK(logits.dim() == 2 && picks.scalar_type() == at::kLong &&
+                  picks.sizes() == logits.sizes().slice(0, 1),
+              "each row needs one class");
+  if (HasKernel(logits, true)) {
+    const variable_list both =
+        FusedTotalAndPick::apply(logits.contiguous(), picks.contiguous(), is_shifted);
+    return {both[0], both[1]};
+  }
+  const Tensor wide = logits.to(at::toOpMathType(logits.scalar_type()));
+  const Tensor picked =
+      (is_shifted ? wide.log_softmax(1) : wide).gather(1, picks.unsqueeze(1)).squeeze(1);
+  return {is_shifted ? at::zeros(picked.sizes(), picked.options()) : wide.logsumexp(1), picked};
+}
+
+}  // namespace lockstep

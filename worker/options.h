@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/access.h"
+
+namespace lockstep {
+
+// Empty values mean the defaults that `lockstep-worker --help` states.
+struct WorkerOptions {
+  Access access;
+  std::string state_dir;
+  std::string cache_dir;
+  int64_t cache_bytes = 100'000'000'000;
+  // Each as NAME=DIR.
+  std::vector<std::string> data_roots;
+  std::string name;
+  std::string address;
+  std::string interface;
+  std::string device;
+  std::optional<int> slots;
+  std::string http;
+};
+
+}  // namespace lockstep

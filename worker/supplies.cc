@@ -1,0 +1,73 @@
+#include "worker/supplies.h"
+
+#include "common/file_client.h"
+#include "common/names.h"
+#include "common/status.h"
+
+namespace lockstep {
+
+Supplies::~Supplies() {
+  cached_.clear();
+  site_.cache.Settle();
+}
+
+absl::StatusOr<std::vector<v1::LocalFile>> Supplies::Gather(
+    std::span<const v1::JobSpec> runs,
+    const google::protobuf::RepeatedPtrField<v1::InputFile>& uploads, Line& line) {
+  for (const v1::JobSpec& run : runs) RETURN_IF_ERROR(FindInRoots(run, line));
+  std::vector<v1::LocalFile> files = rooted_.files();
+  // So that no download pushes out what this job has yet to take.
+  for (const v1::InputFile& input : uploads) {
+    if (auto entry = site_.cache.Find(input.digest()); entry.ok())
+      cached_.push_back(*std::move(entry));
+  }
+  std::vector<Cache::Entry> entries;
+  for (const v1::InputFile& input : uploads) {
+    ASSIGN_OR_RETURN(Cache::Entry entry,
+                     Within("cannot fetch " + (Path(input.path()) / input.member()).string(),
+                            Fetch(input.digest(), line)));
+    v1::LocalFile& file = files.emplace_back();
+    file.set_path(input.path());
+    file.set_member(input.member());
+    file.set_location(entry.Alias().string());
+    entries.push_back(std::move(entry));
+  }
+  cached_ = std::move(entries);
+  return files;
+}
+
+absl::StatusOr<Cache::Entry> Supplies::Fetch(const std::string& digest, Line& line) {
+  absl::StatusOr<Cache::Entry> entry = site_.cache.Find(digest);
+  for (int tries = 0; tries < 3 && absl::IsNotFound(entry.status()); ++tries) {
+    v1::FileService::Stub stub(site_.transfers);
+    v1::GetFileRequest query;
+    query.set_digest(digest);
+    query.set_only_describes(true);
+    ASSIGN_OR_RETURN(const v1::File file, line.Call(stub, &v1::FileService::Stub::GetFile, query));
+    v1::DownloadFileRequest request;
+    request.set_digest(digest);
+    FileClient files(site_.transfers);
+    entry = site_.cache.Put(digest, file.size_bytes(), [&](ByteSink sink) {
+      return line.Persist(
+          [&](grpc::ClientContext& context) { return files.Download(context, request, sink); });
+    });
+  }
+  return entry;
+}
+
+absl::Status Supplies::FindInRoots(const v1::JobSpec& run, Line& line) {
+  const auto is_wanted = [&] { return !line.AwaitHangUp(absl::ZeroDuration()); };
+  for (const InputPath& input : InputPaths(run)) {
+    const std::optional<RootPath> place = AsRootPath(input.path);
+    if (!place) continue;
+    const auto root = site_.data_roots.find(place->root);
+    if (root == site_.data_roots.end())
+      return BadInput(input.field, ": there is no data root named ", place->root);
+    const absl::Status found =
+        rooted_.Add(run, input, root->second / place->below, root->second, is_wanted);
+    if (!found.ok()) return BadInput(found.message());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
