@@ -114,6 +114,8 @@ v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& at
   const v1::Run& run = job.runs(attempt.run());
   v1::Assignment assignment;
   assignment.set_attempt_id(attempt.id());
+  assignment.set_job_id(job.id());
+  assignment.set_run_name(run.name());
   *assignment.mutable_spec() = run.spec();
   *assignment.mutable_spec()->mutable_mesh() = run.mesh();
   for (const InputPath& wanted : InputPaths(run.spec())) {

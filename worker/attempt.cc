@@ -62,14 +62,17 @@ void Attempt::Stop() {
 }
 
 void Attempt::Run() {
-  LogEvent("attempt_started", absl::StrCat("with ", assignment_.ranks_size(), " ranks here"),
-           {{"attempt", assignment_.attempt_id()}});
+  const std::vector<std::pair<std::string, std::string>> fields = {
+      {"job", assignment_.job_id()},
+      {"run", assignment_.run_name()},
+      {"attempt", assignment_.attempt_id()}};
+  LogEvent("attempt_started", absl::StrCat("ranks here: ", assignment_.ranks_size()), fields);
   const absl::Status status = Within("worker " + site_.name, Execute());
   if (!status.ok() && !absl::IsCancelled(status))
     outbox_.Add(MakeFailure(v1::Failure::PERMANENT, status.message()));
   // The coordinator may call the job finished as soon as it reads the last report.
   Remove(scratch_);
-  LogEvent("attempt_released", "it has no ranks left", {{"attempt", assignment_.attempt_id()}});
+  LogEvent("attempt_released", "it has no ranks left", fields);
   v1::Report last;
   last.set_released(true);
   outbox_.Add(last);

@@ -66,6 +66,7 @@ start_workers() {
 }
 
 stop() {
+  [[ -z $watcher ]] || { kill "$watcher" && wait "$watcher"; }
   # A worker that is removed exits and clears its folder. Slurm ends those that are left.
   if [[ -n $workers ]]; then
     for node in "${nodes[@]}"; do lockstep workers remove "$node" &>/dev/null || kill "$workers"; done
@@ -73,7 +74,7 @@ stop() {
   fi
   [[ -z $coordinator ]] || { kill "$coordinator" && wait "$coordinator"; }
   rm -rf "$secrets"
-  workers='' coordinator=''
+  workers='' coordinator='' watcher=''
 } 2>/dev/null
 
 (($# >= 2)) || fail 2 "usage: sbatch [OPTION...] train.sh JOB.yaml FOLDER [--set a.b=v]..."
@@ -109,13 +110,13 @@ if is_alive "$watcher"; then
   for_each_worker cordon
   for_each_worker drain
   (($(count_checkpoints) > saved)) || fail 3 "nothing was saved in this allocation; give it more time"
-  kill "$watcher" || true
   stop || true
   exec scontrol requeue "$SLURM_JOB_ID"
 fi
 
 status=0
 wait "$watcher" || status=$?
+watcher=''
 lockstep report "$id" --out "$folder/report.html"
 if is_in_state succeeded; then
   lockstep export "$id" "$folder/out"

@@ -47,6 +47,18 @@ cc_test(
 )
 
 cc_test(
+    name = "mailbox_test",
+    size = "small",
+    srcs = ["mailbox_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//worker/engine/comm:mailbox",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
     name = "mesh_test",
     size = "small",
     srcs = ["mesh_test.cc"],

@@ -93,6 +93,7 @@ def test_logs_are_json_with_fields_and_no_secret(secured, cli):
         {"event": "registered", "worker": "one\ntwo"},
         {"event": "token_created", "token": "ann", "by": "admin-token-file"},
         {"event": "attempt_succeeded", "job": job_id, "team": "a", "run": "main"},
+        {"event": "attempt_released", "job": job_id, "run": "main"},
         {"event": "job_deleted", "job": job_id, "by": "ann"},
     ):
         assert any(wanted.items() <= line.items() for line in lines), wanted

@@ -45,10 +45,24 @@ cc_library(
 )
 
 cc_library(
+    name = "mailbox",
+    srcs = ["mailbox.cc"],
+    hdrs = ["mailbox.h"],
+    deps = [
+        "//common:file",
+        "@env//:absl",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "messenger",
     srcs = ["messenger.cc"],
     hdrs = ["messenger.h"],
-    deps = ["@env//:torch"],
+    deps = [
+        ":mailbox",
+        "@env//:torch",
+    ],
 )
 
 cc_library(

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/stack.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
@@ -14,13 +15,16 @@
 namespace lockstep {
 namespace {
 
+// So few members add up integers in one exchange, where Gloo's ring takes two for each of them.
+constexpr int kMostToSumDirectly = 8;
+
 // The work keeps its tensors alive.
 std::function<void()> Waiter(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] { work->wait(); };
 }
 
 template <typename Action>
-auto Guarded(Action action) {
+auto Guarded(const Action& action) {
   try {
     return action();
   } catch (const c10::OutOfMemoryError&) {
@@ -112,6 +116,15 @@ Transfer Communicator::AllGather(const at::Tensor& whole) {
 
 Transfer Communicator::AllReduce(const at::Tensor& values) {
   if (size_ == 1) return {};
+  if (values.is_cpu() && values.scalar_type() == at::kLong && size_ <= kMostToSumDirectly) {
+    const at::Tensor terms = at::stack(std::vector(size_, values));
+    Transfer gathering =
+        Exchange("all-reduce", terms.unbind(), std::vector(size_, terms[rank_]), terms.options());
+    return Transfer([=]() mutable {
+      gathering.Wait();
+      values.copy_(terms.sum(0));
+    });
+  }
   std::vector<at::Tensor> tensors = {values};
   c10d::Backend& backend = values.is_cpu() ? *host_ : *backend_;
   return Start("all-reduce", [&] { return Waiter(backend.allreduce(tensors)); });

@@ -1,168 +1,130 @@
 #include "worker/engine/comm/messenger.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/full.h>
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <array>
-#include <cstring>
 #include <fstream>
-#include <future>
-#include <random>
-#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "worker/engine/comm/mailbox.h"
 
 namespace lockstep {
 namespace {
 
-using Work = c10::intrusive_ptr<c10d::Work>;
+// A file's device and inode, or zeros.
+using Identity = std::array<uint64_t, 2>;
 
-// Below it, the receipt and the thread cost more than the copy that they save.
-constexpr size_t kLeastBytesToRead = 128 << 10;
+Identity IdentityOf(const char* path) {
+  struct stat facts = {};
+  return stat(path, &facts) == 0 ? Identity{facts.st_dev, facts.st_ino} : Identity{};
+}
 
-// What a member tells the others. Whoever finds it at `address` of `process` can read its memory.
-struct Card {
-  // A process id means the same to two members only if these agree.
-  std::array<char, 40> boot = {};
-  uint64_t id_space = 0;
-  int64_t process = getpid();
-  int64_t address = 0;
-  uint64_t nonce = std::random_device()();
-
-  bool operator==(const Card&) const = default;
-};
-
-bool Read(int64_t process, int64_t address, void* target, size_t bytes) {
-  // A call moves at most 2 GiB.
-  for (size_t done = 0; done < bytes;) {
-    const iovec here = {static_cast<char*>(target) + done, bytes - done};
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is another process's.
-    const iovec there = {reinterpret_cast<void*>(address + done), bytes - done};
-    const ssize_t moved = process_vm_readv(static_cast<pid_t>(process), &here, 1, &there, 1, 0);
-    if (moved <= 0) return false;
-    done += moved;
+// Members with networks of their own count as being on other hosts.
+struct Host {
+  static Host Own() {
+    Host host;
+    std::ifstream("/proc/sys/kernel/random/boot_id").read(host.boot.data(), host.boot.size());
+    host.processes = IdentityOf("/proc/self/ns/pid");
+    host.network = IdentityOf("/proc/self/ns/net");
+    return host;
   }
-  return true;
-}
 
-Work Send(c10d::Backend& gloo, const at::Tensor& values, int target, int tag) {
-  std::vector<at::Tensor> tensors = {values};
-  return gloo.send(tensors, target, tag);
-}
+  bool operator==(const Host&) const = default;
 
-Work Receive(c10d::Backend& gloo, const at::Tensor& values, int source, int tag) {
-  std::vector<at::Tensor> tensors = {values};
-  return gloo.recv(tensors, source, tag);
-}
-
-struct Pickup {
-  int member;
-  int process;
-  at::Tensor target;
-  at::Tensor address = at::empty({1}, at::kLong);
-  Work notice = {};
+  std::array<char, 40> boot = {};
+  Identity processes = {};
+  Identity network = {};
 };
 
-// On a thread of its own, so that no sender has to wait until the receiver does. Nothing joins it,
-// as a rank that fails must not wait for the others.
-std::shared_future<void> PickUp(std::shared_ptr<c10d::Backend> gloo, std::vector<Pickup> pickups,
-                                int receipt_tag) {
-  std::packaged_task<void()> task(
-      [=, gloo = std::move(gloo), pickups = std::move(pickups)]() mutable {
-        // These go before the future is ready.
-        const auto group = std::move(gloo);
-        for (const Pickup& pickup : std::exchange(pickups, {})) {
-          pickup.notice->wait();
-          TORCH_CHECK(Read(pickup.process, *pickup.address.const_data_ptr<int64_t>(),
-                           pickup.target.data_ptr(), pickup.target.nbytes()),
-                      "cannot read a message from process ", pickup.process, ": ",
-                      std::strerror(errno));
-          Send(*group, pickup.address, pickup.member, receipt_tag)->wait();
-        }
-      });
-  std::shared_future<void> done = task.get_future();
-  std::thread(std::move(task)).detach();
-  return done;
+// What a member tells the others. Its file has room for a mailbox with each later member.
+struct Card {
+  Host host = Host::Own();
+  std::array<char, 64> path = {};
+  Identity file = {};
+};
+
+// Sends each member its element of `outgoing`, and returns theirs.
+template <typename Plain>
+std::vector<Plain> Swap(Messenger& messenger, std::vector<Plain> outgoing) {
+  std::vector<Plain> incoming = outgoing;
+  const auto rows = [](std::vector<Plain>& all) {
+    return at::from_blob(all.data(), {std::ssize(all), sizeof(Plain)}, at::kByte).unbind();
+  };
+  messenger.Exchange(rows(incoming), rows(outgoing))();
+  return incoming;
 }
 
 }  // namespace
 
 Messenger::Messenger(std::shared_ptr<c10d::Backend> gloo)
-    : gloo_(std::move(gloo)), sources_(gloo_->getSize()), readers_(gloo_->getSize()) {}
+    : gloo_(std::move(gloo)), mailboxes_(gloo_->getSize()) {}
 
 void Messenger::MeetNeighbours() {
-  // Under Yama, only this lets the other ranks of the same worker read.
+  // Under Yama, only this lets the other ranks of the same worker in.
   prctl(PR_SET_PTRACER, getppid());
+  const int rank = gloo_->getRank();
+  const int size = gloo_->getSize();
+  const absl::StatusOr<File> own_file = File::InMemory("");
+  TORCH_CHECK(own_file.ok(), own_file.status().message());
+  TORCH_CHECK(ftruncate(own_file->descriptor(), size * Mailbox::kBytes) == 0,
+              "cannot make a file in memory");
   Card own;
-  std::ifstream("/proc/sys/kernel/random/boot_id").read(own.boot.data(), own.boot.size());
-  if (struct stat space = {}; stat("/proc/self/ns/pid", &space) == 0) own.id_space = space.st_ino;
-  own.address = reinterpret_cast<int64_t>(&own);
+  own_file->Alias().string().copy(own.path.data(), own.path.size() - 1);
+  own.file = IdentityOf(own.path.data());
+  const std::vector<Card> cards = Swap(*this, std::vector(size, own));
 
-  const int64_t size = gloo_->getSize();
-  std::vector<Card> cards(size);
-  Exchange(at::from_blob(cards.data(), {size, sizeof(Card)}, at::kByte).unbind(),
-           std::vector(size, at::from_blob(&own, {sizeof(Card)}, at::kByte)))();
-  std::vector<int> sources(size);
+  std::vector<std::shared_ptr<Mailbox>> mailboxes(size);
   for (int member = 0; member < size; ++member) {
-    const Card& card = cards[member];
-    if (Card found; member != gloo_->getRank() && card.boot == own.boot &&
-                    card.id_space == own.id_space &&
-                    Read(card.process, card.address, &found, sizeof(Card)) && found == card)
-      sources[member] = static_cast<int>(card.process);
+    const Card& owner = cards[std::min(rank, member)];
+    if (member == rank || cards[member].host != own.host ||
+        IdentityOf(owner.path.data()) != owner.file)
+      continue;
+    if (const absl::StatusOr<File> file = File::Open(owner.path.data(), O_RDWR); file.ok()) {
+      mailboxes[member] =
+          std::make_shared<Mailbox>(*file, std::max(rank, member) * Mailbox::kBytes,
+                                    rank < member ? 0 : 1, gloo_->getBackendOptions()->timeout);
+    }
   }
-  std::vector<int> answers(size);
-  const auto rows = [&](std::vector<int>& all) {
-    return at::from_blob(all.data(), {size, 1}, at::kInt).unbind();
+  const auto keep_where_both = [&](const auto& holds) {
+    std::vector<int> here(size);
+    for (int i = 0; i < size; ++i) here[i] = mailboxes[i] != nullptr && holds(*mailboxes[i]);
+    const std::vector<int> there = Swap(*this, here);
+    for (int i = 0; i < size; ++i) {
+      if (here[i] == 0 || there[i] == 0) mailboxes[i] = nullptr;
+    }
   };
-  Exchange(rows(answers), rows(sources))();
-  sources_ = sources;
-  readers_.assign(answers.begin(), answers.end());
+  keep_where_both([](const Mailbox& /*exists*/) { return true; });
+  keep_where_both([](const Mailbox& mailbox) { return mailbox.Reaches(); });
+  mailboxes_ = std::move(mailboxes);
 }
 
 std::function<void()> Messenger::Exchange(const std::vector<at::Tensor>& receive,
                                           const std::vector<at::Tensor>& send) {
-  exchanges_ = (exchanges_ + 1) % (1 << 29);
-  const int tag = 2 * exchanges_;
-  const int receipt_tag = tag + 1;
-  const int rank = gloo_->getRank();
+  const int tag = exchanges_ = (exchanges_ + 1) % (1 << 30);
   const int size = gloo_->getSize();
-  const auto bytes = [](const at::Tensor& values) {
-    return values.defined() ? values.nbytes() : 0;
+  std::vector<std::function<void()>> waits;
+  const auto start = [&](int member, bool is_outgoing) {
+    std::vector<at::Tensor> values = {(is_outgoing ? send : receive).at(member)};
+    if (!values[0].defined() || values[0].numel() == 0) return;
+    if (Mailbox* mailbox = mailboxes_[member].get()) {
+      waits.push_back(is_outgoing ? mailbox->Send(values[0]) : mailbox->Receive(values[0]));
+    } else {
+      const auto work =
+          is_outgoing ? gloo_->send(values, member, tag) : gloo_->recv(values, member, tag);
+      waits.emplace_back([work] { work->wait(); });
+    }
   };
-  std::vector<Work> works;
-  std::vector<Pickup> pickups;
-  for (int distance = 1; distance < size; ++distance) {
-    const int source = (rank + size - distance) % size;
-    const at::Tensor& in = receive.at(source);
-    if (sources_[source] != 0 && bytes(in) >= kLeastBytesToRead) {
-      TORCH_CHECK(in.is_contiguous(), "a message must be contiguous");
-      Pickup& pickup = pickups.emplace_back(Pickup{source, sources_[source], in});
-      pickup.notice = Receive(*gloo_, pickup.address, source, tag);
-    } else if (bytes(in) > 0) {
-      works.push_back(Receive(*gloo_, in, source, tag));
-    }
-
-    const int target = (rank + distance) % size;
-    const at::Tensor& out = send.at(target);
-    if (readers_[target] && bytes(out) >= kLeastBytesToRead) {
-      TORCH_CHECK(out.is_contiguous(), "a message must be contiguous");
-      const auto address = reinterpret_cast<int64_t>(out.const_data_ptr());
-      works.push_back(Receive(*gloo_, at::empty({1}, at::kLong), target, receipt_tag));
-      works.push_back(Send(*gloo_, at::full({1}, address, at::kLong), target, tag));
-    } else if (bytes(out) > 0) {
-      works.push_back(Send(*gloo_, out, target, tag));
-    }
-  }
-  std::shared_future<void> picked;
-  if (!pickups.empty()) picked = PickUp(gloo_, std::move(pickups), receipt_tag);
-  // It keeps what is sent alive.
-  return [works, picked, send] {
-    for (const Work& work : works) work->wait();
-    if (picked.valid()) picked.get();
+  // Receiving comes first, so that members who wait at once share the copying.
+  for (int distance = 1; distance < size; ++distance)
+    start((gloo_->getRank() + size - distance) % size, /*is_outgoing=*/false);
+  for (int distance = 1; distance < size; ++distance)
+    start((gloo_->getRank() + distance) % size, /*is_outgoing=*/true);
+  return [waits] {
+    for (const auto& wait : waits) wait();
   };
 }
 

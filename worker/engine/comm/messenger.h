@@ -12,14 +12,14 @@ class Backend;
 
 namespace lockstep {
 
-// Messages between the members of a Gloo group. Of a large one within a host, Gloo carries only the
-// address and a receipt, and the receiver copies it out of the sender's memory. That is one copy in
-// place of TCP's two, while deaths and timeouts show as for any other.
+class Mailbox;
+
+// Messages between the members of a Gloo group: through a Mailbox within a host, and else by Gloo.
 class Messenger {
  public:
   explicit Messenger(std::shared_ptr<c10d::Backend> gloo);
 
-  // Collective. Finds the members whose memory the kernel lets this one read.
+  // Collective. Finds the members with which the kernel lets this one share a Mailbox.
   void MeetNeighbours();
 
   // Starts what Communicator::AllToAll does, and returns a function that waits for its end.
@@ -29,9 +29,8 @@ class Messenger {
  private:
   std::shared_ptr<c10d::Backend> gloo_;
   int exchanges_ = 0;
-  // By member: its process if this one can read that, or else 0; and whether it can read this one.
-  std::vector<int> sources_;
-  std::vector<bool> readers_;
+  // By member; null for those that only Gloo reaches.
+  std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 };
 
 }  // namespace lockstep

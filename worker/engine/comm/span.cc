@@ -27,10 +27,10 @@ thread_local Ledger ledger;
 
 }  // namespace
 
-Span::Span(Effort effort, std::string name) : outer_(ledger.SwitchTo(effort)) {
+Span::Span(Effort effort, std::string_view name) : outer_(ledger.SwitchTo(effort)) {
   if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
     record_ = std::make_unique<at::RecordFunction>(*std::move(callbacks));
-    record_->before(std::string_view(name));
+    record_->before(name);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <string>
+#include <string_view>
 
 namespace at {
 struct RecordFunction;
@@ -18,7 +18,7 @@ enum Effort : uint8_t { kCompute, kCommunication, kData, kWaiting };
 // outside all of them is compute. A profile shows it by its name.
 class Span {
  public:
-  Span(Effort effort, std::string name);
+  Span(Effort effort, std::string_view name);
   Span(const Span&) = delete;
   ~Span();
 

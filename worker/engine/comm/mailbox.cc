@@ -1,0 +1,174 @@
+#include "worker/engine/comm/mailbox.h"
+
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <random>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
+
+namespace lockstep {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// A wait first yields, which keeps its core awake. Then each nap is a share of the time so far.
+constexpr std::chrono::milliseconds kYieldingTime(2);
+constexpr std::chrono::milliseconds kLongestNap(10);
+constexpr int kWaitPerNap = 32;
+
+// Bytes in the memory of one process.
+struct Place {
+  char* address;
+  size_t bytes;
+};
+
+// The messages of one direction. Its arrays are by side.
+struct Lane {
+  std::array<std::atomic<uint64_t>, 2> posted;
+  std::atomic<uint64_t> delivered;
+  std::atomic<bool> is_copying;
+  std::array<std::array<Place, 2>, Mailbox::kMostUnderWay> places;
+};
+
+struct End {
+  pid_t process;
+  char* mapping;
+  // Whoever finds it in `mapping` of `process` knows that the end still exists.
+  uint64_t nonce;
+};
+
+// `copy` is process_vm_readv or process_vm_writev.
+bool Copy(decltype(&process_vm_readv) copy, Place here, pid_t process, char* there) {
+  // A call moves at most 2 GiB.
+  for (size_t done = 0; done < here.bytes;) {
+    const iovec local = {here.address + done, here.bytes - done};
+    const iovec remote = {there + done, here.bytes - done};
+    const ssize_t moved = copy(process, &local, 1, &remote, 1, 0);
+    if (moved <= 0) return false;
+    done += moved;
+  }
+  return true;
+}
+
+}  // namespace
+
+struct Mailbox::Shared {
+  // Reads or writes the nonce of an end through that end's own mapping.
+  bool CopyNonce(decltype(&process_vm_readv) copy, int side, uint64_t& nonce) const {
+    const End& end = ends[side];
+    const auto offset =
+        reinterpret_cast<const char*>(&end.nonce) - reinterpret_cast<const char*>(this);
+    return Copy(copy, {reinterpret_cast<char*>(&nonce), sizeof(nonce)}, end.process,
+                end.mapping + offset);
+  }
+
+  std::array<End, 2> ends;
+  std::array<Lane, 2> lanes;  // By sender.
+};
+
+// Keeps the tensor of a message alive.
+class Mailbox::Ticket {
+ public:
+  Ticket(std::shared_ptr<const Mailbox> mailbox, int sender, uint64_t count, at::Tensor values)
+      : mailbox_(std::move(mailbox)), sender_(sender), count_(count), values_(std::move(values)) {}
+  Ticket(const Ticket&) = delete;
+
+  // The other end may still copy after this one has failed, so that memory is never given back.
+  ~Ticket() {
+    if (!mailbox_->HasDelivered(sender_, count_)) values_.unsafeReleaseTensorImpl();
+  }
+
+  void Wait() const { mailbox_->Await(sender_, count_); }
+
+ private:
+  std::shared_ptr<const Mailbox> mailbox_;
+  int sender_;
+  uint64_t count_;
+  at::Tensor values_;
+};
+
+Mailbox::Mailbox(const File& file, int64_t offset, int side, std::chrono::milliseconds timeout)
+    : shared_(static_cast<Shared*>(
+          mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), offset))),
+      side_(side),
+      timeout_(timeout) {
+  static_assert(sizeof(Shared) <= kBytes && std::atomic<uint64_t>::is_always_lock_free);
+  if (shared_ == MAP_FAILED) throw std::bad_alloc();
+  std::random_device entropy;
+  shared_->ends[side] = {getpid(), reinterpret_cast<char*>(shared_),
+                         std::uniform_int_distribution<uint64_t>(1)(entropy)};
+}
+
+Mailbox::~Mailbox() { munmap(shared_, kBytes); }
+
+bool Mailbox::IsOtherThere() const {
+  uint64_t found = 0;
+  return shared_->CopyNonce(process_vm_readv, 1 - side_, found) &&
+         found == shared_->ends[1 - side_].nonce;
+}
+
+bool Mailbox::Reaches() const {
+  uint64_t same = shared_->ends[1 - side_].nonce;
+  return IsOtherThere() && shared_->CopyNonce(process_vm_writev, 1 - side_, same);
+}
+
+std::function<void()> Mailbox::Post(int sender, const at::Tensor& values) {
+  TORCH_CHECK(values.is_non_overlapping_and_dense(), "a message must be contiguous");
+  Lane& lane = shared_->lanes[sender];
+  const uint64_t index = lane.posted[side_];
+  if (index >= kMostUnderWay) Await(sender, index - kMostUnderWay + 1);
+  lane.places[index % kMostUnderWay][side_] = {static_cast<char*>(values.data_ptr()),
+                                               values.nbytes()};
+  const auto ticket = std::make_shared<Ticket>(shared_from_this(), sender, index + 1, values);
+  ++lane.posted[side_];
+  return [ticket] { ticket->Wait(); };
+}
+
+bool Mailbox::HasDelivered(int sender, uint64_t count) const {
+  return shared_->lanes[sender].delivered >= count;
+}
+
+void Mailbox::Await(int sender, uint64_t count) const {
+  Clock::time_point since = Clock::now();
+  while (!HasDelivered(sender, count)) {
+    if (TryToDeliver(sender)) {
+      since = Clock::now();
+    } else if (const Clock::duration waited = Clock::now() - since; waited < kYieldingTime) {
+      std::this_thread::yield();
+    } else {
+      TORCH_CHECK(IsOtherThere() || HasDelivered(sender, count), "another rank has ended");
+      TORCH_CHECK(waited < timeout_, "another rank did not answer in ", timeout_.count(), " ms");
+      std::this_thread::sleep_for(std::min<Clock::duration>(waited / kWaitPerNap, kLongestNap));
+    }
+  }
+}
+
+bool Mailbox::TryToDeliver(int sender) const {
+  Lane& lane = shared_->lanes[sender];
+  const auto is_due = [&] {
+    const uint64_t next = lane.delivered;
+    return next < lane.posted[0] && next < lane.posted[1];
+  };
+  if (!is_due() || lane.is_copying.exchange(true)) return false;
+  const absl::Cleanup unlock = [&] { lane.is_copying = false; };
+  if (!is_due()) return false;
+  const Place here = lane.places[lane.delivered % kMostUnderWay][side_];
+  const Place there = lane.places[lane.delivered % kMostUnderWay][1 - side_];
+  TORCH_CHECK(here.bytes == there.bytes, "one rank has ", here.bytes,
+              " bytes for a message, and the other ", there.bytes);
+  // Another process may have been given the id of one that ended.
+  TORCH_CHECK(IsOtherThere(), "another rank has ended");
+  TORCH_CHECK(Copy(sender == side_ ? process_vm_writev : process_vm_readv, here,
+                   shared_->ends[1 - side_].process, there.address),
+              "cannot copy a message between two ranks: ", std::strerror(errno));
+  ++lane.delivered;
+  return true;
+}
+
+}  // namespace lockstep
