@@ -40,7 +40,7 @@ TEST(MailboxTest, EitherEndFinishesAMessageAlone) {
 TEST(MailboxTest, MessagesKeepTheirOrderHoweverManyAreUnderWay) {
   const auto ends = MakeEnds();
   const auto message = [](int side, int index) {
-    return at::arange(1 + index % 37) + 2 * index + side;
+    return at::arange(1 + index % 37).add(2 * index + side);
   };
   const auto run = [&](int side) {
     std::mt19937 random(side);
