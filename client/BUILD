@@ -114,6 +114,7 @@ cc_library(
         "//common:rank_program",
         "//common:run_spec",
         "//common:status",
+        "//common:text",
         "//common:version",
         "//display:units",
         "@env//:absl",

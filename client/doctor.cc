@@ -14,6 +14,7 @@
 #include "common/rank_program.h"
 #include "common/run_spec.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/version.h"
 #include "display/units.h"
 
@@ -89,7 +90,7 @@ class Doctor {
       Say(has_driver ? Grade::kFail : Grade::kWarn, "driver",
           absl::StrCat(devices->why_no_gpu(), " (", devices->gpu_software(), ")"));
     } else {
-      Say(Grade::kOk, "driver", absl::StrCat(gpus, " GPUs; ", devices->gpu_software()));
+      Say(Grade::kOk, "driver", absl::StrCat(Counted(gpus, "GPU"), "; ", devices->gpu_software()));
       const int64_t shared = FreeBytes("/dev/shm");
       Say(shared < (1 << 30) ? Grade::kWarn : Grade::kOk, "nccl",
           absl::StrCat("/dev/shm has ", BytesText(shared), " free, of the 1 GiB that it should"));
@@ -146,9 +147,9 @@ class Doctor {
   }
 
   void CheckWorker(const v1::Worker& worker, const v1::ClusterFacts& facts) {
-    std::string text =
-        absl::StrCat(worker.name(), " has ", worker.slots(), " ", v1::Device_Name(worker.device()),
-                     " slots at ", worker.address());
+    std::string text = absl::StrCat(
+        worker.name(), " has ", Counted(worker.slots(), v1::Device_Name(worker.device()) + " slot"),
+        " at ", worker.address());
     if (!worker.gpu_software().empty()) absl::StrAppend(&text, "; ", worker.gpu_software());
     const size_t sound = text.size();
     if (worker.version() != facts.version()) text += "; it is not of the coordinator's release";

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,11 @@ inline std::string ValidUtf8(std::string_view bytes) {
     at += utf8_range::SpanStructurallyValid(std::string_view(text).substr(at));
     if (at == text.size()) return text;
   }
+}
+
+// "1 slot", "2 slots".
+inline std::string Counted(int64_t count, std::string_view noun) {
+  return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
 }
 
 }  // namespace lockstep

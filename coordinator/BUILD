@@ -107,6 +107,7 @@ cc_library(
         "//common:proto_time",
         "//common:run_spec",
         "//common:status",
+        "//common:text",
         "@env//:absl",
         "@env//:protobuf",
     ],
@@ -350,6 +351,7 @@ cc_library(
     srcs = ["placement.cc"],
     hdrs = ["placement.h"],
     deps = [
+        "//common:text",
         "//proto:job_service",
         "@env//:absl",
     ],
@@ -442,6 +444,7 @@ cc_library(
         ":recovery",
         "//common:job_state",
         "//common:run_spec",
+        "//common:text",
         "//proto:admin_service",
         "@env//:absl",
     ],

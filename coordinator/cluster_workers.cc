@@ -7,6 +7,7 @@
 #include "common/log.h"
 #include "common/proto_time.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "coordinator/cluster.h"
 #include "coordinator/results.h"
 
@@ -46,7 +47,7 @@ absl::StatusOr<Cluster::Session> Cluster::Join(const v1::RegisterRequest& reques
     }
     if (member != nullptr) Dismiss(*member, "gave up its lease");
     member = &roster_.Add({worker, premises_.NewId(), now_.steady});
-    LogEvent("worker_joined", absl::StrCat("with ", worker.slots(), " slots"),
+    LogEvent("worker_joined", "with " + Counted(worker.slots(), "slot"),
              {{"worker", worker.name()}});
   } else {
     ASSIGN_OR_RETURN(member, roster_.Holder(request.lease_id()));

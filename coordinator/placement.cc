@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/text.h"
 
 namespace lockstep {
 namespace {
@@ -96,9 +97,9 @@ std::string WhyNever(const Demand& demand, const Supply& supply) {
       demand.data_roots.empty()
           ? ""
           : " with the data root " + absl::StrJoin(demand.data_roots, " and ");
-  std::string need =
-      absl::StrCat("the job needs ", demand.largest_ranks, " ", v1::Device_Name(supply.device),
-                   " slots; the connected workers", with_roots, " have ", supply.slots);
+  std::string need = absl::StrCat(
+      "the job needs ", Counted(demand.largest_ranks, v1::Device_Name(supply.device) + " slot"),
+      "; the connected workers", with_roots, " have ", supply.slots);
   if (supply.slots < demand.largest_ranks) return need;
   if (!demand.numerics.empty() && supply.pools.empty()) {
     return absl::StrCat("no worker has the job's numerics (", demand.numerics,
@@ -134,8 +135,7 @@ Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
     if (free >= demand.ranks) return Fill(pool, demand, block, workers);
     most_free = std::max(most_free, free);
   }
-  std::string reason =
-      absl::StrCat("needs ", demand.ranks, " ", v1::Device_Name(supply.device), " slots");
+  std::string reason = "needs " + Counted(demand.ranks, v1::Device_Name(supply.device) + " slot");
   if (block > 1) absl::StrAppend(&reason, ", ", block, " to a worker for its tensor axis");
   absl::StrAppend(&reason, "; free now: ", most_free);
   if (supply.withheld_slots > 0)

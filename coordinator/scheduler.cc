@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/job_state.h"
 #include "common/run_spec.h"
+#include "common/text.h"
 #include "coordinator/recovery.h"
 
 namespace lockstep {
@@ -147,7 +148,8 @@ class Scheduler {
     const int least = is_fresh ? demand.ranks : FewestRanks(run);
     const int room = QuotaOf(team) - ahead_[team];
     if (least > room) {
-      return absl::StrCat("needs ", least, " slots; team ", team, " has a quota of ", QuotaOf(team),
+      return absl::StrCat("needs ", Counted(least, "slot"), "; team ", team, " has a quota of ",
+                          QuotaOf(team),
                           least > QuotaOf(team) ? ", which an admin can raise"
                                                 : absl::StrCat(", and holds ", ahead_[team]));
     }

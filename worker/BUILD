@@ -200,6 +200,7 @@ cc_library(
         "//common:rank_program",
         "//common:scrape",
         "//common:status",
+        "//common:text",
         "@env//:absl",
     ],
 )

@@ -11,6 +11,7 @@
 #include "common/rank_program.h"
 #include "common/scrape.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "worker/host.h"
 #include "worker/registration.h"
 
@@ -100,8 +101,8 @@ absl::Status ServeWorker(const WorkerOptions& options) {
   // this worker has had it, it can only be held by a lease of its own.
   absl::Time name_deadline = SteadyNow() + 1.5 * kDefaultLease;
   while (true) {
-    LOG(INFO) << "connecting to " << options.access.coordinator << " with " << worker.slots() << " "
-              << v1::Device_Name(worker.device()) << " slots";
+    LOG(INFO) << "connecting to " << options.access.coordinator << " with "
+              << Counted(worker.slots(), v1::Device_Name(worker.device()) + " slot");
     absl::Status end = HoldLease(site, worker, options.access, is_connected);
     if (end.ok() || IsRefusal(end)) return end;
     if (!absl::IsAlreadyExists(end)) name_deadline = absl::InfiniteFuture();

@@ -20,7 +20,7 @@ def test_a_higher_priority_preempts_through_a_checkpoint_and_changes_no_bit(cli)
     low = cli.submit(endless_job(checkpoint={"every": ENDLESS}))
     cli.await_training(low)
     equal = cli.submit(tiny_job())
-    assert "needs 1 CPU slots; free now: 0" in cli("list").stdout
+    assert "needs 1 CPU slot; free now: 0" in cli("list").stdout
     cli("cancel", equal)
 
     high = cli.submit(tiny_job(priority=5, mesh={"shard": 2}, steps=ENDLESS))
@@ -67,7 +67,7 @@ def test_quotas_and_the_order_outlast_a_restart(secured, cli):
     coordinator.kill()
     coordinator.wait()
     secured.start(port=cli.address.split(":")[1])
-    assert reason(ann, second) == "needs 1 slots; team a has a quota of 1, and holds 1"
+    assert reason(ann, second) == "needs 1 slot; team a has a quota of 1, and holds 1"
     assert ann.json("teams")["teams"] == [
         {"name": "a", "quota": 1, "max_priority": 3, "busy_slots": 1}
     ]
