@@ -45,7 +45,10 @@ void SimulatedWorker::Follow() {
 }
 
 void SimulatedWorker::Beat() {
-  for (v1::HeartbeatRequest request;; absl::SleepFor(kDefaultLease / kHeartbeatsPerLease)) {
+  v1::HeartbeatRequest request;
+  for (absl::Time due;; absl::SleepFor(due - SteadyNow())) {
+    // From the sending, as a real worker counts it.
+    due = SteadyNow() + kDefaultLease / kHeartbeatsPerLease;
     {
       const absl::MutexLock lock(mutex_);
       request.set_lease_id(wanted_.lease_id());

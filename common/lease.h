@@ -12,7 +12,8 @@ inline constexpr int kWorkerProtocol = 2;
 
 // The two give each other up after this much silence, unless the coordinator states another time.
 inline constexpr absl::Duration kDefaultLease = absl::Seconds(10);
-inline constexpr int kHeartbeatsPerLease = 10;
+// Heartbeats are most of a large cluster's calls. With fewer, a worker would outlast less silence.
+inline constexpr int kHeartbeatsPerLease = 5;
 
 // A rank that loads or saves for longer has stalled.
 inline constexpr absl::Duration kTransferLimit = absl::Hours(2);

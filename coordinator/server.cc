@@ -142,7 +142,7 @@ absl::Status Run(const CoordinatorOptions& options, Parts& parts, Certificate* c
   const bool has_users = !options.users_file.empty();
   while (pages.ok() && WaitForStopSignal(absl::Milliseconds(has_users ? 20 : 100)) == 0) {
     if (has_users && users.TryLock(File::Lock::kExclusive)) break;
-    if (since_tick() < std::min(lease / kHeartbeatsPerLease, absl::Milliseconds(500))) continue;
+    if (since_tick() < std::min(lease / 10, absl::Milliseconds(500))) continue;
     parts.cluster->Tick();
     ticked = absl::ToUnixNanos(SteadyNow());
   }
