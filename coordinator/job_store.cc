@@ -1,5 +1,6 @@
 #include "coordinator/job_store.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "common/job_state.h"
@@ -374,14 +375,21 @@ absl::StatusOr<JobStore::Page<v1::Job>> JobStore::ListJobs(const v1::ListJobsReq
   for (const int state : filter.states()) states |= int64_t{1} << state;
   Json labels = Json::object();
   for (const auto& [key, value] : filter.labels()) labels[key] = value;
-  return Select<v1::Job>(
-      "SELECT position, message FROM jobs WHERE position < ? AND (1 << state) & ?"
+  // Those have an index, which spares a walk through all stored jobs.
+  const bool wants_only_unfinished =
+      !filter.states().empty() && std::ranges::none_of(filter.states(), [](int state) {
+        return IsFinal(static_cast<v1::State>(state));
+      });
+  const std::string sql = absl::StrCat(
+      "SELECT position, message FROM jobs WHERE position < ? AND (1 << state) & ?",
+      wants_only_unfinished ? " AND finished = 0" : "",
       " AND ? IN ('', team) AND NOT EXISTS (SELECT 1 FROM json_each(?) AS wanted WHERE NOT EXISTS"
       " (SELECT 1 FROM labels WHERE job = jobs.id AND key = wanted.key AND value = wanted.value))"
-      " ORDER BY position DESC",
-      {cursor == 0 ? std::numeric_limits<int64_t>::max() : cursor, states, filter.team(),
-       labels.dump()},
-      cursor, limit);
+      " ORDER BY position DESC");
+  return Select<v1::Job>(sql,
+                         {cursor == 0 ? std::numeric_limits<int64_t>::max() : cursor, states,
+                          filter.team(), labels.dump()},
+                         cursor, limit);
 }
 
 absl::StatusOr<JobStore::Page<v1::StepMetrics>> JobStore::ListMetrics(std::string_view id, int run,
