@@ -18,7 +18,9 @@ struct Warp {
 
   template <typename Body>
   LOCKSTEP_FORMULA void Each(int64_t size, Body body) const {
+#ifdef __CUDA_ARCH__
 #pragma unroll 4
+#endif
     for (int64_t i = lane; i < size; i += kLanes) body(i);
   }
 
