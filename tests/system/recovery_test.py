@@ -68,11 +68,13 @@ def test_a_stalled_rank_is_named_with_the_step_and_the_collective(cli):
 # O3
 def test_a_rank_that_dies_in_the_rendezvous_leaves_nothing_for_the_next_attempt(cli):
     cli.start_coordinator()
-    cli.start_worker("one", 4)
-    late = cli.start_worker("two", 2)
-    late.send_signal(signal.SIGSTOP)
+    early, late = cli.start_worker("one", 4), cli.start_worker("two", 2)
+    # Both, so that the first job cannot end before the second is placed.
+    for worker in (early, late):
+        worker.send_signal(signal.SIGSTOP)
     # The second spans both workers, so its first rank waits in the rendezvous for the others.
     ids = [cli.submit(endless_job(steps=12)) for _ in range(2)]
+    early.send_signal(signal.SIGCONT)
     assert cli.first_run(ids[1])["rank_workers"] == ["two", "two", "one"]
     os.kill(cli.pid_of_rank(ids[1], 2), signal.SIGKILL)
     late.send_signal(signal.SIGCONT)
