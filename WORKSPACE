@@ -1,8 +1,10 @@
 workspace(name = "lockstep")
 
-load("//third_party:environment.bzl", "conda_environment")
+load("//third_party:environment.bzl", "conda_environment", "cuda_environment")
 
 conda_environment(name = "env")
+
+cuda_environment(name = "cuda")
 
 # Bazel's own tools load these three. Local forwards to the native rules avoid any download.
 local_repository(

@@ -1,4 +1,4 @@
-# What `./bazelw ... --config=cuda` adds to environment.yml. A package named in both takes this pin.
+# What the CUDA environment adds to environment.yml. A package named in both takes this pin.
 channels:
   - conda-forge
 dependencies:

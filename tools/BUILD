@@ -5,15 +5,12 @@ config_setting(
     define_values = {"cuda": "true"},
 )
 
+config_setting(
+    name = "wheel",
+    define_values = {"wheel": "true"},
+)
+
 exports_files([
     "list_libraries.sh",
     "run_from_checkout.sh",
 ])
-
-constraint_setting(name = "availability")
-
-# No platform has this, so a target that asks for it is skipped.
-constraint_value(
-    name = "unavailable",
-    constraint_setting = ":availability",
-)

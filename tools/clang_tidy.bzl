@@ -1,6 +1,6 @@
 """Runs clang-tidy on each C++ source as a Bazel action, so that its result is cached."""
 
-load("@env//:paths.bzl", "PREFIX", "TOOLS_PREFIX")
+load("@env//:paths.bzl", "PREFIX")
 
 def _clang_tidy(target, ctx):
     if CcInfo not in target or "generated" in ctx.rule.attr.tags:
@@ -11,6 +11,7 @@ def _clang_tidy(target, ctx):
     flags += ["-D" + name for name in context.defines.to_list() + ctx.rule.attr.local_defines]
     flags += ["-iquote" + path for path in context.quote_includes.to_list()]
     flags += ["-isystem" + path for path in context.system_includes.to_list()]
+    flags += [flag for flag in ctx.rule.attr.copts if flag.startswith("-i")]
     stamps = []
     for source in ctx.rule.files.srcs:
         if source.extension != "cc":
@@ -18,7 +19,7 @@ def _clang_tidy(target, ctx):
         stamp = ctx.actions.declare_file("{}.{}.tidy".format(target.label.name, source.basename))
         ctx.actions.run_shell(
             command = '"${@:2}" >"$1" 2>&1 || { cat "$1"; exit 1; }',
-            arguments = [stamp.path, TOOLS_PREFIX + "/bin/clang-tidy", "--quiet", source.path, "--"] + flags,
+            arguments = [stamp.path, PREFIX + "/bin/clang-tidy", "--quiet", source.path, "--"] + flags,
             inputs = depset([source, ctx.file._settings], transitive = [context.headers]),
             outputs = [stamp],
             mnemonic = "ClangTidy",

@@ -1,18 +1,27 @@
-"""Rules for code that exists only under `--config=cuda`."""
+"""Rules for code that needs CUDA. Building any of it makes the CUDA environment."""
 
-load("@env//:paths.bzl", "PREFIX")
+load("@env//:paths.bzl", "CUDA_PREFIX", "PREFIX")
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
-CUDA_ONLY = select({
-    Label("//tools:cuda"): [],
-    "//conditions:default": ["//tools:unavailable"],
-})
+# The toolkit's headers, and those of NCCL and CUDA LibTorch that the CPU environment lacks. A target
+# with these flags must depend on a library of `@cuda`.
+CUDA_COPTS = [
+    "-isystem{}/targets/x86_64-linux/include".format(CUDA_PREFIX),
+    "-idirafter{}/include".format(CUDA_PREFIX),
+]
 
 # Machine code for Turing to Blackwell, and PTX for what comes later.
 _ARCHITECTURES = " ".join(
     ["-gencode=arch=compute_{0},code=sm_{0}".format(n) for n in (75, 80, 90, 100, 120)] +
     ["-gencode=arch=compute_120,code=compute_120"],
 )
+
+def if_cuda(*deps):
+    """Dependencies that a target has only under `--config=cuda`."""
+    return select({
+        Label("//tools:cuda"): list(deps),
+        "//conditions:default": [],
+    })
 
 def cuda_library(name, src, hdrs):
     """Compiles one .cu file with nvcc, without fused multiply-adds, as .bazelrc does for C++.
@@ -24,15 +33,14 @@ def cuda_library(name, src, hdrs):
     """
     native.genrule(
         name = name + "_compile",
-        srcs = [src] + hdrs,
+        srcs = [src, "@cuda//:made"] + hdrs,
         outs = [name + ".pic.o"],
         cmd = " ".join([
-            "{0}/bin/nvcc -ccbin {0}/bin/x86_64-conda-linux-gnu-g++".format(PREFIX),
+            "{}/bin/nvcc -ccbin {}/bin/x86_64-conda-linux-gnu-g++".format(CUDA_PREFIX, PREFIX),
             "-std=c++20 -O3 --fmad=false -Werror=all-warnings -I.",
             "-Xcompiler=-fPIC,-Wall,-Wextra,-Werror",
             _ARCHITECTURES,
             "-c $(location {}) -o $@".format(src),
         ]),
-        target_compatible_with = CUDA_ONLY,
     )
-    cc_library(name = name, srcs = [name + ".pic.o"], deps = ["@env//:torch_cuda"])
+    cc_library(name = name, srcs = [name + ".pic.o"], deps = ["@cuda//:torch"])

@@ -1,6 +1,6 @@
 """Gathers programs in `bin`, where each finds the others beside itself, and packs them."""
 
-load("@env//:paths.bzl", "PREFIX")
+load("@env//:paths.bzl", "CUDA_PREFIX", "PREFIX")
 
 # Gigabytes that are quicker to copy again than to keep in a cache.
 _BULK = {"no-cache": "1", "no-sandbox": "1"}
@@ -15,7 +15,7 @@ def _libraries(ctx):
     names = ctx.actions.declare_file(ctx.label.name + ".libraries")
     ctx.actions.run(
         executable = ctx.file._lister,
-        arguments = [names.path, PREFIX] + [program.path for program in ctx.files.programs],
+        arguments = [names.path, PREFIX, CUDA_PREFIX] + [program.path for program in ctx.files.programs],
         inputs = ctx.files.programs,
         outputs = [names],
         use_default_shell_env = True,
