@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:cuda.bzl", "CUDA_COPTS", "if_cuda")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -31,20 +32,24 @@ cc_library(
 
 cc_library(
     name = "gpus",
-    srcs = select({
-        "//tools:cuda": ["gpus_cuda.cc"],
-        "//conditions:default": ["gpus_none.cc"],
-    }),
-    hdrs = ["gpus.h"],
-    linkopts = select({
-        "//tools:cuda": ["-lcublas"],
-        "//conditions:default": [],
-    }),
+    deps = [":gpus_interface"] + if_cuda(":gpus_cuda"),
+)
+
+cc_library(
+    name = "gpus_cuda",
+    srcs = ["gpus_cuda.cc"],
+    copts = CUDA_COPTS,
     deps = [
+        ":gpus_interface",
+        "@cuda//:torch",
         "@env//:absl",
-        "@env//:torch",
-    ] + select({
-        "//tools:cuda": ["@env//:torch_cuda"],
-        "//conditions:default": [],
-    }),
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "gpus_interface",
+    srcs = ["gpus.cc"],
+    hdrs = ["gpus.h"],
+    deps = ["@env//:absl"],
 )

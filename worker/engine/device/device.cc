@@ -55,13 +55,15 @@ v1::HostDevices DescribeDevices() {
       absl::StrCat("numerics ", kNumericsVersion, ", LibTorch " TORCH_VERSION ", ");
   v1::HostDevices devices;
   devices.set_cpu_numerics(software + CpuNumerics());
-  devices.set_gpu_software(DescribeGpuSoftware());
-  const absl::StatusOr<std::vector<std::string>> gpus = DescribeGpus();
+  devices.set_gpu_software(HostGpus()->DescribeSoftware());
+  const absl::StatusOr<std::vector<std::string>> gpus = HostGpus()->Describe();
   if (!gpus.ok()) {
     devices.set_why_no_gpu(gpus.status().message());
     return devices;
   }
-  for (const std::string& gpu : *gpus) devices.add_gpu_numerics(software + gpu);
+  // The host makes some of a GPU's inputs, such as rotary frequencies and augmented images.
+  for (const std::string& gpu : *gpus)
+    devices.add_gpu_numerics(absl::StrCat(software, gpu, ", on ", CpuNumerics()));
   return devices;
 }
 
@@ -73,19 +75,26 @@ c10::Device OpenDevice(v1::Device kind, int slot, int threads) {
   context.setDeterministicFillUninitializedMemory(false);
   context.setDeterministicMkldnn(true);
   if (kind != v1::CUDA) return c10::kCPU;
-  SelectGpu(slot);
+  HostGpus()->Select(slot);
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(slot)};
+}
+
+void CheckNoFallback(c10::Device device) {
+  TORCH_CHECK_WITH(OutOfMemoryError,
+                   device.is_cpu() || HostGpus()->Memory(device.index()).failures == 0,
+                   "CUDA out of memory for the workspace of a convolution, and an algorithm that "
+                   "needs less would change the results");
 }
 
 MemoryUse PeakMemory(c10::Device device) {
   if (device.is_cpu()) return {StatusBytes("VmHWM"), PeakCpuTensorBytes()};
-  const int64_t bytes = GpuMemory(device.index()).peak_allocated;
-  return {bytes, bytes};
+  const GpuBytes bytes = HostGpus()->Memory(device.index());
+  return {bytes.peak_reserved, bytes.peak_allocated};
 }
 
 MemoryUse CurrentMemory(c10::Device device) {
   if (device.is_cpu()) return {StatusBytes("VmRSS"), CpuTensorBytes()};
-  const GpuBytes bytes = GpuMemory(device.index());
+  const GpuBytes bytes = HostGpus()->Memory(device.index());
   return {bytes.reserved, bytes.allocated};
 }
 

@@ -8,38 +8,82 @@
 #include <cublas_v2.h>
 #include <nccl.h>
 
+#include <array>
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "worker/engine/device/gpus.h"
 
-namespace lockstep {
+// The one call of NVRTC, whose headers are a package of their own.
+extern "C" int nvrtcVersion(int* major, int* minor);
 
-absl::StatusOr<std::vector<std::string>> DescribeGpus() {
-  int count = 0;
-  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
-    return absl::NotFoundError(absl::StrCat("CUDA finds no GPU: ", cudaGetErrorString(error)));
-  }
+namespace lockstep {
+namespace {
+
+// Each makes LibTorch, cuBLAS or cuDNN choose other kernels.
+constexpr std::array kSteeringVariables = {"CUBLASLT_WORKSPACE_SIZE",
+                                           "CUBLAS_EMULATE_DOUBLE_PRECISION",
+                                           "CUBLAS_EMULATE_SINGLE_PRECISION",
+                                           "CUBLAS_EMULATION_STRATEGY",
+                                           "CUDNN_CONV_WSCAP_DBG",
+                                           "CUDNN_ERRATA_JSON_FILE",
+                                           "DISABLE_ADDMM_CUDA_LT",
+                                           "TORCH_BLAS_PREFER_CUBLASLT",
+                                           "TORCH_CUBLASLT_UNIFIED_WORKSPACE",
+                                           "TORCH_CUDNN_USE_HEURISTIC_MODE_B",
+                                           "TORCH_CUDNN_V8_API_DISABLED",
+                                           "TORCH_LINALG_PREFER_CUSOLVER"};
+
+// Those of the libraries that are loaded, which may be newer than their headers.
+std::string DescribeLibraries() {
   int runtime = 0;
   C10_CUDA_CHECK(cudaRuntimeGetVersion(&runtime));
-  std::string cublas;
+  std::string text = absl::StrCat("CUDA ", runtime, ", cuBLAS ");
   for (const libraryPropertyType part : {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL}) {
     int number = 0;
     cublasGetProperty(part, &number);
-    absl::StrAppend(&cublas, cublas.empty() ? "" : ".", number);
+    absl::StrAppend(&text, part == MAJOR_VERSION ? "" : ".", number);
+  }
+  // NVRTC compiles some of LibTorch's kernels as they are first used.
+  const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+  int major = 0;
+  int minor = 0;
+  nvrtcVersion(&major, &minor);
+  absl::StrAppend(&text, ", cuDNN ", hooks.versionRuntimeCuDNN(), ", NVRTC ", major, ".", minor);
+  for (const char* name : kSteeringVariables) {
+    if (const char* value = std::getenv(name)) absl::StrAppend(&text, ", ", name, "=", value);
+  }
+  return text;
+}
+
+class CudaGpus final : public Gpus {
+ public:
+  absl::StatusOr<std::vector<std::string>> Describe() const override;
+  std::string DescribeSoftware() const override;
+  void Select(int index) const override;
+  std::function<void()> Record(const std::function<void()>& work) const override;
+  GpuBytes Memory(int index) const override;
+};
+
+const CudaGpus kCudaGpus;
+[[maybe_unused]] const Gpus* const kInstalled = HostGpus() = &kCudaGpus;
+
+absl::StatusOr<std::vector<std::string>> CudaGpus::Describe() const {
+  int count = 0;
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    return absl::NotFoundError(absl::StrCat("CUDA finds no GPU: ", cudaGetErrorString(error)));
   }
   std::vector<std::string> gpus;
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp gpu = {};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, index));
-    gpus.push_back(absl::StrCat("CUDA ", runtime, ", cuBLAS ", cublas, ", cuDNN ",
-                                at::detail::getCUDAHooks().versionCuDNN(), ", ", gpu.name, " with ",
+    gpus.push_back(absl::StrCat(DescribeLibraries(), ", ", gpu.name, " with ",
                                 gpu.multiProcessorCount, " SMs"));
   }
   return gpus;
 }
 
-std::string DescribeGpuSoftware() {
+std::string CudaGpus::DescribeSoftware() const {
   // Each stays 0 if the library has no answer.
   int driver = 0;
   int nccl = 0;
@@ -51,9 +95,10 @@ std::string DescribeGpuSoftware() {
       ", NCCL ", nccl / 10000, ".", nccl / 100 % 100, ".", nccl % 100);
 }
 
-void SelectGpu(int index) {
-  // cuBLAS repeats its bits only with a fixed workspace, whose size may change them.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/1);
+void CudaGpus::Select(int index) const {
+  // LibTorch gives cuBLAS a workspace for each stream, which makes it repeat its bits. This
+  // variable would change the workspace's size, and LibTorch would parse it anew for every product.
+  unsetenv("CUBLAS_WORKSPACE_CONFIG");
   // Either would override the settings below.
   unsetenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE");
   setenv("NVIDIA_TF32_OVERRIDE", "0", /*replace=*/1);
@@ -67,13 +112,14 @@ void SelectGpu(int index) {
   context.setSDPUseCuDNN(false);
 }
 
-std::function<void()> RecordOnGpu(const std::function<void()>& work) {
+std::function<void()> CudaGpus::Record(const std::function<void()>& work) const {
   // The graph has a pool of its own, which can use only the memory that the common one gives up.
   c10::cuda::device_synchronize();
   c10::cuda::CUDACachingAllocator::emptyCache();
   const auto graph = std::make_shared<at::cuda::CUDAGraph>();
-  // The default stream cannot be recorded.
-  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  // The default stream cannot be recorded. Each other one costs a workspace, so there is only one.
+  static const c10::cuda::CUDAStream kStream = c10::cuda::getStreamFromPool();
+  const c10::cuda::CUDAStreamGuard guard(kStream);
   // Other threads go on pinning input and watching NCCL.
   graph->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
   try {
@@ -88,12 +134,13 @@ std::function<void()> RecordOnGpu(const std::function<void()>& work) {
   return [graph] { graph->replay(); };
 }
 
-GpuBytes GpuMemory(int index) {
+GpuBytes CudaGpus::Memory(int index) const {
   const auto stats =
       c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(index));
   const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-  return {stats.allocated_bytes[all].peak, stats.allocated_bytes[all].current,
-          stats.reserved_bytes[all].current};
+  return {stats.allocated_bytes[all].peak, stats.reserved_bytes[all].peak,
+          stats.allocated_bytes[all].current, stats.reserved_bytes[all].current, stats.num_ooms};
 }
 
+}  // namespace
 }  // namespace lockstep

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools:cuda.bzl", "cuda_library")
+load("//tools:cuda.bzl", "if_cuda")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -52,13 +52,13 @@ cc_library(
     srcs = ["fused.cc"],
     hdrs = ["fused.h"],
     deps = [
-        ":blas",
         ":cpu_rows",
-        ":rows",
+        ":registry",
         "@env//:torch",
-    ] + select({
-        "//tools:cuda": [":cuda_rows"],
-        "//conditions:default": [],
+    ] + if_cuda("//worker/engine/kernels/cuda") + select({
+        # A wheel holds its MKL within LibTorch.
+        "//tools:wheel": [],
+        "//conditions:default": [":blas"],
     }),
 )
 
@@ -68,39 +68,55 @@ cc_library(
     hdrs = ["kernels.h"],
     deps = [
         ":cpu_loops",
+        ":exact_sum",
         ":formulas",
-        ":loops",
+        ":registry",
+        "//common:stripe",
         "@env//:torch",
-    ] + select({
-        "//tools:cuda": [":cuda_loops"],
-        "//conditions:default": [],
-    }),
-)
-
-cc_library(
-    name = "loops",
-    hdrs = ["loops.h"],
-    deps = [":formulas"],
+    ] + if_cuda("//worker/engine/kernels/cuda"),
 )
 
 cc_library(
     name = "cpu_loops",
     srcs = ["cpu_loops.cc"],
+    hdrs = ["cpu_loops.h"],
     copts = _VECTORISING,
     deps = [
         ":exact_sum",
-        ":loops",
+        ":formulas",
         ":vectorised",
     ],
 )
 
-cuda_library(
-    name = "cuda_loops",
-    src = "cuda_loops.cu",
-    hdrs = [
+cc_library(
+    name = "deterministic",
+    srcs = ["deterministic.cc"],
+    hdrs = ["deterministic.h"],
+    deps = ["@env//:torch"],
+)
+
+filegroup(
+    name = "device_headers",
+    srcs = [
         "exact_sum.h",
         "formulas.h",
-        "loops.h",
+        "gpu_kernels.h",
+        "rows.h",
+    ],
+)
+
+cc_library(
+    name = "gpu_kernels",
+    hdrs = ["gpu_kernels.h"],
+    deps = [":rows"],
+)
+
+cc_library(
+    name = "registry",
+    hdrs = ["registry.h"],
+    deps = [
+        ":gpu_kernels",
+        "@env//:torch",
     ],
 )
 
@@ -119,13 +135,4 @@ cc_library(
 cc_library(
     name = "vectorised",
     hdrs = ["vectorised.h"],
-)
-
-cuda_library(
-    name = "cuda_rows",
-    src = "cuda_rows.cu",
-    hdrs = [
-        "formulas.h",
-        "rows.h",
-    ],
 )

@@ -1,9 +1,10 @@
+#include "worker/engine/kernels/cpu_loops.h"
+
 #include <algorithm>
 #include <array>
 #include <bit>
 
 #include "worker/engine/kernels/exact_sum.h"
-#include "worker/engine/kernels/loops.h"
 #include "worker/engine/kernels/vectorised.h"
 
 namespace lockstep {
@@ -119,7 +120,14 @@ void CpuLoops::Sketch(const Real* values, int64_t size, int64_t first, double* s
   for (int i = 0; i < kSketchSize; ++i) sums[i] += rounds[i] + rounds[kSketchSize + i];
 }
 
-LOCKSTEP_INSTANTIATE_LOOPS(CpuLoops);
+template void CpuLoops::FillRandom(float*, int64_t, int64_t, RandomKey, Distribution) const;
+template void CpuLoops::BlockSquares(const float*, int64_t, double*) const;
+template void CpuLoops::FillRandom(double*, int64_t, int64_t, RandomKey, Distribution) const;
+template void CpuLoops::BlockSquares(const double*, int64_t, double*) const;
+template void CpuLoops::Fingerprint(const uint8_t*, int64_t, int64_t, uint64_t*) const;
+template void CpuLoops::Fingerprint(const uint16_t*, int64_t, int64_t, uint64_t*) const;
+template void CpuLoops::Fingerprint(const uint32_t*, int64_t, int64_t, uint64_t*) const;
+template void CpuLoops::Fingerprint(const uint64_t*, int64_t, int64_t, uint64_t*) const;
 template void CpuLoops::Sketch(const float*, int64_t, int64_t, double*) const;
 template void CpuLoops::Sketch(const double*, int64_t, int64_t, double*) const;
 

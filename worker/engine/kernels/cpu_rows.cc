@@ -15,6 +15,30 @@ struct CpuLanes {
     for (int64_t i = 0; i < size; ++i) body(i);
   }
 
+  template <typename Out, typename Formula, typename... In>
+  void Map(int64_t size, Out* out, Formula formula, const In*... in) const {
+    Each(size, [&](int64_t i) { Store(formula(i, Load(in[i])...), out[i]); });
+  }
+
+  template <typename Out, typename Formula, typename... In>
+  void MapTwo(int64_t size, Out* first, Out* second, Formula formula, const In*... in) const {
+    Each(size, [&](int64_t i) {
+      const Two results = formula(i, Load(in[i])...);
+      Store(results.first, first[i]);
+      Store(results.second, second[i]);
+    });
+  }
+
+  template <typename Body>
+  void Once(Body body) const {
+    body();
+  }
+
+  template <typename Body>
+  void Split(int64_t count, int64_t /*size*/, Body body) const {
+    for (int64_t part = 0; part < count; ++part) body(*this, part);
+  }
+
   template <typename Term, typename Join>
   float Fold(int64_t size, float start, Term term, Join join) const {
     std::array<float, kLanes> lanes;
@@ -29,15 +53,18 @@ struct CpuLanes {
     return lanes[0];
   }
 
-  template <typename Term>
-  float Sum(int64_t size, Term term) const {
-    return Fold(size, 0, term, [](float a, float b) { return a + b; });
+  template <typename Term, typename... In>
+  float Sum(int64_t size, Term term, const In*... in) const {
+    return Fold(
+        size, 0, [&](int64_t i) { return term(Load(in[i])...); },
+        [](float a, float b) { return a + b; });
   }
 
-  template <typename Term>
-  float Max(int64_t size, Term term) const {
-    return Fold(size, std::numeric_limits<float>::lowest(), term,
-                [](float a, float b) { return b > a ? b : a; });
+  template <typename Term, typename... In>
+  float Max(int64_t size, Term term, const In*... in) const {
+    return Fold(
+        size, std::numeric_limits<float>::lowest(), [&](int64_t i) { return term(Load(in[i])...); },
+        [](float a, float b) { return b > a ? b : a; });
   }
 };
 
@@ -49,12 +76,8 @@ VECTORISED void Run(const Kernel kernel, int64_t begin, int64_t end) {
 
 }  // namespace
 
-template <typename Kernel>
-void RunRowsOnCpu(const Kernel& kernel, int64_t begin, int64_t end) {
-  Run(kernel, begin, end);
+void RunRowsOnCpu(const RowKernel& kernel, int64_t begin, int64_t end) {
+  std::visit([=](const auto& chosen) { Run(chosen, begin, end); }, kernel);
 }
-
-#define INSTANTIATE(Kernel) template void RunRowsOnCpu(const Kernel&, int64_t, int64_t);
-LOCKSTEP_FOR_EACH_ROW_KERNEL(INSTANTIATE)
 
 }  // namespace lockstep

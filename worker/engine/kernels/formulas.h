@@ -7,7 +7,7 @@
 #include <cstring>
 
 #ifdef __CUDACC__
-#define LOCKSTEP_FORMULA __host__ __device__ __forceinline__
+#define LOCKSTEP_FORMULA __device__ __forceinline__
 #else
 #define LOCKSTEP_FORMULA [[gnu::always_inline]] inline
 #endif

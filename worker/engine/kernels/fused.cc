@@ -11,12 +11,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "worker/engine/kernels/rows.h"
-
-#ifdef LOCKSTEP_CUDA
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAStream.h>
-#endif
+#include "worker/engine/kernels/registry.h"
 
 namespace lockstep {
 namespace {
@@ -25,15 +20,11 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-template <typename Kernel>
-void RunRows([[maybe_unused]] at::Device device, int64_t rows, const Kernel& kernel) {
-#ifdef LOCKSTEP_CUDA
-  if (device.is_cuda()) {
-    RunRowsOnGpu(kernel, rows, c10::cuda::getCurrentCUDAStream().stream());
-    C10_CUDA_KERNEL_LAUNCH_CHECK();
-    return;
-  }
-#endif
+// The rows of the kernel span the last dim of `like`.
+void RunRows(const Tensor& like, int64_t rows, const RowKernel& kernel) {
+  if (const GpuKernels* gpu = GpuKernelsOf(like.device().type()))
+    return gpu->RunRows(kernel, rows, like.size(-1));
+  TORCH_CHECK(like.is_cpu(), "this build has no kernels for ", like.device());
   at::parallel_for(0, rows, 8,
                    [&](int64_t begin, int64_t end) { RunRowsOnCpu(kernel, begin, end); });
 }
@@ -66,7 +57,7 @@ struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
                         double epsilon) {
     Tensor y = at::empty_like(x);
     const Tensor scales = at::empty({RowsOf(x)}, x.options());
-    RunRows(x.device(), RowsOf(x),
+    RunRows(x, RowsOf(x),
             RmsNormRows{Data(x), Data(weight), Data(y), Data(scales), x.size(-1),
                         static_cast<float>(epsilon)});
     context->save_for_backward({x, weight, scales});
@@ -79,8 +70,8 @@ struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
     const Tensor gradient = gradients[0].contiguous();
     const int64_t groups = (RowsOf(x) - 1) / RmsNormGradientRows::kGroup + 1;
     const Tensor of_x = at::empty_like(x);
-    const Tensor of_weight = at::zeros({groups, x.size(-1)}, x.options());
-    RunRows(x.device(), groups,
+    const Tensor of_weight = at::empty({groups, x.size(-1)}, x.options());
+    RunRows(x, groups,
             RmsNormGradientRows{Data(gradient), Data(x), Data(saved[1]), Data(saved[2]), Data(of_x),
                                 Data(of_weight), RowsOf(x), x.size(-1)});
     return {of_x, of_weight.sum(0), {}};
@@ -92,9 +83,11 @@ struct FusedRotation : torch::autograd::Function<FusedRotation> {
   static Tensor Turn(const Tensor& x, const Tensor& cosines, const Tensor& sines, float direction) {
     const Tensor in = x.transpose(1, 2).contiguous();
     Tensor out = at::empty_strided(x.sizes(), in.transpose(1, 2).strides(), x.options());
-    RunRows(x.device(), in.size(0) * in.size(1),
-            RotationRows{Data(in), Data(cosines), Data(sines), Data(out), in.size(1), in.size(2),
-                         in.size(3) / 2, direction});
+    WithTypeOf(x, [&]<typename Real>(Real) {
+      RunRows(in.flatten(2), in.size(0) * in.size(1),
+              RotationRows<Real>{Data<Real>(in), Data(cosines), Data(sines), Data<Real>(out),
+                                 cosines.size(0), in.size(2), in.size(3) / 2, direction});
+    });
     return out;
   }
 
@@ -114,7 +107,7 @@ struct FusedSwiGlu : torch::autograd::Function<FusedSwiGlu> {
   static Tensor forward(AutogradContext* context, const Tensor& gate, const Tensor& up) {
     Tensor y = at::empty_like(gate);
     WithTypeOf(gate, [&]<typename Real>(Real) {
-      RunRows(gate.device(), RowsOf(gate),
+      RunRows(gate, RowsOf(gate),
               SwiGluRows<Real>{Data<Real>(gate), Data<Real>(up), Data<Real>(y), gate.size(-1)});
     });
     context->save_for_backward({gate, up});
@@ -126,7 +119,7 @@ struct FusedSwiGlu : torch::autograd::Function<FusedSwiGlu> {
     const Tensor gradient = gradients[0].contiguous();
     variable_list results = {at::empty_like(gradient), at::empty_like(gradient)};
     WithTypeOf(gradient, [&]<typename Real>(Real) {
-      RunRows(gradient.device(), RowsOf(gradient),
+      RunRows(gradient, RowsOf(gradient),
               SwiGluGradientRows<Real>{Data<Real>(gradient), Data<Real>(saved[0]),
                                        Data<Real>(saved[1]), Data<Real>(results[0]),
                                        Data<Real>(results[1]), gradient.size(-1)});
@@ -144,7 +137,7 @@ struct FusedTotalAndPick : torch::autograd::Function<FusedTotalAndPick> {
     const Tensor peaks = at::empty_like(picked);
     const Tensor rests = at::empty_like(picked);
     WithTypeOf(logits, [&]<typename Real>(Real) {
-      RunRows(logits.device(), logits.size(0),
+      RunRows(logits, logits.size(0),
               LogSumExpRows<Real>{Data<Real>(logits), Data(peaks), Data(rests), logits.size(1)});
     });
     context->save_for_backward({logits, peaks, rests, picks});
@@ -159,7 +152,7 @@ struct FusedTotalAndPick : torch::autograd::Function<FusedTotalAndPick> {
     const Tensor of_pick = gradients[1].contiguous();
     const Tensor of_logits = at::empty_like(logits);
     WithTypeOf(logits, [&]<typename Real>(Real) {
-      RunRows(logits.device(), logits.size(0),
+      RunRows(logits, logits.size(0),
               LogitGradientRows<Real>{Data<Real>(logits), Data(saved[1]), Data(saved[2]),
                                       Data<int64_t>(saved[3]), Data(of_total), Data(of_pick),
                                       Data<Real>(of_logits), logits.size(1)});
@@ -178,14 +171,20 @@ Tensor RmsNorm(const Tensor& x, const Tensor& weight, double epsilon) {
 }
 
 Tensor Rotate(const Tensor& x, const Tensor& cosines, const Tensor& sines) {
-  const Tensor wide = x.to(cosines.scalar_type());
-  TORCH_CHECK(x.dim() == 4 && cosines.sizes() == x.sizes().slice(2) &&
+  TORCH_CHECK(x.dim() == 4 && cosines.dim() == 2 && cosines.size(1) == x.size(3) &&
+                  (cosines.size(0) == x.size(2) || cosines.size(0) == x.size(0) * x.size(2)) &&
                   2 * sines.numel() == cosines.numel() && sines.dtype() == cosines.dtype(),
               "the angles do not fit");
-  if (HasKernel(wide, false))
-    return FusedRotation::apply(wide, cosines.contiguous(), sines.contiguous());
-  const std::vector<Tensor> halves = wide.chunk(2, -1);
-  return wide.mul(cosines).add(at::cat({halves[1].mul(sines).neg(), halves[0].mul(sines)}, -1));
+  const bool stays_narrow = x.scalar_type() == at::kBFloat16 && cosines.scalar_type() == at::kFloat;
+  const Tensor in = stays_narrow ? x : x.to(cosines.scalar_type());
+  if (HasKernel(in, true))
+    return FusedRotation::apply(in, cosines.contiguous(), sines.contiguous());
+  const auto by_sample = [&](const Tensor& table) {
+    return table.view({-1, 1, x.size(2), table.size(1)});
+  };
+  const std::vector<Tensor> halves = in.chunk(2, -1);
+  return in.mul(by_sample(cosines))
+      .add(at::cat({halves[1].mul(by_sample(sines)).neg(), halves[0].mul(by_sample(sines))}, -1));
 }
 
 Tensor SwiGlu(const Tensor& gate, const Tensor& up) {

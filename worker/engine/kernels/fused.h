@@ -13,7 +13,8 @@ namespace lockstep {
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon);
 
 // Rotary position embedding of [samples, heads, positions, size]: turns each pair (i, i + size /
-// 2). `cosines` spans the last two dims, with two equal halves, and `sines` one such half.
+// 2). `cosines` is [positions, size] with two equal halves, or has such rows for each sample in
+// turn, and `sines` is one such half. A bf16 `x` gives bf16, and any other the type of the tables.
 at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cosines, const at::Tensor& sines);
 
 // silu(gate) × up.

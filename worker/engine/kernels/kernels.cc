@@ -2,37 +2,67 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/record_function.h>
 
+#include <algorithm>
 #include <limits>
+#include <vector>
 
-#include "worker/engine/kernels/loops.h"
-
-#ifdef LOCKSTEP_CUDA
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAStream.h>
-#endif
+#include "worker/engine/kernels/cpu_loops.h"
+#include "worker/engine/kernels/exact_sum.h"
+#include "worker/engine/kernels/registry.h"
 
 namespace lockstep {
 namespace {
 
-// Calls `run` with the loops of the tensor's device, unless there is nothing to compute.
-template <typename Run>
-void OnDeviceOf(const at::Tensor& tensor, Run run) {
+using Arguments = std::vector<c10::IValue>;
+
+// Null for a tensor on the CPU.
+const GpuKernels* GpuOf(const at::Tensor& tensor) {
+  const GpuKernels* kernels = GpuKernelsOf(tensor.device().type());
+  TORCH_CHECK(kernels != nullptr || tensor.is_cpu(), "this build has no kernels for ",
+              tensor.device());
+  return kernels;
+}
+
+bool HasValues(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.is_contiguous(), "our kernels take contiguous tensors");
-  if (tensor.is_meta() || tensor.numel() == 0) return;
-#ifdef LOCKSTEP_CUDA
-  if (tensor.is_cuda()) {
-    run(CudaLoops{c10::cuda::getCurrentCUDAStream().stream()});
-    C10_CUDA_KERNEL_LAUNCH_CHECK();
-    return;
-  }
-#endif
-  TORCH_CHECK(tensor.is_cpu(), "this build has no kernels for ", tensor.device());
-  run(CpuLoops());
+  return !tensor.is_meta() && tensor.numel() > 0;
 }
 
 bool IsFloatOrDouble(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble;
+}
+
+at::Tensor AsReals(const at::Tensor& values) {
+  return IsFloatOrDouble(values) ? values : values.to(at::kDouble);
+}
+
+template <typename Body>
+void WithReals(const at::Tensor& reals, Body body) {
+  reals.scalar_type() == at::kFloat ? body(reals.data_ptr<float>())
+                                    : body(reals.data_ptr<double>());
+}
+
+IndexMap MapOf(const Stripe& stripe) { return {stripe.period, stripe.begin, stripe.width}; }
+
+Segment SegmentOf(const Portion& portion) {
+  return {portion.values.data_ptr(), portion.values.numel(), portion.first,
+          MapOf(portion.stripe.value_or(Stripe())),
+          static_cast<int32_t>(portion.values.element_size())};
+}
+
+std::vector<Stripe::Span> SpansOf(const Portion& portion) {
+  const int64_t size = portion.values.numel();
+  if (!portion.stripe) return {{portion.first, portion.first, size}};
+  return portion.stripe->Spans(portion.first, size);
+}
+
+// What a profile shows as a kernel's inputs.
+Arguments ArgumentsOf(std::span<const Portion> portions) {
+  Arguments arguments;
+  for (const Portion& portion : portions) arguments.emplace_back(portion.values);
+  return arguments;
 }
 
 // Rounding may carry a draw up to the bound that it must stay below.
@@ -42,80 +72,175 @@ void KeepBelow(const at::Tensor& out, double bound) {
   out.clamp_max_(at::full({}, bound, options).nextafter(down).item());
 }
 
+// Calls `visit(at, index, count)` for each stretch that is consecutive in the tensor of which
+// `stripes` take a slice.
+template <typename Visit>
+void EachStretch(std::span<const Stripe> stripes, int64_t at, int64_t index, int64_t count,
+                 const Visit& visit) {
+  if (stripes.empty()) return visit(at, index, count);
+  for (const Stripe::Span span : stripes[0].Spans(index, count))
+    EachStretch(stripes.subspan(1), at + span.in_slice - index, span.in_tensor, span.length, visit);
+}
+
+void FillReals(const at::Tensor& out, int64_t first, RandomKey key, Distribution of,
+               std::span<const Stripe> stripes) {
+  if (const GpuKernels* gpu = GpuOf(out)) {
+    const auto stripe = [&](size_t i) { return i < stripes.size() ? stripes[i] : Stripe(); };
+    return gpu->FillRandom(SegmentOf({out, first, stripe(0)}), MapOf(stripe(1)), key, of);
+  }
+  WithReals(out, [&](auto* values) {
+    EachStretch(stripes, 0, 0, out.numel(), [&](int64_t at, int64_t index, int64_t count) {
+      CpuLoops().FillRandom(values + at, count, first + index, key, of);
+    });
+  });
+}
+
+void AddFingerprintOnCpu(const Portion& portion, uint64_t* sum) {
+  const auto add = [&]<typename Bits>(Bits) {
+    const auto* values = static_cast<const Bits*>(portion.values.const_data_ptr());
+    for (const Stripe::Span span : SpansOf(portion))
+      CpuLoops().Fingerprint(values + (span.in_slice - portion.first), span.length, span.in_tensor,
+                             sum);
+  };
+  const int64_t bytes = portion.values.element_size();
+  if (bytes == 1) add(uint8_t{});
+  if (bytes == 2) add(uint16_t{});
+  if (bytes == 4) add(uint32_t{});
+  if (bytes == 8) add(uint64_t{});
+}
+
+void AddSquaresOnCpu(const at::Tensor& reals, int64_t* words) {
+  std::vector<double> sums((reals.numel() + kBlock - 1) / kBlock);
+  WithReals(reals, [&](const auto* values) {
+    CpuLoops().BlockSquares(values, reals.numel(), sums.data());
+  });
+  CpuLoops().AddExactly(sums.data(), std::ssize(sums), words);
+}
+
 }  // namespace
 
-void FillRandom(const at::Tensor& out, int64_t first, RandomKey key, Distribution of) {
+void FillRandom(const at::Tensor& out, int64_t first, RandomKey key, Distribution of,
+                std::span<const Stripe> stripes) {
   TORCH_CHECK(of.kind != Distribution::kIntegers || (of.a < of.b && of.b - of.a <= 0x1p32),
               "random integers need a range of 1 to 2^32 values");
+  TORCH_CHECK(stripes.size() <= 2, "a random tensor is cut along at most two dims");
+  if (!HasValues(out)) return;
+  // LibTorch rounds an fp64 to 16 bits by way of fp32 too.
+  const at::ScalarType wide = out.is_floating_point() ? at::kFloat : at::kDouble;
   const at::Tensor drawn =
-      IsFloatOrDouble(out) ? out : at::empty(out.sizes(), out.options().dtype(at::kDouble));
-  OnDeviceOf(drawn, [&](auto loops) {
-    if (drawn.scalar_type() == at::kFloat) {
-      loops.FillRandom(drawn.data_ptr<float>(), drawn.numel(), first, key, of);
-    } else {
-      loops.FillRandom(drawn.data_ptr<double>(), drawn.numel(), first, key, of);
-    }
-  });
+      IsFloatOrDouble(out) ? out : at::empty(out.sizes(), out.options().dtype(wide));
+  FillReals(drawn, first, key, of, stripes);
   if (!drawn.is_same(out)) out.copy_(drawn);
   if (of.kind == Distribution::kUniform && of.a < of.b) KeepBelow(out, of.b);
 }
 
-at::Tensor BlockSquares(const at::Tensor& values) {
-  const at::Tensor reals = IsFloatOrDouble(values) ? values : values.to(at::kDouble);
-  at::Tensor sums =
-      at::empty({(reals.numel() + kBlock - 1) / kBlock}, reals.options().dtype(at::kDouble));
-  OnDeviceOf(reals, [&](auto loops) {
-    if (reals.scalar_type() == at::kFloat) {
-      loops.BlockSquares(reals.const_data_ptr<float>(), reals.numel(), sums.data_ptr<double>());
-    } else {
-      loops.BlockSquares(reals.const_data_ptr<double>(), reals.numel(), sums.data_ptr<double>());
+void AddMeasures(std::span<const Portion> portions, const at::Tensor& fingerprints,
+                 const at::Tensor& words) {
+  RECORD_FUNCTION("lockstep::measure", ArgumentsOf(portions));
+  const GpuKernels* gpu = GpuOf(words.defined() ? words : fingerprints);
+  auto* hashes = fingerprints.defined() ? static_cast<uint64_t*>(fingerprints.data_ptr()) : nullptr;
+  int64_t* sums = words.defined() ? words.data_ptr<int64_t>() : nullptr;
+  std::vector<Segment> segments;
+  std::vector<at::Tensor> converted;
+  for (const Portion& portion : portions) {
+    if (!HasValues(portion.values)) continue;
+    TORCH_CHECK(portion.values.element_size() <= 8, "a tensor of ", portion.values.scalar_type(),
+                " has no fingerprint");
+    const at::Tensor reals = sums != nullptr ? AsReals(portion.values) : portion.values;
+    if (gpu == nullptr) {
+      if (hashes != nullptr) AddFingerprintOnCpu(portion, hashes + portion.row);
+      if (sums != nullptr) AddSquaresOnCpu(reals, sums + int64_t{portion.row} * kSumWords);
+      continue;
     }
-  });
-  return sums;
-}
-
-void AddExactly(const at::Tensor& terms, const at::Tensor& words) {
-  OnDeviceOf(terms, [&](auto loops) {
-    loops.AddExactly(terms.const_data_ptr<double>(), terms.numel(), words.data_ptr<int64_t>());
-  });
+    segments.emplace_back(SegmentOf(portion)).fingerprint = hashes != nullptr ? portion.row : -1;
+    if (!reals.is_same(portion.values))
+      segments.push_back(SegmentOf({converted.emplace_back(reals)}));
+    if (sums != nullptr) segments.back().norm = portion.row;
+  }
+  if (gpu != nullptr) gpu->Measure(segments, hashes, sums);
 }
 
 at::Tensor Roots(const at::Tensor& words) {
   at::Tensor roots = at::empty({words.size(0)}, words.options().dtype(at::kDouble));
-  OnDeviceOf(words, [&](auto loops) {
-    loops.Roots(words.const_data_ptr<int64_t>(), roots.numel(), roots.data_ptr<double>());
-  });
+  if (!HasValues(words)) return roots;
+  RECORD_FUNCTION("lockstep::roots", Arguments{words});
+  if (const GpuKernels* gpu = GpuOf(words)) {
+    gpu->Roots(words.const_data_ptr<int64_t>(), roots.numel(), roots.data_ptr<double>());
+  } else {
+    CpuLoops().Roots(words.const_data_ptr<int64_t>(), roots.numel(), roots.data_ptr<double>());
+  }
   return roots;
 }
 
 void AddFingerprint(const at::Tensor& values, int64_t first, const at::Tensor& sum) {
-  OnDeviceOf(values, [&](auto loops) {
-    const auto run = [&]<typename Bits>(Bits) {
-      loops.Fingerprint(static_cast<const Bits*>(values.const_data_ptr()), values.numel(), first,
-                        static_cast<uint64_t*>(sum.data_ptr()));
-    };
-    switch (values.element_size()) {
-      case 1:
-        return run(uint8_t{});
-      case 2:
-        return run(uint16_t{});
-      case 4:
-        return run(uint32_t{});
-      case 8:
-        return run(uint64_t{});
-      default:
-        TORCH_CHECK(false, "a tensor of ", values.scalar_type(), " has no fingerprint");
-    }
-  });
+  const Portion portion = {values, first};
+  if (HasValues(values)) AddMeasures({&portion, 1}, sum, {});
 }
 
-void AddSketch(const at::Tensor& values, int64_t first, std::span<double, kSketchSize> sums) {
-  const at::Tensor reals = (IsFloatOrDouble(values) ? values : values.to(at::kDouble)).cpu();
-  if (reals.scalar_type() == at::kFloat) {
-    CpuLoops().Sketch(reals.const_data_ptr<float>(), reals.numel(), first, sums.data());
-  } else {
-    CpuLoops().Sketch(reals.const_data_ptr<double>(), reals.numel(), first, sums.data());
+void AddSketches(std::span<const Portion> portions, const at::Tensor& sums) {
+  RECORD_FUNCTION("lockstep::sketch", ArgumentsOf(portions));
+  std::vector<Portion> on_gpu;
+  for (Portion portion : portions) {
+    if (!HasValues(portion.values)) continue;
+    portion.values = AsReals(portion.values);
+    if (GpuOf(portion.values) != nullptr) {
+      on_gpu.push_back(portion);
+      continue;
+    }
+    double* row = sums.data_ptr<double>() + int64_t{portion.row} * kSketchSize;
+    WithReals(portion.values, [&](const auto* values) {
+      for (const Stripe::Span span : SpansOf(portion))
+        CpuLoops().Sketch(values + (span.in_slice - portion.first), span.length, span.in_tensor,
+                          row);
+    });
   }
+  if (on_gpu.empty()) return;
+  std::vector<Segment> segments(on_gpu.size());
+  std::ranges::transform(on_gpu, segments.begin(), SegmentOf);
+  const at::Tensor terms = at::empty({std::ssize(segments), kSketchTerms, kSketchSize},
+                                     on_gpu[0].values.options().dtype(at::kDouble));
+  GpuOf(terms)->Sketch(segments, terms.data_ptr<double>());
+  const at::Tensor rows = terms.sum(1).cpu();
+  for (int64_t i = 0; i < rows.size(0); ++i) sums[on_gpu[i].row].add_(rows[i]);
+}
+
+void Scale(std::span<const at::Tensor> tensors, const at::Tensor& factor) {
+  RECORD_FUNCTION("lockstep::scale_", Arguments(tensors.begin(), tensors.end()));
+  const GpuKernels* gpu = GpuOf(factor);
+  if (gpu == nullptr && factor.item<double>() == 1) return;
+  std::vector<Segment> segments;
+  for (const at::Tensor& tensor : tensors) {
+    if (gpu == nullptr || !IsFloatOrDouble(tensor)) {
+      tensor.mul_(factor);
+    } else if (HasValues(tensor)) {
+      segments.push_back(SegmentOf({tensor}));
+    }
+  }
+  if (gpu != nullptr) gpu->Scale(segments, factor.const_data_ptr<double>());
+}
+
+void Pack(std::span<const Portion> portions, const at::Tensor& flat) {
+  RECORD_FUNCTION("lockstep::pack_", Arguments{flat});
+  const GpuKernels* gpu = flat.scalar_type() == at::kFloat ? GpuOf(flat) : nullptr;
+  std::vector<Segment> segments;
+  int64_t filled = 0;
+  const auto fill_up_to = [&](int64_t end) {
+    if (filled < end && gpu != nullptr) segments.push_back({nullptr, end - filled, filled});
+    if (filled < end && gpu == nullptr) flat.slice(0, filled, end).zero_();
+  };
+  for (const Portion& portion : portions) {
+    const at::Tensor& values = portion.values;
+    fill_up_to(portion.first);
+    filled = portion.first + values.numel();
+    if (gpu != nullptr && values.is_contiguous() &&
+        (values.scalar_type() == at::kFloat || values.scalar_type() == at::kBFloat16)) {
+      segments.push_back(SegmentOf(portion));
+    } else {
+      flat.slice(0, portion.first, filled).copy_(values);
+    }
+  }
+  fill_up_to(flat.numel());
+  if (gpu != nullptr) gpu->Pack(segments, flat.data_ptr<float>());
 }
 
 }  // namespace lockstep

@@ -1,7 +1,17 @@
-// Fused kernels that work a row at a time, written once for the CPU and the GPU. Each is a functor
-// whose `lanes` share out a row: element i goes to lane i mod kLanes, and the lanes' sums are
-// folded in halves. Like the other formulas, they give the same bits everywhere.
+// Fused kernels that work a row at a time, written once for the CPU and the GPU. Like the other
+// formulas, they give the same bits everywhere. Each is a functor whose `lanes` share out a row:
+//
+//   Map(size, out, f, in...)        out[i] = f(i, in[i]...), computed in fp32.
+//   MapTwo(size, a, b, f, in...)    The same, where f gives a Two.
+//   Sum(size, f, in...), Max(...)   Of f(in[i]...). Term i goes to lane i mod kLanes, and the lanes
+//                                   are folded in halves.
+//   Once(f)                         Calls f for the whole row.
+//   Split(count, size, f)           Calls f(lanes, k) for `count` parts, which map `size` elements.
+//
+// A map may read what an earlier one wrote only if a Sum or a Max lies between them.
 #pragma once
+
+#include <variant>
 
 #include "worker/engine/kernels/formulas.h"
 
@@ -44,6 +54,11 @@ LOCKSTEP_FORMULA float Sigmoid(float x) {
   return (x < 0 ? small : 1) / (1 + small);
 }
 
+struct Two {
+  float first;
+  float second;
+};
+
 struct RmsNormRows {
   const float* x;
   const float* weight;
@@ -55,10 +70,12 @@ struct RmsNormRows {
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
     const float* in = x + row * width;
-    const float squares = lanes.Sum(width, [&](int64_t i) { return in[i] * in[i]; });
+    const float squares = lanes.Sum(width, [](float value) { return value * value; }, in);
     const float scale = 1 / std::sqrt(squares / static_cast<float>(width) + epsilon);
-    lanes.Each(width, [&](int64_t i) { y[row * width + i] = in[i] * scale * weight[i]; });
-    lanes.Each(1, [&](int64_t) { scales[row] = scale; });
+    lanes.Map(
+        width, y + row * width,
+        [=](int64_t, float value, float gain) { return value * scale * gain; }, in, weight);
+    lanes.Once([&] { scales[row] = scale; });
   }
 };
 
@@ -71,52 +88,57 @@ struct RmsNormGradientRows {
   const float* weight;
   const float* scales;
   float* of_x;
-  float* of_weight;  // By group, and 0 at first.
+  float* of_weight;  // By group.
   int64_t rows;
   int64_t width;
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t group) const {
+    float* sums = of_weight + group * width;
+    lanes.Map(width, sums, [](int64_t) { return 0.0F; });
     for (int64_t row = group * kGroup; row < rows && row < (group + 1) * kGroup; ++row) {
       const float* in = x + row * width;
       const float* from = gradient + row * width;
       const float scale = scales[row];
-      const float along = lanes.Sum(width, [&](int64_t i) {
-        return from[i] * weight[i] * (in[i] * scale);
-      }) / static_cast<float>(width);
-      lanes.Each(width, [&](int64_t i) {
-        const float normed = in[i] * scale;
-        of_x[row * width + i] = (from[i] * weight[i] - normed * along) * scale;
-        of_weight[group * width + i] += from[i] * normed;
-      });
+      const auto projection = [=](float arriving, float gain, float value) {
+        return arriving * gain * (value * scale);
+      };
+      const float along =
+          lanes.Sum(width, projection, from, weight, in) / static_cast<float>(width);
+      const auto gradients = [=](int64_t, float arriving, float gain, float value, float sum) {
+        const float normed = value * scale;
+        return Two{(arriving * gain - normed * along) * scale, sum + arriving * normed};
+      };
+      lanes.MapTwo(width, of_x + row * width, sums, gradients, from, weight, in, sums);
     }
   }
 };
 
 // Turns each pair (i, i + half) of x, which is laid out as [samples, positions, heads, 2 × half].
 // A row is one position of one sample.
+template <typename Real>
 struct RotationRows {
-  const float* x;
-  const float* cosines;  // [positions, 2 × half], of which the first half is read.
-  const float* sines;    // [positions, half].
-  float* y;
-  int64_t positions;
+  const Real* x;
+  const float* cosines;  // [angles, 2 × half], of which the first half is read.
+  const float* sines;    // [angles, half].
+  Real* y;
+  int64_t angles;  // The positions of one sample, or of all.
   int64_t heads;
   int64_t half;
   float direction;
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
-    const float* cosine = cosines + row % positions * 2 * half;
-    const float* sine = sines + row % positions * half;
-    for (int64_t head = row * heads; head < (row + 1) * heads; ++head) {
-      const float* in = x + head * 2 * half;
-      float* out = y + head * 2 * half;
-      lanes.Each(half, [&](int64_t i) {
-        out[i] = in[i] * cosine[i] - in[i + half] * (direction * sine[i]);
-        out[i + half] = in[i + half] * cosine[i] + in[i] * (direction * sine[i]);
-      });
-    }
+    const float* row_cosines = cosines + row % angles * 2 * half;
+    const float* row_sines = sines + row % angles * half;
+    const auto turn = [&](int64_t, float left, float right, float cosine, float sine) {
+      return Two{left * cosine - right * (direction * sine),
+                 right * cosine + left * (direction * sine)};
+    };
+    lanes.Split(heads, half, [&](Lanes part, int64_t head) {
+      const int64_t at = (row * heads + head) * 2 * half;
+      part.MapTwo(half, y + at, y + at + half, turn, x + at, x + at + half, row_cosines, row_sines);
+    });
   }
 };
 
@@ -129,10 +151,10 @@ struct SwiGluRows {
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
-    lanes.Each(width, [&](int64_t column) {
-      const int64_t i = row * width + column;
-      Store(Load(gate[i]) * Sigmoid(Load(gate[i])) * Load(up[i]), y[i]);
-    });
+    const int64_t at = row * width;
+    lanes.Map(
+        width, y + at, [](int64_t, float x, float factor) { return x * Sigmoid(x) * factor; },
+        gate + at, up + at);
   }
 };
 
@@ -147,14 +169,13 @@ struct SwiGluGradientRows {
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
-    lanes.Each(width, [&](int64_t column) {
-      const int64_t i = row * width + column;
-      const float x = Load(gate[i]);
+    const auto gradients = [](int64_t, float arriving, float x, float factor) {
       const float open = Sigmoid(x);
-      const float passed = Load(gradient[i]) * open;
-      Store(passed * Load(up[i]) * (1 + x * (1 - open)), of_gate[i]);
-      Store(passed * x, of_up[i]);
-    });
+      const float passed = arriving * open;
+      return Two{passed * factor * (1 + x * (1 - open)), passed * x};
+    };
+    const int64_t at = row * width;
+    lanes.MapTwo(width, of_gate + at, of_up + at, gradients, gradient + at, gate + at, up + at);
   }
 };
 
@@ -169,9 +190,9 @@ struct LogSumExpRows {
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
     const Real* in = logits + row * width;
-    const float peak = lanes.Max(width, [&](int64_t i) { return Load(in[i]); });
-    const float sum = lanes.Sum(width, [&](int64_t i) { return Exponential(Load(in[i]) - peak); });
-    lanes.Each(1, [&](int64_t) {
+    const float peak = lanes.Max(width, [](float logit) { return logit; }, in);
+    const float sum = lanes.Sum(width, [=](float logit) { return Exponential(logit - peak); }, in);
+    lanes.Once([&] {
       peaks[row] = peak;
       rests[row] = sum != sum ? sum : static_cast<float>(Logarithm(sum));
     });
@@ -192,37 +213,26 @@ struct LogitGradientRows {
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
-    const Real* in = logits + row * width;
     const float peak = peaks[row];
     const float rest = rests[row];
     const float factor = of_total[row];
     const float picked = of_pick[row];
     const auto pick = static_cast<int32_t>(picks[row]);
-    lanes.Each(width, [&](int64_t i) {
-      const float share = factor * Exponential(Load(in[i]) - peak - rest);
-      Store(static_cast<int32_t>(i) == pick ? share + picked : share, of_logits[row * width + i]);
-    });
+    const auto gradient = [=](int64_t i, float logit) {
+      const float share = factor * Exponential(logit - peak - rest);
+      return static_cast<int32_t>(i) == pick ? share + picked : share;
+    };
+    lanes.Map(width, of_logits + row * width, gradient, logits + row * width);
   }
 };
 
+using RowKernel =
+    std::variant<RmsNormRows, RmsNormGradientRows, RotationRows<float>, RotationRows<Bf16>,
+                 SwiGluRows<float>, SwiGluRows<Bf16>, SwiGluGradientRows<float>,
+                 SwiGluGradientRows<Bf16>, LogSumExpRows<float>, LogSumExpRows<Bf16>,
+                 LogitGradientRows<float>, LogitGradientRows<Bf16>>;
+
 // Runs a kernel on rows [begin, end).
-template <typename Kernel>
-void RunRowsOnCpu(const Kernel& kernel, int64_t begin, int64_t end);
-// Queues it for all `rows` on a cudaStream_t.
-template <typename Kernel>
-void RunRowsOnGpu(const Kernel& kernel, int64_t rows, void* stream);
+void RunRowsOnCpu(const RowKernel& kernel, int64_t begin, int64_t end);
 
 }  // namespace lockstep
-
-#define LOCKSTEP_FOR_EACH_ROW_KERNEL(DO) \
-  DO(RmsNormRows)                        \
-  DO(RmsNormGradientRows)                \
-  DO(RotationRows)                       \
-  DO(SwiGluRows<float>)                  \
-  DO(SwiGluRows<Bf16>)                   \
-  DO(SwiGluGradientRows<float>)          \
-  DO(SwiGluGradientRows<Bf16>)           \
-  DO(LogSumExpRows<float>)               \
-  DO(LogSumExpRows<Bf16>)                \
-  DO(LogitGradientRows<float>)           \
-  DO(LogitGradientRows<Bf16>)

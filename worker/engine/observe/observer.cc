@@ -83,21 +83,24 @@ void MeasurePieces(const Share& share, std::vector<v1::Checkpoint::Piece> pieces
   for (const v1::Checkpoint::Piece& piece : pieces) {
     const Stripe stripe = StripeOf(piece, INT64_MAX);
     const at::Tensor hash = at::zeros({}, at::kLong);
-    std::array<double, kSketchSize> sums = {};
+    const at::Tensor sums = at::zeros({1, kSketchSize}, at::kDouble);
+    std::vector<Portion> portions;
     for (const Run& run : runs) {
       const int64_t begin = std::max(stripe.Before(run.first), piece.offset());
       const int64_t end =
           std::min(stripe.Before(run.first + run.values.numel()), piece.offset() + piece.length());
       for (const Stripe::Span span : stripe.Spans(begin, end - begin)) {
-        const at::Tensor values = run.values.narrow(0, span.in_tensor - run.first, span.length);
-        AddFingerprint(values, span.in_tensor, hash);
-        AddSketch(values, span.in_tensor, sums);
+        portions.push_back(
+            {run.values.narrow(0, span.in_tensor - run.first, span.length), span.in_tensor});
       }
     }
+    AddMeasures(portions, hash, {});
+    AddSketches(portions, sums);
     v1::Trace::Part& part = *trace.add_parts();
     *part.mutable_piece() = piece;
     part.set_fingerprint(hash.item<int64_t>());
-    part.mutable_sketch()->mutable_sums()->Assign(sums.begin(), sums.end());
+    part.mutable_sketch()->mutable_sums()->Assign(sums.const_data_ptr<double>(),
+                                                  sums.const_data_ptr<double>() + kSketchSize);
   }
 }
 

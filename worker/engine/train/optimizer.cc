@@ -1,6 +1,5 @@
 #include "worker/engine/train/optimizer.h"
 
-#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/full.h>
@@ -8,6 +7,8 @@
 
 #include <array>
 #include <compare>
+
+#include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {
 namespace {
@@ -62,7 +63,7 @@ void Optimizer::Clip(const Gradients& gradients, const at::Tensor& norm) const {
   if (factor.is_cpu() && factor.item<double>() == 1) return;
   std::vector<at::Tensor> locals;
   for (const auto& [index, gradient] : gradients) locals.push_back(gradient.local());
-  at::_foreach_mul_(locals, factor);
+  Scale(locals, factor);
 }
 
 void Optimizer::Adapt(int parameter, const at::Tensor& weight, const at::Tensor& gradient,

@@ -16,7 +16,9 @@ absl::StatusOr<std::unique_ptr<Session>> OpenSession(const Task& task, const Mes
       Session::Options{task.deal, task.cut.slices, task.stages,
                        spec.reduction() != v1::JobSpec::NATIVE, spec.seed(), spec.optimizer(),
                        task.rules, task.autocast, spec.broadcast_buffers(), task.savers,
-                       spec.cuda_graphs() ? RecordOnGpu : nullptr});
+                       spec.cuda_graphs()
+                           ? Replayer::Recorder(std::bind_front(&Gpus::Record, HostGpus()))
+                           : nullptr});
 }
 
 }  // namespace lockstep
