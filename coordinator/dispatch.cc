@@ -124,6 +124,8 @@ v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& at
     }
   }
   *assignment.mutable_ranks() = part.ranks();
+  for (const v1::AttemptRecord::Part& each : attempt.parts())
+    assignment.add_ranks_by_worker(each.ranks_size());
   const bool spans_workers = attempt.parts_size() > 1;
   assignment.set_served_rendezvous(spans_workers);
   assignment.set_address(spans_workers ? part.worker().address() : "127.0.0.1");

@@ -78,9 +78,10 @@ std::pair<const v1::AttemptRecord::Part*, int> PlaceOf(const v1::AttemptRecord& 
 v1::Failure ExplainStall(const v1::AttemptRecord& attempt) {
   std::vector<v1::Position> all(attempt.positions().begin(), attempt.positions().end());
   std::erase_if(all, [&](const v1::Position& at) { return !PlaceOf(attempt, at.rank()).first; });
-  // A rank that does not answer is the likeliest cause, and then one that waits for nothing.
+  // A rank that does not answer or whose GPU hangs is the likeliest cause, and then one that waits
+  // for nothing.
   const auto innocence = [](const v1::Position& at) {
-    return at.silent() ? 0 : at.collective().empty() ? 1 : 2;
+    return at.silent() || at.gpu_hangs() ? 0 : at.collective().empty() ? 1 : 2;
   };
   std::ranges::sort(all, {}, [&](const auto& at) { return std::pair(innocence(at), at.rank()); });
   v1::Failure failure = attempt.failure();
@@ -94,12 +95,14 @@ v1::Failure ExplainStall(const v1::AttemptRecord& attempt) {
   if (innocence(first) == 2) {
     text = absl::StrCat("the ranks cannot reach one another ", text);
   } else {
+    const char* what = first.silent()      ? " stalled "
+                       : first.gpu_hangs() ? " has a GPU that hung "
+                                           : " was still at work ";
     text = absl::StrCat("rank ", first.rank(), " on worker ",
-                        PlaceOf(attempt, first.rank()).first->worker().name(),
-                        first.silent() ? " stalled " : " was still at work ", text);
+                        PlaceOf(attempt, first.rank()).first->worker().name(), what, text);
   }
   // A step that is too long for its deadline says nothing against a slot.
-  if (first.silent()) failure.set_rank(first.rank());
+  if (innocence(first) == 0) failure.set_rank(first.rank());
   const auto waiting = std::ranges::find(all, 2, innocence);
   if (waiting != all.end())
     absl::StrAppend(&text, "; rank ", waiting->rank(), " waits in ", waiting->collective());

@@ -112,6 +112,7 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask(Supplies& supplies) {
   task.set_attempt_id(assignment_.attempt_id());
   *task.mutable_spec() = assignment_.spec();
   task.set_address(assignment_.address());
+  *task.mutable_ranks_by_worker() = assignment_.ranks_by_worker();
   task.set_observe(assignment_.observe());
   task.set_sketch(assignment_.sketch());
   if (assignment_.has_probe()) *task.mutable_probe() = assignment_.probe();

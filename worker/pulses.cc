@@ -45,8 +45,9 @@ std::vector<v1::Position> Pulses::Positions(absl::Time now) {
   const absl::MutexLock lock(mutex_);
   std::vector<v1::Position> positions;
   for (const auto& [number, rank] : ranks_) {
-    positions.emplace_back(rank.position)
-        .set_silent(now - rank.heard > std::min(timeout_ / 2, absl::Seconds(5)));
+    v1::Position& position = positions.emplace_back(rank.position);
+    position.set_silent(now - rank.heard > std::min(timeout_ / 2, absl::Seconds(5)));
+    position.set_gpu_hangs(absl::Seconds(position.gpu_busy_seconds()) > timeout_ / 2);
   }
   return positions;
 }

@@ -62,6 +62,7 @@ class FaultyReducer final : public Reducer {
     };
     real_->Scatter(round, unit, gradient ? wrong : nullptr);
   }
+  void Relay() override { real_->Relay(); }
   void Fold(int round, int unit) override { real_->Fold(round, unit); }
   void Combine() override { real_->Combine(); }
   void Spread() override { real_->Spread(); }

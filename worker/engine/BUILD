@@ -3,6 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 package(default_visibility = [
     "//:__pkg__",
     "//tests:__subpackages__",
+    "//tools/thin:__pkg__",
     "//worker/engine:__subpackages__",
 ])
 
@@ -23,6 +24,7 @@ cc_library(
         "//common:text",
         "//common:version",
         "//proto:rank",
+        "//worker/engine/comm:timeline",
         "//worker/engine/device",
         "//worker/engine/plan:estimate",
         "//worker/engine/train:auditor",

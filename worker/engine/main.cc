@@ -18,6 +18,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "lockstep/v1/rank.pb.h"
+#include "worker/engine/comm/timeline.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/plan/estimate.h"
 #include "worker/engine/train/auditor.h"
@@ -37,7 +38,8 @@ v1::Failure Diagnose(std::string_view text) {
   if (says("_ALLOC_FAILED") || says("CUDA error: out of memory"))
     return MakeFailure(v1::Failure::OUT_OF_MEMORY, text);
   const bool is_of_device = says("CUDA error") || says("cuDNN error");
-  const bool is_of_job = says("_NOT_SUPPORTED") || says("device-side assert");
+  // Every error of CUDA comes with a hint on "device-side assertions".
+  const bool is_of_job = says("_NOT_SUPPORTED") || says("device-side assert triggered");
   return MakeFailure(is_of_device && !is_of_job ? v1::Failure::CRASH : v1::Failure::PERMANENT,
                      text);
 }
@@ -123,6 +125,11 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
   if (spec.precision() == v1::JobSpec::FP64)
     c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
   std::cerr << absl::StrCat("process ", getpid(), " started on ", device.str(), "\n");
+  if (!device.is_cpu()) {
+    const auto timeline = std::make_shared<DeviceTimeline>(device);
+    activity.FollowDevice(std::bind_front(&DeviceTimeline::Correct, timeline));
+    UseTimeline(timeline.get());
+  }
   // The worker's deadline comes first, as it can name the rank that stalled.
   Watch watch = {&activity};
   watch.timeout += absl::ToChronoMilliseconds(StepTimeout(spec));
@@ -133,7 +140,10 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
                                request.address(), watch);
   std::vector<Mesh::Axis> axes;
   for (const auto& [name, size] : AxesOf(spec.mesh())) axes.push_back({name, size});
-  const Mesh mesh(process.emplace(request.rank(), device, connect), axes);
+  std::vector<int> hosts;
+  for (int host = 0; host < request.ranks_by_worker_size(); ++host)
+    hosts.insert(hosts.end(), request.ranks_by_worker(host), host);
+  const Mesh mesh(process.emplace(request.rank(), device, connect, hosts), axes);
   mesh.world();
   ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
                                                 {TextWork::kStore, request.scratch_folder()}));

@@ -77,6 +77,7 @@ void WorkerLink::Pulse(const Activity& activity) {
     position.set_step(state.step);
     if (state.progress >= 0) position.set_progress(state.progress);
     position.set_collective(state.collective);
+    position.set_gpu_busy_seconds(state.device_busy_seconds);
     Call(stubs_->rank, &v1::RankService::Stub::SendPulse, request).IgnoreError();
   }
 }
@@ -87,9 +88,10 @@ SharedKeys WorkerLink::Keys() {
     request.set_value(value);
     OrThrow(Call(stubs_->rendezvous, &Rendezvous::SetKey, request));
   };
-  const auto get = [this](const std::string& key) -> std::optional<std::string> {
+  const auto find = [this](int wait_milliseconds,
+                           const std::string& key) -> std::optional<std::string> {
     auto request = About<v1::GetKeyRequest>(attempt_id_, key);
-    request.set_wait_milliseconds(1000);
+    request.set_wait_milliseconds(wait_milliseconds);
     absl::StatusOr<v1::KeyValue> found = Call(stubs_->rendezvous, &Rendezvous::GetKey, request);
     if (absl::IsNotFound(found.status())) return std::nullopt;
     return OrThrow(std::move(found)).value();
@@ -99,7 +101,8 @@ SharedKeys WorkerLink::Keys() {
     request.set_amount(amount);
     return std::stoll(OrThrow(Call(stubs_->rendezvous, &Rendezvous::AddToKey, request)).value());
   };
-  return {set, get, add};
+  return {set, std::bind_front(find, 1000), add,
+          [find](const std::string& key) { return find(0, key).has_value(); }};
 }
 
 }  // namespace lockstep

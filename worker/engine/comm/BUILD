@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:cuda.bzl", "CUDA_COPTS", "if_cuda")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -28,20 +29,34 @@ cc_library(
     name = "connect",
     srcs = ["connect.cc"],
     hdrs = ["connect.h"],
-    local_defines = [
-        "USE_C10D_GLOO",
-        "USE_C10D_NCCL",
-    ],
+    local_defines = ["USE_C10D_GLOO"],
     deps = [
+        ":backends",
         ":communicator",
         ":shared_keys",
         "//third_party:gloo_declarations",
         "@env//:torch",
         "@env//:torch_frontend",
-    ] + select({
-        "//tools:cuda": ["@env//:torch_cuda"],
-        "//conditions:default": [],
-    }),
+    ] + if_cuda(":nccl"),
+)
+
+cc_library(
+    name = "backends",
+    hdrs = ["backends.h"],
+    deps = ["@env//:torch"],
+)
+
+cc_library(
+    name = "nccl",
+    srcs = ["nccl.cc"],
+    copts = CUDA_COPTS,
+    local_defines = ["USE_C10D_NCCL"],
+    deps = [
+        ":backends",
+        "@cuda//:torch",
+        "@env//:torch_frontend",
+    ],
+    alwayslink = True,
 )
 
 cc_library(
@@ -75,4 +90,15 @@ cc_library(
     srcs = ["span.cc"],
     hdrs = ["span.h"],
     deps = ["@env//:torch"],
+)
+
+cc_library(
+    name = "timeline",
+    srcs = ["timeline.cc"],
+    hdrs = ["timeline.h"],
+    deps = [
+        ":activity",
+        ":span",
+        "@env//:torch",
+    ],
 )

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -18,6 +19,8 @@ class Activity {
     int64_t progress = -1;
     // The collective that it waits for; empty if there is none.
     std::string collective;
+    // For how long its device has been in one piece of its own work.
+    double device_busy_seconds = 0;
   };
 
   // Names a collective for as long as the rank waits for it. `activity` may be null.
@@ -48,9 +51,19 @@ class Activity {
     state_.progress = -1;
   }
 
-  State state() const {
+  // A GPU lags behind the host. `correct` changes a state of the host's into that of the device.
+  void FollowDevice(std::function<void(State&)> correct) {
     const std::lock_guard lock(mutex_);
-    return state_;
+    correct_ = std::move(correct);
+  }
+
+  State state() const {
+    std::unique_lock lock(mutex_);
+    State state = state_;
+    const std::function<void(State&)> correct = correct_;
+    lock.unlock();
+    if (correct) correct(state);
+    return state;
   }
 
  private:
@@ -61,6 +74,7 @@ class Activity {
 
   mutable std::mutex mutex_;
   State state_;
+  std::function<void(State&)> correct_;
   int64_t count_ = 0;
 };
 

@@ -23,6 +23,12 @@ std::function<void()> Waiter(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] { work->wait(); };
 }
 
+// NCCL lacks some dtypes, such as int16, and what is only moved needs none.
+at::Tensor Bytes(const at::Tensor& values) {
+  TORCH_CHECK(values.is_contiguous(), "a transfer needs a contiguous tensor");
+  return values.detach().as_strided({values.numel()}, {1}).view(at::kByte);
+}
+
 template <typename Action>
 auto Guarded(const Action& action) {
   try {
@@ -52,7 +58,7 @@ Transfer Communicator::Start(const char* kind, Launch launch) {
   const Span span(kCommunication, Label(kind));
   return Transfer([await = Guarded(launch), activity = activity_, label = Label(kind)] {
     const Activity::Waiting waiting(activity, label);
-    const Span wait(kWaiting, "wait for " + label);
+    const Span wait(kWaiting, "wait for " + label, label);
     Guarded(await);
   });
 }
@@ -72,61 +78,70 @@ Communicator::Communicator(std::shared_ptr<c10d::Backend> backend,
       activity_(activity),
       rank_(backend_->getRank()),
       size_(backend_->getSize()) {
-  if (device.is_cpu()) messenger_->MeetNeighbours();
+  if (backend_ == host_) messenger_->MeetNeighbours();
 }
 
 Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
                                 at::ScalarType dtype) {
-  return Exchange("all-to-all", std::move(receive), std::move(send),
-                  at::TensorOptions(dtype).device(device_));
+  for (const auto* tensors : {&receive, &send}) {
+    for (const at::Tensor& tensor : *tensors)
+      TORCH_CHECK(!tensor.defined() || tensor.scalar_type() == dtype, "an all-to-all of ", dtype,
+                  " was given ", tensor.scalar_type());
+  }
+  return Exchange("all-to-all", std::move(receive), std::move(send), backend_ == host_);
+}
+
+Transfer Communicator::AllToAllOnHost(std::vector<at::Tensor> receive,
+                                      std::vector<at::Tensor> send) {
+  return Exchange("all-to-all", std::move(receive), std::move(send), /*is_on_host=*/true);
 }
 
 Transfer Communicator::Exchange(const char* kind, std::vector<at::Tensor> receive,
-                                std::vector<at::Tensor> send, const at::TensorOptions& options) {
+                                std::vector<at::Tensor> send, bool is_on_host) {
   if (size_ == 1) return {};
   receive.at(rank_) = send.at(rank_) = at::Tensor();
-  if (options.device().is_cuda()) {
-    const at::Tensor nothing = at::empty({0}, options);
-    for (auto* tensors : {&receive, &send}) {
-      std::ranges::replace_if(*tensors, [](const at::Tensor& t) { return !t.defined(); }, nothing);
-    }
-    return Start(kind, [&] { return Waiter(backend_->alltoall(receive, send)); });
-  }
   // Gloo's own collectives copy through staging buffers; its messages go straight to their place.
-  return Start(kind, [&] { return messenger_->Exchange(receive, send); });
+  if (is_on_host) return Start(kind, [&] { return messenger_->Exchange(receive, send); });
+  const at::Tensor nothing = at::empty({0}, at::TensorOptions(at::kByte).device(device_));
+  for (auto* tensors : {&receive, &send}) {
+    for (at::Tensor& tensor : *tensors) tensor = tensor.defined() ? Bytes(tensor) : nothing;
+  }
+  return Start(kind, [&] { return Waiter(backend_->alltoall(receive, send)); });
 }
 
 Transfer Communicator::Broadcast(const at::Tensor& values, int root) {
   std::vector<at::Tensor> receive(size_);
   receive.at(root) = values;
   return Exchange("broadcast", receive, std::vector(size_, rank_ == root ? values : at::Tensor()),
-                  values.options());
+                  IsOnHost(values));
 }
 
 Transfer Communicator::AllGather(const at::Tensor& whole) {
   if (size_ == 1) return {};
-  std::vector<at::Tensor> blocks = whole.view({size_, whole.numel() / size_}).unbind();
-  if (device_.is_cpu()) {
-    return Exchange("all-gather", blocks, std::vector(size_, blocks[rank_]), whole.options());
-  }
-  at::Tensor output = whole;
-  return Start("all-gather",
-               [&] { return Waiter(backend_->_allgather_base(output, blocks[rank_])); });
+  const at::Tensor blocks = whole.view({size_, whole.numel() / size_});
+  if (IsOnHost(whole))
+    return Exchange("all-gather", blocks.unbind(), std::vector(size_, blocks[rank_]),
+                    /*is_on_host=*/true);
+  at::Tensor output = Bytes(whole);
+  at::Tensor input = Bytes(blocks[rank_]);
+  return Start("all-gather", [&] { return Waiter(backend_->_allgather_base(output, input)); });
 }
 
-Transfer Communicator::AllReduce(const at::Tensor& values) {
+Transfer Communicator::AllReduce(const at::Tensor& values) { return Sum(values, IsOnHost(values)); }
+
+Transfer Communicator::Sum(const at::Tensor& values, bool is_on_host) {
   if (size_ == 1) return {};
-  if (values.is_cpu() && values.scalar_type() == at::kLong && size_ <= kMostToSumDirectly) {
+  if (is_on_host && values.scalar_type() == at::kLong && size_ <= kMostToSumDirectly) {
     const at::Tensor terms = at::stack(std::vector(size_, values));
     Transfer gathering =
-        Exchange("all-reduce", terms.unbind(), std::vector(size_, terms[rank_]), terms.options());
+        Exchange("all-reduce", terms.unbind(), std::vector(size_, terms[rank_]), is_on_host);
     return Transfer([=]() mutable {
       gathering.Wait();
       values.copy_(terms.sum(0));
     });
   }
   std::vector<at::Tensor> tensors = {values};
-  c10d::Backend& backend = values.is_cpu() ? *host_ : *backend_;
+  c10d::Backend& backend = is_on_host ? *host_ : *backend_;
   return Start("all-reduce", [&] { return Waiter(backend.allreduce(tensors)); });
 }
 
@@ -143,12 +158,11 @@ Transfer Communicator::ReduceScatter(const at::Tensor& block, const at::Tensor& 
 
 void Communicator::SumIntegers(std::span<int64_t> numbers) {
   if (size_ == 1 || numbers.empty()) return;
-  AllReduce(at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong)).Wait();
+  Sum(at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong), /*is_on_host=*/true).Wait();
 }
 
-at::Tensor Communicator::ToHost(const at::Tensor& values) const {
+at::Tensor Communicator::ToHost(const at::Tensor& values) {
   if (values.is_cpu()) return values;
-  const Activity::Waiting waiting(activity_, Label("all-reduce"));
   const Span wait(kWaiting, "wait for the device");
   return values.cpu();
 }

@@ -43,8 +43,9 @@ class Communicator {
  public:
   // A group of one.
   Communicator() = default;
-  // `host` carries tensors in the host's memory, and on a CPU is `backend` itself. `activity`,
-  // which may be null, is told of each wait, in the group called `name`.
+  // `host` is Gloo, for what the host reads. `backend` carries the tensors on `device`: it is
+  // `host` itself, or else is used by NCCL's rules. `activity`, which may be null, is told of each
+  // wait, in the group called `name`.
   Communicator(std::shared_ptr<c10d::Backend> backend, std::shared_ptr<c10d::Backend> host,
                at::Device device, std::string name, Activity* activity);
 
@@ -52,11 +53,16 @@ class Communicator {
   int size() const { return size_; }
   // How many it has started.
   int64_t collectives() const { return collectives_; }
+  // A number for each member's host. Empty if that is not known.
+  const std::vector<int>& hosts() const { return hosts_; }
+  void set_hosts(std::vector<int> hosts) { hosts_ = std::move(hosts); }
 
   // Sends `send[i]` to member i, and fills `receive[i]` from it. An undefined tensor stands for no
   // message, and the caller's own entries are ignored. All tensors have the given dtype.
   Transfer AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
                     at::ScalarType dtype);
+  // The same for tensors that the host reads. It does not wait for a GPU.
+  Transfer AllToAllOnHost(std::vector<at::Tensor> receive, std::vector<at::Tensor> send);
 
   // Gives all members the values that `root` has.
   Transfer Broadcast(const at::Tensor& values, int root);
@@ -72,8 +78,8 @@ class Communicator {
   // a GPU.
   void SumIntegers(std::span<int64_t> numbers);
 
-  // On a GPU, this is where the host waits for the transfers behind `values`.
-  at::Tensor ToHost(const at::Tensor& values) const;
+  // On a GPU, this is where the host waits for all that it has queued.
+  static at::Tensor ToHost(const at::Tensor& values);
 
  private:
   // Of the last collective that was started.
@@ -83,7 +89,11 @@ class Communicator {
   Transfer Start(const char* kind, Launch launch);
   // Sends and receives as AllToAll does, for a collective of any `kind`.
   Transfer Exchange(const char* kind, std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
-                    const at::TensorOptions& options);
+                    bool is_on_host);
+  Transfer Sum(const at::Tensor& values, bool is_on_host);
+  bool IsOnHost(const at::Tensor& values) const {
+    return backend_ == host_ || values.device() != device_;
+  }
 
   std::shared_ptr<c10d::Backend> backend_;
   std::shared_ptr<c10d::Backend> host_;
@@ -94,6 +104,7 @@ class Communicator {
   int rank_ = 0;
   int size_ = 1;
   int64_t collectives_ = 0;
+  std::vector<int> hosts_;
 };
 
 }  // namespace lockstep

@@ -5,9 +5,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#ifdef LOCKSTEP_CUDA
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#endif
+#include "worker/engine/comm/backends.h"
 
 namespace lockstep {
 namespace {
@@ -35,8 +33,11 @@ class KeysStore final : public c10d::Store {
 
   int64_t add(const std::string& key, int64_t value) override { return keys_.add(key, value); }
 
+  // NCCL's monitor calls it every second, for as long as the group lives.
   bool check(const std::vector<std::string>& keys) override {
-    return std::ranges::all_of(keys, [&](const auto& key) { return keys_.get(key).has_value(); });
+    return std::ranges::all_of(keys, [&](const auto& key) {
+      return keys_.has ? keys_.has(key) : keys_.get(key).has_value();
+    });
   }
 
   void wait(const std::vector<std::string>& keys) override { wait(keys, timeout_); }
@@ -62,40 +63,28 @@ class KeysStore final : public c10d::Store {
   SharedKeys keys_;
 };
 
-std::shared_ptr<c10d::Backend> Shared(const c10::intrusive_ptr<c10d::Backend>& backend) {
-  return {backend.get(), [backend](c10d::Backend*) {}};
-}
-
-c10::intrusive_ptr<c10d::Backend> MakeBackend(const Store& store, int rank, int size,
-                                              c10::Device device, const std::string& address,
-                                              std::chrono::milliseconds timeout) {
-#ifdef LOCKSTEP_CUDA
-  if (device.is_cuda()) {
-    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-    options->timeout = timeout;
-    auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
-    group->eagerConnectSingleDevice(device);
-    return group;
-  }
-#endif
-  TORCH_CHECK(device.is_cpu(), "this build has no backend for ", device);
+std::shared_ptr<c10d::Backend> MakeGloo(const Store& store, int rank, int size,
+                                        const std::string& address,
+                                        std::chrono::milliseconds timeout) {
   const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
   options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
-  return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+  return Shared(c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options));
 }
 
 Connector Connect(const Store& store, c10::Device device, const std::string& address, Watch watch) {
   store->setTimeout(watch.timeout);
   return [=](const std::string& name, int rank, int size) {
     try {
-      const auto make = [&](c10::Device on) {
-        const std::string prefix = on.is_cpu() ? name : name + " on GPUs";
-        return Shared(MakeBackend(c10::make_intrusive<c10d::PrefixStore>(prefix, store), rank, size,
-                                  on, address, watch.timeout));
+      const auto keys = [&](const std::string& prefix) -> Store {
+        return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
       };
-      const auto host = make(c10::kCPU);
-      return Communicator(device.is_cpu() ? host : make(device), host, device, name,
-                          watch.activity);
+      const BackendMaker make = BackendMakerOf(device.type());
+      TORCH_CHECK(make != nullptr || device.is_cpu(), "this build has no backend for ", device);
+      const auto gloo = MakeGloo(keys(name), rank, size, address, watch.timeout);
+      const Backends backends = make == nullptr
+                                    ? Backends{gloo, gloo}
+                                    : make(gloo, keys(name + " on GPUs"), device, watch.timeout);
+      return Communicator(backends.device, backends.host, device, name, watch.activity);
     } catch (const c10::Error& error) {
       throw CommunicationError(error.what_without_backtrace());
     } catch (const std::exception& error) {

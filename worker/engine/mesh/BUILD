@@ -39,7 +39,19 @@ cc_library(
     srcs = ["moves.cc"],
     hdrs = ["moves.h"],
     deps = [
+        ":ordered_scatter",
         "//common:stripe",
+        "//worker/engine/comm:communicator",
+        "//worker/engine/schedule:deal",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "ordered_scatter",
+    srcs = ["ordered_scatter.cc"],
+    hdrs = ["ordered_scatter.h"],
+    deps = [
         "//worker/engine/comm:communicator",
         "//worker/engine/schedule:deal",
         "@env//:torch",

@@ -35,6 +35,10 @@ Communicator& Process::Group(const std::vector<int>& ranks, const std::string& p
     const int size = static_cast<int>(ranks.size());
     groups_[name] =
         size == 1 ? Communicator() : connect_(name, static_cast<int>(own - ranks.begin()), size);
+    std::vector<int> hosts;
+    for (size_t i = 0; i < ranks.size() && !hosts_.empty(); ++i)
+      hosts.push_back(hosts_.at(ranks[i]));
+    groups_[name].set_hosts(std::move(hosts));
   }
   return groups_[name];
 }

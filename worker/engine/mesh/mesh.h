@@ -14,8 +14,9 @@ namespace lockstep {
 // One rank among all, and the groups that it has joined.
 class Process {
  public:
-  Process(int rank, at::Device device, Connector connect)
-      : rank_(rank), device_(device), connect_(std::move(connect)) {}
+  // `hosts` has a number for each rank's host. With it, sums send fewer bytes between hosts.
+  Process(int rank, at::Device device, Connector connect, std::vector<int> hosts = {})
+      : rank_(rank), device_(device), connect_(std::move(connect)), hosts_(std::move(hosts)) {}
   // Meshes point to their process.
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
@@ -34,6 +35,7 @@ class Process {
   int rank_;
   at::Device device_;
   Connector connect_;
+  std::vector<int> hosts_;
   std::map<std::string, Communicator> groups_;
 };
 

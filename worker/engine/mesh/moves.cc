@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include "worker/engine/mesh/ordered_scatter.h"
+
 namespace lockstep {
 namespace {
 
@@ -26,33 +28,21 @@ at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
                 .contiguous());
   }
   const auto held = own.Take();
-  const auto chunks = [&](const at::Tensor& sum) {
-    return sum.view(-1).tensor_split(group.size());
-  };
-
-  std::vector<std::vector<TileRange>> ranges;
-  size_t most = 0;
-  for (int member = 0; member < group.size(); ++member) {
-    most = std::max(most, ranges.emplace_back(SubtreesOf(slices.Of(member), slices.count)).size());
-  }
-  const Tensors total = chunks(held[0].sum);
-  const at::Tensor& mine = total[group.rank()];
-  std::map<int, TreeSum<at::Tensor>::Subtree> arrivals;
-  for (size_t k = 0; k < most; ++k) {
-    const Tensors send = k < held.size() ? chunks(held[k].sum) : Tensors(group.size());
-    Tensors receive(group.size());
-    for (int member = 0; member < group.size(); ++member) {
-      if (k >= ranges[member].size()) continue;
-      receive[member] =
-          member == group.rank() ? send[member] : at::empty(mine.sizes(), mine.options());
-      arrivals[ranges[member][k].begin] = {ranges[member][k], receive[member]};
-    }
-    group.AllToAll(receive, send, mine.scalar_type()).Wait();
-  }
+  const at::Tensor total = held[0].sum.view(-1);
+  OrderedScatter::Layout layout = {slices.count, {}, total.numel(), total.options()};
+  for (int member = 0; member < group.size(); ++member) layout.held.push_back(slices.Of(member));
   TreeSum<at::Tensor> sum(slices.count);
-  for (const auto& [begin, subtree] : arrivals) sum.Add(subtree.tiles, subtree.sum);
+  OrderedScatter(group, layout, [&](size_t subtree, int64_t begin, int64_t length) {
+    return held[subtree].sum.view(-1).narrow(0, begin, length);
+  }).AddTo(sum);
+  const Tensors chunks = total.tensor_split(group.size());
+  const at::Tensor& mine = chunks[group.rank()];
   mine.copy_(sum.Take()[0].sum);
-  group.AllToAll(total, Tensors(group.size(), mine), mine.scalar_type()).Wait();
+  // Only an all-gather goes round a ring, and it takes equal chunks.
+  (total.numel() % group.size() == 0
+       ? group.AllGather(total)
+       : group.AllToAll(chunks, Tensors(group.size(), mine), mine.scalar_type()))
+      .Wait();
   return held[0].sum.to(dtype);
 }
 

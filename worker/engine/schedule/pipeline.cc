@@ -1,48 +1,44 @@
 #include "worker/engine/schedule/pipeline.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 namespace lockstep {
 namespace {
 
-// The times at which messages were sent and taken.
-struct Link {
-  std::vector<double> sent;
-  std::vector<double> taken;
-};
-
 struct Runner {
-  size_t next = 0;
+  // The exchange that it has come to, which is one action or two.
+  std::span<const Action> Exchange() const {
+    return left.first(left.empty() ? 0 : left[0].joins_next ? 2 : 1);
+  }
+
+  // Runs up to the next exchange.
+  void Compute(std::span<const double> costs) {
+    for (; !left.empty() && !left[0].crosses(); left = left.subspan(1)) {
+      const Action& action = left[0];
+      if (action.kind != Action::kForward && action.kind != Action::kBackward) continue;
+      const double cost =
+          costs[action.unit] * action.rounds * (action.kind == Action::kForward ? 1 : 2);
+      clock += cost;
+      busy += cost;
+    }
+  }
+
+  std::span<const Action> left;
   double clock = 0;
   double busy = 0;
 };
 
-// Link i of each direction lies before stage i. Returns false if the action must wait.
-bool Play(const Action& action, size_t stage, std::span<const double> costs, Runner& runner,
-          std::vector<std::array<Link, 2>>& links) {
-  const bool is_backward =
-      action.kind == Action::kReceiveGradients || action.kind == Action::kSendGradients;
-  const bool faces_later =
-      action.kind == Action::kSendValues || action.kind == Action::kReceiveGradients;
-  Link& link = links[stage + (faces_later ? 1 : 0)][is_backward ? 1 : 0];
-  if (action.kind == Action::kForward || action.kind == Action::kBackward) {
-    const double cost =
-        costs[action.unit] * action.rounds * (action.kind == Action::kForward ? 1 : 2);
-    runner.clock += cost;
-    runner.busy += cost;
-  } else if (action.kind == Action::kSendValues || action.kind == Action::kSendGradients) {
-    if (link.taken.size() < link.sent.size()) return false;
-    if (!link.taken.empty()) runner.clock = std::max(runner.clock, link.taken.back());
-    link.sent.push_back(runner.clock);
-  } else if (action.kind == Action::kReceiveValues || action.kind == Action::kReceiveGradients) {
-    if (link.taken.size() == link.sent.size()) return false;
-    link.taken.push_back(runner.clock = std::max(runner.clock, link.sent.back()));
-  }
-  return true;
+// Whether two neighbours have come to the two ends of one exchange.
+bool Meet(std::span<const Action> earlier, std::span<const Action> later) {
+  const auto answers = [](const Action& one, const Action& other) {
+    return one.faces_later() && !other.faces_later() && one.sends() != other.sends() &&
+           one.round == other.round;
+  };
+  return !earlier.empty() && std::ranges::equal(earlier, later | std::views::reverse, answers);
 }
 
 }  // namespace
@@ -76,22 +72,25 @@ std::optional<std::vector<int>> BalanceStages(std::span<const double> costs,
 
 std::optional<double> IdleShare(std::span<const std::vector<Action>> stages,
                                 std::span<const double> costs) {
-  std::vector<Runner> runners(stages.size());
-  std::vector<std::array<Link, 2>> links(stages.size() + 1);
+  std::vector<Runner> runners;
+  for (const std::vector<Action>& actions : stages)
+    runners.emplace_back(Runner{actions}).Compute(costs);
   for (bool has_moved = true; std::exchange(has_moved, false);) {
-    for (size_t stage = 0; stage < stages.size(); ++stage) {
-      Runner& runner = runners[stage];
-      for (; runner.next < stages[stage].size() &&
-             Play(stages[stage][runner.next], stage, costs, runner, links);
-           ++runner.next) {
-        has_moved = true;
+    for (size_t stage = 1; stage < stages.size(); ++stage) {
+      if (!Meet(runners[stage - 1].Exchange(), runners[stage].Exchange())) continue;
+      has_moved = true;
+      const double clock = std::max(runners[stage - 1].clock, runners[stage].clock);
+      for (Runner& runner : std::span(runners).subspan(stage - 1, 2)) {
+        runner.clock = clock;
+        runner.left = runner.left.subspan(runner.Exchange().size());
+        runner.Compute(costs);
       }
     }
   }
   double busy = 0;
   double end = 0;
   for (size_t stage = 0; stage < stages.size(); ++stage) {
-    if (runners[stage].next < stages[stage].size()) return std::nullopt;
+    if (!runners[stage].left.empty()) return std::nullopt;
     busy += runners[stage].busy;
     end = std::max(end, runners[stage].clock);
   }

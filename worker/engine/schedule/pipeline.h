@@ -15,7 +15,7 @@ std::optional<std::vector<int>> BalanceStages(std::span<const double> costs,
                                               const std::vector<bool>& open, int stages);
 
 // The share of the time in which the stages wait, if a backward costs two forwards and messages
-// nothing. A send waits until the one before it on its link was taken. Nothing if they deadlock.
+// nothing. An exchange waits for both of its stages. Nothing if they deadlock.
 std::optional<double> IdleShare(std::span<const std::vector<Action>> stages,
                                 std::span<const double> costs);
 

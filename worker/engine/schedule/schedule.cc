@@ -36,7 +36,7 @@ class Scheduler {
           std::span(computes).subspan(i + 1, std::min<size_t>(2, computes.size() - i - 1));
       Gather(computes[i]);
       if (pace_.prefetches && !next.empty()) Gather(next[0]);
-      Compute(computes[i]);
+      Compute(computes[i], next);
       Free(computes[i], next);
       const std::vector<Action> due = std::exchange(deferred_, {});
       if (computes[i].kind == Action::kBackward) Scatter(computes[i]);
@@ -53,7 +53,7 @@ class Scheduler {
   std::vector<Action> Computes() const {
     const bool has_backward = pass_ == Pass::kForwardAndBackward;
     const int width = pace_.couples_tiles && has_backward ? rounds_ : 1;
-    const int ahead = width > 1 ? 0 : stage_.count() - 1 - stage_.index();
+    const int ahead = width > 1 ? 0 : LaterStages();
     std::vector<Action> computes;
     for (int round = 0; round < rounds_ + ahead; round += width) {
       for (int unit = stage_.begin(); unit < stage_.end() && round < rounds_; ++unit) {
@@ -66,18 +66,35 @@ class Scheduler {
     return computes;
   }
 
-  void Compute(const Action& compute) {
-    const bool is_forward = compute.kind == Action::kForward;
-    const bool meets_earlier = compute.unit == stage_.begin() && !stage_.is_first();
-    const bool meets_later = compute.unit + 1 == stage_.end() && !stage_.is_last();
-    const auto cross = [&](Action::Kind kind) {
-      for (int i = 0; i < compute.rounds; ++i) actions_.push_back({kind, compute.round + i});
+  // A stage that alternates sends to a neighbour while that neighbour sends to it, so each takes
+  // the other's message in the same exchange.
+  void Compute(const Action& compute, std::span<const Action> next) {
+    const auto cross = [&](const Action& of, Action::Kind kind) {
+      for (int i = 0; i < of.rounds; ++i) actions_.push_back({kind, of.round + i});
     };
-    if (is_forward ? meets_earlier : meets_later)
-      cross(is_forward ? Action::kReceiveValues : Action::kReceiveGradients);
+    const auto receive = [&](const Action& of) {
+      const bool is_forward = of.kind == Action::kForward;
+      if (is_forward ? MeetsEarlier(of) : MeetsLater(of))
+        cross(of, is_forward ? Action::kReceiveValues : Action::kReceiveGradients);
+    };
+    if (!std::exchange(has_received_, false)) receive(compute);
     actions_.push_back(compute);
-    if (is_forward ? meets_later : meets_earlier)
-      cross(is_forward ? Action::kSendValues : Action::kSendGradients);
+    const bool is_forward = compute.kind == Action::kForward;
+    if (!(is_forward ? MeetsLater(compute) : MeetsEarlier(compute))) return;
+    cross(compute, is_forward ? Action::kSendValues : Action::kSendGradients);
+    if (next.empty() || next[0].kind == compute.kind || compute.rounds > 1) return;
+    // With fewer rounds than stages, the neighbour takes all values before its first backward.
+    if (is_forward && compute.round < LaterStages()) return;
+    has_received_ = actions_.back().joins_next = true;
+    receive(next[0]);
+  }
+
+  int LaterStages() const { return stage_.count() - 1 - stage_.index(); }
+  bool MeetsEarlier(const Action& compute) const {
+    return compute.unit == stage_.begin() && !stage_.is_first();
+  }
+  bool MeetsLater(const Action& compute) const {
+    return compute.unit + 1 == stage_.end() && !stage_.is_last();
   }
 
   void Gather(const Action& compute) {
@@ -113,13 +130,20 @@ class Scheduler {
         continue;
       for (int round = backward.round; round < backward.round + backward.rounds; ++round) {
         actions_.push_back({Action::kScatter, round, backward.unit, bucket});
-        Follow({Action::kFold, round, backward.unit, bucket}, deal_.team_size() > 1);
+        Follow(
+            {pace_.relays_in_teams ? Action::kRelay : Action::kFold, round, backward.unit, bucket},
+            deal_.team_size() > 1);
       }
     }
   }
 
   void Finish(const Action& action) {
     actions_.push_back(action);
+    if (action.kind == Action::kRelay) {
+      deferred_.push_back({action.unit < 0 ? Action::kSpread : Action::kFold, action.round,
+                           action.unit, action.bucket});
+      return;
+    }
     const bool is_complete =
         action.kind == Action::kFold && action.round == rounds_ - 1 &&
         action.unit == *std::ranges::lower_bound(buckets_[action.bucket].units, stage_.begin());
@@ -130,7 +154,9 @@ class Scheduler {
       tied_.insert(action.bucket);
       return;
     }
-    Follow({.kind = Action::kSpread, .round = action.round, .bucket = action.bucket},
+    Follow({.kind = pace_.relays_across_teams ? Action::kRelay : Action::kSpread,
+            .round = action.round,
+            .bucket = action.bucket},
            deal_.teams() > 1);
   }
 
@@ -147,6 +173,7 @@ class Scheduler {
   int rounds_;
   std::vector<std::vector<int>> needs_;  // The buckets that are whole during each unit.
   std::vector<bool> gathered_;
+  bool has_received_ = false;  // For the next compute.
   std::set<int> tied_;
   std::vector<Action> deferred_;
   std::vector<Action> actions_;

@@ -18,6 +18,7 @@ struct Action {
     kForward,   // Runs a unit on the round's tile, once its parameters are there.
     kBackward,  // The same, backwards.
     kScatter,   // Starts to send a unit's gradient of a bucket to its owners in the team.
+    kRelay,     // Starts the hop between hosts of a scatter or, with no unit, of a combine.
     kFold,      // Adds what that brought to the team's partial sums.
     kCombine,   // Starts to send the partial sums of a bucket to their owners among the teams.
     kSpread,    // Adds what that brought, and starts to share the total with the replicas.
@@ -34,6 +35,13 @@ struct Action {
   int bucket = -1;
   // A forward or a backward takes the tiles of this many rounds together.
   int rounds = 1;
+  // Whether a send goes in one exchange with the next action, a receive from the same neighbour.
+  bool joins_next = false;
+
+  bool crosses() const { return kind >= kReceiveValues; }
+  bool sends() const { return kind == kSendValues || kind == kSendGradients; }
+  // Of an action that crosses: whether its neighbour is the next stage.
+  bool faces_later() const { return kind == kSendValues || kind == kReceiveGradients; }
 };
 
 struct Pace {
@@ -41,6 +49,9 @@ struct Pace {
   bool prefetches = true;
   // Whether operators join the data tiles, so that a rank's tiles must all advance together.
   bool couples_tiles = false;
+  // Whether scatters, and combines, take two hops.
+  bool relays_in_teams = false;
+  bool relays_across_teams = false;
 };
 
 enum class Pass : uint8_t { kForwardOnly, kForwardAndBackward };
@@ -72,7 +83,8 @@ class Stage {
 // `rank` is within the deal. Every member of a team gets the same list, and skips the compute of a
 // round in which it has no tile. Sums run one unit behind the compute. Unless tiles are coupled, a
 // stage runs a forward for each later stage, and from then on a forward and a backward in turn, so
-// it never holds more tiles than there are stages.
+// it never holds more tiles than there are stages. Neighbours list their exchanges in one order,
+// and each blocks both of them.
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
                              int rank, Pass pass, Pace pace = {});
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "worker/engine/comm/span.h"
+#include "worker/engine/kernels/kernels.h"
 #include "worker/engine/train/layer_tracker.h"
 
 namespace lockstep {
@@ -12,21 +13,19 @@ namespace {
 
 // Lays elements [begin, begin + length) of a bucket's gradients out flat, with zeros where there is
 // none.
-at::Tensor Pack(const Bucket& bucket, const std::map<int, at::Tensor>& gradients, int64_t begin,
-                int64_t length, const at::TensorOptions& options) {
-  at::Tensor flat = at::empty({length}, options);
-  int64_t filled = 0;
+at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradients, int64_t begin,
+                   int64_t length, const at::TensorOptions& options) {
+  std::vector<Portion> portions;
   for (const Bucket::Member& member : bucket.members) {
     const auto gradient = gradients.find(member.parameter);
     const int64_t from = std::max<int64_t>(member.offset - begin, 0);
     const int64_t to = std::min(member.offset + member.elements - begin, length);
     if (gradient == gradients.end() || from >= to) continue;
-    if (filled < from) flat.slice(0, filled, from).zero_();
-    flat.slice(0, from, to)
-        .copy_(gradient->second.narrow(0, from + begin - member.offset, to - from));
-    filled = to;
+    portions.push_back(
+        {gradient->second.narrow(0, from + begin - member.offset, to - from).contiguous(), from});
   }
-  if (filled < length) flat.slice(0, filled).zero_();
+  at::Tensor flat = at::empty({length}, options);
+  Pack(portions, flat);
   return flat;
 }
 
@@ -43,6 +42,7 @@ std::string Describe(const Action& action, const Graph& graph) {
     case Action::kFree:
       return of_bucket("free bucket ");
     case Action::kScatter:
+    case Action::kRelay:
     case Action::kFold:
     case Action::kCombine:
     case Action::kSpread:
@@ -73,9 +73,6 @@ void Executor::RunForwards() {
 PassResult Executor::Finish() {
   for (const Action& action : std::exchange(actions_, {})) Run(action);
   for (const auto& [bucket, reducer] : reducers_) result_.gradients[bucket] = reducer->Finish();
-  for (std::optional<Link>* link : {&setting_.links.values_out, &setting_.links.gradients_out}) {
-    if (*link) (*link)->Flush();
-  }
   return std::move(result_);
 }
 
@@ -94,6 +91,8 @@ void Executor::Run(const Action& action) {
       return Backward(action);
     case Action::kScatter:
       return Scatter(action);
+    case Action::kRelay:
+      return reducers_.at(action.bucket)->Relay();
     case Action::kFold:
       return reducers_.at(action.bucket)->Fold(action.round, action.unit);
     case Action::kCombine:
@@ -129,16 +128,17 @@ void Executor::Gather(const Action& action) {
 
 void Executor::Cross(const Action& action) {
   Wave* wave = WaveOf(action.round);
-  if (wave == nullptr) return;
   const size_t tile = action.round % width_;
-  Links& links = setting_.links;
-  if (action.kind == Action::kReceiveValues)
-    wave->PutValues(tile, incoming_, links.values_in->Receive(incoming_.size()));
-  if (action.kind == Action::kSendValues) links.values_out->Send(wave->TakeValues(tile, outgoing_));
-  if (action.kind == Action::kReceiveGradients)
-    wave->PutGradients(tile, outgoing_, links.gradients_in->Receive(outgoing_.size()));
-  if (action.kind == Action::kSendGradients)
-    links.gradients_out->Send(wave->TakeGradients(tile, incoming_));
+  const std::vector<ValueId>& ids = action.faces_later() ? outgoing_ : incoming_;
+  if (wave != nullptr && action.sends())
+    leaving_ = action.faces_later() ? wave->TakeValues(tile, ids) : wave->TakeGradients(tile, ids);
+  if (action.joins_next) return;
+  const bool receives = wave != nullptr && !action.sends();
+  Link& link = (action.faces_later() ? setting_.links.later : setting_.links.earlier).value();
+  const Values arrived = link.Exchange(std::exchange(leaving_, {}), receives ? ids.size() : 0);
+  if (receives)
+    action.faces_later() ? wave->PutGradients(tile, ids, arrived)
+                         : wave->PutValues(tile, ids, arrived);
 }
 
 void Executor::Forward(const Action& action) {
@@ -182,7 +182,7 @@ void Executor::Scatter(const Action& action) {
   const Bucket& bucket = parameters_.buckets()[action.bucket];
   std::map<int, at::Tensor>& unsent = setting_.unsent[{action.round, action.unit}];
   const GradientSource source = [&](int64_t begin, int64_t length) {
-    return Pack(bucket, unsent, begin, length, parameters_.options(action.bucket));
+    return Flatten(bucket, unsent, begin, length, parameters_.options(action.bucket));
   };
   reducer->Scatter(action.round, action.unit, WaveOf(action.round) != nullptr ? source : nullptr);
   for (const Bucket::Member& member : bucket.members) {

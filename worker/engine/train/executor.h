@@ -18,7 +18,7 @@ namespace lockstep {
 
 // To the neighbouring stages, where there are any.
 struct Links {
-  std::optional<Link> values_in, values_out, gradients_in, gradients_out;
+  std::optional<Link> earlier, later;
 };
 
 // Gradients that have not left for their owners: by round and unit, and then by parameter.
@@ -79,6 +79,7 @@ class Executor {
   int width_ = 1;  // The rounds in a wave.
   std::vector<ValueId> incoming_;
   std::vector<ValueId> outgoing_;
+  Values leaving_;  // Of a send that waits for the receive that it joins.
   std::map<int, std::unique_ptr<Wave>> waves_;  // By first round.
   std::map<int, std::unique_ptr<Reducer>> reducers_;
   PassResult result_;

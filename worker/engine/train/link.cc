@@ -46,33 +46,45 @@ Label LabelOf(const c10::IValue& value) {
   return label;
 }
 
+std::span<Label> LabelsIn(const at::Tensor& header) {
+  return {static_cast<Label*>(header.data_ptr()), header.numel() / sizeof(Label)};
+}
+
+// The memory of a dense tensor.
+at::Tensor Bytes(const at::Tensor& tensor) {
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
 }  // namespace
 
-Transfer Link::Pass(const at::Tensor& tensor, bool is_outgoing) {
-  const at::Tensor flat = tensor.as_strided({tensor.numel()}, {1});
-  return pair_.Broadcast(flat, is_outgoing ? pair_.rank() : 1 - pair_.rank());
+Link::Link(Communicator& pair, at::Device device) : pair_(pair), device_(device) {
+  // NCCL connects two ranks at their first message, and blocks the host meanwhile.
+  Exchange({at::zeros({1}, device)}, 1);
 }
 
-void Link::Send(const std::vector<c10::IValue>& values) {
-  Flush();
-  const at::Tensor header = NewLabels(values.size());
-  const std::span labels(static_cast<Label*>(header.data_ptr()), values.size());
-  std::ranges::transform(values, labels.begin(), LabelOf);
-  sending_.push_back(Pass(header, true));
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (labels[i].kind == Label::kTensor)
-      sending_.push_back(Pass(
-          values[i].toTensor().detach().contiguous(static_cast<at::MemoryFormat>(labels[i].layout)),
-          true));
-  }
+std::vector<at::Tensor> Link::ForOther(const at::Tensor& tensor) const {
+  std::vector<at::Tensor> tensors(2);
+  tensors[1 - pair_.rank()] = tensor;
+  return tensors;
 }
 
-std::vector<c10::IValue> Link::Receive(size_t count) {
+std::vector<c10::IValue> Link::Exchange(const std::vector<c10::IValue>& values, size_t count) {
+  if (values.empty() && count == 0) return {};
+  const at::Tensor own_header = NewLabels(values.size());
   const at::Tensor header = NewLabels(count);
-  Pass(header, false).Wait();
-  std::vector<c10::IValue> values;
-  for (const Label& label : std::span(static_cast<const Label*>(header.data_ptr()), count)) {
-    c10::IValue& value = values.emplace_back();
+  std::vector<at::Tensor> leaving;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Label& label = LabelsIn(own_header)[i] = LabelOf(values[i]);
+    if (label.kind == Label::kTensor)
+      leaving.push_back(Bytes(
+          values[i].toTensor().detach().contiguous(static_cast<at::MemoryFormat>(label.layout))));
+  }
+  pair_.AllToAllOnHost(ForOther(header), ForOther(own_header)).Wait();
+
+  std::vector<c10::IValue> received;
+  std::vector<at::Tensor> arriving;
+  for (const Label& label : LabelsIn(header)) {
+    c10::IValue& value = received.emplace_back();
     if (label.kind == Label::kInteger) value = label.number;
     if (label.kind == Label::kBool) value = label.number != 0;
     if (label.kind == Label::kFloat) value = std::bit_cast<double>(label.number);
@@ -81,14 +93,14 @@ std::vector<c10::IValue> Link::Receive(size_t count) {
         at::empty(at::IntArrayRef(label.shape.data(), label.dims),
                   at::TensorOptions(static_cast<at::ScalarType>(label.number)).device(device_),
                   static_cast<at::MemoryFormat>(label.layout));
-    Pass(tensor, false).Wait();
+    arriving.push_back(Bytes(tensor));
     value = tensor.requires_grad_(label.requires_grad != 0);
   }
-  return values;
-}
-
-void Link::Flush() {
-  for (Transfer& transfer : std::exchange(sending_, {})) transfer.Wait();
+  arriving.resize(std::max(arriving.size(), leaving.size()));
+  leaving.resize(arriving.size());
+  for (size_t i = 0; i < arriving.size(); ++i)
+    pair_.AllToAll(ForOther(arriving[i]), ForOther(leaving[i]), at::kByte).Wait();
+  return received;
 }
 
 }  // namespace lockstep

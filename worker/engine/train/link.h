@@ -8,25 +8,23 @@
 
 namespace lockstep {
 
-// One direction between two neighbouring stages. It carries dense tensors with their
-// requires_grad flags, numbers and None.
+// Joins two neighbouring stages. It carries dense tensors with their requires_grad flags, numbers
+// and None.
 class Link {
  public:
-  // `pair` is the two stages' group, which nothing else uses.
-  Link(Communicator& pair, at::Device device) : pair_(pair), device_(device) {}
+  // Collective. `pair` is the two stages' group, which nothing else uses.
+  Link(Communicator& pair, at::Device device);
 
-  // Returns once the message before this one has been taken.
-  void Send(const std::vector<c10::IValue>& values);
-  std::vector<c10::IValue> Receive(size_t count);
-  // Waits until all that was sent has been taken.
-  void Flush();
+  // Collective. Sends `values` while it receives `count` of them; either may be none. On a GPU the
+  // host waits only for the other's host.
+  std::vector<c10::IValue> Exchange(const std::vector<c10::IValue>& values, size_t count);
 
  private:
-  Transfer Pass(const at::Tensor& tensor, bool is_outgoing);
+  // The list of an all-to-all with `tensor` for the other stage.
+  std::vector<at::Tensor> ForOther(const at::Tensor& tensor) const;
 
   Communicator& pair_;
   at::Device device_;
-  std::vector<Transfer> sending_;
 };
 
 }  // namespace lockstep

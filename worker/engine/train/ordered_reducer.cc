@@ -1,12 +1,18 @@
 #include <ATen/ops/empty.h>
 
+#include <array>
 #include <map>
 
+#include "worker/engine/mesh/ordered_scatter.h"
 #include "worker/engine/train/axes.h"
 #include "worker/engine/train/reducer.h"
 
 namespace lockstep {
 namespace {
+
+Communicator& AcrossTeams(const Mesh& mesh, const Deal& deal) {
+  return deal.team_size() > 1 ? mesh.group(kReplicateAxis) : mesh.world();
+}
 
 // Within a team, each member sums one part of the bucket over the team's tiles. The members that
 // hold the same part in all teams then divide it again, so that each adds up one chunk over all
@@ -21,59 +27,53 @@ class OrderedReducer final : public Reducer {
         chunk_(setting.elements / deal_.ranks()),
         team_(deal_.team_size() > 1 ? &setting.mesh.group(kShardAxis) : &alone_),
         replicas_(setting.mesh.group(kReplicateAxis)),
-        across_teams_(deal_.team_size() > 1 ? replicas_ : setting.mesh.world()),
+        across_teams_(AcrossTeams(setting.mesh, deal_)),
         stages_(setting.stages),
         users_(setting.users) {}
 
   void Scatter(int round, int unit, const GradientSource& gradient) override {
-    std::vector<at::Tensor> receive(team_->size());
-    std::vector<at::Tensor> send(team_->size());
-    Arrival& arrival = arrivals_[{round, unit}];
+    OrderedScatter::Layout layout = {deal_.tiles, {}, part_ * team_->size(), options_};
     for (int member = 0; member < team_->size(); ++member) {
-      if (gradient) send[member] = gradient(member * part_, part_);
       const std::optional<int> tile = deal_.TileOf(rank_ - team_->rank() + member, round);
-      if (!tile) continue;
-      receive[member] = member == team_->rank() ? send[member] : at::empty({part_}, options_);
-      arrival.terms.push_back({{*tile, *tile + 1}, receive[member]});
+      layout.held.push_back(tile ? TileRange{*tile, *tile + 1} : TileRange());
     }
-    arrival.transfers.push_back(team_->AllToAll(receive, send, dtype()));
+    rounds_.try_emplace(
+        {round, unit}, *team_, layout,
+        [&](size_t /*subtree*/, int64_t begin, int64_t length) { return gradient(begin, length); });
+  }
+
+  void Relay() override {
+    for (auto& [key, scatter] : rounds_) scatter.Relay();
+    for (OrderedScatter& scatter : totals_) scatter.Relay();
   }
 
   void Fold(int round, int unit) override {
-    arrivals_.extract({round, unit})
+    rounds_.extract({round, unit})
         .mapped()
         .AddTo(uses_.try_emplace(unit, deal_.tiles).first->second);
   }
 
   void Combine() override {
-    std::vector<std::vector<TileRange>> held(deal_.teams());
-    size_t most = 0;
+    OrderedScatter::Layout layout = {
+        deal_.tiles, {}, part_, options_, std::vector<int>(deal_.teams())};
     for (int team = 0; team < deal_.teams(); ++team) {
-      held[team] = SubtreesOf(deal_.TilesOfTeam(team), deal_.tiles);
-      most = std::max(most, held[team].size());
+      layout.held.push_back(deal_.TilesOfTeam(team));
+      layout.owners[ChunkOf(team)] = team;
     }
     for (auto& [unit, sum] : uses_) {
       const auto own = sum.Take();
       // Where the part is the shard, its memory can take the total.
       if (!shard_.defined() && part_ == chunk_ * replicas_.size()) shard_ = own[0].sum;
-      Arrival& arrival = totals_.emplace_back();
-      for (size_t k = 0; k < most; ++k) {
-        std::vector<at::Tensor> receive(held.size());
-        std::vector<at::Tensor> send(held.size());
-        for (int team = 0; team < deal_.teams(); ++team) {
-          if (k < own.size()) send[team] = own[k].sum.narrow(0, ChunkOf(team) * chunk_, chunk_);
-          if (k >= held[team].size()) continue;
-          receive[team] = team == across_teams_.rank() ? send[team] : at::empty({chunk_}, options_);
-          arrival.terms.push_back({held[team][k], receive[team]});
-        }
-        arrival.transfers.push_back(across_teams_.AllToAll(receive, send, dtype()));
-      }
+      totals_.emplace_back(across_teams_, layout,
+                           [&](size_t subtree, int64_t begin, int64_t length) {
+                             return own[subtree].sum.narrow(0, begin, length);
+                           });
     }
   }
 
   void Spread() override {
     at::Tensor total;
-    std::vector<Arrival> totals = std::exchange(totals_, {});
+    std::vector<OrderedScatter> totals = std::exchange(totals_, {});
     auto own = totals.begin();
     for (const int user : users_) {
       TreeSum<at::Tensor> sum(deal_.tiles);
@@ -95,20 +95,6 @@ class OrderedReducer final : public Reducer {
   }
 
  private:
-  // Sums of subtrees, some of them still on their way.
-  struct Arrival {
-    void AddTo(TreeSum<at::Tensor>& sum) {
-      for (Transfer& transfer : transfers) transfer.Wait();
-      std::ranges::sort(terms, {}, [](const auto& term) { return term.tiles.begin; });
-      for (auto& term : terms) sum.Add(term.tiles, std::move(term.sum));
-    }
-
-    std::vector<TreeSum<at::Tensor>::Subtree> terms;
-    std::vector<Transfer> transfers;
-  };
-
-  at::ScalarType dtype() const { return options_.dtype().toScalarType(); }
-
   // Which chunk of the part a team's member adds up. It lies within that rank's shard.
   int64_t ChunkOf(int team) const {
     if (deal_.team_size() > 1) return team;
@@ -127,14 +113,23 @@ class OrderedReducer final : public Reducer {
   Communicator& stages_;
   std::vector<int> users_;
 
-  std::map<std::pair<int, int>, Arrival> arrivals_;
+  std::map<std::pair<int, int>, OrderedScatter> rounds_;     // By round and unit.
   std::map<int, TreeSum<at::Tensor>, std::greater<>> uses_;  // By unit, the last first.
-  std::vector<Arrival> totals_;
+  std::vector<OrderedScatter> totals_;
   at::Tensor shard_;
   Transfer spreading_;
 };
 
 }  // namespace
+
+void FindRelays(const Mesh& mesh, const Deal& deal, Pace& pace) {
+  std::array<int64_t, 2> relays = {
+      deal.team_size() > 1 && OrderedScatter::Relays(mesh.group(kShardAxis)) ? 1 : 0,
+      OrderedScatter::Relays(AcrossTeams(mesh, deal)) ? 1 : 0};
+  mesh.world().SumIntegers(relays);
+  pace.relays_in_teams = relays[0] > 0;
+  pace.relays_across_teams = relays[1] > 0;
+}
 
 std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting) {
   return std::make_unique<OrderedReducer>(setting);

@@ -14,13 +14,14 @@ namespace lockstep {
 using GradientSource = std::function<at::Tensor(int64_t begin, int64_t length)>;
 
 // Sums one step's gradients of one bucket over all tiles and uses, and leaves each rank the total
-// of its shard. The first four methods are the actions of the same names in schedule.h.
+// of its shard. The first five methods are the actions of the same names in schedule.h.
 class Reducer {
  public:
   virtual ~Reducer() = default;
 
   // `gradient` is null in a round with no tile.
   virtual void Scatter(int round, int unit, const GradientSource& gradient) = 0;
+  virtual void Relay() {}
   virtual void Fold(int round, int unit) = 0;
   virtual void Combine() = 0;
   virtual void Spread() = 0;
@@ -41,6 +42,9 @@ struct ReducerSetting {
 // Adds in the tree's order: over tiles for each use, then over uses from the last unit to the
 // first.
 std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting);
+
+// Collective over the data mesh. Sets the `relays` flags of `pace` as ordered sums need them.
+void FindRelays(const Mesh& mesh, const Deal& deal, Pace& pace);
 
 // Adds with the backend's reduce-scatter and all-reduce.
 std::unique_ptr<Reducer> MakeNativeReducer(const ReducerSetting& setting);

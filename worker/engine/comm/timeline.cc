@@ -1,0 +1,57 @@
+#include "worker/engine/comm/timeline.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <utility>
+
+namespace lockstep {
+
+using Clock = std::chrono::steady_clock;
+
+void DeviceTimeline::Begin(Effort effort, std::string_view collective) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (spare_.empty()) spare_.emplace_back(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+  try {
+    spare_.back().record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  } catch (const c10::Error&) {
+    // Only an error that stays with the device fails this call, so the next operator reports it.
+    return;
+  }
+  if (pieces_.size() <= 1) since_ = Clock::now();
+  pieces_.push_back({std::move(spare_.back()), effort, std::string(collective)});
+  spare_.pop_back();
+}
+
+void DeviceTimeline::CatchUp() {
+  while (pieces_.size() > 1 && pieces_[1].start.query()) {
+    seconds_[pieces_[0].effort] += pieces_[0].start.elapsedTime(pieces_[1].start) / 1000;
+    spare_.push_back(std::move(pieces_[0].start));
+    pieces_.pop_front();
+    since_ = Clock::now();
+  }
+}
+
+Efforts DeviceTimeline::Take() {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  return std::exchange(seconds_, {});
+}
+
+void DeviceTimeline::Correct(Activity::State& state) {
+  const std::lock_guard lock(mutex_);
+  try {
+    // A thread's first call would make a context on device 0.
+    const c10::DeviceGuard guard(device_);
+    CatchUp();
+  } catch (const c10::Error&) {
+    // The thread that trains reports it.
+    return;
+  }
+  if (pieces_.size() <= 1) return;
+  state.collective = pieces_[0].collective;
+  if (state.collective.empty())
+    state.device_busy_seconds = std::chrono::duration<double>(Clock::now() - since_).count();
+}
+
+}  // namespace lockstep
