@@ -87,6 +87,11 @@ std::string CutNotes(const v1::RunPlan& run) {
   }
   if (run.couples_tiles())
     notes += "  operators join the data tiles, so all forwards run before the backwards\n";
+  int64_t pool = 0;
+  for (const v1::RankPlan& rank : run.ranks()) pool = std::max(pool, rank.graph_pool_bytes());
+  if (pool > 0)
+    absl::StrAppend(&notes, "  the CUDA graph's pool keeps ", BytesText(pool),
+                    " of the peak between steps\n");
   for (const std::string& node : run.fallbacks())
     absl::StrAppend(&notes, "  gathered first: ", node, "\n");
   return notes;

@@ -57,6 +57,7 @@ cc_library(
     deps = [
         ":fuse",
         ":interface",
+        ":layouts",
         ":mean_loss",
         ":units",
         "//common:file",
@@ -79,6 +80,19 @@ cc_library(
         "//worker/engine/models:model",
         "@env//:absl",
     ],
+)
+
+cc_library(
+    name = "layouts",
+    srcs = ["layouts.cc"],
+    hdrs = ["layouts.h"],
+    deps = [
+        ":shapes",
+        "//worker/engine/graph",
+        "//worker/engine/graph:flow",
+        "@env//:torch",
+    ],
+    alwayslink = True,
 )
 
 cc_library(

@@ -141,6 +141,8 @@ absl::Status Admit(Node node, Graph& graph) {
   // The dtype and the device that it asserts are the job's to choose.
   if (name == "_assert_tensor_metadata") return absl::OkStatus();
   FollowMode(node);
+  // CUDA's autocast would widen the softmax within it, and its backward would then fail.
+  if (name == "_safe_softmax") node.follows_autocast = false;
   if (node.op.hasTag(at::Tag::nondeterministic_seeded)) {
     Emitter emitter(graph, node);
     if (RewriteDropout(name, emitter) || RewriteDraw(name, emitter)) return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "worker/engine/archive/fuse.h"
 #include "worker/engine/archive/interface.h"
+#include "worker/engine/archive/layouts.h"
 #include "worker/engine/archive/mean_loss.h"
 #include "worker/engine/archive/units.h"
 #include "worker/engine/graph/flow.h"
@@ -192,6 +193,7 @@ absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
   BoundInputs(graph, shapes);
   Fuse(graph, shapes);
   DropDeadNodes(graph);
+  SettleLayouts(graph, shapes);
   CutIntoUnits(graph);
   model.recorded_shapes = std::bind_front(&RecordedShapes::ScaledTo, std::move(shapes));
   return model;

@@ -2,6 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "absl/strings/str_split.h"
 #include "common/status.h"
 
@@ -15,21 +18,30 @@ std::vector<std::string> SymbolsIn(std::string_view expression) {
   return symbols;
 }
 
+RecordedShapes::Dim RecordedShapes::ReadDim(const Json& size) {
+  if (size.contains("as_int")) return {size["as_int"], {}};
+  // A size that depends on the data has no hint.
+  const Json& expression = size.at("as_expr");
+  const Json& hint = expression.at("hint");
+  return {hint.is_null() ? 1 : hint.at("as_int").get<int64_t>(),
+          SymbolsIn(expression.at("expr_str").get<std::string>())};
+}
+
 absl::Status RecordedShapes::Record(ValueId value, const Json& meta, const Precision& precision) {
   ASSIGN_OR_RETURN(const c10::ScalarType dtype, ReadScalarType(meta.at("dtype")));
   Shape& shape = shapes_[value] = {precision(dtype), {}};
-  for (const Json& size : meta.at("sizes")) {
-    if (size.contains("as_int")) {
-      shape.dims.push_back({size["as_int"], {}});
-      continue;
-    }
-    // A size that depends on the data has no hint.
-    const Json& expression = size.at("as_expr");
-    const Json& hint = expression.at("hint");
-    shape.dims.push_back({hint.is_null() ? 1 : hint.at("as_int").get<int64_t>(),
-                          SymbolsIn(expression.at("expr_str").get<std::string>())});
-  }
+  for (const Json& size : meta.at("sizes")) shape.dims.push_back(ReadDim(size));
+  for (const Json& stride : meta.at("strides")) shape.strides.push_back(ReadDim(stride).example);
   return absl::OkStatus();
+}
+
+std::vector<int64_t> RecordedShapes::OrderOf(ValueId value) const {
+  const Shape& shape = shapes_.at(value);
+  std::vector<int64_t> order(shape.dims.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int64_t dim) { return shape.strides.at(dim); });
+  return order;
 }
 
 c10::ScalarType RecordedShapes::TypeOf(ValueId value) const {

@@ -17,12 +17,17 @@ class RecordedShapes {
   // May throw Json::exception.
   absl::Status Record(ValueId value, const Json& meta, const Precision& precision);
 
+  // Gives a value the record of another.
+  void Copy(ValueId from, ValueId to) { shapes_[to] = shapes_.at(from); }
+
   // Undefined and -1 for a value with no record.
   c10::ScalarType TypeOf(ValueId value) const;
   int64_t DimsOf(ValueId value) const;
   bool IsFloating(ValueId value) const;
   // The size of a dim that is the same for all batches; else 0.
   int64_t FixedSize(ValueId value, size_t dim) const;
+  // Its dims as they lay in the exporter's memory, the outermost first.
+  std::vector<int64_t> OrderOf(ValueId value) const;
 
   // Meta tensors for other inputs. Each size is taken to grow in proportion to the inputs' sizes
   // that it names, which is exact for the batch in all but rare cases.
@@ -33,9 +38,12 @@ class RecordedShapes {
     int64_t example = 0;
     std::vector<std::string> symbols;
   };
+  static Dim ReadDim(const Json& size);
+
   struct Shape {
     c10::ScalarType dtype;
     std::vector<Dim> dims;
+    std::vector<int64_t> strides = {};
   };
 
   std::map<ValueId, Shape> shapes_;

@@ -7,10 +7,34 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "attention",
+    srcs = ["attention.cc"],
+    hdrs = ["attention.h"],
+    deps = [
+        ":operators",
+        ":signature",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "autocast",
+    srcs = ["autocast.cc"],
+    hdrs = ["autocast.h"],
+    deps = [
+        ":graph",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
     name = "call",
     srcs = ["call.cc"],
     hdrs = ["call.h"],
     deps = [
+        ":attention",
+        ":autocast",
         ":graph",
         ":operators",
         "//common:status",
@@ -35,6 +59,13 @@ cc_library(
         "@env//:torch",
     ],
     alwayslink = True,
+)
+
+cc_library(
+    name = "gpu_limits",
+    srcs = ["gpu_limits.cc"],
+    hdrs = ["gpu_limits.h"],
+    deps = [":call"],
 )
 
 cc_library(

@@ -4,8 +4,12 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
+#include "worker/engine/graph/autocast.h"
 #include "worker/engine/graph/operators.h"
 
 namespace lockstep {
@@ -58,6 +62,8 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
       return context.step;
     case Argument::kFirstRow:
       return context.first_row;
+    case Argument::kDocuments:
+      return context.documents;
     case Argument::kRandomKey:
       return RandomPlace(context.seed, context.step, context.first_row, context.rows,
                          argument.constant.isNone() ? std::vector<int64_t>{site}
@@ -74,6 +80,26 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
   return list;
 }
 
+// These write floats into a tensor, and want them in its dtype. Autocast may have narrowed either
+// of the two, and on CPU and CUDA not the same.
+void MatchSource(const Node& node, torch::jit::Stack& stack) {
+  static const std::set<std::string_view> kWriters = {"index_add",      "index_copy", "index_put",
+                                                      "masked_scatter", "scatter",    "scatter_add",
+                                                      "scatter_reduce"};
+  if (!kWriters.contains(BaseName(node)) || !stack[0].toTensor().is_floating_point()) return;
+  for (c10::IValue& source : std::span(stack).subspan(1)) {
+    if (source.isTensor() && source.toTensor().defined() && source.toTensor().is_floating_point())
+      source = source.toTensor().to(stack[0].toTensor().scalar_type());
+  }
+}
+
+// cuDNN's recurrent layers want all weights in one buffer of their own, and turn bf16 into fp16.
+void CallWithoutCudnn(const Node& node, torch::jit::Stack& stack) {
+  at::globalContext().setUserEnabledCuDNN(false);
+  const absl::Cleanup restore = [] { at::globalContext().setUserEnabledCuDNN(true); };
+  node.op.callBoxed(stack);
+}
+
 }  // namespace
 
 void Call(const Node& node, int site, const TileContext& context, Values& values) {
@@ -83,8 +109,14 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   for (size_t i = 0; i < declared.size(); ++i) {
     stack.push_back(Resolve(node.arguments[i], declared[i].type(), site, context, values));
   }
+  static const std::set<std::string_view> kRecurrent = {"gru", "lstm", "rnn_relu", "rnn_tanh"};
+  if (context.autocast) MatchSource(node, stack);
+  if (context.autocast && NarrowsArguments(node) && stack[0].toTensor().scalar_type() == at::kFloat)
+    stack[0] = SharedCast(stack[0].toTensor(), *context.autocast);
   if (node.op.schema().name() == "lockstep::move") {
     stack[0] = Apply(node.move, context.slices[node.axis], stack[0].toTensorVector());
+  } else if (context.device.is_cuda() && kRecurrent.contains(BaseName(node))) {
+    CallWithoutCudnn(node, stack);
   } else {
     node.op.callBoxed(stack);
   }
@@ -134,6 +166,17 @@ const Argument* FindArgument(const Node& node, std::string_view name) {
 
 Argument* FindArgument(Node& node, std::string_view name) {
   return const_cast<Argument*>(FindArgument(std::as_const(node), name));
+}
+
+bool DrawsInTraining(const Node& node) {
+  if (FindArgument(node, "place") == nullptr) return false;
+  const Argument* chance = FindArgument(node, BaseName(node) == "attention" ? "dropout_p" : "p");
+  const Argument* mode = FindArgument(node, "train");
+  const auto is_zero = [](const Argument* argument) {
+    return argument != nullptr && argument->kind == Argument::kConstant &&
+           argument->constant.toScalar().toDouble() == 0;
+  };
+  return !is_zero(chance) && !is_zero(mode);
 }
 
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values) {

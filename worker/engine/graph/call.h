@@ -25,6 +25,9 @@ absl::StatusOr<Node> MakeNode(std::string_view name, std::vector<Argument> posit
 Argument* FindArgument(Node& node, std::string_view name);
 const Argument* FindArgument(const Node& node, std::string_view name);
 
+// Whether a node takes random numbers in training mode, unlike a dropout that is switched off.
+bool DrawsInTraining(const Node& node);
+
 // What differs from one run of a graph to the next, besides its values.
 struct TileContext {
   c10::Device device = c10::kCPU;
@@ -39,6 +42,8 @@ struct TileContext {
   const DataTiles* tiles = nullptr;
   // The 16-bit type of autocast, if it is on.
   std::optional<c10::ScalarType> autocast = {};
+  // From CountDocuments.
+  int64_t documents = 0;
 };
 
 // By ValueId.

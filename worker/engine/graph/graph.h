@@ -22,6 +22,7 @@ struct Argument {
     kTraining,   // True, but false in eval mode.
     kStep,       // From 1.
     kFirstRow,   // Of the tile, within the batch.
+    kDocuments,  // Of the tile; see attention.h.
     kRandomKey,  // Where the node and the tile stand in the random stream; see operators.h.
   };
 

@@ -3,14 +3,12 @@
 //
 //   lockstep::fill_random_     Fills a tensor from a Distribution.
 //   lockstep::dropout          As aten::dropout, or with `by_channel` as aten::feature_dropout.
-//   lockstep::attention        As aten::scaled_dot_product_attention, but a mask overrides
-//                              `is_causal`. With dropout it is decomposed, to reach the weights.
-//   lockstep::causal_mask      The boolean mask of causal attention within a window and over the
-//                              unmasked tokens, or None if causality says it all.
 //   lockstep::watch            The same values, as a leaf of which lockstep::grad can be asked.
 //   lockstep::grad             The differentiable gradient of a number with respect to tensors.
 //   lockstep::gather_tiles     GatherTiles of tiles.h. In eval mode a tile gets only its own block.
 #pragma once
+
+#include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <vector>
@@ -22,5 +20,9 @@ namespace lockstep {
 // number of parts, the size of a part, and the slice's start within it.
 std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
                                  const std::vector<int64_t>& site);
+
+// lockstep::dropout.
+at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channel,
+                   at::IntArrayRef place);
 
 }  // namespace lockstep

@@ -44,12 +44,11 @@ class Gpt2 {
         b_.Parameter("transformer.wte.weight", {vocabulary_, width_}, RandomNormal{deviation_});
     const Term places =
         b_.Parameter("transformer.wpe.weight", {positions_, width_}, RandomNormal{deviation_});
-    Term x = b_.Call("aten::add.Tensor",
-                     {b_.Call("aten::embedding", {tokens, in.input_ids}),
-                      b_.Call("aten::embedding", {places, Positions(b_, in.input_ids)})});
+    Term x = b_.Call("aten::add.Tensor", {b_.Call("aten::embedding", {tokens, in.input_ids}),
+                                          b_.Call("aten::embedding", {places, Positions(b_, in)})});
     x = Dropout(b_, x, embedding_dropout_);
-    const Term mask = b_.Call("lockstep::causal_mask", {in.input_ids, in.attention_mask, 0});
-    for (int64_t layer = 0; layer < layers_; ++layer) x = Block(layer, x, mask);
+    const Reach reach = CausalReach(b_, in, /*window=*/0);
+    for (int64_t layer = 0; layer < layers_; ++layer) x = Block(layer, x, reach);
     b_.BeginUnit("lm_head");
     x = Norm("transformer.ln_f", x);
     Model model =
@@ -60,7 +59,7 @@ class Gpt2 {
   }
 
  private:
-  Term Block(int64_t layer, Term x, Term mask) {
+  Term Block(int64_t layer, Term x, Reach reach) {
     const std::string path = absl::StrCat("transformer.h.", layer);
     b_.BeginUnit(path);
     const Term fused =
@@ -72,7 +71,7 @@ class Gpt2 {
     double scale = scales_by_size_ ? 1 / std::sqrt(static_cast<double>(head_size)) : 1;
     if (scales_by_layer_) scale /= static_cast<double>(layer + 1);
     x = Residual(path + ".attn.c_proj", x,
-                 Attend(b_, qkv[0], qkv[1], qkv[2], mask, attention_dropout_, scale), width_);
+                 Attend(b_, qkv[0], qkv[1], qkv[2], reach, attention_dropout_, scale), width_);
 
     const Term wide =
         Affine(path + ".mlp.c_fc", Norm(path + ".ln_2", x), width_, inner_, deviation_);

@@ -17,12 +17,23 @@ LanguageInputs AddLanguageInputs(Builder& b, int64_t vocabulary, int64_t max_len
                       .shape = shape,
                       .elements = {0, 1},
                       .has_first_shape = true,
+                      .is_optional = true}),
+          b.AddInput({.name = "position_ids",
+                      .shape = shape,
+                      .elements = {0, max_length - 1},
+                      .has_first_shape = true,
                       .is_optional = true})};
 }
 
-Term Positions(Builder& b, Term input_ids) {
-  return b.Call("aten::arange", {b.Call("aten::sym_size.int", {input_ids, 1})},
-                {{"device", {.kind = Argument::kDevice}}});
+Term Positions(Builder& b, const LanguageInputs& in) {
+  return b.Call("lockstep::positions", {in.input_ids, in.position_ids});
+}
+
+Reach CausalReach(Builder& b, const LanguageInputs& in, int64_t window) {
+  const std::vector<Term> results = b.CallForList(
+      2, "lockstep::causal_mask",
+      {in.input_ids, in.attention_mask, in.position_ids, window, Argument::kDocuments});
+  return {results[0], results[1]};
 }
 
 Term SplitHeads(Builder& b, Term x, int64_t heads) {
@@ -30,10 +41,12 @@ Term SplitHeads(Builder& b, Term x, int64_t heads) {
                 {b.Call("aten::unflatten.int", {x, -1, Ints{heads, -1}}), 1, 2});
 }
 
-Term Attend(Builder& b, Term query, Term key, Term value, Term mask, double dropout, double scale) {
-  const Term heads = b.Call("lockstep::attention",
-                            {query, key, value, mask, dropout, /*is_causal=*/true, scale,
-                             /*enable_gqa=*/true, Argument::kTraining, Argument::kRandomKey});
+Term Attend(Builder& b, Term query, Term key, Term value, Reach reach, double dropout,
+            double scale) {
+  const Term heads =
+      b.Call("lockstep::attention",
+             {query, key, value, reach.mask, dropout, /*is_causal=*/true, scale,
+              /*enable_gqa=*/true, Argument::kTraining, Argument::kRandomKey, reach.borders});
   return b.Call("aten::flatten.using_ints", {b.Call("aten::transpose.int", {heads, 1, 2}), 2});
 }
 

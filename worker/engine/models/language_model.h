@@ -15,18 +15,29 @@ struct LanguageInputs {
   Term input_ids;
   Term labels;
   Term attention_mask;
+  Term position_ids;
 };
 
 LanguageInputs AddLanguageInputs(Builder& b, int64_t vocabulary, int64_t max_length);
 
-// 0, 1, ... for each token of a row.
-Term Positions(Builder& b, Term input_ids);
+// Of each token: [length] if all rows have the same, and else [rows, length].
+Term Positions(Builder& b, const LanguageInputs& in);
+
+// What each token may attend to; see graph/attention.h.
+struct Reach {
+  Term mask;
+  Term borders;
+};
+
+// A `window` of 0 is none.
+Reach CausalReach(Builder& b, const LanguageInputs& in, int64_t window);
 
 // [rows, length, heads × size] to [rows, heads, length, size].
 Term SplitHeads(Builder& b, Term x, int64_t heads);
 
 // Causal attention of split heads, which gives [rows, length, heads × size].
-Term Attend(Builder& b, Term query, Term key, Term value, Term mask, double dropout, double scale);
+Term Attend(Builder& b, Term query, Term key, Term value, Reach reach, double dropout,
+            double scale);
 
 // Reads the name of an activation function; `usual` is the default.
 std::string ReadActivation(Settings& settings, const std::string& key, const std::string& usual);

@@ -101,16 +101,15 @@ class Llama {
         "model.embed_tokens.weight", {c_.vocabulary, c_.width},
         RandomNormal{c_.deviation, c_.padding_token * c_.width, (c_.padding_token + 1) * c_.width});
     Term x = b_.Call("aten::embedding", {tokens, in.input_ids, c_.padding_token});
-    std::map<int64_t, Term> masks;
+    std::map<int64_t, Reach> reaches;
     for (const int64_t window : c_.windows) {
-      if (masks.contains(window)) continue;
-      masks[window] = b_.Call("lockstep::causal_mask", {in.input_ids, in.attention_mask, window});
+      if (!reaches.contains(window)) reaches[window] = CausalReach(b_, in, window);
     }
-    PrepareRotation(in.input_ids);
+    PrepareRotation(in);
     for (int64_t layer = 0; layer < c_.layers; ++layer) {
       const std::string path = absl::StrCat("model.layers.", layer);
       b_.BeginUnit(path);
-      x = Mlp(path, Attention(path, x, masks[c_.windows[layer]]));
+      x = Mlp(path, Attention(path, x, reaches[c_.windows[layer]]));
     }
     b_.BeginUnit("lm_head");
     x = Norm("model.norm", x, c_.width);
@@ -124,16 +123,17 @@ class Llama {
   }
 
  private:
-  void PrepareRotation(Term input_ids) {
+  void PrepareRotation(const LanguageInputs& in) {
     b_.BeginModule("model.rotary_emb");
     const Term frequencies = b_.Constant("model.rotary_emb.inv_freq", c_.frequencies);
-    const Term angles = b_.Call("aten::outer", {Positions(b_, input_ids), frequencies});
+    const Term positions = b_.Call("aten::flatten.using_ints", {Positions(b_, in)});
+    const Term angles = b_.Call("aten::outer", {positions, frequencies});
     const Term cosines = b_.Call("aten::cos", {angles});
     cosines_ = b_.Call("aten::cat", {std::vector{cosines, cosines}, -1});
     sines_ = b_.Call("aten::sin", {angles});
   }
 
-  Term Attention(const std::string& layer, Term x, Term mask) {
+  Term Attention(const std::string& layer, Term x, Reach reach) {
     const std::string path = layer + ".self_attn";
     const Term normed = Norm(layer + ".input_layernorm", x, c_.width);
     const auto project = [&](const char* name, int64_t heads) {
@@ -151,7 +151,7 @@ class Llama {
     query = b_.Call("lockstep::rotate", {query, cosines_, sines_});
     key = b_.Call("lockstep::rotate", {key, cosines_, sines_});
     const double scale = 1 / std::sqrt(static_cast<double>(c_.head_size));
-    const Term mixed = Attend(b_, query, key, value, mask, c_.attention_dropout, scale);
+    const Term mixed = Attend(b_, query, key, value, reach, c_.attention_dropout, scale);
     const Term out =
         Linear(path + ".o_proj", mixed, c_.heads * c_.head_size, c_.width, c_.output_bias);
     return b_.Call("aten::add.Tensor", {x, out});

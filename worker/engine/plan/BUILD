@@ -11,6 +11,7 @@ cc_library(
     srcs = ["activations.cc"],
     hdrs = ["activations.h"],
     deps = [
+        "//worker/engine/graph:autocast",
         "//worker/engine/graph:call",
         "//worker/engine/graph:flow",
     ],

@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "worker/engine/graph/autocast.h"
+
 namespace lockstep {
 namespace {
 
@@ -43,6 +45,22 @@ const Names kSaveResult = {"exp",     "log_softmax", "relu", "rsqrt",
 // Each of their first two arguments is saved for the gradient of the other.
 const Names kProducts = {"bmm", "linear", "matmul", "mm", "mul"};
 
+// Under autocast they give fp32 whatever they read.
+const Names kWiden = {"class_statistics",
+                      "cross_entropy_loss",
+                      "exp",
+                      "group_norm",
+                      "layer_norm",
+                      "log_softmax",
+                      "pow",
+                      "rms_norm",
+                      "softmax",
+                      "sum"};
+
+bool HasType(const c10::IValue& value, at::ScalarType dtype) {
+  return value.isTensor() && value.toTensor().scalar_type() == dtype;
+}
+
 // What a node costs besides its results.
 struct Cost {
   std::vector<ValueId> saved;
@@ -53,8 +71,9 @@ struct Cost {
 
 class Estimator {
  public:
-  Estimator(const Graph& graph, const Flow& flow, Values values)
-      : graph_(graph),
+  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast)
+      : has_autocast_(has_autocast),
+        graph_(graph),
         flow_(flow),
         values_(std::move(values)),
         needs_gradient_(graph_.values),
@@ -154,6 +173,15 @@ class Estimator {
     return {reads, is_in_place ? first : 0};
   }
 
+  // A product saves the 16-bit copy of an argument, and not the argument. Its readers share it.
+  void SaveCasts(Cost& cost) {
+    std::erase_if(cost.saved, [&](ValueId value) {
+      if (!HasType(values_[value], at::kFloat)) return false;
+      if (cast_.insert(value).second) cost.hidden += Bytes(value) / 2;
+      return true;
+    });
+  }
+
   void Change(int64_t bytes, int64_t scratch = 0) {
     held_ += bytes;
     peak_ = std::max(peak_, held_ + scratch);
@@ -182,7 +210,8 @@ class Estimator {
       Hold(result, 1);
     }
     if (!node.results.empty() && needs_gradient_[node.results[0]]) {
-      const Cost& cost = costs_[index] = CostOf(node);
+      Cost& cost = costs_[index] = CostOf(node);
+      if (has_autocast_ && NarrowsArguments(node)) SaveCasts(cost);
       for (const ValueId value : cost.saved) Hold(value, 1);
       Change(cost.hidden, cost.forward_scratch);
     }
@@ -209,6 +238,7 @@ class Estimator {
     Change(-cost.hidden);
   }
 
+  bool has_autocast_;
   const Graph& graph_;
   const Flow& flow_;
   Values values_;
@@ -217,15 +247,38 @@ class Estimator {
   std::vector<Block> storage_;
   std::map<int, Cost> costs_;
   std::set<ValueId> gradients_;
+  std::set<ValueId> cast_;
   int64_t held_ = 0;
   int64_t peak_ = 0;
 };
 
 }  // namespace
 
+Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& narrow) {
+  const auto shrink = [&](ValueId value) {
+    if (HasType(shapes[value], at::kFloat))
+      shapes[value] = shapes[value].toTensor().to(at::kBFloat16);
+  };
+  for (const int parameter : narrow) shrink(graph.state[parameter].value);
+  for (const Node& node : graph.nodes) {
+    const std::string_view name = BaseName(node);
+    std::vector<ValueId> reads = ValuesOf(node);
+    if (name == "rotate" || name == "batch_norm") reads.resize(1);
+    const auto reads_any = [&](at::ScalarType dtype) {
+      return std::ranges::any_of(reads,
+                                 [&](ValueId value) { return HasType(shapes[value], dtype); });
+    };
+    if (NarrowsArguments(node) || name == "attention" ||
+        (reads_any(at::kBFloat16) && !reads_any(at::kFloat) && !kWiden.contains(name) &&
+         name != "to"))
+      std::ranges::for_each(node.results, shrink);
+  }
+  return shapes;
+}
+
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
-                                            const Values& shapes) {
-  return Estimator(graph, flow, shapes).Run();
+                                            const Values& shapes, bool has_autocast) {
+  return Estimator(graph, flow, shapes, has_autocast).Run();
 }
 
 }  // namespace lockstep

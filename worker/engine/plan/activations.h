@@ -17,8 +17,12 @@ struct UnitMemory {
   int64_t backward_peak = 0;  // With the gradients of its parameters.
 };
 
-// `shapes` are one tile's values, as meta tensors.
+// `shapes` are one tile's values, as meta tensors. This gives those that autocast narrows 16 bits.
+// The parameters of `narrow` have them from the start.
+Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& narrow);
+
+// `shapes` are from UnderAutocast if `has_autocast`.
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
-                                            const Values& shapes);
+                                            const Values& shapes, bool has_autocast);
 
 }  // namespace lockstep

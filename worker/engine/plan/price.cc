@@ -49,6 +49,7 @@ class Pricer {
     }
     now_.set_parameter_bytes(parameters);
     now_.set_optimizer_bytes(trained * std::ssize(Optimizer::StateNames(task.spec.optimizer())));
+    resting_bytes_ = parameters + now_.optimizer_bytes();
     for (const int tile : tiles) {
       for (const at::Tensor& input :
            task.samples.Shapes(task.RowsOf(tile, task.spec.batch_size()))) {
@@ -85,9 +86,11 @@ class Pricer {
         Send(kShardAxis, outgoing * part);
         // Autograd's own gradients live until they are packed.
         Keep(action.bucket, (outgoing + Arrivals(action.round).size()) * part,
-             tile != nullptr ? bytes : 0);
+             tile != nullptr ? WholeBytes(action.bucket) : 0);
         break;
       }
+      case Action::kRelay:
+        break;
       case Action::kFold:
         Fold(action, tile != nullptr, part);
         break;
@@ -110,6 +113,8 @@ class Pricer {
       peak_.set_sent_bytes(peak_.sent_bytes() + bytes);
     }
     peak_.set_tensor_all_reduce_bytes(all_reduced_);
+    if (task_.spec.cuda_graphs())
+      peak_.set_graph_pool_bytes(peak_.peak_tensor_bytes() - resting_bytes_);
     return peak_;
   }
 
@@ -154,7 +159,9 @@ class Pricer {
     if (move.kind == Move::kReduce) {
       // The first rank's slices stand for any rank's.
       const int slices = task_.cut.slices[axis];
-      Send(name, (std::ssize(SubtreesOf(PartOf(slices, ranks, 0), slices)) + 1) * first *
+      // 16-bit terms travel in fp32.
+      const int64_t sum = first * (part.shapes[inputs[0]].toTensor().element_size() == 2 ? 2 : 1);
+      Send(name, (std::ssize(SubtreesOf(PartOf(slices, ranks, 0), slices)) + 1) * sum *
                      (ranks - 1) / ranks);
       if (axis == kTensorCut) all_reduced_ += first;
     } else if (move.kind == Move::kGather) {
@@ -245,6 +252,7 @@ class Pricer {
   std::map<std::pair<const TileCosts*, int>, int64_t> crossing_;
   std::map<std::string, int64_t> sent_;
   int64_t all_reduced_ = 0;
+  int64_t resting_bytes_ = 0;  // Held between steps.
   v1::RankPlan now_;
   v1::RankPlan peak_;
 };
@@ -256,8 +264,16 @@ TileCosts::TileCosts(const Task& task, Part rank_part)
       flow(part.graph),
       buckets(
           BucketsOf(part.graph, flow, task.deal.ranks(), task.savers, task.autocast.has_value())),
-      memory(EstimateActivations(part.graph, flow, part.shapes)),
-      pace{task.savers.prefetches, CouplesTiles(part.graph)} {}
+      pace{task.savers.prefetches, CouplesTiles(part.graph)} {
+  std::vector<int> narrow;
+  for (const Bucket& bucket : buckets) {
+    for (const Bucket::Member& member : bucket.members) {
+      if (bucket.is_narrow) narrow.push_back(member.parameter);
+    }
+  }
+  if (task.autocast) part.shapes = UnderAutocast(part.graph, std::move(part.shapes), narrow);
+  memory = EstimateActivations(part.graph, flow, part.shapes, task.autocast.has_value());
+}
 
 v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
                    const std::function<const TileCosts&(int)>& costs) {

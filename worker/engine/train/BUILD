@@ -19,6 +19,7 @@ cc_library(
         "//common:operator_text",
         "//common:status",
         "//worker/engine/comm:activity",
+        "//worker/engine/device",
         "@env//:absl",
         "@env//:torch",
     ],
@@ -80,6 +81,7 @@ cc_library(
         ":reducer",
         ":wave",
         "//worker/engine/comm:span",
+        "//worker/engine/kernels",
         "@env//:torch",
     ],
 )
@@ -139,6 +141,7 @@ cc_library(
         ":parameters",
         ":recipe",
         "//proto:job_spec",
+        "//worker/engine/kernels",
         "@env//:torch",
     ],
 )
@@ -206,6 +209,7 @@ cc_library(
     deps = [
         ":axes",
         "//worker/engine/mesh",
+        "//worker/engine/mesh:ordered_scatter",
         "//worker/engine/schedule",
         "@env//:torch",
     ],
@@ -215,7 +219,11 @@ cc_library(
     name = "replayer",
     srcs = ["replayer.cc"],
     hdrs = ["replayer.h"],
-    deps = [":executor"],
+    deps = [
+        ":executor",
+        "//worker/engine/comm:span",
+        "@env//:absl",
+    ],
 )
 
 cc_library(
@@ -233,6 +241,7 @@ cc_library(
         ":tracer",
         "//common:status",
         "//worker/engine/comm:span",
+        "//worker/engine/graph:attention",
         "//worker/engine/kernels",
         "//worker/engine/observe:measure",
         "//worker/engine/partition",
@@ -259,13 +268,13 @@ cc_library(
     deps = [
         ":load_model",
         ":recipe",
-        ":replayer",
         ":savers",
         "//common:run_spec",
         "//common:status",
         "//common:vision_spec",
         "//proto:job_spec",
         "//worker/engine/data:samples",
+        "//worker/engine/graph:gpu_limits",
         "//worker/engine/partition",
         "//worker/engine/partition:stages",
         "//worker/engine/schedule:deal",
@@ -376,6 +385,7 @@ cc_library(
     hdrs = ["savers.h"],
     deps = [
         "//common:status",
+        "//worker/engine/graph:autocast",
         "//worker/engine/graph:flow",
         "//worker/engine/schedule:buckets",
         "@env//:absl",

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "common/operator_text.h"
 #include "common/status.h"
+#include "worker/engine/device/device.h"
 #include "worker/engine/train/feeder.h"
 #include "worker/engine/train/task_session.h"
 
@@ -86,6 +87,7 @@ absl::StatusOr<Auditor::Pass> Auditor::Repeat(int step, int rotation) const {
   Tracer tracer(shadow->part(), /*takes_sums=*/false);
   shadow->Forward(step, std::move(tiles), {.tracer = &tracer});
   shadow->Backward();
+  CheckNoFallback(mesh_.device());
 
   std::vector<int64_t> found = FingerprintsOf(tracer, *shadow);
   Pass pass = {rotation, found};

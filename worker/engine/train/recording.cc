@@ -14,17 +14,6 @@
 namespace lockstep {
 namespace {
 
-bool DrawsInTraining(const Node& node) {
-  if (FindArgument(node, "place") == nullptr) return false;
-  const Argument* chance = FindArgument(node, BaseName(node) == "attention" ? "dropout_p" : "p");
-  const Argument* mode = FindArgument(node, "train");
-  const auto is_zero = [](const Argument* argument) {
-    return argument != nullptr && argument->kind == Argument::kConstant &&
-           argument->constant.toScalar().toDouble() == 0;
-  };
-  return !is_zero(chance) && !is_zero(mode);
-}
-
 // The model's own name for "NAME" or "NAME@SLOT", where the script may have used a tied weight's
 // other.
 std::string OwnName(const Graph& graph, const std::string& name) {

@@ -2,21 +2,14 @@
 
 #include <array>
 
+#include "absl/cleanup/cleanup.h"
+#include "worker/engine/comm/span.h"
+
 namespace lockstep {
 namespace {
 
 // Libraries make their handles, workspaces and connections in these, which no recording can hold.
 constexpr int kPassesBeforeRecording = 2;
-
-bool Has(const Node& node, Argument::Kind kind) {
-  return std::ranges::count(node.arguments, kind, &Argument::kind) > 0;
-}
-
-bool Draws(const Node& node) {
-  const Argument* rate = FindArgument(node, BaseName(node) == "attention" ? "dropout_p" : "p");
-  return Has(node, Argument::kRandomKey) &&
-         (rate == nullptr || !rate->constant.isScalar() || !rate->constant.toScalar().equal(0));
-}
 
 }  // namespace
 
@@ -26,7 +19,8 @@ PassResult Replayer::Run(const Key& key, const std::vector<at::Tensor>& inputs,
   std::array<int64_t, 1> unlike = {key && key == key_ ? 0 : 1};
   world_.SumIntegers(unlike);
   if (unlike[0] > 0) {
-    if (!replay_) key_ = key;
+    Drop();
+    key_ = key;
     repeats_ = 1;
     return pass();
   }
@@ -35,21 +29,19 @@ PassResult Replayer::Run(const Key& key, const std::vector<at::Tensor>& inputs,
   } else {
     if (++repeats_ <= kPassesBeforeRecording) return pass();
     inputs_ = inputs;
+    // An event within a recording cannot be asked for its time.
+    const absl::Cleanup restore = [timeline = UseTimeline(nullptr)] { UseTimeline(timeline); };
     replay_ = record_([this, pass] { result_ = pass(); });
   }
+  const Span span(kCompute, "replay", world_.size() > 1 ? "a collective of the CUDA graph" : "");
   replay_();
   return result_;
 }
 
-std::string WhyNoReplay(const Graph& graph) {
-  for (const Node& node : graph.nodes) {
-    if (Draws(node)) return Describe(node) + " draws new random numbers in each step";
-    if (Has(node, Argument::kStep)) return Describe(node) + " depends on the step's number";
-    if (node.op.hasTag(at::Tag::data_dependent_output) || BaseName(node) == "item" ||
-        (node.op.hasTag(at::Tag::dynamic_output_shape) && BaseName(node) != "index"))
-      return Describe(node) + " makes the host wait for the device";
-  }
-  return "";
+void Replayer::Drop() {
+  result_ = {};
+  inputs_.clear();
+  replay_ = nullptr;
 }
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@
 namespace lockstep {
 
 // Records a pass that keeps repeating, and from then on replays it in place of each one like it.
+// A recording keeps the memory of its pass, so any other pass drops it first.
 class Replayer {
  public:
   // Records what a function queues on the device, and gives a function that runs it.
@@ -24,18 +25,18 @@ class Replayer {
   PassResult Run(const Key& key, const std::vector<at::Tensor>& inputs,
                  const std::function<PassResult()>& pass);
 
+  // Before a pass that does not come through Run.
+  void Drop();
+
  private:
   Communicator& world_;
   Recorder record_;
-  // That of the recording, or until there is one, of the last `repeats_` passes.
+  // That of the last `repeats_` passes.
   Key key_;
   int repeats_ = 0;
   std::function<void()> replay_;
   std::vector<at::Tensor> inputs_;
   PassResult result_;
 };
-
-// Why a pass through the graph cannot be replayed; empty if nothing is known against it.
-std::string WhyNoReplay(const Graph& graph);
 
 }  // namespace lockstep

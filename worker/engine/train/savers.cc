@@ -8,6 +8,7 @@
 #include <set>
 
 #include "common/status.h"
+#include "worker/engine/graph/autocast.h"
 
 namespace lockstep {
 namespace {
@@ -48,25 +49,13 @@ void HoldByGroups(const Graph& graph, std::span<const std::string> globs,
 
 // For each value, whether autocast casts it wherever it is read, be it through a transpose.
 std::vector<bool> AlwaysCast(const Graph& graph) {
-  static const std::set<std::string_view> kCasting = {"addmm",
-                                                      "bmm",
-                                                      "conv1d",
-                                                      "conv2d",
-                                                      "conv3d",
-                                                      "conv_transpose1d",
-                                                      "conv_transpose2d",
-                                                      "conv_transpose3d",
-                                                      "convolution",
-                                                      "linear",
-                                                      "matmul",
-                                                      "mm"};
   std::vector<bool> is_cast(graph.values, true);
   std::vector<int> reads(graph.values);
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     // A transpose with two readers would have their gradients added in 16 bits.
     const bool casts = BaseName(*node) == "t" && !node->results.empty()
                            ? is_cast[node->results[0]] && reads[node->results[0]] == 1
-                           : node->follows_autocast && kCasting.contains(BaseName(*node));
+                           : NarrowsArguments(*node);
     for (const ValueId value : ValuesOf(*node)) {
       is_cast[value] = is_cast[value] && casts && !node->op.schema().is_mutable();
       ++reads[value];

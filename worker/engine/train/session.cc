@@ -1,13 +1,15 @@
 #include "worker/engine/train/session.h"
 
-#include <ATen/ops/full.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
+#include <bit>
 #include <cmath>
 #include <ranges>
 
 #include "common/status.h"
 #include "worker/engine/comm/span.h"
+#include "worker/engine/graph/attention.h"
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/train/axes.h"
 #include "worker/engine/train/tracer.h"
@@ -50,10 +52,9 @@ bool ReadOnlyIntegerInputs(const Graph& graph, const std::vector<int>& nodes) {
   });
 }
 
-double SumOverTiles(const at::Tensor& terms) {
-  const auto tiles = static_cast<int>(terms.numel());
+double SumOverTiles(const double* terms, int tiles) {
   TreeSum<double> sum(tiles);
-  for (int tile = 0; tile < tiles; ++tile) sum.Add(tile, terms.const_data_ptr<double>()[tile]);
+  for (int tile = 0; tile < tiles; ++tile) sum.Add(tile, terms[tile]);
   return sum.Take()[0].sum;
 }
 
@@ -83,10 +84,12 @@ Session::Session(const Mesh& mesh, const Model& model, Part part, const Options&
   if (const std::optional<ValueId> count = model.graph.count)
     count_nodes_ = DataOnlySlice(model.graph, *count).value();
   counts_on_host_ = ReadOnlyIntegerInputs(model.graph, count_nodes_);
-  for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
-    schedules_[pass] = Schedule(parameters_.buckets(), stage_, options.deal, data_mesh_.rank(),
-                                pass, {options.savers.prefetches, CouplesTiles(part_.graph)});
-  }
+  has_documents_ = std::ranges::count(model.graph.nodes, "causal_mask", BaseName) > 0;
+  Pace pace = {options.savers.prefetches, CouplesTiles(part_.graph)};
+  if (options.is_ordered) FindRelays(data_mesh_, options.deal, pace);
+  for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward})
+    schedules_[pass] =
+        Schedule(parameters_.buckets(), stage_, options.deal, data_mesh_.rank(), pass, pace);
   const std::vector<int> readers = FirstReaders(part_.graph);
   for (int entry = 0; entry < std::ssize(part_.origins); ++entry) {
     const Part::Origin& origin = part_.origins[entry];
@@ -104,18 +107,11 @@ void Session::JoinGroups() {
   if (CouplesTiles(part_.graph)) data_tiles_ = {&data_mesh_.world("tiles"), options_.deal, {}};
   slices_ = {Slices{&mesh_.group(kTensorAxis), options_.slices[kTensorCut]},
              Slices{&mesh_.group(kSpatialAxis), options_.slices[kSpatialCut]}};
-  const auto link = [&](int first, const char* direction) {
-    return Link(mesh_.group(mesh_.AxisOf(kPipelineAxis), {first, first + 1}, direction),
-                mesh_.device());
+  const auto pair = [&](int first) -> Communicator& {
+    return mesh_.group(mesh_.AxisOf(kPipelineAxis), {first, first + 1}, "stages");
   };
-  if (!stage_.is_first()) {
-    links_.values_in.emplace(link(stage_.index() - 1, "values"));
-    links_.gradients_out.emplace(link(stage_.index() - 1, "gradients"));
-  }
-  if (!stage_.is_last()) {
-    links_.values_out.emplace(link(stage_.index(), "values"));
-    links_.gradients_in.emplace(link(stage_.index(), "gradients"));
-  }
+  if (!stage_.is_first()) links_.earlier.emplace(pair(stage_.index() - 1), mesh_.device());
+  if (!stage_.is_last()) links_.later.emplace(pair(stage_.index()), mesh_.device());
   for (int bucket = 0; bucket < std::ssize(parameters_.buckets()); ++bucket) {
     if (parameters_.HoldsBucket(bucket)) MakeReducer(bucket);
   }
@@ -157,6 +153,7 @@ void Session::CheckIdle(std::string_view attempt) const {
 void Session::Eval() {
   CheckIdle("a switch to eval mode");
   is_training_ = false;
+  if (replayer_) replayer_->Drop();
 }
 
 void Session::set_sync(bool syncs) {
@@ -179,14 +176,15 @@ void Session::Forward(int64_t step, std::vector<Tile> tiles, Followers followers
     data_tiles_.group->SumIntegers(data_tiles_.rows);
   }
 
-  std::map<int, at::Tensor> counts;
+  documents_.clear();
+  std::vector<double> counts;
   for (int round = 0; round < std::ssize(tiles_); ++round) {
-    const double count = CountOf(round);
-    counts[round] = at::full({}, count, at::kDouble);
+    documents_.push_back(DocumentsOf(tiles_[round]));
+    const double count = counts.emplace_back(CountOf(round));
     if (followers.tracer != nullptr)
       followers.tracer->SetTargets(tiles_[round].first_row, graph().count ? count : 1);
   }
-  count_ = SumOverTiles(ShareTerms(counts, at::kCPU));
+  count_ = SumOverTiles(ShareCounts(counts).data(), options_.deal.tiles);
   if (count_ == 0) return;
 
   const auto start_wave = [this, followers](int round, int rounds) {
@@ -218,7 +216,7 @@ void Session::Backward() {
 std::unique_ptr<Wave> Session::StartWave(int round, int rounds, Followers followers) const {
   std::vector<TileValues> tiles;
   for (int i = round; i < round + rounds && i < std::ssize(tiles_) && tiles_[i].rows > 0; ++i)
-    tiles.push_back({ContextOf(tiles_[i]), ValuesOf(i, tiles_[i])});
+    tiles.push_back({ContextOf(i), ValuesOf(i, tiles_[i])});
   if (tiles.empty()) return nullptr;
   return std::make_unique<Wave>(
       Wave::Setting{part_.graph, flow_, options_.savers.recomputes, followers}, std::move(tiles));
@@ -233,16 +231,14 @@ void Session::FinishPass() {
   const PassResult result = replayer_ && is_training_ ? ReplayOrRun() : executor_->Finish();
   executor_.reset();
   if (is_training_ && syncs_) TakeGradients(result);
-  std::map<int, at::Tensor> terms;
-  for (const auto& [round, value] : result.losses)
-    terms[round] = value.reshape({}).to(at::kDouble).mul(FactorOf(round));
-  loss_terms_ = ShareTerms(terms, mesh_.device());
+  loss_terms_ = ShareLosses(result.losses);
   tiles_.clear();
 }
 
 PassResult Session::ReplayOrRun() {
   std::vector<double> key = {count_, scaler_ ? scaler_->scale() : 1};
   for (const ParameterRule& rule : options_.rules) key.push_back(step_ > rule.frozen_steps ? 1 : 0);
+  key.insert(key.end(), documents_.begin(), documents_.end());
   std::vector<at::Tensor> inputs;
   for (const Tile& tile : tiles_) {
     std::ranges::copy_if(tile.inputs, std::back_inserter(inputs), &at::Tensor::defined);
@@ -257,7 +253,17 @@ PassResult Session::ReplayOrRun() {
 }
 
 Loss Session::loss() const {
-  return {count_ == 0 ? 0 : SumOverTiles(mesh_.world().ToHost(loss_terms_)), count_};
+  if (count_ == 0) return {};
+  return {
+      SumOverTiles(Communicator::ToHost(loss_terms_).const_data_ptr<double>(), options_.deal.tiles),
+      count_};
+}
+
+std::pair<Loss, double> Session::LossAnd(const at::Tensor& norm) const {
+  if (count_ == 0) return {{}, norm.item<double>()};
+  const at::Tensor both = Communicator::ToHost(at::cat({norm.view(1), loss_terms_}));
+  const double* numbers = both.const_data_ptr<double>();
+  return {{SumOverTiles(numbers + 1, options_.deal.tiles), count_}, numbers[0]};
 }
 
 at::Tensor Session::GradientNorm() const {
@@ -387,9 +393,22 @@ void Session::TakeGradients(const PassResult& result) {
   }
 }
 
-TileContext Session::ContextOf(const Tile& tile) const {
-  return {mesh_.device(), is_training_, options_.seed,    step_, tile.first_row, tile.rows,
-          slices_,        &data_tiles_, options_.autocast};
+TileContext Session::ContextOf(int round) const {
+  const Tile& tile = tiles_[round];
+  return {mesh_.device(),    is_training_,     options_.seed, step_,
+          tile.first_row,    tile.rows,        slices_,       &data_tiles_,
+          options_.autocast, documents_[round]};
+}
+
+int64_t Session::DocumentsOf(const Tile& tile) const {
+  if (!has_documents_ || tile.rows == 0) return 0;
+  const auto input = [&](std::string_view name) {
+    const std::vector<at::Tensor>& inputs = tile.on_host.empty() ? tile.inputs : tile.on_host;
+    const size_t index =
+        std::ranges::find(graph().inputs, name, &Input::name) - graph().inputs.begin();
+    return index < inputs.size() && inputs[index].defined() ? inputs[index].cpu() : at::Tensor();
+  };
+  return CountDocuments(input("attention_mask"), input("position_ids"), input("labels"));
 }
 
 Values Session::ValuesOf(int round, const Tile& tile) const {
@@ -405,7 +424,8 @@ double Session::CountOf(int round) const {
   Tile tile = tiles_[round];
   const std::optional<ValueId> count = graph().count;
   if (!count || tile.rows == 0) return static_cast<double>(tile.rows);
-  TileContext context = ContextOf(tile);
+  const Span span(kData, "count the targets");
+  TileContext context = ContextOf(round);
   if (counts_on_host_ && !tile.on_host.empty()) {
     tile.inputs = tile.on_host;
     context.device = at::kCPU;
@@ -419,10 +439,21 @@ double Session::CountOf(int round) const {
   return values[*count].toTensor().item<double>();
 }
 
-at::Tensor Session::ShareTerms(const std::map<int, at::Tensor>& terms, at::Device device) {
-  at::Tensor all = at::zeros({options_.deal.tiles}, at::TensorOptions(at::kDouble).device(device));
-  for (const auto& [round, term] : terms) {
-    if (answers_for_tiles()) all[own_tiles_[round]].copy_(term);
+std::vector<double> Session::ShareCounts(const std::vector<double>& counts) {
+  std::vector<int64_t> bits(options_.deal.tiles);
+  for (size_t round = 0; round < counts.size() && answers_for_tiles(); ++round)
+    bits[own_tiles_[round]] = std::bit_cast<int64_t>(counts[round]);
+  mesh_.world().SumIntegers(bits);
+  std::vector<double> all(bits.size());
+  std::ranges::transform(bits, all.begin(), std::bit_cast<double, int64_t>);
+  return all;
+}
+
+at::Tensor Session::ShareLosses(const std::map<int, at::Tensor>& losses) {
+  at::Tensor all =
+      at::zeros({options_.deal.tiles}, at::TensorOptions(at::kDouble).device(mesh_.device()));
+  for (const auto& [round, loss] : losses) {
+    if (answers_for_tiles()) all[own_tiles_[round]].copy_(loss.reshape({})).mul_(FactorOf(round));
   }
   mesh_.world().AllReduce(all.view(at::kLong)).Wait();
   return all;

@@ -91,6 +91,8 @@ class Session {
   // Of the last backward, or forward in eval mode. On a GPU the host waits here, and not in
   // Forward, Backward or Step, unless there is a scaler or LARC.
   Loss loss() const;
+  // The same and a GradientNorm, in one wait.
+  std::pair<Loss, double> LossAnd(const at::Tensor& norm) const;
 
   // One fp64, on the mesh's device.
   at::Tensor GradientNorm() const;
@@ -138,11 +140,13 @@ class Session {
   void TakeGradients(const PassResult& result);
   void AdaptGradients(double learning_rate);
   void NormaliseRows();
-  TileContext ContextOf(const Tile& tile) const;
+  TileContext ContextOf(int round) const;
+  int64_t DocumentsOf(const Tile& tile) const;
   Values ValuesOf(int round, const Tile& tile) const;
   double CountOf(int round) const;
-  // Gives every rank the bits of each data tile's term. `terms` are by this rank's rounds.
-  at::Tensor ShareTerms(const std::map<int, at::Tensor>& terms, at::Device device);
+  // These give every rank the bits of each data tile's term, from those of its own rounds.
+  std::vector<double> ShareCounts(const std::vector<double>& counts);
+  at::Tensor ShareLosses(const std::map<int, at::Tensor>& losses);
   // `flat` gives the tensor for an entry of the part's state.
   Share ShareOf(int index, const std::function<DistributedTensor(int entry)>& flat) const;
 
@@ -156,6 +160,7 @@ class Session {
   std::vector<int> own_tiles_;
   std::vector<int> count_nodes_;
   bool counts_on_host_ = false;
+  bool has_documents_ = false;
   Parameters parameters_;
   Buffers buffers_;
   Optimizer optimizer_;
@@ -179,6 +184,7 @@ class Session {
   // The pass that is under way.
   int64_t step_ = 0;
   std::vector<Tile> tiles_;
+  std::vector<int64_t> documents_;  // Of each of them.
   std::optional<Executor> executor_;
   std::optional<Replayer> replayer_;
   bool is_followed_ = false;

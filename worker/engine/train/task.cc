@@ -6,9 +6,9 @@
 #include "common/run_spec.h"
 #include "common/status.h"
 #include "common/vision_spec.h"
+#include "worker/engine/graph/gpu_limits.h"
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/train/load_model.h"
-#include "worker/engine/train/replayer.h"
 
 namespace lockstep {
 namespace {
@@ -166,6 +166,18 @@ absl::Status LayOut(Task& task) {
   return absl::OkStatus();
 }
 
+absl::Status CheckGpuLimits(const Task& task) {
+  if (task.spec.device() != v1::CUDA) return absl::OkStatus();
+  if (const std::string what = WhyNotOnGpu(task.model.graph); !what.empty())
+    return BadInput("device: cuda has no deterministic kernel for ", what,
+                    "; write it with other operators, or use device: cpu");
+  if (!task.spec.cuda_graphs()) return absl::OkStatus();
+  const std::string cause =
+      WhyNoReplay(task.model.graph, task.model.ShapesFor(task.samples.Shapes(task.FirstRow(1))));
+  return cause.empty() ? absl::OkStatus()
+                       : BadInput("cuda_graphs: ", cause, "; remove one of the two");
+}
+
 void AddWarnings(Task& task, bool knows_steps) {
   Model& model = task.model;
   if (model.loss_depends_on_cut && task.deal.tiles > 1) {
@@ -240,9 +252,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   }
   RETURN_IF_ERROR(LayOut(task));
   RETURN_IF_ERROR(CheckBatchNorms(task));
-  if (const std::string cause = spec.cuda_graphs() ? WhyNoReplay(task.model.graph) : "";
-      !cause.empty())
-    return BadInput("cuda_graphs: ", cause, "; remove one of the two");
+  RETURN_IF_ERROR(CheckGpuLimits(task));
   AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
   return task;
 }

@@ -38,7 +38,7 @@ void Nudge(const Session& session) {
 }
 
 v1::StepSplit TakeSplit() {
-  const std::array<double, 4> seconds = TakeEfforts();
+  const Efforts seconds = TakeEfforts();
   v1::StepSplit split;
   split.set_compute(seconds[kCompute]);
   split.set_communication(seconds[kCommunication]);
@@ -248,22 +248,25 @@ class Trainer {
       tracker_.emplace(session_.own_graph(), mesh_.device());
     session_.Forward(step, std::move(tiles), {tracker_ ? &*tracker_ : nullptr, tracer});
     session_.Backward();
+    CheckNoFallback(mesh_.device());
     if (auditor) RETURN_IF_ERROR(auditor->Check(step));
     const at::Tensor norm = session_.GradientNorm();
     // Where nothing has to see the gradients first, a GPU gets the whole step before the host
     // waits. An update from gradients that are not finite is never saved.
     const bool looks_first = observer_ || session_.scaler();
     if (!looks_first) session_.Step(norm, metrics.lr());
-    metrics.set_loss(session_.loss().mean());
-    metrics.set_grad_norm(norm.item<double>());
+    const auto [loss, gradient_norm] = session_.LossAnd(norm);
+    metrics.set_loss(loss.mean());
+    metrics.set_grad_norm(gradient_norm);
     RETURN_IF_ERROR(CheckFinite(metrics));
     if (observer_) observer_->AfterBackward(metrics);
     if (looks_first) session_.Step(norm, metrics.lr());
 
     const int every = spec_.validation().has_every() ? spec_.validation().every() : spec_.steps();
     if (task_.validation && step % every == 0) {
-      ASSIGN_OR_RETURN(const double loss, Validate(*task_.validation, step));
-      metrics.set_val_loss(loss);
+      ASSIGN_OR_RETURN(const double held_out, Validate(*task_.validation, step));
+      metrics.set_val_loss(held_out);
+      CheckNoFallback(mesh_.device());
     }
     return metrics;
   }
