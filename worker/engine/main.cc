@@ -172,14 +172,7 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
 }
 
 // Ends the process without closing its groups, which would wait for ranks that may be gone.
-[[noreturn]] void TrainAndExit(const v1::RankTask& request) {
-  WorkerLink worker(request.attempt_id(), request.rank());
-  Activity activity;
-  std::thread(&WorkerLink::Pulse, &worker, std::cref(activity)).detach();
-  BackgroundWriter writer;
-  std::optional<Process> process;
-  const auto failure =
-      Catching(request.rank(), [&] { return RunRank(request, worker, activity, writer, process); });
+[[noreturn]] void Exit(WorkerLink& worker, const std::optional<v1::Failure>& failure) {
   if (failure) {
     std::cerr << failure->text() + "\n";
     v1::Report report;
@@ -187,6 +180,32 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
     worker.Report(report).IgnoreError();
   }
   std::_Exit(failure ? 1 : 0);
+}
+
+// NCCL's watchdog may be the first to meet an error of the GPU, and nothing catches what it throws.
+void ReportUncaughtGpuErrors(WorkerLink& worker) {
+  static WorkerLink& link = worker;
+  static const std::terminate_handler kUsual = std::set_terminate([] {
+    try {
+      if (std::current_exception()) throw;
+    } catch (const std::exception& error) {
+      const std::string_view text = error.what();
+      if (const size_t start = text.find("CUDA error"); start != std::string_view::npos)
+        Exit(link, Diagnose(text.substr(start, text.find('\n', start) - start)));
+    }
+    kUsual();
+  });
+}
+
+[[noreturn]] void TrainAndExit(const v1::RankTask& request) {
+  WorkerLink worker(request.attempt_id(), request.rank());
+  ReportUncaughtGpuErrors(worker);
+  Activity activity;
+  std::thread(&WorkerLink::Pulse, &worker, std::cref(activity)).detach();
+  BackgroundWriter writer;
+  std::optional<Process> process;
+  Exit(worker, Catching(request.rank(),
+                        [&] { return RunRank(request, worker, activity, writer, process); }));
 }
 
 int Main(std::string_view mode) {
