@@ -176,10 +176,14 @@ int64_t CountDocuments(const Tensor& attention_mask, const Tensor& position_ids,
   if (!attention_mask.defined() && !position_ids.defined()) return labels.size(0);
   const Tensor is_real = attention_mask.defined() ? attention_mask.ne(0) : Tensor();
   if (is_real.defined()) {
-    const Tensor follows_real =
-        is_real.cumsum(1).gt(0).logical_and(is_real.logical_not()).slice(1, 0, -1);
+    // All padding that is not left padding, which ends at the row's first real token.
+    const Tensor so_far = is_real.cumsum(1);
+    const Tensor trails = so_far.gt(0)
+                              .logical_or(so_far.slice(1, -1).eq(0))
+                              .logical_and(is_real.logical_not())
+                              .slice(1, 0, -1);
     const Tensor is_needed = is_real.logical_or(labels.ne(kIgnoredLabel)).slice(1, 1);
-    if (follows_real.logical_and(is_needed).any().item<bool>()) return 0;
+    if (trails.logical_and(is_needed).any().item<bool>()) return 0;
   }
   return Beginnings(labels, is_real, position_ids).sum().item<int64_t>();
 }
