@@ -20,11 +20,8 @@ cc_test(
     size = "small",
     srcs = ["fused_test.cc"],
     copts = TEST_COPTS,
-    tags = ["gpu"],
     deps = [
-        "//worker/engine/device:gpus",
-        "//worker/engine/kernels",
-        "//worker/engine/kernels:fused",
+        ":fused_cases",
         "//worker/engine/kernels:product",
         "//worker/engine/kernels:rows",
         "@env//:gtest",
@@ -37,10 +34,9 @@ cc_test(
     size = "small",
     srcs = ["kernels_test.cc"],
     copts = TEST_COPTS,
-    tags = ["gpu"],
     deps = [
-        "//worker/engine/device:gpus",
         "//worker/engine/kernels",
+        "//worker/engine/kernels:exact_sum",
         "@env//:gtest",
         "@env//:torch",
     ],
@@ -58,9 +54,9 @@ cc_test(
     ],
 )
 
-cc_test(
-    name = "mesh_test",
-    size = "small",
+cc_library(
+    name = "mesh_cases",
+    testonly = True,
     srcs = ["mesh_test.cc"],
     copts = TEST_COPTS,
     deps = [
@@ -68,11 +64,19 @@ cc_test(
         "//worker/engine/graph:call",
         "//worker/engine/kernels",
         "//worker/engine/mesh",
+        "//worker/engine/mesh:ordered_scatter",
         "//worker/engine/mesh:random_stream",
         "//worker/engine/observe:measure",
         "@env//:gtest",
         "@env//:torch",
     ],
+    alwayslink = True,
+)
+
+cc_test(
+    name = "mesh_test",
+    size = "small",
+    deps = [":mesh_cases"],
 )
 
 cc_binary(
@@ -101,9 +105,9 @@ cc_test(
     ],
 )
 
-cc_test(
-    name = "convolution_test",
-    size = "small",
+cc_library(
+    name = "convolution_cases",
+    testonly = True,
     srcs = ["convolution_test.cc"],
     copts = TEST_COPTS,
     deps = [
@@ -114,6 +118,13 @@ cc_test(
         "@env//:gtest",
         "@env//:torch",
     ],
+    alwayslink = True,
+)
+
+cc_test(
+    name = "convolution_test",
+    size = "small",
+    deps = [":convolution_cases"],
 )
 
 cc_test(
@@ -140,9 +151,9 @@ cc_library(
     ],
 )
 
-cc_test(
-    name = "session_test",
-    size = "small",
+cc_library(
+    name = "session_cases",
+    testonly = True,
     srcs = ["session_test.cc"],
     copts = TEST_COPTS,
     deps = [
@@ -152,6 +163,39 @@ cc_test(
         "//worker/engine/train:axes",
         "//worker/engine/train:replayer",
         "//worker/engine/train:session",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
+
+cc_test(
+    name = "session_test",
+    size = "small",
+    deps = [":session_cases"],
+)
+
+cc_library(
+    name = "fused_cases",
+    testonly = True,
+    srcs = ["fused_cases.cc"],
+    hdrs = ["fused_cases.h"],
+    copts = TEST_COPTS,
+    deps = [
+        "//worker/engine/kernels",
+        "//worker/engine/kernels:fused",
+        "@env//:torch",
+    ],
+)
+
+cc_test(
+    name = "deterministic_test",
+    size = "small",
+    srcs = ["deterministic_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":fused_cases",
+        "//worker/engine/kernels:deterministic",
         "@env//:gtest",
         "@env//:torch",
     ],

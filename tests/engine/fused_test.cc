@@ -2,80 +2,19 @@
 #include "worker/engine/kernels/fused.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <functional>
 #include <random>
 
 #include "gtest/gtest.h"
-#include "worker/engine/device/gpus.h"
-#include "worker/engine/kernels/kernels.h"
+#include "tests/engine/fused_cases.h"
 #include "worker/engine/kernels/product.h"
 #include "worker/engine/kernels/rows.h"
 
 namespace lockstep {
 namespace {
-
-using Tensors = std::vector<at::Tensor>;
-
-at::Tensor Normal(at::IntArrayRef shape, double deviation = 1) {
-  static uint64_t draws = 0;
-  at::Tensor values = at::empty(shape, at::kFloat);
-  FillRandom(values, 0, {7, ++draws}, {Distribution::kNormal, 0, deviation});
-  return values;
-}
-
-struct Case {
-  std::string name;
-  bool takes_bf16;
-  Tensors inputs;
-  std::function<at::Tensor(const Tensors&)> run;
-};
-
-std::vector<Case> Cases(int64_t width) {
-  const at::Tensor angles = Normal({5, width}, 3);
-  const at::Tensor picks = Normal({37}, 1e4).abs().to(at::kLong).remainder(width);
-  const auto rotate = [=](const Tensors& x) {
-    const auto like_x = [&](const at::Tensor& table) { return table.to(x[0].options()); };
-    return Rotate(x[0].transpose(1, 2), like_x(at::cat({angles.cos(), angles.cos()}, 1)),
-                  like_x(angles.sin()));
-  };
-  const auto total_and_pick = [=](const Tensors& x) {
-    const auto [totals, picked] = TotalAndPick(x[0], picks.to(x[0].device()), false);
-    return at::cat({totals, picked});
-  };
-  const auto losses = [=](const Tensors& x) {
-    const auto [totals, picked] = TotalAndPick(x[0], picks.to(x[0].device()), true);
-    return totals.sub(picked);
-  };
-  return {{"norm",
-           false,
-           {Normal({37, 1, width}), Normal({width})},
-           [](const Tensors& x) { return RmsNorm(x[0], x[1], 0.01); }},
-          {"rotation", false, {Normal({2, 5, 3, 2 * width})}, rotate},
-          {"swiglu",
-           true,
-           {Normal({37, width}, 40), Normal({width, 37}).t()},
-           [](const Tensors& x) { return SwiGlu(x[0], x[1]); }},
-          {"logits", true, {Normal({37, width}, 30)}, total_and_pick},
-          {"losses", true, {Normal({37, width}).add(1000)}, losses}};
-}
-
-// The result, and the gradient of each input.
-Tensors Outcome(const Case& of, at::ScalarType rounded, const at::TensorOptions& options) {
-  Tensors inputs;
-  for (const at::Tensor& input : of.inputs)
-    inputs.push_back(input.to(rounded).to(options).detach().requires_grad_());
-  const at::Tensor result = of.run(inputs);
-  const at::Tensor seed = at::empty(result.sizes(), at::kFloat);
-  FillRandom(seed, 0, {}, {Distribution::kNormal, 0, 1});
-  Tensors all = torch::autograd::grad({result}, inputs, {seed.to(rounded).to(result.options())});
-  all.push_back(result.detach());
-  return all;
-}
 
 TEST(FusedTest, ResultsAndGradientsAreThoseOfStockOperators) {
   for (const int64_t width : {1, 7, 32, 101, 1000}) {
@@ -160,23 +99,6 @@ TEST(ProductTest, LibTorchsProductsAreRightOnAnyNumberOfThreads) {
         const at::Tensor wanted =
             bias.to(at::kDouble).addmm(left.to(at::kDouble), right.to(at::kDouble), beta, -2);
         EXPECT_TRUE(bias.addmm(left, right, beta, -2).to(at::kDouble).allclose(wanted, 0, 3e-4));
-      }
-    }
-  }
-}
-
-TEST(GpuTest, FusedKernelsGiveTheBitsOfTheCpu) {
-  if (const auto gpus = DescribeGpus(); !gpus.ok()) GTEST_SKIP() << gpus.status().message();
-  SelectGpu(0);
-  for (const Case& of : Cases(1001)) {
-    for (const at::ScalarType dtype : {at::kFloat, of.takes_bf16 ? at::kBFloat16 : at::kFloat}) {
-      const Tensors here = Outcome(of, dtype, dtype);
-      const Tensors there = Outcome(of, dtype, at::TensorOptions(dtype).device(at::kCUDA));
-      for (size_t i = 0; i < here.size(); ++i) {
-        // A stock operator adds up the groups of the norm's weight.
-        EXPECT_TRUE(of.name == "norm" && i == 1 ? there[i].cpu().allclose(here[i], 0, 1e-5)
-                                                : there[i].cpu().equal(here[i]))
-            << of.name << " " << i;
       }
     }
   }

@@ -9,7 +9,7 @@
 #include <numbers>
 
 #include "gtest/gtest.h"
-#include "worker/engine/device/gpus.h"
+#include "worker/engine/kernels/exact_sum.h"
 
 namespace lockstep {
 namespace {
@@ -71,10 +71,17 @@ TEST(RandomTest, AUniformDrawStaysBelowItsBoundInHalfPrecision) {
             1 - 0x1p-11);
 }
 
-TEST(BlockSquaresTest, SumsEachBlockAndTheShortLastOne) {
-  const at::Tensor values = Drawn(0, 2 * kBlock + 7, kNormal);
-  const at::Tensor padded = at::cat({values, at::zeros({kBlock - 7})}).to(at::kDouble);
-  EXPECT_TRUE(BlockSquares(values).allclose(padded.view({3, kBlock}).square().sum(1), 1e-14, 0));
+TEST(RandomTest, ASliceHasTheValuesOfItsPlacesInTheWhole) {
+  const at::Tensor slice = at::empty({2, 3, 2});
+  FillRandom(slice.view(-1), 11, kKey, kNormal, std::array{Stripe{7, 4, 2}, Stripe{35, 7, 21}});
+  EXPECT_TRUE(slice.equal(Drawn(11, 70, kNormal).view({2, 5, 7}).slice(1, 1, 4).slice(2, 4, 6)));
+}
+
+TEST(NormTest, TakesInEachBlockAndTheShortLastOne) {
+  const Portion portion = {Drawn(0, 2 * kBlock + 7, kNormal)};
+  const at::Tensor words = at::zeros({1, kSumWords}, at::kLong);
+  AddMeasures({&portion, 1}, {}, words);
+  EXPECT_TRUE(Roots(words).allclose(portion.values.to(at::kDouble).norm(), 1e-14, 0));
 }
 
 TEST(FingerprintTest, AddsUpOverPiecesAndSeesEveryBitAndPlace) {
@@ -88,20 +95,6 @@ TEST(FingerprintTest, AddsUpOverPiecesAndSeesEveryBitAndPlace) {
     const at::Tensor changed = values.clone();
     static_cast<uint32_t*>(changed.data_ptr())[999] ^= 1U << bit;
     EXPECT_NE(whole, FingerprintOf(changed));
-  }
-}
-
-TEST(GpuTest, KernelsGiveTheBitsOfTheCpu) {
-  if (const auto gpus = DescribeGpus(); !gpus.ok()) GTEST_SKIP() << gpus.status().message();
-  SelectGpu(0);
-  for (const at::ScalarType dtype : {at::kFloat, at::kDouble}) {
-    for (const Distribution of : kDistributions) {
-      const at::Tensor here = Drawn(3, 5'000'001, of, dtype);
-      const at::Tensor there = Drawn(3, 5'000'001, of, at::TensorOptions(dtype).device(at::kCUDA));
-      EXPECT_TRUE(there.cpu().equal(here));
-      EXPECT_TRUE(BlockSquares(there).cpu().equal(BlockSquares(here)));
-      EXPECT_EQ(FingerprintOf(there, 9), FingerprintOf(here, 9));
-    }
   }
 }
 

@@ -8,10 +8,14 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <numeric>
+#include <random>
+
 #include "gtest/gtest.h"
 #include "tests/engine/ranks.h"
 #include "worker/engine/graph/call.h"
 #include "worker/engine/kernels/kernels.h"
+#include "worker/engine/mesh/ordered_scatter.h"
 #include "worker/engine/mesh/random_stream.h"
 #include "worker/engine/observe/measure.h"
 
@@ -199,6 +203,53 @@ TEST(DropoutTest, MasksFollowTheSampleAndNeverRepeat) {
   EXPECT_TRUE(at::cat({masks(0, 1, 0, 3), masks(0, 1, 3, 2)}).equal(masks(0, 1, 0, 5)));
   const at::Tensor all = at::cat({masks(0, 1, 0, 5), masks(1, 1, 0, 5), masks(0, 2, 0, 5)});
   EXPECT_EQ(all.unsqueeze(0).eq(all.unsqueeze(1)).all(2).sum().item<int>(), 15);
+}
+
+TEST(OrderedScatterTest, HostsChangeNoBitOfAnyPiece) {
+  constexpr int kRanks = 6;
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0, 1, 1, 1},
+                                        {0, 1, 1, 1, 1, 2},
+                                        {0, 0, 1, 1, 0, 0},
+                                        {0, 1, 2, 3, 4, 5}}) {
+    const auto body = [](Process& process) {
+      Communicator& group = Mesh(process, {{"all", kRanks}}).world();
+      std::mt19937 random(3);
+      for (int trial = 0; trial < 30; ++trial) {
+        // With fewer tiles or elements than ranks, some have none.
+        const int tiles = 1 + static_cast<int>(random() % 20);
+        OrderedScatter::Layout layout = {tiles,
+                                         {},
+                                         static_cast<int64_t>(1 + random() % 50),
+                                         at::kFloat,
+                                         std::vector<int>(kRanks)};
+        for (int rank = 0; rank < kRanks; ++rank)
+          layout.held.push_back(PartOf(tiles, kRanks, rank));
+        std::iota(layout.owners.begin(), layout.owners.end(), 0);
+        std::ranges::shuffle(layout.owners, random);
+        const auto sum_of = [&](TileRange range) {
+          TreeSum<at::Tensor> sum(tiles);
+          for (int tile = range.begin; tile < range.end; ++tile) {
+            const at::Tensor term = at::empty({layout.elements});
+            FillRandom(term, tile * 100L, {static_cast<uint64_t>(trial), 0},
+                       {Distribution::kNormal, 0, 1});
+            sum.Add(tile, term);
+          }
+          return sum.Take();
+        };
+        const auto own = sum_of(layout.held[group.rank()]);
+        TreeSum<at::Tensor> total(tiles);
+        OrderedScatter(group, layout, [&](size_t k, int64_t begin, int64_t length) {
+          return own[k].sum.narrow(0, begin, length);
+        }).AddTo(total);
+        const int64_t piece =
+            std::ranges::find(layout.owners, group.rank()) - layout.owners.begin();
+        EXPECT_TRUE(
+            total.Take()[0].sum.equal(sum_of({0, tiles})[0].sum.tensor_split(kRanks)[piece]))
+            << trial;
+      }
+    };
+    OnRanks(kRanks, body, hosts);
+  }
 }
 
 }  // namespace

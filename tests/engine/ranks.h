@@ -12,13 +12,16 @@
 
 namespace lockstep {
 
-inline void OnRanks(int ranks, const std::function<void(Process&)>& body) {
+// `hosts` are what the ranks are told of where they are.
+inline void OnRanks(int ranks, const std::function<void(Process&)>& body,
+                    const std::vector<int>& hosts = {}) {
   const std::string file = testing::TempDir() + RandomHex();
   std::barrier done(ranks);
   std::vector<std::jthread> threads(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     threads[rank] = std::jthread([&, rank] {
-      Process process(rank, at::kCPU, ConnectThroughFile(file, ranks, at::kCPU, "127.0.0.1"));
+      Process process(rank, at::kCPU, ConnectThroughFile(file, ranks, at::kCPU, "127.0.0.1"),
+                      hosts);
       SCOPED_TRACE("rank " + std::to_string(rank));
       body(process);
       done.arrive_and_wait();

@@ -73,7 +73,10 @@ Case RandomCase(int seed) {
     uses.push_back({parameter, draw(1, 3000), {units, units, draw(0, 4) > 0}});
   }
   c.buckets = MakeBuckets(uses, c.deal.ranks(), draw(0, 10000));
-  c.pace = {.prefetches = draw(0, 1) > 0, .couples_tiles = draw(0, 1) > 0};
+  c.pace = {.prefetches = draw(0, 1) > 0,
+            .couples_tiles = draw(0, 1) > 0,
+            .relays_in_teams = draw(0, 1) > 0 && c.deal.team_size() > 1,
+            .relays_across_teams = draw(0, 1) > 0};
   return c;
 }
 
@@ -157,7 +160,7 @@ TEST(ScheduleTest, RanksThatShareAGroupStartItsCollectivesInOneOrder) {
     };
     const std::set across = {Action::kCombine, Action::kSpread};
     std::set along_shard = {Action::kGather, Action::kCombine};
-    if (c.deal.team_size() > 1) along_shard.insert(Action::kScatter);
+    if (c.deal.team_size() > 1) along_shard.insert({Action::kScatter, Action::kRelay});
     for (int rank = 1; rank < c.deal.ranks(); ++rank) {
       ASSERT_EQ(collectives(rank, across), collectives(0, across)) << seed;
       ASSERT_EQ(collectives(rank, along_shard),
@@ -173,6 +176,23 @@ TEST(PipelineTest, StagesAreBalancedAndBeginOnlyWhereTheyMay) {
   EXPECT_EQ(BalanceStages(costs, {true, true, false, true, false, false}, 2),
             (std::vector{0, 3, 6}));
   EXPECT_FALSE(BalanceStages(costs, {true, true, false, false, false, false}, 3));
+}
+
+TEST(PipelineTest, NeighboursAgreeOnTheOrderOfTheirExchanges) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const Case c = RandomCase(seed);
+    std::vector<int> borders = {0};
+    for (int unit = 1; unit <= c.units; ++unit) {
+      if (unit == c.units || (seed >> unit & 1) != 0) borders.push_back(unit);
+    }
+    for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
+      std::vector<std::vector<Action>> lists;
+      for (int stage = 0; stage + 1 < std::ssize(borders); ++stage)
+        lists.push_back(
+            Schedule(c.buckets, {borders, stage}, c.deal, seed % c.deal.ranks(), pass, c.pace));
+      ASSERT_TRUE(IdleShare(lists, std::vector<double>(c.units, 1))) << seed;
+    }
+  }
 }
 
 TEST(PipelineTest, OneForwardOneBackwardBoundsTheTilesAndIdlesForItsRamps) {

@@ -152,7 +152,7 @@ TEST(ReplayerTest, RecordsAPassThatRepeatsAndReplaysItOnNewInputs) {
       pass();
     };
   });
-  for (const double key : {1, 2, 2, 2, 2, -1, 1, 2}) {
+  for (const double key : {1, 2, 2, 2, 2, -1, 2, 2, 2}) {
     const at::Tensor input = at::full({}, std::ssize(ways));
     const auto wanted = 2 * input.item<int64_t>();
     const auto pass = [&ways, input] {
@@ -163,7 +163,8 @@ TEST(ReplayerTest, RecordsAPassThatRepeatsAndReplaysItOnNewInputs) {
         replayer.Run(key < 0 ? std::nullopt : std::optional(std::vector{key}), {input}, pass);
     EXPECT_EQ(result.losses.at(0).item<int64_t>(), wanted);
   }
-  EXPECT_EQ(ways, "...Rr.r...r.");
+  // The pass that stands alone drops the recording, whose pool would leave it no memory.
+  EXPECT_EQ(ways, "...Rr.r....Rr.");
 }
 
 // SDP-4

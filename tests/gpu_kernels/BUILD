@@ -1,0 +1,68 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load("//tests:defs.bzl", "TEST_COPTS")
+
+package(default_visibility = [
+    "//tests:__subpackages__",
+    "//tools/thin:__pkg__",
+])
+
+cc_library(
+    name = "cases",
+    testonly = True,
+    srcs = ["cases.cc"],
+    hdrs = ["gpu.h"],
+    copts = TEST_COPTS,
+    deps = [
+        "//tests/engine:fused_cases",
+        "//worker/engine/kernels",
+        "//worker/engine/kernels:exact_sum",
+        "//worker/engine/kernels:gpu_kernels",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "emulation",
+    testonly = True,
+    srcs = [
+        "emulation/kernels.cc",
+        "emulation/threads.cc",
+    ],
+    hdrs = ["emulation/cuda_runtime.h"],
+    copts = [
+        "-fno-strict-aliasing",
+        # A GPU faults on a vector load from an odd address.
+        "-fsanitize=alignment",
+        "-fsanitize-undefined-trap-on-error",
+    ],
+    includes = ["emulation"],
+    deps = ["//worker/engine/kernels/cuda:sources"],
+)
+
+cc_test(
+    name = "emulated_test",
+    size = "small",
+    srcs = ["emulated.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":cases",
+        ":emulation",
+        "//worker/engine/kernels:registry",
+        "@env//:absl",
+    ],
+)
+
+# It fails without a GPU, so it is no test of Bazel's; `check-gpu` runs it.
+cc_binary(
+    name = "gpu-kernels",
+    testonly = True,
+    srcs = ["real.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":cases",
+        "//worker/engine/device:gpus_cuda",
+        "//worker/engine/kernels/cuda",
+    ],
+)
