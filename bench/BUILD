@@ -40,3 +40,12 @@ cc_library(
         "@env//:absl",
     ],
 )
+
+filegroup(
+    name = "scripts",
+    srcs = glob(["*.py"]),
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/thin:__pkg__",
+    ],
+)

@@ -1,4 +1,4 @@
-load("@env//:paths.bzl", "TOOLS_PREFIX")
+load("@env//:paths.bzl", "PREFIX")
 
 EXTRA_DATA = {
     "deploy_test.py": glob(
@@ -8,6 +8,7 @@ EXTRA_DATA = {
     ) + ["//deploy:files"],
     "faults_test.py": ["//tests/planted:dist"],
     "install_test.py": ["//:client_archive"],
+    "nccl_rules_test.py": ["//tests/nccl_rules:dist"],
     "scale_test.py": ["//bench:scale"],
 }
 
@@ -18,7 +19,7 @@ EXTRA_DATA = {
         size = "large",
         srcs = ["run_pytest.sh"],
         args = [
-            TOOLS_PREFIX,
+            PREFIX,
             "tests/system/" + file,
         ],
         data = [
@@ -27,6 +28,7 @@ EXTRA_DATA = {
             "firefox.py",
             "harness.py",
             "oracle.py",
+            "padding.py",
             "script.py",
             "secured.py",
             "state_version_1.json",
@@ -42,10 +44,23 @@ EXTRA_DATA = {
             "//python:package",
             "//tests/engine:read_files",
         ] + EXTRA_DATA.get(file, []),
-        tags = ["gpu"] if file == "gpu_test.py" else [],
     )
     for file in glob(
         ["*_test.py"],
         exclude = ["real_models_test.py"],  # All of its cases are for .ci/full.
     )
 ]
+
+# What the tests of tests/gpu import.
+filegroup(
+    name = "shared",
+    srcs = [
+        "harness.py",
+        "padding.py",
+        "zoo.py",
+    ],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/thin:__pkg__",
+    ],
+)

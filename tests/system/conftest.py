@@ -1,10 +1,9 @@
 import os
 import subprocess
 
-import numpy as np
 import pytest
 from firefox import open_browser
-from harness import Cli, wait_for
+from harness import Cli, wait_for, write_tokens
 from secured import SecuredCluster
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -12,8 +11,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 @pytest.fixture
 def cli(tmp_path):
-    # Each token follows from the one before it, so there is something to learn.
-    np.save(tmp_path / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 2000)) % 101)
+    write_tokens(tmp_path)
     client = Cli(tmp_path)
     yield client
     client.stop()

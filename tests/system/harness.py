@@ -9,6 +9,8 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
+
 BIN = Path(os.environ["LOCKSTEP_BIN"])
 ROOT = Path(__file__).absolute().parents[2]
 
@@ -37,6 +39,11 @@ def tiny_job(**changes):
         "optimizer": {"adamw": {"lr": 1e-2}},
     } | changes
     return {key: value for key, value in job.items() if value is not None}
+
+
+def write_tokens(folder):
+    # Each token follows from the one before it, so there is something to learn.
+    np.save(folder / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 2000)) % 101)
 
 
 def wait_for(condition, seconds=60, pause=0.05):
@@ -166,7 +173,7 @@ class Cli:
     def workers(self):
         return {worker["name"]: worker for worker in self.json("workers").get("workers", [])}
 
-    def start_worker(self, name, slots, prefix=None, waits=True, flags=(), **options):
+    def start_worker(self, name, slots, prefix=None, waits=True, flags=(), device="cpu", **options):
         process = self.start(
             "lockstep-worker",
             "--coordinator",
@@ -178,7 +185,7 @@ class Cli:
             "--slots",
             slots,
             "--device",
-            "cpu",
+            device,
             *flags,
             prefix=prefix,
             **options,

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import oracle
+import padding
 import pytest
 import torch
 import transformers
@@ -126,6 +127,31 @@ def test_masked_targets_count_as_in_the_whole_batch(cli, family, settings):
         data={"tensors": "rows.safetensors", "shuffle": False}, batch_size=6, mesh={"shard": 3}
     )
     assert_trains_alike(cli, model, job, data)
+
+
+def loss_within_documents(model, input_ids, labels, position_ids, attention_mask=None):
+    """Transformers looks for documents only where there is no mask, so this writes one out."""
+    real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+    documents = (position_ids == 0).cumsum(1)
+    sees = (documents[:, :, None] == documents[:, None, :]) & (real[:, None, :] == 1)
+    return model(
+        input_ids, attention_mask=sees.tril()[:, None], position_ids=position_ids, labels=labels
+    ).loss
+
+
+@pytest.mark.parametrize("kind", padding.KINDS)
+def test_padding_and_documents_match_transformers(cli, kind):
+    is_gpt2 = kind in ("left", "documents")
+    model = save_model(cli, *(("gpt2", GPT2) if is_gpt2 else ("llama", TINY_LLAMA)))
+    data = padding.rows_of(kind)
+    save_file(data, cli.folder / "rows.safetensors")
+    job = folder_job(
+        data={"tensors": "rows.safetensors", "shuffle": False}, batch_size=6, cut={"data": 2}
+    )
+    cli.run(job)
+    loss = loss_within_documents if "documents" in kind else oracle.own_loss
+    curves = oracle.train(model, data, job, oracle.optimizer_of(job, model.parameters()), loss)
+    oracle.assert_agrees(cli.folder / "out", curves, model)
 
 
 def test_a_batch_with_no_target_changes_nothing(cli):

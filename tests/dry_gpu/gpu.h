@@ -1,0 +1,118 @@
+// What the stand-ins of one process share. All of it needs the Lock.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "tests/dry_gpu/board.h"
+
+namespace lockstep::dry_gpu {
+
+// For each stream, how many of its pieces of work are known to come before some moment.
+using Clock = std::map<const CUstream_st*, int64_t>;
+
+// A point in a stream.
+struct Mark {
+  int64_t KnownOf(const CUstream_st* stream) const {
+    return clock.contains(stream) ? clock.at(stream) : 0;
+  }
+  // Moves it behind `other`.
+  void Follow(const Mark& other);
+
+  Clock clock;
+  // Kernels take no time, so it is reached once so many of the process's NCCL groups have ended.
+  int64_t groups = 0;
+};
+
+}  // namespace lockstep::dry_gpu
+
+// CUDA's handles point to types of these names.
+struct CUgraph_st {
+  cudaStreamCaptureMode mode;
+  pid_t thread;
+  unsigned long long id;  // NOLINT(google-runtime-int)
+  size_t nodes = 0;
+  std::vector<CUstream_st*> streams = {};
+  std::vector<std::vector<lockstep::dry_gpu::Call>> groups = {};
+};
+
+struct CUstream_st {
+  int device = 0;
+  lockstep::dry_gpu::Mark end = {};
+  CUgraph_st* capture = nullptr;
+};
+
+namespace lockstep::dry_gpu {
+
+// Of one step.
+struct Counts {
+  int64_t launches = 0;
+  int64_t waits = 0;
+  int64_t graph_launches = 0;
+  // Of NCCL's messages, as against its collectives.
+  int64_t new_connections = 0;
+  int64_t bytes_between_hosts = 0;
+  std::map<std::string, int64_t> launches_by_operator = {};
+};
+
+struct Gpu {
+  std::mutex mutex;
+  // The default stream of each device that has a context.
+  std::map<int, CUstream_st> default_streams;
+  CUgraph_st* capture = nullptr;
+  // What the host has seen to be over.
+  Mark seen;
+  int64_t groups = 0;
+  // When the host learned of the end of each group.
+  std::vector<int64_t> ends = {0};
+  // An error that stays with the device.
+  cudaError_t broken = cudaSuccess;
+  int64_t reserved_bytes = 0;
+  int64_t peak_reserved_bytes = 0;
+  Counts counts;
+};
+
+Gpu& gpu();
+
+class Lock : public std::unique_lock<std::mutex> {
+ public:
+  Lock() : unique_lock(gpu().mutex) {}
+
+  // Lets go while it waits. A long wait for a rank that has queued nothing is a finding.
+  void Await(const std::function<bool()>& is_over);
+  cudaError_t AwaitMark(const Mark& mark);
+};
+
+struct ThisThread {
+  int device = 0;
+  cudaError_t error = cudaSuccess;
+  cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+  // Of its last launch, until the spy takes it.
+  CUstream_st* launched = nullptr;
+};
+
+ThisThread& this_thread();
+
+// Keeps an error for cudaGetLastError, and returns it.
+cudaError_t Fail(cudaError_t error);
+
+// Any of CUDA's names for the default stream make the context of the thread's device.
+CUstream_st& StreamOf(cudaStream_t stream);
+
+bool IsReached(const Mark& mark);
+
+// Queues a piece of work.
+cudaError_t Launch(CUstream_st& stream);
+// Makes the stream wait for a group of calls, which a capture only keeps.
+void QueueGroup(CUstream_st& stream, const std::vector<Call>& group);
+
+// A call that CUDA forbids to a thread during a capture is a finding.
+void CheckNoCapture(const char* call);
+
+}  // namespace lockstep::dry_gpu

@@ -1,0 +1,20 @@
+// Finds work that touches the buffer of a transfer without being ordered before or after it.
+#pragma once
+
+#include <cstddef>
+
+#include "tests/dry_gpu/gpu.h"
+
+namespace lockstep::dry_gpu {
+
+struct Access {
+  const void* begin = nullptr;
+  size_t bytes = 0;
+  bool writes = false;
+  bool is_transfer = false;
+};
+
+// Of the last piece of work in the stream. It needs the Lock.
+void Touch(const CUstream_st& stream, Access access);
+
+}  // namespace lockstep::dry_gpu

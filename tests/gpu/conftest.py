@@ -1,0 +1,90 @@
+"""LOCKSTEP_GPU says where these tests run: `real`, `dry` (the default) or, to rehearse, `cpu`."""
+
+import os
+import subprocess
+from math import prod
+from pathlib import Path
+
+import pytest
+from dry_gpu import DryGpu
+from harness import Cli, read_metrics, wait_for, write_tokens
+
+MODE = os.environ.get("LOCKSTEP_GPU", "dry")
+
+
+def count_gpus():
+    if MODE != "real":
+        return int(os.environ.get("DRY_GPU_COUNT", "8"))
+    return len(subprocess.check_output(["nvidia-smi", "--list-gpus"]).splitlines())
+
+
+class GpuCli(Cli):
+    """Runs jobs on the device under test. Ranks share GPUs if there are too few."""
+
+    device = "cpu" if MODE == "cpu" else "cuda"
+    # The dry GPU computes nothing, and every number that it gives is 0.
+    has_values = MODE != "dry"
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.dry = None
+        self.hosts = []
+        if MODE == "dry":
+            self.dry = DryGpu(Path(os.environ["DRY_GPU_LIBRARY"]), folder / "dry-gpu")
+            self.env |= self.dry.environment | {"PYTORCH_KERNEL_CACHE_PATH": str(folder.parent)}
+
+    def start_hosts(self, count, slots=1):
+        """NCCL lets two ranks share a GPU only if it takes them for two hosts."""
+        if not self.hosts:
+            self.start_coordinator()
+        usual = self.env
+        for number in range(len(self.hosts), count):
+            self.hosts.append(name := f"host-{number}")
+            self.env = usual | {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo"}
+            if MODE == "real":
+                self.env["CUDA_VISIBLE_DEVICES"] = str(number % count_gpus())
+            self.start_worker(name, slots, device=self.device, waits=False)
+        self.env = usual
+        wait_for(lambda: len(self.workers()) == len(self.hosts), 300)
+
+    def provide(self, job):
+        compare = job.get("compare", {})
+        runs = [job, compare.get("reference", {}), *compare.get("candidates", [])]
+        ranks = max(prod(run.get("mesh", {}).values()) for run in runs)
+        if ranks > count_gpus():
+            self.start_hosts(ranks)
+
+    def train(self, job, code=0):
+        """Gives the job as JSON. Nothing is exported, and no attempt may fail."""
+        self.provide(job)
+        path = self.write({"max_attempts": 1} | job | {"device": self.device})
+        return self.json("run", path, code=code)
+
+    def metrics(self, job, run=0):
+        text = self("metrics", job["id"], "--run", job["runs"][run]["name"]).stdout
+        (self.folder / "metrics.csv").write_text(text)
+        return read_metrics(self.folder)
+
+    def assert_follows_cpu(self, job, done, tolerance):
+        """The first run of `done`, which came of `job`, has nearly the losses of a CPU."""
+        if not self.has_values:
+            return
+        local = GpuCli(self.folder)
+        local.env["LOCKSTEP_STATE_DIR"] = str(self.folder / "state-of-cpu")
+        alone = {key: job[key] for key in job if key not in ("compare", "mesh", "cuda_graphs")}
+        there = local.json(
+            "run", local.write(alone | {"device": "cpu", "cut": done["runs"][0]["spec"]["cut"]})
+        )
+        assert self.metrics(done)["loss"] == pytest.approx(
+            local.metrics(there)["loss"], rel=tolerance
+        )
+
+
+@pytest.fixture
+def cli(tmp_path):
+    write_tokens(tmp_path)
+    client = GpuCli(tmp_path)
+    yield client
+    client.stop()
+    wait_for(lambda: not client.processes(), 60)
+    assert client.dry is None or client.dry.findings() == []
