@@ -45,6 +45,7 @@ sh_binary(
 
 exports_files([
     ".clang-tidy",
+    "README.md",
     "pyproject.toml",
 ])
 

@@ -4,6 +4,7 @@ package(default_visibility = [
     "//:__pkg__",
     "//client:__subpackages__",
     "//tests:__subpackages__",
+    "//tools/thin:__pkg__",
 ])
 
 cc_library(
