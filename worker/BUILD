@@ -3,6 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 package(default_visibility = [
     "//:__pkg__",
     "//tests:__subpackages__",
+    "//tools/thin:__pkg__",
     "//worker:__pkg__",
 ])
 

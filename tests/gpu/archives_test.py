@@ -57,8 +57,10 @@ class Hostile(nn.Module):
         self.linear = nn.Linear(16, 16)
         self.convolution = nn.Conv2d(1, 2, 3, padding=1, padding_mode="reflect")
         self.recurrent = nn.GRU(16, 16, batch_first=True)
+        self.embedding = nn.Embedding(9, 16, sparse=True)
 
     def forward(self, x, y):
+        x = x + self.embedding(y[:, :1])
         for attention in (self.attention, self.dropping):
             x = x + attention(x, x, x, need_weights=False)[0]
         h = self.linear(self.recurrent(x)[0])
@@ -79,7 +81,10 @@ class Hostile(nn.Module):
             volume, 3
         )
         logits = functional.interpolate(volume.flatten(1, 3).cumsum(1), 5, mode="linear")
-        return functional.cross_entropy(logits, y)
+        chances = functional.fractional_max_pool2d(image, 2, 4).sigmoid()
+        return functional.cross_entropy(logits, y) + functional.binary_cross_entropy(
+            chances, torch.ones_like(chances)
+        )
 
 
 def test_operators_that_stock_cuda_kernels_fail_on(cli):
@@ -112,6 +117,7 @@ def through(cli, function, **changes):
     [
         (warp, {}, "no deterministic kernel for the gradient of aten::grid_sampler"),
         (lambda h, x: h.median(1).values, {}, "no deterministic kernel for aten::median.dim"),
+        (lambda h, x: h.cumprod(1), {"cuda_graphs": True}, "the gradient of aten::cumprod"),
         (lambda h, x: h[x > 0], {"cuda_graphs": True}, "aten::index.Tensor"),
         (
             lambda h, x: functional.dropout(h, 0.1),

@@ -34,11 +34,12 @@ constexpr absl::Duration kEchoDelay = absl::Seconds(3);
 
 // The errors of CUDA's libraries share no type, and an operator's lose theirs as it is named.
 v1::Failure Diagnose(std::string_view text) {
+  // Hints on debugging LibTorch follow the line of any error of CUDA.
+  text = text.substr(0, text.find('\n', text.find("CUDA error")));
   const auto says = [&](const char* words) { return absl::StrContains(text, words); };
   if (says("_ALLOC_FAILED") || says("CUDA error: out of memory"))
     return MakeFailure(v1::Failure::OUT_OF_MEMORY, text);
   const bool is_of_device = says("CUDA error") || says("cuDNN error");
-  // Every error of CUDA comes with a hint on "device-side assertions".
   const bool is_of_job = says("_NOT_SUPPORTED") || says("device-side assert triggered");
   return MakeFailure(is_of_device && !is_of_job ? v1::Failure::CRASH : v1::Failure::PERMANENT,
                      text);
@@ -191,7 +192,7 @@ void ReportUncaughtGpuErrors(WorkerLink& worker) {
     } catch (const std::exception& error) {
       const std::string_view text = error.what();
       if (const size_t start = text.find("CUDA error"); start != std::string_view::npos)
-        Exit(link, Diagnose(text.substr(start, text.find('\n', start) - start)));
+        Exit(link, Diagnose(text.substr(start)));
     }
     kUsual();
   });

@@ -141,6 +141,10 @@ absl::Status Admit(Node node, Graph& graph) {
   // The dtype and the device that it asserts are the job's to choose.
   if (name == "_assert_tensor_metadata") return absl::OkStatus();
   FollowMode(node);
+  // Gradients travel in dense buckets, and have the same values either way.
+  for (const char* flag : {"sparse", "sparse_grad"}) {
+    if (Argument* is_sparse = FindArgument(node, flag)) *is_sparse = Constant(false);
+  }
   // CUDA's autocast would widen the softmax within it, and its backward would then fail.
   if (name == "_safe_softmax") node.follows_autocast = false;
   if (node.op.hasTag(at::Tag::nondeterministic_seeded)) {

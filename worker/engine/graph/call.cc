@@ -93,6 +93,28 @@ void MatchSource(const Node& node, torch::jit::Stack& stack) {
   }
 }
 
+// The CPU's autocast runs these in fp32. CUDA's leaves them to fail on 16 bits, or forbids them.
+bool NeedsFp32OnCuda(const Node& node) {
+  static const std::set<std::string_view> kFineAsTheyAre = {
+      "adaptive_avg_pool3d", "adaptive_max_pool3d", "avg_pool3d", "cat",
+      "index_copy",          "max_pool3d",          "stack"};
+  const std::string_view name = BaseName(node);
+  return name == "binary_cross_entropy" ||
+         (node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) &&
+          !node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA) &&
+          !kFineAsTheyAre.contains(name) && name.find("_pad") == std::string_view::npos);
+}
+
+void CallInFp32(const Node& node, torch::jit::Stack& stack) {
+  for (c10::IValue& value : stack) {
+    if (value.isTensor() && value.toTensor().defined() &&
+        c10::isReducedFloatingType(value.toTensor().scalar_type()))
+      value = value.toTensor().to(at::kFloat);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  node.op.callBoxed(stack);
+}
+
 // cuDNN's recurrent layers want all weights in one buffer of their own, and turn bf16 into fp16.
 void CallWithoutCudnn(const Node& node, torch::jit::Stack& stack) {
   at::globalContext().setUserEnabledCuDNN(false);
@@ -117,6 +139,8 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
     stack[0] = Apply(node.move, context.slices[node.axis], stack[0].toTensorVector());
   } else if (context.device.is_cuda() && kRecurrent.contains(BaseName(node))) {
     CallWithoutCudnn(node, stack);
+  } else if (context.device.is_cuda() && context.autocast && NeedsFp32OnCuda(node)) {
+    CallInFp32(node, stack);
   } else {
     node.op.callBoxed(stack);
   }

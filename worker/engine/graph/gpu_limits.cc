@@ -39,10 +39,18 @@ bool HasMask(const Argument& indices, const Values& shapes) {
 }
 
 bool MakesHostWait(const Node& node, const Values& shapes) {
-  // LibTorch's tags miss composite operators, and the solvers that check their own result.
-  static const Names kUntagged = {"is_nonzero", "item",         "linalg_cholesky", "linalg_eigh",
-                                  "linalg_inv", "linalg_solve", "linalg_svd",      "nonzero_numpy"};
+  // LibTorch's tags miss these composite operators.
+  static const Names kUntagged = {"combinations", "corrcoef",   "cov",
+                                  "ctc_loss",     "is_nonzero", "isin",
+                                  "item",         "matrix_exp", "nonzero_numpy"};
+  // The rest of linalg checks its own results on the host.
+  static const Names kPlainAlgebra = {"linalg_cross",       "linalg_diagonal",   "linalg_matmul",
+                                      "linalg_matrix_norm", "linalg_multi_dot",  "linalg_norm",
+                                      "linalg_vecdot",      "linalg_vector_norm"};
   const std::string_view name = BaseName(node);
+  if (name.starts_with("linalg_")) return !kPlainAlgebra.contains(name);
+  if (name == "narrow" || name == "linspace" || name == "logspace")
+    return node.op.schema().overload_name().find("Tensor") != std::string::npos;
   if (name == "index" || name == "index_put")
     return HasMask(*FindArgument(node, "indices"), shapes);
   if (name == "masked_fill" || name == "index_fill") {
@@ -59,32 +67,51 @@ bool MakesHostWait(const Node& node, const Values& shapes) {
          node.op.hasTag(at::Tag::dynamic_output_shape);
 }
 
-}  // namespace
+bool BackwardMakesHostWait(const Node& node) {
+  static const Names kAlways = {"cumprod", "masked_scatter", "prod", "trace"};
+  return kAlways.contains(BaseName(node));
+}
 
-std::string WhyNotOnGpu(const Graph& graph) {
+// For each node, whether a gradient may pass through it.
+std::vector<bool> HaveBackward(const Graph& graph) {
   std::vector<bool> has_gradient(graph.values);
   for (const State& state : graph.state)
     has_gradient[state.value] = state.role == State::kParameter && state.requires_grad;
+  std::vector<bool> nodes;
   for (const Node& node : graph.nodes) {
-    const bool has_backward =
-        BaseName(node) == "watch" ||
-        (node.records_gradient &&
-         std::ranges::any_of(ValuesOf(node), [&](ValueId id) { return has_gradient[id]; }));
+    const std::string_view name = BaseName(node);
+    nodes.push_back(name == "watch" ||
+                    (node.records_gradient && std::ranges::any_of(ValuesOf(node), [&](ValueId id) {
+                       return has_gradient[id];
+                     })));
     for (const ValueId result : node.results)
-      has_gradient[result] =
-          has_backward && BaseName(node) != "detach" && BaseName(node) != "sym_size";
+      has_gradient[result] = nodes.back() && name != "detach" && name != "sym_size";
+  }
+  return nodes;
+}
+
+}  // namespace
+
+std::string WhyNotOnGpu(const Graph& graph) {
+  const std::vector<bool> has_backward = HaveBackward(graph);
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    const Node& node = graph.nodes[i];
     if (ForwardVaries(node)) return Describe(node);
-    if (has_backward && BackwardVaries(node)) return "the gradient of " + Describe(node);
+    if (has_backward[i] && BackwardVaries(node)) return "the gradient of " + Describe(node);
   }
   return "";
 }
 
 std::string WhyNoReplay(const Graph& graph, const Values& shapes) {
-  for (const Node& node : graph.nodes) {
+  const std::vector<bool> has_backward = HaveBackward(graph);
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    const Node& node = graph.nodes[i];
     if (DrawsInTraining(node)) return Describe(node) + " draws new random numbers in each step";
     if (std::ranges::count(node.arguments, Argument::kStep, &Argument::kind) > 0)
       return Describe(node) + " depends on the step's number";
     if (MakesHostWait(node, shapes)) return Describe(node) + " makes the host wait for the device";
+    if (has_backward[i] && BackwardMakesHostWait(node))
+      return "the gradient of " + Describe(node) + " makes the host wait for the device";
   }
   return "";
 }

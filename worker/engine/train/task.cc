@@ -175,7 +175,7 @@ absl::Status CheckGpuLimits(const Task& task) {
   const std::string cause =
       WhyNoReplay(task.model.graph, task.model.ShapesFor(task.samples.Shapes(task.FirstRow(1))));
   return cause.empty() ? absl::OkStatus()
-                       : BadInput("cuda_graphs: ", cause, "; remove one of the two");
+                       : BadInput("cuda_graphs: ", cause, "; remove cuda_graphs, or that operator");
 }
 
 void AddWarnings(Task& task, bool knows_steps) {
