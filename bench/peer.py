@@ -45,7 +45,7 @@ class StepClock:
 def peak_bytes(device: torch.device) -> int:
     """The same measure as Lockstep's."""
     if device.type == "cuda":
-        return int(torch.cuda.max_memory_allocated())
+        return int(torch.cuda.max_memory_reserved())
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 

@@ -45,7 +45,7 @@ def parse() -> tuple[argparse.Namespace, Rows]:
     if unknown := [name for name in chosen if name not in rows]:
         parser.error(f"no row {unknown[0]!r} on {options.device}; choose from {', '.join(rows)}")
     if on_gpu and not torch.cuda.is_available():
-        parser.error("this PyTorch sees no GPU; use a Python with a CUDA build of PyTorch 2.10")
+        parser.error("this PyTorch sees no GPU; use a Python with a CUDA build of PyTorch")
     if not options.lockstep.is_file():
         parser.error(f"{options.lockstep} is missing; build //:dist, or give --lockstep")
     return options, {name: rows[name] for name in chosen}

@@ -39,10 +39,9 @@ void Lock::Await(const std::function<bool()>& is_over) {
   }
 }
 
-cudaError_t Lock::AwaitMark(const Mark& mark) {
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+cudaError_t Lock::AwaitMark(Mark awaited) {
   ++gpu().counts.waits;
-  const Mark awaited =
-      mark;  // NOLINT(performance-unnecessary-copy-initialization): others may move it.
   Await([&] { return gpu().broken != cudaSuccess || IsReached(awaited); });
   gpu().seen.Follow(awaited);
   return Fail(gpu().broken);

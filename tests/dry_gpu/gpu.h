@@ -86,7 +86,8 @@ class Lock : public std::unique_lock<std::mutex> {
 
   // Lets go while it waits. A long wait for a rank that has queued nothing is a finding.
   void Await(const std::function<bool()>& is_over);
-  cudaError_t AwaitMark(const Mark& mark);
+  // It takes a copy, as other threads may move the mark meanwhile.
+  cudaError_t AwaitMark(Mark awaited);
 };
 
 struct ThisThread {

@@ -140,8 +140,9 @@ STAND_IN cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes,
                                      cudaMemcpyKind /*kind*/, cudaStream_t handle) {
   const Lock lock;
   CUstream_st& stream = StreamOf(handle);
-  if (stream.capture != nullptr && IsOfDevice(to) != IsOfDevice(from))
-    Find("broken capture", "it holds a copy to or from the host");
+  // LibTorch waits for any other copy with the host, and that wait fails as it would on a GPU.
+  if (stream.capture != nullptr && !IsOfDevice(from) && BlockAround(from, bytes) != nullptr)
+    Find("broken capture", "each replay would copy from the same pinned memory");
   const cudaError_t error = Launch(stream);
   for (const Access access : {Access{from, bytes, false}, Access{to, bytes, true}}) {
     if (!IsOfDevice(access.begin)) continue;

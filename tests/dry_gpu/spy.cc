@@ -41,11 +41,9 @@ void Collect(const c10::IValue& value, std::vector<Extent>& extents) {
     elements += (tensor.size(dim) - 1) * tensor.stride(dim);
   // A view of a freed parameter has an offset into no memory, and any kernel's use of it is a
   // finding.
-  const auto begin = reinterpret_cast<uintptr_t>(tensor.storage().data()) +
-                     tensor.storage_offset() * tensor.element_size();
-  extents.push_back({reinterpret_cast<const void*>(begin),
-                     static_cast<size_t>(
-                         elements * tensor.element_size())});  // NOLINT(performance-no-int-to-ptr)
+  const char* begin = static_cast<const char*>(tensor.storage().data()) +
+                      tensor.storage_offset() * tensor.element_size();
+  extents.push_back({begin, static_cast<size_t>(elements * tensor.element_size())});
 }
 
 std::unique_ptr<at::ObserverContext> Enter(const at::RecordFunction& call) {

@@ -200,3 +200,16 @@ cc_test(
         "@env//:torch",
     ],
 )
+
+cc_test(
+    name = "connect_test",
+    size = "small",
+    srcs = ["connect_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//worker/engine/comm:backends",
+        "//worker/engine/comm:connect",
+        "@env//:gtest",
+        "@env//:torch",
+    ],
+)

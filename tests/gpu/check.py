@@ -95,6 +95,8 @@ def environment(mode, scratch):
     if mode == "dry":
         # With one GPU, ranks share it as they would on the smallest host.
         variables |= {"DRY_GPU_LIBRARY": str(library), "DRY_GPU_COUNT": "1"}
+        # The dry GPU lacks cuDNN's attention, which PyTorch prefers in the benchmark.
+        variables["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
         variables |= DryGpu(library, scratch / "dry-gpu").environment
     return os.environ | variables
 

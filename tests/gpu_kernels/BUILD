@@ -37,6 +37,8 @@ cc_library(
         "-fsanitize=alignment",
         "-fsanitize-undefined-trap-on-error",
     ],
+    # A CUDA build links the real class too.
+    defines = ["CudaKernels=EmulatedKernels"],
     includes = ["emulation"],
     deps = ["//worker/engine/kernels/cuda:sources"],
 )

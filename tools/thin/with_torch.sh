@@ -13,7 +13,7 @@ fail() {
 
 # Importing it would take seconds. The first entry of the path is the working folder.
 find='import importlib.util, sys; del sys.path[0]; print(importlib.util.find_spec("torch").origin)'
-torch=$("$python" -c "$find" 2>/dev/null </dev/null) || fail "$python has no PyTorch"
+torch=$("$python" -c "$find" 2>/dev/null </dev/null) || fail "$python is missing or has no PyTorch"
 torch=${torch%/*}
 found=$(sed -n "s/^__version__ = '\(.*\)'/\1/p" "$torch/version.py")
 [[ $found == "$wanted" ]] || fail "$python has PyTorch $found"
