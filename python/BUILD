@@ -9,5 +9,8 @@ filegroup(
         "pyproject.toml",
         "setup.py",
     ],
-    visibility = ["//tests:__subpackages__"],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/thin:__pkg__",
+    ],
 )

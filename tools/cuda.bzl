@@ -16,12 +16,20 @@ _ARCHITECTURES = " ".join(
     ["-gencode=arch=compute_120,code=compute_120"],
 )
 
-def if_cuda(*deps):
-    """Dependencies that a target has only under `--config=cuda`."""
-    return select({
-        Label("//tools:cuda"): list(deps),
-        "//conditions:default": [],
-    })
+def linked_if_cuda(name, library):
+    """A target that links a library under `--config=cuda`, and changes no compiler flag of its users.
+
+    Args:
+      name: The target.
+      library: One that registers itself as it loads.
+    """
+    cc_library(
+        name = name,
+        implementation_deps = select({
+            Label("//tools:cuda"): [library],
+            "//conditions:default": [],
+        }),
+    )
 
 def cuda_library(name, src, hdrs):
     """Compiles one .cu file with nvcc, without fused multiply-adds, as .bazelrc does for C++.

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools:cuda.bzl", "CUDA_COPTS", "if_cuda")
+load("//tools:cuda.bzl", "CUDA_COPTS", "linked_if_cuda")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -33,11 +33,12 @@ cc_library(
     deps = [
         ":backends",
         ":communicator",
+        ":nccl_if_cuda",
         ":shared_keys",
         "//third_party:gloo_declarations",
         "@env//:torch",
         "@env//:torch_frontend",
-    ] + if_cuda(":nccl"),
+    ],
 )
 
 cc_library(
@@ -101,4 +102,9 @@ cc_library(
         ":span",
         "@env//:torch",
     ],
+)
+
+linked_if_cuda(
+    name = "nccl_if_cuda",
+    library = ":nccl",
 )

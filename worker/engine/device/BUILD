@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools:cuda.bzl", "CUDA_COPTS", "if_cuda")
+load("//tools:cuda.bzl", "CUDA_COPTS", "linked_if_cuda")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -32,7 +32,10 @@ cc_library(
 
 cc_library(
     name = "gpus",
-    deps = [":gpus_interface"] + if_cuda(":gpus_cuda"),
+    deps = [
+        ":gpus_if_cuda",
+        ":gpus_interface",
+    ],
 )
 
 cc_library(
@@ -52,4 +55,9 @@ cc_library(
     srcs = ["gpus.cc"],
     hdrs = ["gpus.h"],
     deps = ["@env//:absl"],
+)
+
+linked_if_cuda(
+    name = "gpus_if_cuda",
+    library = ":gpus_cuda",
 )

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools:cuda.bzl", "if_cuda")
+load("//tools:cuda.bzl", "linked_if_cuda")
 
 package(default_visibility = [
     "//:__pkg__",
@@ -53,9 +53,10 @@ cc_library(
     hdrs = ["fused.h"],
     deps = [
         ":cpu_rows",
+        ":kernels_if_cuda",
         ":registry",
         "@env//:torch",
-    ] + if_cuda("//worker/engine/kernels/cuda") + select({
+    ] + select({
         # A wheel holds its MKL within LibTorch.
         "//tools:wheel": [],
         "//conditions:default": [":blas"],
@@ -70,10 +71,11 @@ cc_library(
         ":cpu_loops",
         ":exact_sum",
         ":formulas",
+        ":kernels_if_cuda",
         ":registry",
         "//common:stripe",
         "@env//:torch",
-    ] + if_cuda("//worker/engine/kernels/cuda"),
+    ],
 )
 
 cc_library(
@@ -135,4 +137,9 @@ cc_library(
 cc_library(
     name = "vectorised",
     hdrs = ["vectorised.h"],
+)
+
+linked_if_cuda(
+    name = "kernels_if_cuda",
+    library = "//worker/engine/kernels/cuda",
 )
