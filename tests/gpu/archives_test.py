@@ -71,8 +71,11 @@ class Hostile(nn.Module):
         mixed = mixed * 2
         mixed.view(-1, 8)[:, 0] = 1
         image = self.convolution(mixed.flatten(1, 2)[:, None])
-        for mode, smooths in (("bilinear", False), ("bicubic", True)):
-            image = functional.interpolate(image, scale_factor=1.5, mode=mode, antialias=smooths)
+        image = functional.interpolate(image, scale_factor=1.5, mode="bilinear")
+        # The CPU, on which this test is rehearsed, antialiases only in fp32.
+        image = functional.interpolate(
+            image.float(), scale_factor=1.5, mode="bicubic", antialias=True
+        )
         image = functional.adaptive_avg_pool2d(image, 7) + functional.adaptive_max_pool2d(image, 7)
         volume = functional.interpolate(image[:, None], (4, 6, 6), mode="trilinear")
         volume = functional.pad(volume, (1, 1, 1, 1, 1, 1), mode="replicate")

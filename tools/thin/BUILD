@@ -3,10 +3,10 @@ load("//tools:dist.bzl", "dist")
 package(default_visibility = ["//:__pkg__"])
 
 # Only under --config=wheel does LibTorch lie outside the environments, and so outside `lib`.
-_WHEEL_ONLY = select({
-    "//tools:wheel": [],
-    "//conditions:default": ["@platforms//:incompatible"],
-})
+_WHEEL_ONLY = select(
+    {"//tools:wheel": []},
+    no_match_error = "build the thin archive with --config=wheel",
+)
 
 dist(
     name = "dist",
@@ -19,8 +19,8 @@ dist(
         "//tests/gpu_kernels:gpu-kernels",
         "//worker:lockstep-worker",
         "//worker/engine:lockstep-rank",
-    ],
-    target_compatible_with = _WHEEL_ONLY,
+    ] + _WHEEL_ONLY,
+    tags = ["manual"],
     with_libraries = True,
 )
 
@@ -50,5 +50,6 @@ genrule(
     ],
     outs = ["lockstep-thin.tar.xz"],
     cmd = "$(location pack.sh) $@ $(RULEDIR)/dist \"$$(cat $(location @cuda//:made))\" $(locations :files)",
+    tags = ["manual"],
     tools = ["pack.sh"],
 )
