@@ -13,11 +13,18 @@ cc_library(
 )
 
 cc_library(
+    name = "bytes",
+    hdrs = ["bytes.h"],
+    deps = ["@env//:torch"],
+)
+
+cc_library(
     name = "communicator",
     srcs = ["communicator.cc"],
     hdrs = ["communicator.h"],
     deps = [
         ":activity",
+        ":bytes",
         ":messenger",
         ":span",
         "@env//:absl",

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "worker/engine/comm/activity.h"
+#include "worker/engine/comm/bytes.h"
 #include "worker/engine/comm/messenger.h"
 #include "worker/engine/comm/span.h"
 
@@ -21,12 +22,6 @@ constexpr int kMostToSumDirectly = 8;
 // The work keeps its tensors alive.
 std::function<void()> Waiter(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] { work->wait(); };
-}
-
-// NCCL lacks some dtypes, such as int16, and what is only moved needs none.
-at::Tensor Bytes(const at::Tensor& values) {
-  TORCH_CHECK(values.is_contiguous(), "a transfer needs a contiguous tensor");
-  return values.detach().as_strided({values.numel()}, {1}).view(at::kByte);
 }
 
 template <typename Action>
@@ -104,7 +99,12 @@ Transfer Communicator::Exchange(const char* kind, std::vector<at::Tensor> receiv
   if (is_on_host) return Start(kind, [&] { return messenger_->Exchange(receive, send); });
   const at::Tensor nothing = at::empty({0}, at::TensorOptions(at::kByte).device(device_));
   for (auto* tensors : {&receive, &send}) {
-    for (at::Tensor& tensor : *tensors) tensor = tensor.defined() ? Bytes(tensor) : nothing;
+    for (at::Tensor& tensor : *tensors) {
+      // Both ends must order the elements alike in memory.
+      TORCH_CHECK(!tensor.defined() || tensor.is_contiguous(),
+                  "a transfer needs a contiguous tensor");
+      tensor = tensor.defined() ? BytesOf(tensor) : nothing;
+    }
   }
   return Start(kind, [&] { return Waiter(backend_->alltoall(receive, send)); });
 }
@@ -122,8 +122,8 @@ Transfer Communicator::AllGather(const at::Tensor& whole) {
   if (IsOnHost(whole))
     return Exchange("all-gather", blocks.unbind(), std::vector(size_, blocks[rank_]),
                     /*is_on_host=*/true);
-  at::Tensor output = Bytes(whole);
-  at::Tensor input = Bytes(blocks[rank_]);
+  at::Tensor output = BytesOf(whole);
+  at::Tensor input = BytesOf(blocks[rank_]);
   return Start("all-gather", [&] { return Waiter(backend_->_allgather_base(output, input)); });
 }
 

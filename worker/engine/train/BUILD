@@ -19,6 +19,7 @@ cc_library(
         "//common:operator_text",
         "//common:status",
         "//worker/engine/comm:activity",
+        "//worker/engine/comm:bytes",
         "//worker/engine/device",
         "@env//:absl",
         "@env//:torch",
@@ -109,6 +110,7 @@ cc_library(
     hdrs = ["link.h"],
     deps = [
         ":layout",
+        "//worker/engine/comm:bytes",
         "//worker/engine/comm:communicator",
         "@env//:torch",
     ],

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "common/operator_text.h"
 #include "common/status.h"
+#include "worker/engine/comm/bytes.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/train/feeder.h"
 #include "worker/engine/train/task_session.h"
@@ -109,7 +110,7 @@ void Auditor::Shift(const std::vector<at::Tensor>& from, const std::vector<at::T
   counts[world.rank()] = std::ssize(from);
   world.SumIntegers(counts);
   const auto bytes = [](const std::vector<at::Tensor>& tensors, int64_t i) {
-    return i < std::ssize(tensors) ? tensors[i].view(-1).view(at::kByte) : at::Tensor();
+    return i < std::ssize(tensors) ? BytesOf(tensors[i].view(-1)) : at::Tensor();
   };
   for (int64_t i = 0; i < std::ranges::max(counts); ++i) {
     std::vector<at::Tensor> send(ranks_);

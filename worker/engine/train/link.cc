@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 
+#include "worker/engine/comm/bytes.h"
 #include "worker/engine/train/layout.h"
 
 namespace lockstep {
@@ -50,11 +51,6 @@ std::span<Label> LabelsIn(const at::Tensor& header) {
   return {static_cast<Label*>(header.data_ptr()), header.numel() / sizeof(Label)};
 }
 
-// The memory of a dense tensor.
-at::Tensor Bytes(const at::Tensor& tensor) {
-  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
-}
-
 }  // namespace
 
 Link::Link(Communicator& pair, at::Device device) : pair_(pair), device_(device) {
@@ -76,7 +72,7 @@ std::vector<c10::IValue> Link::Exchange(const std::vector<c10::IValue>& values, 
   for (size_t i = 0; i < values.size(); ++i) {
     const Label& label = LabelsIn(own_header)[i] = LabelOf(values[i]);
     if (label.kind == Label::kTensor)
-      leaving.push_back(Bytes(
+      leaving.push_back(BytesOf(
           values[i].toTensor().detach().contiguous(static_cast<at::MemoryFormat>(label.layout))));
   }
   pair_.AllToAllOnHost(ForOther(header), ForOther(own_header)).Wait();
@@ -93,7 +89,7 @@ std::vector<c10::IValue> Link::Exchange(const std::vector<c10::IValue>& values, 
         at::empty(at::IntArrayRef(label.shape.data(), label.dims),
                   at::TensorOptions(static_cast<at::ScalarType>(label.number)).device(device_),
                   static_cast<at::MemoryFormat>(label.layout));
-    arriving.push_back(Bytes(tensor));
+    arriving.push_back(BytesOf(tensor));
     value = tensor.requires_grad_(label.requires_grad != 0);
   }
   arriving.resize(std::max(arriving.size(), leaving.size()));
