@@ -224,8 +224,8 @@ TEST(OrderedScatterTest, HostsChangeNoBitOfAnyPiece) {
                                          std::vector<int>(kRanks)};
         for (int rank = 0; rank < kRanks; ++rank)
           layout.held.push_back(PartOf(tiles, kRanks, rank));
-        std::iota(layout.owners.begin(), layout.owners.end(), 0);
-        std::ranges::shuffle(layout.owners, random);
+        std::iota(layout.pieces.begin(), layout.pieces.end(), 0);
+        std::ranges::shuffle(layout.pieces, random);
         const auto sum_of = [&](TileRange range) {
           TreeSum<at::Tensor> sum(tiles);
           for (int tile = range.begin; tile < range.end; ++tile) {
@@ -241,8 +241,7 @@ TEST(OrderedScatterTest, HostsChangeNoBitOfAnyPiece) {
         OrderedScatter(group, layout, [&](size_t k, int64_t begin, int64_t length) {
           return own[k].sum.narrow(0, begin, length);
         }).AddTo(total);
-        const int64_t piece =
-            std::ranges::find(layout.owners, group.rank()) - layout.owners.begin();
+        const int piece = layout.pieces[group.rank()];
         EXPECT_TRUE(
             total.Take()[0].sum.equal(sum_of({0, tiles})[0].sum.tensor_split(kRanks)[piece]))
             << trial;

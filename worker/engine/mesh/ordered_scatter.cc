@@ -47,10 +47,7 @@ OrderedScatter::Extent OrderedScatter::ExtentOf(TileRange pieces) const {
 }
 
 TileRange OrderedScatter::PieceOf(int member) const {
-  const std::vector<int>& owners = layout_.owners;
-  const int piece = owners.empty()
-                        ? member
-                        : static_cast<int>(std::ranges::find(owners, member) - owners.begin());
+  const int piece = layout_.pieces.empty() ? member : layout_.pieces[member];
   return {piece, piece + 1};
 }
 

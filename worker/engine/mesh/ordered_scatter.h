@@ -24,8 +24,8 @@ class OrderedScatter {
     // Of the vector, whose pieces differ by at most one element, the larger first.
     int64_t elements = 0;
     at::TensorOptions options;
-    // The member that gets each piece; empty if member i gets piece i.
-    std::vector<int> owners = {};
+    // The piece that each member gets; empty if member i gets piece i.
+    std::vector<int> pieces = {};
   };
 
   // Gives elements [begin, begin + length) of this member's sum over one of SubtreesOf its tiles.

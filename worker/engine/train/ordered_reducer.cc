@@ -54,11 +54,10 @@ class OrderedReducer final : public Reducer {
   }
 
   void Combine() override {
-    OrderedScatter::Layout layout = {
-        deal_.tiles, {}, part_, options_, std::vector<int>(deal_.teams())};
+    OrderedScatter::Layout layout = {deal_.tiles, {}, part_, options_};
     for (int team = 0; team < deal_.teams(); ++team) {
       layout.held.push_back(deal_.TilesOfTeam(team));
-      layout.owners[ChunkOf(team)] = team;
+      layout.pieces.push_back(ChunkOf(team));
     }
     for (auto& [unit, sum] : uses_) {
       const auto own = sum.Take();
