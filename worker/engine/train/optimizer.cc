@@ -59,8 +59,6 @@ void Optimizer::Clip(const Gradients& gradients, const at::Tensor& norm) const {
   if (!spec_.has_clip_norm() || gradients.empty()) return;
   const at::Tensor factor =
       at::full({}, spec_.clip_norm(), norm.options()).div(norm.add(1e-6)).clamp_max(1);
-  // To look at it, the host would have to wait for a GPU.
-  if (factor.is_cpu() && factor.item<double>() == 1) return;
   std::vector<at::Tensor> locals;
   for (const auto& [index, gradient] : gradients) locals.push_back(gradient.local());
   Scale(locals, factor);
