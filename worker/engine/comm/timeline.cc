@@ -18,16 +18,16 @@ void DeviceTimeline::Begin(Effort effort, std::string_view collective) noexcept 
     // Only an error that stays with the device fails this call, so the next operator reports it.
     return;
   }
-  if (pieces_.size() <= 1) since_ = Clock::now();
-  pieces_.push_back({std::move(spare_.back()), effort, std::string(collective)});
+  if (intervals_.size() <= 1) since_ = Clock::now();
+  intervals_.push_back({std::move(spare_.back()), effort, std::string(collective)});
   spare_.pop_back();
 }
 
 void DeviceTimeline::CatchUp() {
-  while (pieces_.size() > 1 && pieces_[1].start.query()) {
-    seconds_[pieces_[0].effort] += pieces_[0].start.elapsedTime(pieces_[1].start) / 1000;
-    spare_.push_back(std::move(pieces_[0].start));
-    pieces_.pop_front();
+  while (intervals_.size() > 1 && intervals_[1].start.query()) {
+    seconds_[intervals_[0].effort] += intervals_[0].start.elapsedTime(intervals_[1].start) / 1000;
+    spare_.push_back(std::move(intervals_[0].start));
+    intervals_.pop_front();
     since_ = Clock::now();
   }
 }
@@ -48,8 +48,8 @@ void DeviceTimeline::Correct(Activity::State& state) {
     // The thread that trains reports it.
     return;
   }
-  if (pieces_.size() <= 1) return;
-  state.collective = pieces_[0].collective;
+  if (intervals_.size() <= 1) return;
+  state.collective = intervals_[0].collective;
   if (state.collective.empty())
     state.device_busy_seconds = std::chrono::duration<double>(Clock::now() - since_).count();
 }

@@ -17,8 +17,8 @@ struct UnitMemory {
   int64_t backward_peak = 0;  // With the gradients of its parameters.
 };
 
-// `shapes` are one tile's values, as meta tensors. This gives those that autocast narrows 16 bits.
-// The parameters of `narrow` have them from the start.
+// Takes the meta tensors of one tile's values, and returns them with a 16-bit dtype wherever
+// autocast would give one. `narrow` lists the parameters that are already gathered in 16 bits.
 Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& narrow);
 
 // `shapes` are from UnderAutocast if `has_autocast`.
