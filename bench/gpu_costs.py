@@ -65,6 +65,8 @@ class Cluster:
     folder: Path
     gpu: DryGpu
     address: str
+    # Each daemon, by the file that takes its log.
+    daemons: dict[Path, subprocess.Popen[str]]
 
     def ask(self, *arguments: str | Path) -> str:
         return output_of(self.programs / "lockstep", "--coordinator", self.address, *arguments)
@@ -88,6 +90,9 @@ class Cluster:
                 or json.loads(self.ask("status", name, "--json"))["state"] == "FAILED"
             ):
                 raise Failure("\n".join([*self.gpu.findings(), self.ask("status", name)]))
+            for log, daemon in self.daemons.items():
+                if daemon.poll() is not None:
+                    raise Failure(f"{log.stem} has ended:\n{log.read_text(errors='replace')}")
             time.sleep(0.5)
         self.ask("cancel", name)
         return self.gpu.counts(STEP)
@@ -105,13 +110,15 @@ class Built:
             np.save(folder / "tokens.npy", np.zeros(2**20, np.int32))
             gpu = DryGpu(self.library, folder / "gpu")
             settings = {"DRY_GPU_COUNT": str(gpus), "DRY_GPU_WATCH": str(int(watches))}
+            daemons = {}
 
             def start(program: str, name: str, *flags: str) -> subprocess.Popen[str]:
-                process = subprocess.Popen(
+                log = folder / f"{name}.log"
+                daemons[log] = process = subprocess.Popen(
                     [self.programs / program, "--state-dir", folder / name, *flags],
                     env=os.environ | gpu.environment | settings | {"NCCL_HOSTID": name},
                     stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
+                    stderr=stack.enter_context(open(log, "w")),
                     text=True,
                 )
                 stack.enter_context(process)
@@ -132,7 +139,7 @@ class Built:
                     "--device",
                     "cuda",
                 )
-            yield Cluster(self.programs, folder, gpu, address)
+            yield Cluster(self.programs, folder, gpu, address, daemons)
 
 
 def plan_line(title: str, planned: int, counts: list[Counts]) -> Line:
