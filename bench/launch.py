@@ -45,7 +45,9 @@ class Timing:
 def output_of(*command: str | Path, environment: dict[str, str] | None = None) -> str:
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     if result.returncode != 0:
-        raise Failure(f"{command[0]} ended with status {result.returncode}\n{result.stderr}")
+        # With --json, the client gives a failed job's error on its standard output.
+        printed = result.stderr + result.stdout
+        raise Failure(f"{command[0]} ended with status {result.returncode}\n{printed}")
     return result.stdout
 
 
