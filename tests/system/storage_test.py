@@ -94,7 +94,8 @@ def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint(cli):
     run = cli.json("cancel", job_id)["runs"][0]
     assert run["attempts"] == 4
     assert cli.events(job_id, "CHECKPOINT_DAMAGED") == []
-    assert len(list((cli.folder / "coordinator/shards").iterdir())) == 1
+    # The coordinator announces the job's end before it removes the attempt's unfinished shards.
+    wait_for(lambda: len(list((cli.folder / "coordinator/shards").iterdir())) == 1, seconds=10)
     cli("export", job_id, "survivor")
     cli.run(job | {"steps": run["checkpoint_step"]})
     survivor, calm = (cli.folder / name / "model.safetensors" for name in ("survivor", "out"))
