@@ -4,9 +4,9 @@
 
 #include "absl/log/check.h"
 #include "absl/log/log.h"
-#include "common/digest.h"
-#include "common/lease.h"
-#include "common/rpc.h"
+#include "common/io/digest.h"
+#include "common/net/lease.h"
+#include "common/net/rpc.h"
 #include "common/version.h"
 
 namespace lockstep {

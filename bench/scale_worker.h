@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
-#include "common/access.h"
+#include "common/net/access.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 
 namespace lockstep {

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/access.h"
+#include "common/net/access.h"
 
 namespace lockstep {
 

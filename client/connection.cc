@@ -3,10 +3,10 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "common/digest.h"
-#include "common/file_client.h"
-#include "common/job_state.h"
-#include "common/rpc.h"
+#include "common/io/digest.h"
+#include "common/net/file_client.h"
+#include "common/net/rpc.h"
+#include "common/spec/job_state.h"
 #include "common/status.h"
 #include "lockstep/v1/admin_service.grpc.pb.h"
 #include "lockstep/v1/job_service.grpc.pb.h"

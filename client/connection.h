@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/access.h"
+#include "common/net/access.h"
 #include "display/report.h"
 #include "lockstep/v1/admin_service.pb.h"
 #include "lockstep/v1/job_service.pb.h"

@@ -9,11 +9,11 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
-#include "common/digest.h"
-#include "common/json.h"
-#include "common/manifest.h"
-#include "common/model_folder.h"
-#include "common/safetensors.h"
+#include "common/formats/manifest.h"
+#include "common/formats/model_folder.h"
+#include "common/formats/safetensors.h"
+#include "common/io/digest.h"
+#include "common/io/json.h"
 #include "common/status.h"
 #include "display/format.h"
 

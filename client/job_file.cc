@@ -7,9 +7,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "client/yaml_proto.h"
-#include "common/names.h"
-#include "common/recording.h"
-#include "common/run_spec.h"
+#include "common/formats/recording.h"
+#include "common/spec/names.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
-#include "common/job_inputs.h"
-#include "common/job_plan.h"
+#include "common/io/file.h"
+#include "common/spec/job_inputs.h"
+#include "common/spec/job_plan.h"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/connection.h"
-#include "common/subprocess.h"
+#include "common/io/subprocess.h"
 
 namespace lockstep {
 

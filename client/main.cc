@@ -6,7 +6,7 @@
 #include "client/commands.h"
 #include "client/completion.h"
 #include "client/doctor.h"
-#include "common/flags.h"
+#include "common/net/flags.h"
 #include "common/version.h"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "common/json.h"
+#include "common/io/json.h"
 #include "common/proto_time.h"
 #include "common/status.h"
 

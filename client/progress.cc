@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "common/job_state.h"
-#include "common/run_spec.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "display/format.h"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
-#include "common/run_spec.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "common/file.h"
+#include "common/io/file.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {

@@ -4,11 +4,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "common/failure.h"
-#include "common/job_plan.h"
-#include "common/job_state.h"
 #include "common/log.h"
-#include "common/run_spec.h"
+#include "common/spec/failure.h"
+#include "common/spec/job_plan.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "google/protobuf/util/time_util.h"
 
 namespace lockstep {

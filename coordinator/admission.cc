@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "absl/random/random.h"
-#include "common/job_plan.h"
-#include "common/job_state.h"
-#include "common/names.h"
-#include "common/run_spec.h"
+#include "common/spec/job_plan.h"
+#include "common/spec/job_state.h"
+#include "common/spec/names.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "coordinator/inquiry.h"
 #include "google/protobuf/util/message_differencer.h"

@@ -1,6 +1,6 @@
 #include "coordinator/catalogue.h"
 
-#include "common/job_state.h"
+#include "common/spec/job_state.h"
 #include "common/status.h"
 #include "coordinator/inquiry.h"
 

@@ -4,8 +4,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "common/file.h"
-#include "common/run_spec.h"
+#include "common/io/file.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {

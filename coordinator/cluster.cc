@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "common/failure.h"
-#include "common/job_state.h"
-#include "common/lease.h"
+#include "common/net/lease.h"
 #include "common/proto_time.h"
-#include "common/run_spec.h"
+#include "common/spec/failure.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "coordinator/admission.h"
 #include "coordinator/results.h"

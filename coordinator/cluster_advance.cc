@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "absl/log/log.h"
-#include "common/job_state.h"
-#include "common/run_spec.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "coordinator/cluster.h"
 #include "coordinator/inquiry.h"

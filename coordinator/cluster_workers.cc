@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "common/failure.h"
-#include "common/lease.h"
 #include "common/log.h"
+#include "common/net/lease.h"
 #include "common/proto_time.h"
+#include "common/spec/failure.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/cluster.h"

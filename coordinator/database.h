@@ -13,7 +13,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/file.h"
+#include "common/io/file.h"
 #include "google/protobuf/message_lite.h"
 
 namespace lockstep {

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/job_plan.h"
-#include "common/run_spec.h"
+#include "common/spec/job_plan.h"
+#include "common/spec/run_spec.h"
 #include "coordinator/recovery.h"
 
 namespace lockstep {

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/operator_text.h"
-#include "common/run_spec.h"
+#include "common/spec/operator_text.h"
+#include "common/spec/run_spec.h"
 #include "coordinator/verdict.h"
 
 namespace lockstep {

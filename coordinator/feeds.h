@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "grpcpp/support/server_callback.h"
 

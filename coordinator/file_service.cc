@@ -1,6 +1,6 @@
 #include "coordinator/file_service.h"
 
-#include "common/digest.h"
+#include "common/io/digest.h"
 #include "common/status.h"
 #include "coordinator/gated.h"
 #include "lockstep/v1/file_service.grpc.pb.h"

@@ -9,12 +9,12 @@
 #include "absl/log/log.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "common/access.h"
-#include "common/digest.h"
-#include "common/lease.h"
+#include "common/io/digest.h"
 #include "common/log.h"
-#include "common/names.h"
+#include "common/net/access.h"
+#include "common/net/lease.h"
 #include "common/proto_time.h"
+#include "common/spec/names.h"
 #include "common/status.h"
 
 namespace lockstep {

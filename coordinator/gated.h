@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "absl/strings/match.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "coordinator/gate.h"
 #include "grpcpp/server_context.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/digest_store.h"
+#include "common/io/digest_store.h"
 #include "coordinator/shared_database.h"
 
 namespace lockstep {

@@ -1,8 +1,8 @@
 #include "coordinator/job_service.h"
 
 #include "absl/strings/numbers.h"
-#include "common/job_state.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
+#include "common/spec/job_state.h"
 #include "common/status.h"
 #include "coordinator/catalogue.h"
 #include "coordinator/gated.h"

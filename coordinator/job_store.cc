@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "common/job_state.h"
-#include "common/json.h"
+#include "common/io/json.h"
 #include "common/proto_time.h"
+#include "common/spec/job_state.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "common/http_server.h"
+#include "common/daemon/http_server.h"
 #include "coordinator/parts.h"
 #include "grpcpp/support/server_interceptor.h"
 #include "prometheus/registry.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/http_server.h"
+#include "common/daemon/http_server.h"
 #include "coordinator/parts.h"
 #include "prometheus/registry.h"
 

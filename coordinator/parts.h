@@ -3,7 +3,7 @@
 #include <atomic>
 #include <optional>
 
-#include "common/certificate.h"
+#include "common/daemon/certificate.h"
 #include "coordinator/checks.h"
 #include "coordinator/gate.h"
 #include "coordinator/shared_cluster.h"

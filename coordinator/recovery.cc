@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/run_spec.h"
+#include "common/spec/run_spec.h"
 
 namespace lockstep {
 namespace {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
-#include "common/file.h"
+#include "common/io/file.h"
 
 namespace lockstep {
 

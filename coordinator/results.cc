@@ -1,8 +1,8 @@
 #include "coordinator/results.h"
 
-#include "common/job_state.h"
-#include "common/manifest.h"
-#include "common/run_spec.h"
+#include "common/formats/manifest.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {

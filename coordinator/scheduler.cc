@@ -4,8 +4,8 @@
 #include <ranges>
 
 #include "absl/strings/str_cat.h"
-#include "common/job_state.h"
-#include "common/run_spec.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "common/text.h"
 #include "coordinator/recovery.h"
 

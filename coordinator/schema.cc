@@ -3,9 +3,9 @@
 #include <array>
 #include <vector>
 
-#include "common/job_state.h"
-#include "common/manifest.h"
+#include "common/formats/manifest.h"
 #include "common/proto_time.h"
+#include "common/spec/job_state.h"
 #include "common/status.h"
 #include "lockstep/v1/job_service.pb.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "common/lease.h"
+#include "common/net/lease.h"
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
 #include "coordinator/shared_cluster.h"
 
 #include "absl/time/clock.h"
-#include "common/lease.h"
+#include "common/net/lease.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "common/digest.h"
+#include "common/io/digest.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -1,8 +1,8 @@
 #include "coordinator/submission.h"
 
 #include "absl/time/clock.h"
-#include "common/job_plan.h"
 #include "common/proto_time.h"
+#include "common/spec/job_plan.h"
 #include "common/status.h"
 #include "coordinator/admission.h"
 #include "coordinator/catalogue.h"

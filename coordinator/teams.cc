@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/names.h"
-#include "common/run_spec.h"
+#include "common/spec/names.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {

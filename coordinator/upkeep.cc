@@ -1,10 +1,10 @@
 #include "coordinator/upkeep.h"
 
 #include "absl/cleanup/cleanup.h"
-#include "common/digest.h"
+#include "common/formats/state_folder.h"
+#include "common/io/digest.h"
 #include "common/log.h"
 #include "common/proto_time.h"
-#include "common/state_folder.h"
 #include "common/status.h"
 
 namespace lockstep {

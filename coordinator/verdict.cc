@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/sketched_steps.h"
+#include "common/spec/sketched_steps.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "common/status.h"
 #include "coordinator/gated.h"
 #include "lockstep/v1/rendezvous_service.grpc.pb.h"

@@ -1,8 +1,8 @@
 #include "display/overview.h"
 
 #include "absl/strings/ascii.h"
-#include "common/job_state.h"
-#include "common/run_spec.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "display/cluster_text.h"
 #include "display/format.h"
 #include "display/html.h"

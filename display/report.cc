@@ -4,9 +4,9 @@
 #include <functional>
 
 #include "absl/strings/str_join.h"
-#include "common/job_state.h"
-#include "common/operator_text.h"
-#include "common/run_spec.h"
+#include "common/spec/job_state.h"
+#include "common/spec/operator_text.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "display/charts.h"
 #include "display/format.h"

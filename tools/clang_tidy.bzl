@@ -1,11 +1,14 @@
-"""Runs clang-tidy on each C++ source as a Bazel action, so that its result is cached."""
+"""Runs clang-tidy on each translation unit as a Bazel action, so that its result is cached."""
 
 load("@env//:paths.bzl", "PREFIX")
 
 def _clang_tidy(target, ctx):
     if CcInfo not in target or "generated" in ctx.rule.attr.tags:
         return []
-    context = target[CcInfo].compilation_context
+    libraries = [target] + getattr(ctx.rule.attr, "implementation_deps", [])
+    context = cc_common.merge_compilation_contexts(
+        compilation_contexts = [library[CcInfo].compilation_context for library in libraries],
+    )
     flags = ["-std=c++20", "--gcc-toolchain=" + PREFIX, "--target=x86_64-conda-linux-gnu"]
     flags += ["--sysroot={}/x86_64-conda-linux-gnu/sysroot".format(PREFIX), "-isystem" + PREFIX + "/include"]
     flags += ["-D" + name for name in context.defines.to_list() + ctx.rule.attr.local_defines]

@@ -5,10 +5,10 @@
 
 #include <vector>
 
-#include "common/failure.h"
-#include "common/lease.h"
 #include "common/log.h"
-#include "common/run_spec.h"
+#include "common/net/lease.h"
+#include "common/spec/failure.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/digest_store.h"
+#include "common/io/digest_store.h"
 
 namespace lockstep {
 

@@ -1,6 +1,6 @@
 #include "worker/checker.h"
 
-#include "common/rank_program.h"
+#include "common/spec/rank_program.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"

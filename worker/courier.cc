@@ -1,7 +1,7 @@
 #include "worker/courier.h"
 
-#include "common/digest.h"
-#include "common/file_client.h"
+#include "common/io/digest.h"
+#include "common/net/file_client.h"
 #include "common/status.h"
 
 namespace lockstep {

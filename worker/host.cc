@@ -7,10 +7,10 @@
 #include <cstdlib>
 
 #include "absl/log/log.h"
-#include "common/address.h"
-#include "common/digest.h"
-#include "common/names.h"
-#include "common/rank_program.h"
+#include "common/io/digest.h"
+#include "common/net/address.h"
+#include "common/spec/names.h"
+#include "common/spec/rank_program.h"
 #include "common/status.h"
 #include "common/version.h"
 

@@ -4,7 +4,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 
 namespace lockstep {
 

@@ -1,6 +1,6 @@
 #include "CLI/CLI.hpp"
-#include "common/daemon.h"
-#include "common/flags.h"
+#include "common/daemon/daemon.h"
+#include "common/net/flags.h"
 #include "common/version.h"
 #include "worker/server.h"
 

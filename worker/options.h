@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/access.h"
+#include "common/net/access.h"
 
 namespace lockstep {
 

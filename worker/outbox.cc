@@ -1,7 +1,7 @@
 #include "worker/outbox.h"
 
 #include "absl/strings/str_cat.h"
-#include "common/failure.h"
+#include "common/spec/failure.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/lease.h"
+#include "common/net/lease.h"
 
 namespace lockstep {
 

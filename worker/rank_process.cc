@@ -6,8 +6,8 @@
 #include <array>
 #include <fstream>
 
-#include "common/failure.h"
-#include "common/lease.h"
+#include "common/net/lease.h"
+#include "common/spec/failure.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "google/protobuf/util/time_util.h"

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/subprocess.h"
+#include "common/io/subprocess.h"
 #include "lockstep/v1/rank.pb.h"
 
 namespace lockstep {

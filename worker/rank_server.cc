@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "grpcpp/server_posix.h"

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
+#include "common/io/file.h"
 #include "grpcpp/channel.h"
 #include "lockstep/v1/rank.pb.h"
 

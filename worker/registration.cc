@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/lease.h"
 #include "common/log.h"
+#include "common/net/lease.h"
 #include "common/proto_time.h"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "common/file.h"
+#include "common/io/file.h"
 #include "grpcpp/channel.h"
 #include "worker/cache.h"
 

@@ -1,7 +1,7 @@
 #include "worker/supplies.h"
 
-#include "common/file_client.h"
-#include "common/names.h"
+#include "common/net/file_client.h"
+#include "common/spec/names.h"
 #include "common/status.h"
 
 namespace lockstep {

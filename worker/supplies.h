@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/job_inputs.h"
+#include "common/spec/job_inputs.h"
 #include "worker/line.h"
 #include "worker/site.h"
 

@@ -9,7 +9,7 @@ cc_test(
     srcs = ["decisions_test.cc"],
     copts = TEST_COPTS,
     deps = [
-        "//common:run_spec",
+        "//common/spec",
         "//coordinator:placement",
         "//coordinator:recovery",
         "//coordinator:verdict",
@@ -23,7 +23,7 @@ cc_test(
     srcs = ["scheduler_test.cc"],
     copts = TEST_COPTS,
     deps = [
-        "//common:run_spec",
+        "//common/spec",
         "//coordinator:scheduler",
         "@env//:absl",
         "@env//:gtest",
@@ -47,10 +47,8 @@ cc_library(
     hdrs = ["simulation.h"],
     deps = [
         ":simulated_premises",
-        "//common:failure",
-        "//common:job_state",
-        "//common:lease",
-        "//common:run_spec",
+        "//common/net",
+        "//common/spec",
         "//coordinator:cluster",
         "//coordinator:database",
     ],

@@ -1,5 +1,5 @@
 // The coordinator's pure functions: placement, recovery and verdicts.
-#include "common/run_spec.h"
+#include "common/spec/run_spec.h"
 #include "coordinator/placement.h"
 #include "coordinator/recovery.h"
 #include "coordinator/verdict.h"

@@ -5,7 +5,7 @@
 
 #include "absl/log/globals.h"
 #include "absl/strings/str_cat.h"
-#include "common/run_spec.h"
+#include "common/spec/run_spec.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 

@@ -6,10 +6,10 @@
 #include <random>
 #include <stdexcept>
 
-#include "common/failure.h"
-#include "common/job_state.h"
-#include "common/lease.h"
-#include "common/run_spec.h"
+#include "common/net/lease.h"
+#include "common/spec/failure.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "coordinator/cluster.h"
 #include "tests/coordinator/simulated_premises.h"
 

@@ -85,7 +85,7 @@ cc_binary(
     srcs = ["read_files.cc"],
     copts = TEST_COPTS,
     deps = [
-        "//common:status",
+        "//common",
         "//worker/engine/archive:import",
         "//worker/engine/files:array",
         "//worker/engine/files:npy",
@@ -145,7 +145,7 @@ cc_library(
     testonly = True,
     hdrs = ["ranks.h"],
     deps = [
-        "//common:file",
+        "//common/io",
         "//worker/engine/mesh",
         "@env//:gtest",
     ],

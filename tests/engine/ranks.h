@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "common/file.h"
+#include "common/io/file.h"
 #include "gtest/gtest.h"
 #include "worker/engine/mesh/mesh.h"
 

@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "common/status.h"
 #include "grpcpp/create_channel_posix.h"
 #include "lockstep/v1/rank.grpc.pb.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
+#include "common/io/file.h"
 #include "worker/engine/models/model.h"
 
 namespace lockstep {

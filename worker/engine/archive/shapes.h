@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/json.h"
+#include "common/io/json.h"
 #include "worker/engine/archive/types.h"
 #include "worker/engine/graph/call.h"
 

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "absl/status/statusor.h"
-#include "common/json.h"
+#include "common/io/json.h"
 
 namespace lockstep {
 

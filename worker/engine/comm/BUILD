@@ -72,7 +72,7 @@ cc_library(
     srcs = ["mailbox.cc"],
     hdrs = ["mailbox.h"],
     deps = [
-        "//common:file",
+        "//common/io",
         "@env//:absl",
         "@env//:torch",
     ],

@@ -7,7 +7,7 @@
 #include <functional>
 #include <memory>
 
-#include "common/file.h"
+#include "common/io/file.h"
 
 namespace lockstep {
 

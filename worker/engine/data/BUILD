@@ -20,7 +20,7 @@ cc_library(
     deps = [
         ":images",
         ":text_tokens",
-        "//common:status",
+        "//common",
         "//worker/engine/files:array",
         "//worker/engine/files:npy",
         "//worker/engine/kernels",
@@ -35,9 +35,9 @@ cc_library(
     srcs = ["text_tokens.cc"],
     hdrs = ["text_tokens.h"],
     deps = [
-        "//common:digest",
-        "//common:run_spec",
-        "//common:status",
+        "//common",
+        "//common/io",
+        "//common/spec",
         "//proto:job_spec",
         "//worker/engine/files:array",
         "//worker/engine/graph:signature",
@@ -63,7 +63,7 @@ cc_library(
     srcs = ["decode.cc"],
     hdrs = ["decode.h"],
     deps = [
-        "//common:status",
+        "//common",
         "@env//:absl",
         "@env//:images",
         "@env//:torch",
@@ -77,7 +77,7 @@ cc_library(
     deps = [
         ":augment",
         ":decode",
-        "//common:status",
+        "//common",
         "//proto:job_spec",
         "//worker/engine/files:inputs",
         "//worker/engine/files:zip",

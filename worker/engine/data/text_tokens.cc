@@ -3,8 +3,8 @@
 #include <fcntl.h>
 
 #include "absl/strings/match.h"
-#include "common/digest.h"
-#include "common/run_spec.h"
+#include "common/io/digest.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "worker/engine/text/documents.h"
 #include "worker/engine/text/tokenizer.h"

@@ -12,8 +12,8 @@ cc_library(
     hdrs = ["array.h"],
     deps = [
         ":inputs",
-        "//common:safetensors",
-        "//common:status",
+        "//common",
+        "//common/formats",
         "@env//:absl",
         "@env//:torch",
     ],
@@ -24,9 +24,8 @@ cc_library(
     srcs = ["inputs.cc"],
     hdrs = ["inputs.h"],
     deps = [
-        "//common:file",
-        "//common:json",
-        "//common:status",
+        "//common",
+        "//common/io",
         "@env//:absl",
     ],
 )
@@ -36,9 +35,9 @@ cc_library(
     srcs = ["npy.cc"],
     hdrs = ["npy.h"],
     deps = [
-        "//common:file",
-        "//common:safetensors",
-        "//common:status",
+        "//common",
+        "//common/formats",
+        "//common/io",
         "@env//:absl",
     ],
 )
@@ -59,9 +58,8 @@ cc_library(
     deps = [
         ":array",
         ":element_reader",
-        "//common:manifest",
-        "//common:safetensors",
-        "//common:status",
+        "//common",
+        "//common/formats",
         "//proto:checkpoint",
         "@env//:protobuf",
         "@env//:torch",
@@ -73,9 +71,8 @@ cc_library(
     srcs = ["zip.cc"],
     hdrs = ["zip.h"],
     deps = [
-        "//common:file",
-        "//common:json",
-        "//common:status",
+        "//common",
+        "//common/io",
         "@env//:absl",
         "@env//:zip",
     ],

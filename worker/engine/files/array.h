@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "common/safetensors.h"
+#include "common/formats/safetensors.h"
 #include "worker/engine/files/inputs.h"
 
 namespace lockstep {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
-#include "common/safetensors.h"
+#include "common/formats/safetensors.h"
+#include "common/io/file.h"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "common/manifest.h"
+#include "common/formats/manifest.h"
 #include "common/status.h"
 #include "google/protobuf/util/json_util.h"
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "common/safetensors.h"
+#include "common/formats/safetensors.h"
 #include "lockstep/v1/checkpoint.pb.h"
 #include "worker/engine/files/array.h"
 #include "worker/engine/files/element_reader.h"

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
-#include "common/json.h"
+#include "common/io/file.h"
+#include "common/io/json.h"
 
 struct zip;
 

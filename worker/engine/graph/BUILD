@@ -37,7 +37,7 @@ cc_library(
         ":autocast",
         ":graph",
         ":operators",
-        "//common:status",
+        "//common",
         "//worker/engine/mesh:tiles",
         "@env//:absl",
         "@env//:torch",

@@ -73,7 +73,7 @@ cc_library(
         ":formulas",
         ":kernels_if_cuda",
         ":registry",
-        "//common:stripe",
+        "//common/formats",
         "@env//:torch",
     ],
 )

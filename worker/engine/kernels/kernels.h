@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "common/stripe.h"
+#include "common/formats/stripe.h"
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {

@@ -17,7 +17,7 @@ cc_library(
     deps = [
         ":mesh",
         ":moves",
-        "//common:stripe",
+        "//common/formats",
         "//worker/engine/kernels:formulas",
         "@env//:torch",
     ],
@@ -40,7 +40,7 @@ cc_library(
     hdrs = ["moves.h"],
     deps = [
         ":ordered_scatter",
-        "//common:stripe",
+        "//common/formats",
         "//worker/engine/comm:communicator",
         "//worker/engine/schedule:deal",
         "@env//:torch",

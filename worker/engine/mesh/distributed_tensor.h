@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/stripe.h"
+#include "common/formats/stripe.h"
 #include "worker/engine/mesh/mesh.h"
 #include "worker/engine/mesh/moves.h"
 

@@ -8,7 +8,7 @@
 
 #include <vector>
 
-#include "common/stripe.h"
+#include "common/formats/stripe.h"
 #include "worker/engine/comm/communicator.h"
 #include "worker/engine/schedule/deal.h"
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "common/vision_spec.h"
+#include "common/spec/vision_spec.h"
 #include "worker/engine/mesh/random.h"
 #include "worker/engine/models/regnet.h"
 #include "worker/engine/models/supervised.h"

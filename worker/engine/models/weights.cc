@@ -1,7 +1,7 @@
 #include "worker/engine/models/weights.h"
 
 #include "absl/strings/strip.h"
-#include "common/manifest.h"
+#include "common/formats/manifest.h"
 #include "common/status.h"
 
 namespace lockstep {

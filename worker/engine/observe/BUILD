@@ -24,7 +24,7 @@ cc_library(
     hdrs = ["observer.h"],
     deps = [
         ":measure",
-        "//common:manifest",
+        "//common/formats",
         "//proto:report",
         "//worker/engine/kernels",
         "@env//:torch",

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "common/manifest.h"
+#include "common/formats/manifest.h"
 #include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {

@@ -47,7 +47,7 @@ cc_library(
         ":cells",
         ":decompose",
         ":seeds",
-        "//common:status",
+        "//common",
         "//worker/engine/graph:flow",
         "//worker/engine/graph:shapes",
         "//worker/engine/models:model",
@@ -66,7 +66,7 @@ cc_library(
     hdrs = ["rule.h"],
     deps = [
         ":operators",
-        "//common:status",
+        "//common",
         "//worker/engine/graph:call",
         "//worker/engine/graph:shapes",
         "@env//:absl",
@@ -79,7 +79,7 @@ cc_library(
     srcs = ["seeds.cc"],
     hdrs = ["seeds.h"],
     deps = [
-        "//common:status",
+        "//common",
         "//worker/engine/models:globs",
         "//worker/engine/models:model",
         "@env//:absl",
@@ -91,7 +91,7 @@ cc_library(
     srcs = ["stages.cc"],
     hdrs = ["stages.h"],
     deps = [
-        "//common:status",
+        "//common",
         "//worker/engine/graph:call",
         "//worker/engine/graph:flow",
         "//worker/engine/schedule:pipeline",

@@ -11,9 +11,8 @@ cc_library(
     srcs = ["documents.cc"],
     hdrs = ["documents.h"],
     deps = [
-        "//common:file",
-        "//common:json",
-        "//common:status",
+        "//common",
+        "//common/io",
         "@env//:absl",
         "@env//:protobuf",
     ],
@@ -24,8 +23,8 @@ cc_library(
     srcs = ["merges.cc"],
     hdrs = ["merges.h"],
     deps = [
-        "//common:json",
-        "//common:status",
+        "//common",
+        "//common/io",
         "@env//:absl",
     ],
 )
@@ -35,7 +34,7 @@ cc_library(
     srcs = ["pattern.cc"],
     hdrs = ["pattern.h"],
     deps = [
-        "//common:status",
+        "//common",
         "@env//:absl",
         "@env//:pcre2",
     ],
@@ -48,8 +47,8 @@ cc_library(
     deps = [
         ":merges",
         ":pattern",
-        "//common:json",
-        "//common:status",
+        "//common",
+        "//common/io",
         "@env//:absl",
         "@env//:utf8proc",
     ],

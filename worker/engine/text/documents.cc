@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "common/json.h"
+#include "common/io/json.h"
 #include "common/status.h"
 #include "utf8_validity.h"
 

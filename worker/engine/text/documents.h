@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "common/file.h"
+#include "common/io/file.h"
 
 namespace lockstep {
 

@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "common/json.h"
+#include "common/io/json.h"
 
 namespace lockstep {
 

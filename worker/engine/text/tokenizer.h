@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/json.h"
+#include "common/io/json.h"
 #include "worker/engine/text/merges.h"
 #include "worker/engine/text/pattern.h"
 

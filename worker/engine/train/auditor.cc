@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "common/operator_text.h"
+#include "common/spec/operator_text.h"
 #include "common/status.h"
 #include "worker/engine/comm/bytes.h"
 #include "worker/engine/device/device.h"

@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 
-#include "common/digest.h"
-#include "common/manifest.h"
+#include "common/formats/manifest.h"
+#include "common/io/digest.h"
 #include "common/status.h"
 #include "common/version.h"
 #include "worker/engine/files/array.h"

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/file.h"
+#include "common/io/file.h"
 #include "lockstep/v1/checkpoint.pb.h"
 #include "worker/engine/files/sharded.h"
 #include "worker/engine/train/inventory.h"

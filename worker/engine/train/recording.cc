@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "common/recording.h"
+#include "common/formats/recording.h"
 #include "common/status.h"
 #include "common/version.h"
 

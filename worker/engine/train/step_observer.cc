@@ -3,7 +3,7 @@
 #include <cmath>
 #include <ranges>
 
-#include "common/sketched_steps.h"
+#include "common/spec/sketched_steps.h"
 
 namespace lockstep {
 

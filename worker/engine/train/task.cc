@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "common/run_spec.h"
+#include "common/spec/run_spec.h"
+#include "common/spec/vision_spec.h"
 #include "common/status.h"
-#include "common/vision_spec.h"
 #include "worker/engine/graph/gpu_limits.h"
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/train/load_model.h"

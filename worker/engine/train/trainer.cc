@@ -5,7 +5,7 @@
 #include <cmath>
 #include <iostream>
 
-#include "common/lease.h"
+#include "common/net/lease.h"
 #include "common/status.h"
 #include "worker/engine/comm/span.h"
 #include "worker/engine/device/device.h"

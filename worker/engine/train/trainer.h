@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "absl/status/status.h"
-#include "common/file.h"
+#include "common/io/file.h"
 #include "lockstep/v1/report.pb.h"
 #include "worker/engine/comm/activity.h"
 #include "worker/engine/files/sharded.h"

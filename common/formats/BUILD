@@ -1,0 +1,14 @@
+load("//tools:unity.bzl", "unity_library")
+
+# The layouts of the files and folders that more than one program reads.
+unity_library(
+    name = "formats",
+    visibility = ["//visibility:public"],
+    deps = [
+        "//common",
+        "//common/io",
+        "//proto:checkpoint",
+        "@env//:absl",
+        "@env//:zip",
+    ],
+)

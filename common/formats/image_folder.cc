@@ -1,0 +1,120 @@
+#include "common/formats/image_folder.h"
+
+#include <zip.h>
+
+#include <algorithm>
+#include <memory>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// It also ends a circle of links.
+constexpr int kMaxDepth = 16;
+
+struct Listing {
+  Path bounds;
+  std::function<bool()> is_wanted;
+  std::set<Path> images = {};
+  std::set<Path> strays = {};
+};
+
+bool IsImage(const Path& file) {
+  const std::string extension = absl::AsciiStrToLower(file.extension().string());
+  return extension == ".jpg" || extension == ".jpeg" || extension == ".png";
+}
+
+absl::Status List(const Path& root, const Path& below, int depth, Listing& listing) {
+  if (depth > kMaxDepth)
+    return BadInput((root / below).string(), " is nested more than ", kMaxDepth, " deep");
+  const size_t before = listing.images.size();
+  for (const fs::directory_entry& entry : fs::directory_iterator(root / below)) {
+    if (!listing.is_wanted()) return absl::CancelledError();
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || name == "__MACOSX") continue;
+    if (!listing.bounds.empty() && entry.is_symlink())
+      RETURN_IF_ERROR(ResolveWithin(listing.bounds, entry.path()).status());
+    if (entry.is_directory()) {
+      RETURN_IF_ERROR(List(root, below / name, depth + 1, listing));
+    } else if (depth > 0 && IsImage(name)) {
+      RETURN_IF_ERROR(File::OpenToRead(entry.path()).status());
+      listing.images.insert(below / name);
+    } else {
+      listing.strays.insert(below / name);
+    }
+  }
+  if (depth > 1 || listing.images.size() > before) return absl::OkStatus();
+  return depth == 0
+             ? BadInput(
+                   root.string(),
+                   " has no folder of images; put them in a folder for each class, or all in one")
+             : BadInput("the class ", (root / below).string(),
+                        " has no JPEG or PNG file; remove the folder");
+}
+
+absl::Status Write(const Path& root, Listing& listing, const Path& target) {
+  constexpr uint16_t kFirstDate = 1 << 5 | 1;
+  std::unique_ptr<zip_t, decltype(&zip_discard)> archive(
+      zip_open(target.c_str(), ZIP_CREATE | ZIP_EXCL, nullptr), zip_discard);
+  const auto failure = [&] {
+    return absl::InternalError(absl::StrCat(
+        "cannot pack the images into ", target.string(), ": ",
+        archive ? zip_strerror(archive.get()) : "it cannot be made", "; TMPDIR chooses the place"));
+  };
+  if (!archive) return failure();
+  const auto cancels = [](zip_t*, void* state) {
+    return static_cast<Listing*>(state)->is_wanted() ? 0 : 1;
+  };
+  zip_register_cancel_callback_with_state(archive.get(), cancels, nullptr, &listing);
+  for (const Path& image : listing.images) {
+    if (!listing.is_wanted()) return absl::CancelledError();
+    zip_source_t* source =
+        zip_source_file(archive.get(), (root / image).c_str(), 0, ZIP_LENGTH_TO_END);
+    const zip_int64_t index =
+        source == nullptr ? -1 : zip_file_add(archive.get(), ("images" / image).c_str(), source, 0);
+    if (index < 0) {
+      zip_source_free(source);
+      return failure();
+    }
+    zip_set_file_compression(archive.get(), index, ZIP_CM_STORE, 0);
+    zip_file_set_dostime(archive.get(), index, 0, kFirstDate, 0);
+    zip_file_set_external_attributes(archive.get(), index, 0, ZIP_OPSYS_DOS, 0);
+  }
+  if (zip_close(archive.get()) != 0) return failure();
+  std::ignore = archive.release();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
+                                const std::function<bool()>& is_wanted,
+                                std::vector<std::string>& warnings) {
+  Listing listing = {bounds, is_wanted};
+  Path target;
+  try {
+    RETURN_IF_ERROR(List(folder, "", 0, listing));
+    target = fs::temp_directory_path() / ("lockstep-images-" + RandomHex());
+  } catch (const fs::filesystem_error& error) {
+    return BadInput("cannot read the folder ", error.path1().string(), ": ",
+                    error.code().message());
+  }
+  if (!listing.strays.empty()) {
+    warnings.push_back(
+        ValidUtf8(absl::StrCat(folder.string(), ": left out ", listing.strays.size(),
+                               " files that are no JPEG or PNG in a class's folder, such as ",
+                               listing.strays.begin()->string())));
+  }
+  RETURN_IF_ERROR(Write(folder, listing, target));
+  absl::StatusOr<File> pack = File::OpenToRead(target);
+  Remove(target);
+  return pack;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,83 @@
+#include "common/formats/manifest.h"
+
+#include <algorithm>
+#include <map>
+
+#include "common/io/digest.h"
+#include "common/status.h"
+#include "common/version.h"
+
+namespace lockstep {
+namespace {
+
+using Piece = v1::Checkpoint::Piece;
+
+// The stripes must lie side by side across one period, and the pieces end to end along each.
+bool CoverOnce(std::vector<const Piece*> pieces, int64_t elements) {
+  if (pieces.empty()) return elements == 0;
+  std::ranges::sort(pieces, {}, [](const Piece* piece) {
+    return std::pair(piece->stripe().begin(), piece->offset());
+  });
+  const int64_t period = StripeOf(*pieces[0], elements).period;
+  if (period <= 0 || elements % period != 0) return false;
+  Stripe next = {period, 0, 0};
+  int64_t covered = 0;
+  for (const Piece* piece : pieces) {
+    const Stripe stripe = StripeOf(*piece, elements);
+    if (covered == 0) next.width = stripe.width;
+    if (stripe != next || next.width <= 0 || next.width > period - next.begin) return false;
+    const int64_t left = elements / period * next.width - covered;
+    if (piece->offset() != covered || piece->length() <= 0 || piece->length() > left) return false;
+    covered = piece->length() == left ? 0 : covered + piece->length();
+    if (covered == 0) next.begin += next.width;
+  }
+  return next.begin == period;
+}
+
+}  // namespace
+
+std::string ShardFile(int index) {
+  return absl::StrCat("shard-", absl::Dec(index, absl::kZeroPad5), ".safetensors");
+}
+
+Stripe StripeOf(const Piece& piece, int64_t elements) {
+  if (!piece.has_stripe()) return {elements, 0, elements};
+  return {piece.stripe().period(), piece.stripe().begin(), piece.stripe().width()};
+}
+
+absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
+  if (checkpoint.format_version() != kCheckpointFormatVersion) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the checkpoint has format version ", checkpoint.format_version(),
+        ", and this release reads version ", kCheckpointFormatVersion, "; upgrade Lockstep"));
+  }
+  const auto damaged = [](std::string_view tensor) {
+    return absl::DataLossError(
+        absl::StrCat("the checkpoint's pieces do not cover ", tensor, " exactly once"));
+  };
+  std::map<std::string_view, std::vector<const Piece*>> pieces;
+  for (const v1::Checkpoint::Shard& shard : checkpoint.shards()) {
+    RETURN_IF_ERROR(CheckDigest(shard.digest()));
+    for (const Piece& piece : shard.pieces()) pieces[piece.tensor()].push_back(&piece);
+  }
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
+    const StoredTensor stored = Describe(tensor);
+    RETURN_IF_ERROR(Within(tensor.name(), CheckedBytes(stored).status()));
+    if (!CoverOnce(pieces[tensor.name()], stored.elements())) return damaged(tensor.name());
+    pieces.erase(tensor.name());
+  }
+  return pieces.empty() ? absl::OkStatus() : damaged(pieces.begin()->first);
+}
+
+int64_t TensorBytes(const v1::Checkpoint& checkpoint) {
+  int64_t bytes = 0;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors())
+    bytes += Describe(tensor).bytes();
+  return bytes;
+}
+
+StoredTensor Describe(const v1::Checkpoint::Tensor& tensor) {
+  return {.dtype = tensor.dtype(), .shape = {tensor.shape().begin(), tensor.shape().end()}};
+}
+
+}  // namespace lockstep

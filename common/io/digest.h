@@ -1,0 +1,34 @@
+// A digest is a SHA-256 as 64 lower-case hexadecimal digits.
+#pragma once
+
+#include <openssl/evp.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/io/file.h"
+
+namespace lockstep {
+
+class Digester {
+ public:
+  Digester();
+  void Add(std::string_view bytes);
+  // Call once.
+  std::string Finish();
+
+ private:
+  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_;
+};
+
+absl::StatusOr<std::string> DigestOfFile(const Path& path);
+
+// DataLoss unless the file has the digest.
+absl::Status VerifyFile(const Path& path, std::string_view digest);
+
+// InvalidArgument unless `text` is a digest, which makes it safe as a file name.
+absl::Status CheckDigest(std::string_view text);
+
+}  // namespace lockstep

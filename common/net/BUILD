@@ -1,0 +1,14 @@
+load("//tools:unity.bzl", "unity_library")
+
+# How clients and workers reach a coordinator.
+unity_library(
+    name = "net",
+    visibility = ["//visibility:public"],
+    deps = [
+        "//common",
+        "//common/io",
+        "//proto:file_service_grpc",
+        "@env//:absl",
+        "@env//:grpc",
+    ],
+)
