@@ -6,7 +6,7 @@ cc_binary(
     name = "library",
     srcs = ["library.cc"],
     deps = [
-        "//worker/engine/mesh:random",
+        "//worker/engine/mesh",
         "@env//:torch",
     ],
 )

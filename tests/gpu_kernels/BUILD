@@ -13,10 +13,9 @@ cc_library(
     hdrs = ["gpu.h"],
     copts = TEST_COPTS,
     deps = [
-        "//tests/engine:fused_cases",
+        "//tests/engine/basics:fused_cases",
         "//worker/engine/kernels",
-        "//worker/engine/kernels:exact_sum",
-        "//worker/engine/kernels:gpu_kernels",
+        "//worker/engine/kernels:formulas",
         "@env//:gtest",
         "@env//:torch",
     ],

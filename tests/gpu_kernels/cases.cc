@@ -6,7 +6,7 @@
 #include <array>
 
 #include "gtest/gtest.h"
-#include "tests/engine/fused_cases.h"
+#include "tests/engine/basics/fused_cases.h"
 #include "tests/gpu_kernels/gpu.h"
 #include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/gpu_kernels.h"

@@ -30,21 +30,14 @@ cc_test(
 )
 
 # The engine's own tests again, with nothing compiled twice.
-[
-    cc_test(
-        name = name + "_test",
-        size = "small",
-        deps = [
-            ":backend",
-            "//tests/engine:{}_cases".format(name),
-        ],
-    )
-    for name in [
-        "convolution",
-        "mesh",
-        "session",
-    ]
-]
+cc_test(
+    name = "training_test",
+    size = "medium",
+    deps = [
+        ":backend",
+        "//tests/engine/training:training_test.cases",
+    ],
+)
 
 cc_binary(
     name = "lockstep-rank",

@@ -25,9 +25,9 @@ cc_binary(
     linkopts = ["-Wl,@$(location :wraps)"],
     deps = [
         "//worker/engine:main",
-        "//worker/engine/models:settings",
-        "//worker/engine/train:session",
-        "//worker/engine/train:trainer",
+        "//worker/engine/job",
+        "//worker/engine/models",
+        "//worker/engine/train",
         "@env//:torch",
     ],
 )

@@ -4,9 +4,9 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include "worker/engine/job/trainer.h"
 #include "worker/engine/models/settings.h"
 #include "worker/engine/train/session.h"
-#include "worker/engine/train/trainer.h"
 
 // Declares Real`name`, and begins the function that takes its place. A method's object comes first.
 // clang-format off

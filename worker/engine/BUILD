@@ -1,50 +1,40 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("//tools:unity.bzl", "unity_library")
 
-package(default_visibility = [
-    "//:__pkg__",
-    "//tests:__subpackages__",
-    "//tools/thin:__pkg__",
-    "//worker/engine:__subpackages__",
-])
+package(default_visibility = [":internal"])
+
+# Who may use the engine's libraries that are not public.
+package_group(
+    name = "internal",
+    packages = [
+        "//",
+        "//tests/...",
+        "//tools/thin",
+        "//worker/engine/...",
+    ],
+)
 
 cc_binary(
     name = "lockstep-rank",
     deps = [":main"],
 )
 
-cc_library(
+unity_library(
     name = "main",
-    srcs = ["main.cc"],
-    deps = [
-        ":worker_link",
-        "//common",
-        "//common/spec",
-        "//proto:rank",
-        "//worker/engine/comm:timeline",
-        "//worker/engine/device",
-        "//worker/engine/plan:estimate",
-        "//worker/engine/train:auditor",
-        "//worker/engine/train:recording",
-        "//worker/engine/train:trainer",
-        "@env//:absl",
-        "@env//:torch",
-    ],
-    alwayslink = True,
-)
-
-cc_library(
-    name = "worker_link",
-    srcs = ["worker_link.cc"],
-    hdrs = ["worker_link.h"],
     deps = [
         "//common",
         "//common/net",
+        "//common/spec",
+        "//proto:rank",
         "//proto:rank_grpc",
         "//proto:rendezvous_service_grpc",
         "//proto:report",
-        "//worker/engine/comm:activity",
-        "//worker/engine/comm:shared_keys",
+        "//worker/engine/comm",
+        "//worker/engine/device",
+        "//worker/engine/job",
+        "//worker/engine/plan",
         "@env//:absl",
         "@env//:grpc",
+        "@env//:torch",
     ],
 )

@@ -20,10 +20,10 @@
 #include "lockstep/v1/rank.pb.h"
 #include "worker/engine/comm/timeline.h"
 #include "worker/engine/device/device.h"
+#include "worker/engine/job/auditor.h"
+#include "worker/engine/job/recording.h"
+#include "worker/engine/job/trainer.h"
 #include "worker/engine/plan/estimate.h"
-#include "worker/engine/train/auditor.h"
-#include "worker/engine/train/recording.h"
-#include "worker/engine/train/trainer.h"
 #include "worker/engine/worker_link.h"
 
 namespace lockstep {

@@ -1,50 +1,25 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools:cuda.bzl", "CUDA_COPTS", "linked_if_cuda")
+load("//tools:unity.bzl", "unity_library")
 
-package(default_visibility = [
-    "//:__pkg__",
-    "//tests:__subpackages__",
-    "//worker/engine:__subpackages__",
-])
+package(default_visibility = ["//worker/engine:internal"])
 
-cc_library(
-    name = "activity",
-    hdrs = ["activity.h"],
-)
-
-cc_library(
-    name = "bytes",
-    hdrs = ["bytes.h"],
-    deps = ["@env//:torch"],
-)
-
-cc_library(
-    name = "communicator",
-    srcs = ["communicator.cc"],
-    hdrs = ["communicator.h"],
-    deps = [
-        ":activity",
-        ":bytes",
-        ":messenger",
-        ":span",
-        "@env//:absl",
-        "@env//:torch",
+# Collectives and point-to-point transfers between ranks.
+unity_library(
+    name = "comm",
+    exclude = [
+        "backends.h",
+        "nccl.cc",
     ],
-)
-
-cc_library(
-    name = "connect",
-    srcs = ["connect.cc"],
-    hdrs = ["connect.h"],
     local_defines = ["USE_C10D_GLOO"],
     deps = [
-        ":backends",
-        ":communicator",
-        ":nccl_if_cuda",
-        ":shared_keys",
-        "//third_party:gloo_declarations",
+        ":backends",  # keep
+        ":nccl_if_cuda",  # keep
+        "//common/io",
+        "//third_party:gloo_declarations",  # keep
+        "@env//:absl",
         "@env//:torch",
-        "@env//:torch_frontend",
+        "@env//:torch_frontend",  # keep
     ],
 )
 
@@ -65,50 +40,6 @@ cc_library(
         "@env//:torch_frontend",
     ],
     alwayslink = True,
-)
-
-cc_library(
-    name = "mailbox",
-    srcs = ["mailbox.cc"],
-    hdrs = ["mailbox.h"],
-    deps = [
-        "//common/io",
-        "@env//:absl",
-        "@env//:torch",
-    ],
-)
-
-cc_library(
-    name = "messenger",
-    srcs = ["messenger.cc"],
-    hdrs = ["messenger.h"],
-    deps = [
-        ":mailbox",
-        "@env//:torch",
-    ],
-)
-
-cc_library(
-    name = "shared_keys",
-    hdrs = ["shared_keys.h"],
-)
-
-cc_library(
-    name = "span",
-    srcs = ["span.cc"],
-    hdrs = ["span.h"],
-    deps = ["@env//:torch"],
-)
-
-cc_library(
-    name = "timeline",
-    srcs = ["timeline.cc"],
-    hdrs = ["timeline.h"],
-    deps = [
-        ":activity",
-        ":span",
-        "@env//:torch",
-    ],
 )
 
 linked_if_cuda(

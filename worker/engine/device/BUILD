@@ -1,40 +1,24 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools:cuda.bzl", "CUDA_COPTS", "linked_if_cuda")
+load("//tools:unity.bzl", "unity_library")
 
-package(default_visibility = [
-    "//:__pkg__",
-    "//tests:__subpackages__",
-    "//worker/engine:__subpackages__",
-])
+package(default_visibility = ["//worker/engine:internal"])
 
-cc_library(
-    name = "allocator",
-    srcs = ["allocator.cc"],
-    hdrs = ["allocator.h"],
-    deps = [
-        "@env//:mimalloc",
-        "@env//:torch",
-    ],
-)
-
-cc_library(
+# The device that a rank computes on, and its memory.
+unity_library(
     name = "device",
-    srcs = ["device.cc"],
-    hdrs = ["device.h"],
+    exclude = [
+        "gpus.cc",
+        "gpus.h",
+        "gpus_cuda.cc",
+    ],
     deps = [
-        ":allocator",
-        ":gpus",
+        ":gpus_if_cuda",  # keep
+        ":gpus_interface",  # keep
         "//proto:rank",
         "@env//:absl",
+        "@env//:mimalloc",
         "@env//:torch",
-    ],
-)
-
-cc_library(
-    name = "gpus",
-    deps = [
-        ":gpus_if_cuda",
-        ":gpus_interface",
     ],
 )
 

@@ -1,100 +1,42 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools:cuda.bzl", "linked_if_cuda")
+load("//tools:unity.bzl", "unity_library")
 
-package(default_visibility = [
-    "//:__pkg__",
-    "//tests:__subpackages__",
-    "//worker/engine:__subpackages__",
-])
+package(default_visibility = ["//worker/engine:internal"])
 
-_VECTORISING = [
-    "-O3",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-fno-strict-aliasing",
-    "-fopenmp-simd",
-]
-
-cc_library(
-    name = "blas",
-    srcs = ["blas.cc"],
-    linkopts = ["-lmkl_intel_lp64"],
-    deps = [
-        ":product",
-        "@env//:torch",
-    ],
-    alwayslink = True,
-)
-
-cc_library(
-    name = "cpu_rows",
-    srcs = ["cpu_rows.cc"],
-    copts = _VECTORISING,
-    deps = [
-        ":rows",
-        ":vectorised",
-    ],
-)
-
-cc_library(
-    name = "exact_sum",
-    hdrs = ["exact_sum.h"],
-    deps = [":formulas"],
-)
-
-cc_library(
-    name = "formulas",
-    hdrs = ["formulas.h"],
-)
-
-cc_library(
-    name = "fused",
-    srcs = ["fused.cc"],
-    hdrs = ["fused.h"],
-    deps = [
-        ":cpu_rows",
-        ":kernels_if_cuda",
-        ":registry",
-        "@env//:torch",
+# The kernels as functions of tensors, for the CPU and through `cuda/` for the GPU.
+unity_library(
+    name = "kernels",
+    srcs = [
+        "fused.cc",
+        "kernels.cc",
     ] + select({
         # A wheel holds its MKL within LibTorch.
         "//tools:wheel": [],
-        "//conditions:default": [":blas"],
+        "//conditions:default": ["blas.cc"],
     }),
-)
-
-cc_library(
-    name = "kernels",
-    srcs = ["kernels.cc"],
-    hdrs = ["kernels.h"],
+    hdrs = [
+        "fused.h",
+        "kernels.h",
+    ],
+    linkopts = select({
+        "//tools:wheel": [],
+        "//conditions:default": ["-lmkl_intel_lp64"],
+    }),
     deps = [
         ":cpu_loops",
-        ":exact_sum",
-        ":formulas",
         ":kernels_if_cuda",
+        ":product",
         ":registry",
         "//common/formats",
         "@env//:torch",
     ],
 )
 
+# The arithmetic that the CPU's kernels and the GPU's share. It needs no LibTorch.
 cc_library(
-    name = "cpu_loops",
-    srcs = ["cpu_loops.cc"],
-    hdrs = ["cpu_loops.h"],
-    copts = _VECTORISING,
-    deps = [
-        ":exact_sum",
-        ":formulas",
-        ":vectorised",
-    ],
-)
-
-cc_library(
-    name = "deterministic",
-    srcs = ["deterministic.cc"],
-    hdrs = ["deterministic.h"],
-    deps = ["@env//:torch"],
+    name = "formulas",
+    hdrs = [":device_headers"],
 )
 
 filegroup(
@@ -107,17 +49,38 @@ filegroup(
     ],
 )
 
+unity_library(
+    name = "cpu_loops",
+    srcs = [
+        "cpu_loops.cc",
+        "cpu_rows.cc",
+    ],
+    hdrs = [
+        "cpu_loops.h",
+        "vectorised.h",
+    ],
+    copts = [
+        "-O3",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fno-strict-aliasing",
+        "-fopenmp-simd",
+    ],
+    deps = [":formulas"],
+)
+
 cc_library(
-    name = "gpu_kernels",
-    hdrs = ["gpu_kernels.h"],
-    deps = [":rows"],
+    name = "deterministic",
+    srcs = ["deterministic.cc"],
+    hdrs = ["deterministic.h"],
+    deps = ["@env//:torch"],
 )
 
 cc_library(
     name = "registry",
     hdrs = ["registry.h"],
     deps = [
-        ":gpu_kernels",
+        ":formulas",
         "@env//:torch",
     ],
 )
@@ -126,17 +89,6 @@ cc_library(
     name = "product",
     srcs = ["product.cc"],
     hdrs = ["product.h"],
-)
-
-cc_library(
-    name = "rows",
-    hdrs = ["rows.h"],
-    deps = [":formulas"],
-)
-
-cc_library(
-    name = "vectorised",
-    hdrs = ["vectorised.h"],
 )
 
 linked_if_cuda(

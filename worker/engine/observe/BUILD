@@ -1,32 +1,21 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity_library")
 
-package(default_visibility = [
-    "//:__pkg__",
-    "//tests:__subpackages__",
-    "//worker/engine:__subpackages__",
-])
+package(default_visibility = ["//worker/engine:internal"])
 
-cc_library(
-    name = "measure",
-    srcs = ["measure.cc"],
-    hdrs = ["measure.h"],
+# Measures a run: fingerprints, operator traces, memory by layer and profiles.
+unity_library(
+    name = "observe",
     deps = [
-        "//worker/engine/kernels",
-        "//worker/engine/kernels:exact_sum",
-        "//worker/engine/mesh:distributed_tensor",
-        "@env//:torch",
-    ],
-)
-
-cc_library(
-    name = "observer",
-    srcs = ["observer.cc"],
-    hdrs = ["observer.h"],
-    deps = [
-        ":measure",
+        "//common",
         "//common/formats",
+        "//proto:job",
         "//proto:report",
+        "//worker/engine/device",
+        "//worker/engine/graph",
         "//worker/engine/kernels",
+        "//worker/engine/mesh",
+        "//worker/engine/partition",
+        "@env//:absl",
         "@env//:torch",
     ],
 )

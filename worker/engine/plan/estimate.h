@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lockstep/v1/plan.pb.h"
-#include "worker/engine/train/task.h"
+#include "worker/engine/job/task.h"
 
 namespace lockstep {
 

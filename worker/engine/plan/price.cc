@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "worker/engine/train/axes.h"
-#include "worker/engine/train/optimizer.h"
-#include "worker/engine/train/parameters.h"
+#include "worker/engine/mesh/axes.h"
+#include "worker/engine/optim/optimizer.h"
+#include "worker/engine/state/parameters.h"
 
 namespace lockstep {
 namespace {

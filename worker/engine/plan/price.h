@@ -4,9 +4,9 @@
 #include <span>
 
 #include "lockstep/v1/plan.pb.h"
+#include "worker/engine/job/task.h"
 #include "worker/engine/plan/activations.h"
 #include "worker/engine/schedule/schedule.h"
-#include "worker/engine/train/task.h"
 
 namespace lockstep {
 

@@ -1,43 +1,11 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity_library")
 
-package(default_visibility = [
-    "//:__pkg__",
-    "//tests:__subpackages__",
-    "//worker/engine:__subpackages__",
-])
+package(default_visibility = ["//worker/engine:internal"])
 
-cc_library(
-    name = "buckets",
-    srcs = ["buckets.cc"],
-    hdrs = ["buckets.h"],
-    deps = ["//worker/engine/kernels:formulas"],
-)
-
-cc_library(
-    name = "deal",
-    srcs = ["deal.cc"],
-    hdrs = ["deal.h"],
-    deps = [":tree_sum"],
-)
-
-cc_library(
-    name = "pipeline",
-    srcs = ["pipeline.cc"],
-    hdrs = ["pipeline.h"],
-    deps = [":schedule"],
-)
-
-cc_library(
+# The order of a rank's computations and transfers, as pure functions.
+unity_library(
     name = "schedule",
-    srcs = ["schedule.cc"],
-    hdrs = ["schedule.h"],
     deps = [
-        ":buckets",
-        ":deal",
+        "//worker/engine/kernels:formulas",
     ],
-)
-
-cc_library(
-    name = "tree_sum",
-    hdrs = ["tree_sum.h"],
 )

@@ -11,8 +11,8 @@
 #include "worker/engine/comm/span.h"
 #include "worker/engine/graph/attention.h"
 #include "worker/engine/kernels/kernels.h"
-#include "worker/engine/train/axes.h"
-#include "worker/engine/train/tracer.h"
+#include "worker/engine/mesh/axes.h"
+#include "worker/engine/observe/tracer.h"
 
 namespace lockstep {
 namespace {

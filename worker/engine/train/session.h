@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "worker/engine/execute/cuda_graph_runner.h"
+#include "worker/engine/execute/executor.h"
 #include "worker/engine/observe/measure.h"
+#include "worker/engine/optim/optimizer.h"
+#include "worker/engine/optim/scaler.h"
 #include "worker/engine/partition/partition.h"
-#include "worker/engine/train/buffers.h"
-#include "worker/engine/train/executor.h"
-#include "worker/engine/train/optimizer.h"
-#include "worker/engine/train/replayer.h"
-#include "worker/engine/train/savers.h"
-#include "worker/engine/train/scaler.h"
+#include "worker/engine/state/buffers.h"
+#include "worker/engine/train/memory_options.h"
 
 namespace lockstep {
 

@@ -48,8 +48,5 @@ cc_library(
         "loops.cu",
         "rows.cu",
     ],
-    deps = [
-        "//worker/engine/kernels:exact_sum",
-        "//worker/engine/kernels:gpu_kernels",
-    ],
+    deps = ["//worker/engine/kernels:formulas"],
 )

@@ -1,0 +1,114 @@
+#include "worker/engine/checkpoint/checkpoint.h"
+
+#include <fcntl.h>
+
+#include "common/formats/manifest.h"
+#include "common/io/digest.h"
+#include "common/status.h"
+#include "common/version.h"
+#include "worker/engine/files/array.h"
+
+namespace lockstep {
+namespace {
+
+absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run>& runs,
+                                                 const Path& folder, bool durably) {
+  constexpr int64_t kElementsPerWrite = 1 << 20;
+  v1::Checkpoint::Shard shard;
+  StoredTensors layout;
+  for (const auto& [name, run] : runs) {
+    ASSIGN_OR_RETURN(layout[name].dtype, DtypeName(run.values.scalar_type()));
+    layout[name].shape = {run.values.numel()};
+    (*shard.add_pieces() = PieceOf(run)).set_tensor(name);
+  }
+  const Path draft = folder / ("shard-" + RandomHex());
+  ASSIGN_OR_RETURN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_EXCL));
+  Digester digester;
+  int64_t size = 0;
+  const auto append = [&](std::string_view bytes) {
+    digester.Add(bytes);
+    return file.WriteAt(std::exchange(size, size + std::ssize(bytes)), bytes);
+  };
+  RETURN_IF_ERROR(append(LayOutSafetensors(layout)));
+  for (const auto& [name, run] : runs) {
+    for (const at::Tensor& part : run.values.split(kElementsPerWrite)) {
+      const at::Tensor here = part.cpu();
+      RETURN_IF_ERROR(append({static_cast<const char*>(here.const_data_ptr()), here.nbytes()}));
+    }
+  }
+  shard.set_digest(digester.Finish());
+  if (durably) RETURN_IF_ERROR(file.Sync());
+  RETURN_IF_ERROR(Rename(draft, folder / shard.digest()));
+  return shard;
+}
+
+}  // namespace
+
+absl::Status WriteShards(const std::vector<Item>& items, const Path& folder, bool durably,
+                         v1::Checkpoint& manifest) {
+  // The parent goes when the attempt is over, after which nothing can be written.
+  RETURN_IF_ERROR(MakeSubfolder(folder));
+  // A file holds one piece of a tensor, so a rank's second slices go into a second file.
+  std::map<std::pair<bool, size_t>, std::map<std::string, Run>> files;
+  for (const Item& item : items) {
+    for (size_t i = 0; i < item.share.size(); ++i)
+      files[{item.is_exported, i}][item.name] = item.share[i];
+  }
+  for (const auto& [key, runs] : files) {
+    ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(runs, folder, durably));
+  }
+  return durably ? SyncFolder(folder) : absl::OkStatus();
+}
+
+absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
+                             v1::Checkpoint& manifest) {
+  manifest.set_format_version(kCheckpointFormatVersion);
+  manifest.set_config_json(model.config_json);
+  for (const Item& item : items) {
+    v1::Checkpoint::Tensor& tensor = *manifest.add_tensors();
+    tensor.set_name(item.name);
+    ASSIGN_OR_RETURN(*tensor.mutable_dtype(), DtypeName(item.of->dtype));
+    tensor.mutable_shape()->Assign(item.of->shape.begin(), item.of->shape.end());
+    tensor.set_in_model(item.is_exported);
+    tensor.set_updates(item.updates);
+    // Transformers ties weights again by its config; load_state_dict wants every name.
+    if (item.is_exported && model.config_json.empty()) {
+      tensor.mutable_aliases()->Assign(item.of->aliases.begin(), item.of->aliases.end());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
+                     Session& session) {
+  RETURN_IF_ERROR(CheckManifest(manifest));
+  const std::map<std::string, SavedTensor> saved = OpenCheckpoint(manifest, std::move(open));
+  std::map<std::string, int64_t> updates;
+  for (const auto& tensor : manifest.tensors()) updates[tensor.name()] = tensor.updates();
+
+  std::vector<Session::Start> starts;
+  for (const State& state : model.graph.state) {
+    const auto take = [&](const std::string& name, std::vector<InitialValue>& values) {
+      const auto found = saved.find(name);
+      if (found == saved.end() || found->second.stored.shape != state.shape)
+        return absl::DataLossError(absl::StrCat("it has no ", name, " ", ShapeText(state.shape)));
+      values.emplace_back(found->second.read);
+      return absl::OkStatus();
+    };
+    Session::Start start = {{}, updates[state.name]};
+    if (state.role == State::kConstant && !state.is_saved) {
+      start.copies = {model.initial[starts.size()]};
+    } else {
+      const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
+      for (int tile = 0; tile < copies; ++tile)
+        RETURN_IF_ERROR(take(NameOfCopy(state, tile), start.copies));
+    }
+    for (const std::string& slot : Optimizer::StateNames(session.options().optimizer)) {
+      if (start.updates > 0) RETURN_IF_ERROR(take(NameOfSlot(state, slot), start.optimizer_state));
+    }
+    starts.push_back(std::move(start));
+  }
+  return session.Load(starts, {manifest.scaler().exponent(), manifest.scaler().clean_steps()});
+}
+
+}  // namespace lockstep

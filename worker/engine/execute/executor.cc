@@ -1,0 +1,193 @@
+#include "worker/engine/execute/executor.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "worker/engine/comm/span.h"
+#include "worker/engine/kernels/kernels.h"
+#include "worker/engine/observe/layer_tracker.h"
+
+namespace lockstep {
+namespace {
+
+// Lays elements [begin, begin + length) of a bucket's gradients out flat, with zeros where there is
+// none.
+at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradients, int64_t begin,
+                   int64_t length, const at::TensorOptions& options) {
+  std::vector<Portion> portions;
+  for (const Bucket::Member& member : bucket.members) {
+    const auto gradient = gradients.find(member.parameter);
+    const int64_t from = std::max<int64_t>(member.offset - begin, 0);
+    const int64_t to = std::min(member.offset + member.elements - begin, length);
+    if (gradient == gradients.end() || from >= to) continue;
+    portions.push_back(
+        {gradient->second.narrow(0, from + begin - member.offset, to - from).contiguous(), from});
+  }
+  at::Tensor flat = at::empty({length}, options);
+  Pack(portions, flat);
+  return flat;
+}
+
+std::string Describe(const Action& action, const Graph& graph) {
+  const auto of_unit = [&](const char* what) { return what + graph.units[action.unit].name; };
+  const auto of_bucket = [&](const char* what) { return what + std::to_string(action.bucket); };
+  switch (action.kind) {
+    case Action::kForward:
+      return of_unit("forward ");
+    case Action::kBackward:
+      return of_unit("backward ");
+    case Action::kGather:
+      return of_bucket("gather bucket ");
+    case Action::kFree:
+      return of_bucket("free bucket ");
+    case Action::kScatter:
+    case Action::kRelay:
+    case Action::kFold:
+    case Action::kCombine:
+    case Action::kSpread:
+      return of_bucket("reduce bucket ");
+    default:
+      return "cross a stage's border";
+  }
+}
+
+}  // namespace
+
+Executor::Executor(std::span<const Action> actions, PassSetting setting)
+    : actions_(actions),
+      setting_(std::move(setting)),
+      parameters_(setting_.parameters),
+      width_(std::ranges::max(actions, {}, &Action::rounds).rounds),
+      incoming_(setting_.flow.Crossing(setting_.stage.begin())),
+      outgoing_(setting_.flow.Crossing(setting_.stage.end())) {}
+
+void Executor::RunForwards() {
+  for (auto left = std::ranges::count(actions_, Action::kForward, &Action::kind); left > 0;
+       actions_ = actions_.subspan(1)) {
+    Run(actions_[0]);
+    if (actions_[0].kind == Action::kForward) --left;
+  }
+}
+
+PassResult Executor::Finish() {
+  for (const Action& action : std::exchange(actions_, {})) Run(action);
+  for (const auto& [bucket, reducer] : reducers_) result_.gradients[bucket] = reducer->Finish();
+  return std::move(result_);
+}
+
+void Executor::Run(const Action& action) {
+  if (!setting_.syncs && action.kind >= Action::kScatter && action.kind <= Action::kSpread) return;
+  const bool computes = action.kind == Action::kForward || action.kind == Action::kBackward;
+  const Span span(computes ? kCompute : kCommunication, Describe(action, setting_.graph));
+  switch (action.kind) {
+    case Action::kGather:
+      return Gather(action);
+    case Action::kFree:
+      return parameters_.Free(action.bucket);
+    case Action::kForward:
+      return Forward(action);
+    case Action::kBackward:
+      return Backward(action);
+    case Action::kScatter:
+      return Scatter(action);
+    case Action::kRelay:
+      return reducers_.at(action.bucket)->Relay();
+    case Action::kFold:
+      return reducers_.at(action.bucket)->Fold(action.round, action.unit);
+    case Action::kCombine:
+      return reducers_.at(action.bucket)->Combine();
+    case Action::kSpread:
+      return reducers_.at(action.bucket)->Spread();
+    default:
+      return Cross(action);
+  }
+}
+
+std::vector<at::Tensor> Executor::ParametersOf(int unit) {
+  std::vector<at::Tensor> wholes;
+  for (const int parameter : setting_.flow.units[unit].parameters) {
+    parameters_.AwaitGather(parameters_.BucketOf(parameter));
+    wholes.push_back(parameters_.Whole(parameter).requires_grad_(setting_.is_trained(parameter)));
+  }
+  return wholes;
+}
+
+Wave* Executor::WaveOf(int round) {
+  const int first = round - round % width_;
+  if (!waves_.contains(first)) waves_[first] = setting_.start_wave(first, width_);
+  Wave* wave = waves_[first].get();
+  return wave != nullptr && std::cmp_less(round - first, wave->size()) ? wave : nullptr;
+}
+
+void Executor::Gather(const Action& action) {
+  parameters_.StartGather(action.bucket);
+  if (setting_.tracker != nullptr && action.round == 0)
+    setting_.tracker->AddGathered(parameters_.GatheredBytes(action.bucket));
+}
+
+void Executor::Cross(const Action& action) {
+  Wave* wave = WaveOf(action.round);
+  const size_t tile = action.round % width_;
+  const std::vector<ValueId>& ids = action.faces_later() ? outgoing_ : incoming_;
+  if (wave != nullptr && action.sends())
+    leaving_ = action.faces_later() ? wave->TakeValues(tile, ids) : wave->TakeGradients(tile, ids);
+  if (action.joins_next) return;
+  const bool receives = wave != nullptr && !action.sends();
+  Link& link = (action.faces_later() ? setting_.links.later : setting_.links.earlier).value();
+  const Values arrived = link.Exchange(std::exchange(leaving_, {}), receives ? ids.size() : 0);
+  if (receives)
+    action.faces_later() ? wave->PutGradients(tile, ids, arrived)
+                         : wave->PutValues(tile, ids, arrived);
+}
+
+void Executor::Forward(const Action& action) {
+  const std::vector<at::Tensor> parameters = ParametersOf(action.unit);
+  Wave* wave = WaveOf(action.round);
+  if (wave == nullptr) return;
+  if (setting_.tracker != nullptr) {
+    int64_t bytes = 0;
+    for (int bucket = 0; bucket < std::ssize(parameters_.buckets()); ++bucket) {
+      if (std::ranges::binary_search(parameters_.buckets()[bucket].held, action.unit))
+        bytes += parameters_.GatheredBytes(bucket);
+    }
+    setting_.tracker->set_cumulative(bytes);
+  }
+  wave->Forward(action.unit, parameters);
+  for (size_t tile = 0; tile < wave->size() && action.unit + 1 == std::ssize(setting_.flow.units);
+       ++tile) {
+    const int round = action.round + static_cast<int>(tile);
+    result_.losses[round] = wave->EndForward(tile, setting_.weight_of(round));
+  }
+}
+
+void Executor::Backward(const Action& action) {
+  const std::vector<at::Tensor> parameters = ParametersOf(action.unit);
+  Wave* wave = WaveOf(action.round);
+  if (wave == nullptr) return;
+  int round = action.round;
+  for (std::vector<at::Tensor>& gradients : wave->Backward(action.unit, parameters)) {
+    std::map<int, at::Tensor>& unsent = setting_.unsent[{round++, action.unit}];
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].defined())
+        AddTo(unsent[setting_.flow.units[action.unit].parameters[i]],
+              std::exchange(gradients[i], {}).reshape(-1));
+    }
+  }
+}
+
+void Executor::Scatter(const Action& action) {
+  std::unique_ptr<Reducer>& reducer = reducers_[action.bucket];
+  if (!reducer) reducer = setting_.make_reducer(action.bucket);
+  const Bucket& bucket = parameters_.buckets()[action.bucket];
+  std::map<int, at::Tensor>& unsent = setting_.unsent[{action.round, action.unit}];
+  const GradientSource source = [&](int64_t begin, int64_t length) {
+    return Flatten(bucket, unsent, begin, length, parameters_.options(action.bucket));
+  };
+  reducer->Scatter(action.round, action.unit, WaveOf(action.round) != nullptr ? source : nullptr);
+  for (const Bucket::Member& member : bucket.members) {
+    if (unsent.erase(member.parameter) > 0) result_.reached.insert(member.parameter);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,267 @@
+#include "worker/engine/job/task.h"
+
+#include <cmath>
+
+#include "absl/strings/str_join.h"
+#include "common/spec/run_spec.h"
+#include "common/spec/vision_spec.h"
+#include "common/status.h"
+#include "worker/engine/graph/gpu_limits.h"
+#include "worker/engine/job/load_model.h"
+#include "worker/engine/partition/stages.h"
+
+namespace lockstep {
+namespace {
+
+Deal DealOf(const v1::JobSpec& spec) {
+  const Sharding sharding = spec.sharding() == v1::JobSpec::OPTIMIZER   ? Sharding::kOptimizer
+                            : spec.sharding() == v1::JobSpec::GRADIENTS ? Sharding::kGradients
+                                                                        : Sharding::kParameters;
+  return {spec.cut().data(), spec.mesh().replicate(), spec.mesh().shard(), sharding};
+}
+
+Savers SaversOf(const v1::JobSpec& spec) {
+  return {spec.recompute(),
+          spec.reshard_after_forward(),
+          spec.prefetch(),
+          spec.has_bucket_size() ? spec.bucket_size() : INT64_MAX,
+          {spec.gather_groups().begin(), spec.gather_groups().end()}};
+}
+
+// An archive, or the tiny RegNet, may take only some numbers of rows.
+absl::Status CheckTiles(const Task& task, int64_t batch, std::string_view cause) {
+  const Bounds allowed = task.model.graph.inputs[0].shape[0];
+  for (int tile = 0; tile < task.deal.tiles; ++tile) {
+    const int64_t rows = task.RowsOf(tile, batch);
+    if (rows == 0 || allowed.Contains(rows)) continue;
+    const int64_t nearest = std::clamp(rows, allowed.least, allowed.most);
+    return BadInput(
+        cause, " a tile of ", rows, " samples, but model.",
+        task.spec.model().has_exported() ? "exported" : "regnet", " takes ",
+        allowed.least == allowed.most ? "exactly "
+        : rows < nearest              ? "at least "
+                                      : "at most ",
+        nearest, task.spec.model().has_exported() ? "; export it with a dynamic batch, or " : "; ",
+        "make every tile that size");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Synthetic& spec,
+                                    const Model& model) {
+  const std::vector<Input>& inputs = model.graph.inputs;
+  std::vector<int64_t> shape(spec.shape().begin(), spec.shape().end());
+  if (model.prediction < 0) {
+    // It has no target, and its inputs have one shape each.
+    std::vector<std::vector<int64_t>> shapes(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      for (const Bounds& size : std::span(inputs[i].shape).subspan(1))
+        shapes[i].push_back(size.least);
+    }
+    if (!shape.empty() && shape != shapes[0])
+      return BadInput(field, ".synthetic.shape must be ", ShapeText(shapes[0]),
+                      " for this model; leave it out");
+    return Samples::Synthetic(spec.samples(), spec.seed(), inputs, shapes);
+  }
+  if (shape.size() + 1 != inputs[0].shape.size()) {
+    return BadInput(field, ".synthetic.shape has ", shape.size(),
+                    " sizes, but the model takes the channels and ", inputs[0].shape.size() - 2,
+                    " spatial sizes");
+  }
+  const Samples alone = Samples::Synthetic(1, 0, {inputs[0]}, {shape});
+  const at::Tensor output = model.ShapesFor(alone.Shapes(1))[model.prediction].toTensor();
+  return Samples::Synthetic(spec.samples(), spec.seed(), inputs,
+                            {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
+}
+
+absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs) {
+  ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs));
+  const Images* training = task.samples.images();
+  if (training != nullptr && training->classes() != images->classes())
+    return BadInput("it must have the same folders of classes as data.images");
+  return Samples::OfImages(spec, images, task.model.graph.inputs);
+}
+
+bool IsTrainingBatchNorm(const Node& node) {
+  const Argument* mode = FindArgument(node, "training");
+  return BaseName(node).find("batch_norm") != std::string_view::npos && mode != nullptr &&
+         mode->kind == Argument::kTraining;
+}
+
+absl::Status CheckBatchNorms(const Task& task) {
+  const bool syncs = task.cut.sync_group.has_value();
+  const bool sees_one_row = task.RowsOf(task.deal.tiles - 1, task.spec.batch_size()) == 1;
+  const int group = task.cut.sync_group.value_or(1);
+  const bool ends_alone = task.deal.tiles == 1 || (group > 0 && (task.deal.tiles - 1) % group == 0);
+  bool has_any = false;
+  for (const Node& node : task.model.graph.nodes) {
+    if (!IsTrainingBatchNorm(node)) continue;
+    has_any = true;
+    if (syncs && BaseName(node) != "batch_norm")
+      return BadInput("batch_norm.sync cannot reach ", Describe(node),
+                      "; export the model without decompositions");
+    if (task.shapes.empty() || !sees_one_row || !ends_alone) continue;
+    const at::Tensor& input = task.shapes[node.arguments[0].value].toTensor();
+    if (input.numel() / input.size(1) ==
+        task.shapes[task.model.graph.inputs[0].value].toTensor().size(0)) {
+      return BadInput(Describe(node),
+                      " would see one value of each channel; give each tile two samples",
+                      task.deal.tiles > 1 ? ", or use batch_norm.sync over all tiles" : "");
+    }
+  }
+  return syncs && !has_any ? BadInput(
+                                 "batch_norm.sync has no effect, as the model has no batch norm in "
+                                 "training mode; remove it")
+                           : absl::OkStatus();
+}
+
+// Names the axis whose cut cannot work, and the sizes that can.
+absl::Status CheckCut(const Task& task) {
+  constexpr int kMostTried = 64;
+  const auto attempt = [&](PerAxis<int> slices) {
+    return Partition(task.model, task.shapes, {slices, task.cut.spatial_dim},
+                     {TileRange{0, 1}, TileRange{0, 1}})
+        .status();
+  };
+  PerAxis<int> slices = {1, 1};
+  for (const auto& [axis, name] : {std::pair{kTensorCut, "tensor"}, {kSpatialCut, "spatial"}}) {
+    const int wanted = slices[axis] = task.cut.slices[axis];
+    const absl::Status status = wanted > 1 ? attempt(slices) : absl::OkStatus();
+    if (status.ok()) continue;
+    std::vector<int> working = {1};
+    for (slices[axis] = 2; slices[axis] <= kMostTried; ++slices[axis]) {
+      if (attempt(slices).ok()) working.push_back(slices[axis]);
+    }
+    return BadInput("cut.", name, " ", wanted, " ", status.message(), "; for cut.", name,
+                    " and mesh.", name, ", these sizes work: ", absl::StrJoin(working, ", "));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LayOut(Task& task) {
+  const v1::JobSpec& spec = task.spec;
+  const Graph& graph = task.model.graph;
+  task.cut = {{spec.cut().tensor(), spec.cut().spatial()}, spec.cut().spatial_dim()};
+  if (spec.batch_norm().sync()) task.cut.sync_group = spec.batch_norm().group_size();
+  task.stages = {0, static_cast<int>(graph.units.size())};
+  if (task.cut.slices == PerAxis<int>{1, 1} && spec.mesh().pipeline() == 1 &&
+      spec.model().layers().empty() && !spec.model().has_regnet() && !task.cut.sync_group)
+    return absl::OkStatus();
+  // With one row, a dim that holds the batch could not be told from one that does not.
+  const Bounds rows = graph.inputs[0].shape[0];
+  const Batch batch = task.samples.Shapes(
+      std::clamp<int64_t>(task.FirstRow(1), std::min<int64_t>(2, rows.most), rows.most));
+  task.shapes = task.model.ShapesFor(batch);
+  if (task.validation) {
+    const Batch held_out = task.validation->Shapes(batch[0].size(0));
+    task.model.ShapesFor(held_out);
+    if (spec.cut().spatial() > 1 && held_out[0].sizes() != batch[0].sizes()) {
+      return BadInput(
+          "validation.data: with cut.spatial, its samples must have the shape of the training "
+          "data's");
+    }
+  }
+  RETURN_IF_ERROR(CheckCut(task));
+  ASSIGN_OR_RETURN(task.stages, CutIntoStages(graph, task.shapes, spec.mesh().pipeline()));
+  return absl::OkStatus();
+}
+
+absl::Status CheckGpuLimits(const Task& task) {
+  if (task.spec.device() != v1::CUDA) return absl::OkStatus();
+  if (const std::string what = WhyNotOnGpu(task.model.graph); !what.empty())
+    return BadInput("device: cuda has no deterministic kernel for ", what,
+                    "; write it with other operators, or use device: cpu");
+  if (!task.spec.cuda_graphs()) return absl::OkStatus();
+  const std::string cause =
+      WhyNoReplay(task.model.graph, task.model.ShapesFor(task.samples.Shapes(task.FirstRow(1))));
+  return cause.empty() ? absl::OkStatus()
+                       : BadInput("cuda_graphs: ", cause, "; remove cuda_graphs, or that operator");
+}
+
+void AddWarnings(Task& task, bool knows_steps) {
+  Model& model = task.model;
+  if (model.loss_depends_on_cut && task.deal.tiles > 1) {
+    model.warnings.emplace_back(
+        "the loss is no plain mean that Lockstep knows, so a step's loss is the mean of its tiles' "
+        "losses, weighted by their rows, and may depend on cut.data");
+  }
+  const v1::JobSpec& spec = task.spec;
+  if (knows_steps && spec.validation().every() > spec.steps())
+    model.warnings.emplace_back("validation.every is past the last step, so no validation runs");
+  if (spec.loss().swav().queue_start() >= spec.steps())
+    model.warnings.emplace_back(
+        "loss.swav.queue_start is not before the last step, so the queue is never used");
+  if (task.savers.recomputes && model.graph.units.size() == 1)
+    model.warnings.emplace_back("recompute saves nothing, as the model is one unit");
+  for (const Node& node : model.graph.nodes) {
+    if (!task.validation || node.op.schema().name() != "lockstep::fill_random_") continue;
+    model.warnings.push_back(
+        absl::StrCat("validation: eval mode turns off dropout, but not ", Describe(node)));
+    break;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Part> Task::PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const {
+  return Partition(
+      model, tile_shapes, cut,
+      {PartOf(cut.slices[kTensorCut], spec.mesh().tensor(), coordinates[kTensorCut]),
+       PartOf(cut.slices[kSpatialCut], spec.mesh().spatial(), coordinates[kSpatialCut])});
+}
+
+absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
+                                 const TextWork& work) {
+  Task task;
+  task.spec = spec;
+  task.deal = DealOf(spec);
+  task.savers = SaversOf(spec);
+  if (spec.precision() == v1::JobSpec::BF16) task.autocast = at::kBFloat16;
+  if (spec.precision() == v1::JobSpec::FP16) task.autocast = at::kHalf;
+  const at::ScalarType dtype = spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
+  ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, dtype));
+  ASSIGN_OR_RETURN(task.rules, ApplyGroups(spec.optimizer(), task.model.graph.state));
+
+  RETURN_IF_ERROR(CheckGatherGroups(task.model.graph, task.savers.gather_groups));
+
+  const auto open = [&](const std::string& field, const v1::Data& data) {
+    if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));
+    if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
+    return Samples::Open(field, {data, spec.model().hugging_face(), Bounds(), task.model.end_token},
+                         task.model.graph.inputs, inputs, work);
+  };
+  ASSIGN_OR_RETURN(task.samples, open("data", spec.data()));
+  RETURN_IF_ERROR(CheckTiles(
+      task, spec.batch_size(),
+      absl::StrCat("batch_size ", spec.batch_size(), " and cut.data ", task.deal.tiles, " give")));
+  if (spec.has_validation()) {
+    ASSIGN_OR_RETURN(Samples validation, open("validation.data", spec.validation().data()));
+    if (!spec.validation().data().has_text() || work.kind != TextWork::kCheck) {
+      RETURN_IF_ERROR(CheckTiles(
+          task, validation.size() % spec.batch_size(),
+          absl::StrCat("validation.data has ", validation.size(), " samples, which leaves")));
+    }
+    task.validation = std::move(validation);
+  }
+  if (spec.has_epochs()) {
+    const double exact =
+        spec.epochs() * static_cast<double>(task.samples.size()) / spec.batch_size();
+    if (exact > kMaxSteps) return BadInput("epochs gives more than ", kMaxSteps, " steps");
+    // The margin keeps the rounding of a number such as 1.1 from adding a step.
+    task.spec.set_steps(std::max(1, static_cast<int>(std::ceil(exact - 1e-6))));
+  }
+  RETURN_IF_ERROR(LayOut(task));
+  RETURN_IF_ERROR(CheckBatchNorms(task));
+  RETURN_IF_ERROR(CheckGpuLimits(task));
+  AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
+  return task;
+}
+
+std::string CutDependence(const Task& task) {
+  if (task.cut.sync_group != 0 && std::ranges::any_of(task.model.graph.nodes, IsTrainingBatchNorm))
+    return "batch norm sees only some of the batch";
+  if (task.model.loss_depends_on_cut) return "the loss is no plain mean over the samples";
+  return task.spec.loss().swav().queue_length() > 0 ? "each tile has a SwAV queue of its own" : "";
+}
+
+}  // namespace lockstep

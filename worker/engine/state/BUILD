@@ -1,0 +1,14 @@
+load("//tools:unity.bzl", "unity_library")
+
+package(default_visibility = ["//worker/engine:internal"])
+
+# The parameters, buffers and gradients that a rank holds.
+unity_library(
+    name = "state",
+    deps = [
+        "//worker/engine/graph",
+        "//worker/engine/mesh",
+        "//worker/engine/schedule",
+        "@env//:torch",
+    ],
+)

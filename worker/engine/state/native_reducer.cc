@@ -1,0 +1,61 @@
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <map>
+
+#include "worker/engine/mesh/axes.h"
+#include "worker/engine/state/reducer.h"
+
+namespace lockstep {
+namespace {
+
+class NativeReducer final : public Reducer {
+ public:
+  explicit NativeReducer(const ReducerSetting& setting)
+      : setting_(setting), in_team_(setting.deal.team_size() > 1) {}
+
+  void Scatter(int round, int unit, const GradientSource& gradient) override {
+    const int64_t elements = setting_.elements;
+    auto& [term, transfer] = arrivals_[{round, unit}];
+    const at::Tensor whole =
+        gradient ? gradient(0, elements) : at::zeros({elements}, setting_.options);
+    term = in_team_ ? at::empty({elements / setting_.deal.shard}, setting_.options) : whole;
+    if (in_team_) transfer = setting_.mesh.group(kShardAxis).ReduceScatter(term, whole);
+  }
+
+  void Fold(int round, int unit) override {
+    auto [term, transfer] = std::move(arrivals_.extract({round, unit}).mapped());
+    transfer.Wait();
+    sum_ = sum_.defined() ? sum_.add_(term) : term;
+  }
+
+  void Combine() override {
+    const Mesh& mesh = setting_.mesh;
+    combining_ = (in_team_ ? mesh.group(kReplicateAxis) : mesh.world()).AllReduce(sum_);
+  }
+
+  void Spread() override {
+    combining_.Wait();
+    setting_.stages.AllReduce(sum_).Wait();
+    const Communicator& shards = setting_.mesh.group(kShardAxis);
+    if (!in_team_ && shards.size() > 1)
+      sum_ = sum_.view({shards.size(), -1})[shards.rank()].clone();
+  }
+
+  at::Tensor Finish() override { return sum_; }
+
+ private:
+  ReducerSetting setting_;
+  bool in_team_;
+  std::map<std::pair<int, int>, std::pair<at::Tensor, Transfer>> arrivals_;
+  at::Tensor sum_;
+  Transfer combining_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reducer> MakeNativeReducer(const ReducerSetting& setting) {
+  return std::make_unique<NativeReducer>(setting);
+}
+
+}  // namespace lockstep
