@@ -23,8 +23,17 @@ def unity_test(name, deps, srcs = None, size = "small", data = []):
         name = name + ".cases",
         testonly = True,
         srcs = native.glob(["*_test.cc"]) if srcs == None else srcs,
-        hdrs = [],
+        hdrs = native.glob(["*.h"], allow_empty = True) if srcs == None else [],
         copts = TEST_COPTS,
         deps = deps + ["@env//:gtest"],
     )
     cc_test(name = name, size = size, data = data, deps = [name + ".cases"])
+
+def _headers_of(ctx):
+    return [CcInfo(compilation_context = ctx.attr.library[CcInfo].compilation_context)]
+
+headers_of = rule(
+    doc = "Offers the headers of a library and of its dependencies, and links none of their code.",
+    implementation = _headers_of,
+    attrs = {"library": attr.label(providers = [CcInfo])},
+)

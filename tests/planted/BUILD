@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
-load("//tests:defs.bzl", "TEST_COPTS")
+load("//tests:defs.bzl", "TEST_COPTS", "headers_of")
 load("//tools:dist.bzl", "dist")
 
 package(default_visibility = ["//tests:__subpackages__"])
@@ -9,6 +9,7 @@ dist(
     name = "dist",
     testonly = True,
     programs = [
+        ":libengine.so",
         ":lockstep-rank",
         "//client:lockstep",
         "//coordinator:lockstep-coordinator",
@@ -19,22 +20,29 @@ dist(
 cc_binary(
     name = "lockstep-rank",
     testonly = True,
-    srcs = ["faults.cc"],
-    additional_linker_inputs = [":wraps"],
+    srcs = [
+        "faults.cc",
+        ":libengine.so",
+    ],
     copts = TEST_COPTS,
-    linkopts = ["-Wl,@$(location :wraps)"],
+    linkopts = ["-Wl,-rpath,$$ORIGIN"],
     deps = [
-        "//worker/engine:main",
-        "//worker/engine/job",
-        "//worker/engine/models",
-        "//worker/engine/train",
+        ":engine_headers",
+        "@env//:absl",
+        "@env//:protobuf",
         "@env//:torch",
     ],
 )
 
-genrule(
-    name = "wraps",
-    srcs = ["faults.cc"],
-    outs = ["wraps.txt"],
-    cmd = "grep -o '_ZN[A-Za-z0-9_]*' $< | sed 's/^/--wrap=/' > $@",
+# The whole rank program, with its `main`, from the objects that ship.
+cc_binary(
+    name = "libengine.so",
+    testonly = True,
+    linkshared = True,
+    deps = ["//worker/engine:main"],
+)
+
+headers_of(
+    name = "engine_headers",
+    library = "//worker/engine:main",
 )

@@ -1,26 +1,27 @@
-// Faults in the arithmetic of the rank program. A run's label `fault` chooses one. The linker sends
-// the engine's calls of each function below to its wrapper, so the engine itself has no hook.
+// A rank program with faults in its arithmetic, of which a run's label `fault` chooses one.
+//
+// The engine has no hook for this. It is linked as a shared library, and this program defines some
+// of the engine's functions again. The dynamic linker sends all calls to these definitions, which
+// call the real ones.
 #include <ATen/ops/constant_pad_nd.h>
+#include <dlfcn.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
-#include "worker/engine/job/trainer.h"
-#include "worker/engine/models/settings.h"
-#include "worker/engine/train/session.h"
+#include <cstring>
 
-// Declares Real`name`, and begins the function that takes its place. A method's object comes first.
-// clang-format off
-#define WRAP(Result, name, symbol, ...)                  \
-  Result Real##name(__VA_ARGS__) asm("__real_" symbol);  \
-  Result Wrap##name(__VA_ARGS__) asm("__wrap_" symbol);  \
-  Result Wrap##name(__VA_ARGS__)
-// clang-format on
+#include "worker/engine/data/order.h"
+#include "worker/engine/device/device.h"
+#include "worker/engine/graph/operators.h"
+#include "worker/engine/job/trainer.h"
+#include "worker/engine/models/rope.h"
+#include "worker/engine/train/session.h"
 
 namespace lockstep {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-using Gradients = std::vector<Tensors>;
+using TileGradients = std::vector<Tensors>;
 
 struct {
   std::string fault;
@@ -31,13 +32,28 @@ struct {
   const Session* session = nullptr;
   int64_t step = 0;
   int passes = 0;               // In this step.
-  std::vector<double> targets;  // Of the tiles whose forward has not ended.
+  std::vector<double> targets;  // The counts of the micro-batches whose forward has not ended.
   bool is_in_backward = false;
 } now;
 
+// Takes a pointer to a function or a non-virtual method that is defined below, and returns a
+// pointer to the engine's own definition. Either kind of pointer starts with the address of the
+// code.
+template <typename Pointer>
+Pointer Real(Pointer planted) {
+  void* address = nullptr;
+  std::memcpy(static_cast<void*>(&address), static_cast<const void*>(&planted), sizeof(address));
+  Dl_info symbol = {};
+  TORCH_CHECK(dladdr(address, &symbol) != 0 && symbol.dli_sname != nullptr, "it is not exported");
+  address = dlsym(RTLD_NEXT, symbol.dli_sname);
+  TORCH_CHECK(address != nullptr, "the engine does not define ", symbol.dli_sname);
+  std::memcpy(static_cast<void*>(&planted), static_cast<const void*>(&address), sizeof(address));
+  return planted;
+}
+
 bool Is(std::string_view fault) { return now.fault == fault; }
 
-// The highest bit of the first element's fraction.
+// Flips the highest bit of the first element's fraction.
 void FlipBit(const at::Tensor& tensor) {
   const bool is_wide = tensor.scalar_type() == at::kDouble;
   static_cast<uint8_t*>(tensor.data_ptr())[is_wide ? 6 : 2] ^= is_wide ? 0x08 : 0x40;
@@ -75,81 +91,79 @@ class FaultyReducer final : public Reducer {
 
 }  // namespace
 
-WRAP(c10::Device, OpenDevice, "_ZN8lockstep10OpenDeviceENS_2v16DeviceEii", v1::Device kind,
-     int slot, int threads) {
+c10::Device OpenDevice(v1::Device kind, int slot, int threads) {
+  static const auto real = Real(&OpenDevice);
   now.slot = slot;
-  return RealOpenDevice(kind, slot, threads);
+  return real(kind, slot, threads);
 }
 
-WRAP(absl::StatusOr<Task>, PrepareTask,
-     "_ZN8lockstep11PrepareTaskERKNS_2v17JobSpecERKNS_6InputsERKNS_8TextWorkE",
-     const v1::JobSpec& spec, const Inputs& inputs, const TextWork& work) {
+absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
+                                 const TextWork& work) {
+  static const auto real = Real(&PrepareTask);
   now.fault = spec.labels().contains("fault") ? spec.labels().at("fault") : "";
-  absl::StatusOr<Task> task = RealPrepareTask(spec, inputs, work);
+  absl::StatusOr<Task> task = real(spec, inputs, work);
   for (size_t i = 0; task.ok() && Is("frozen_tensor_moves") && i < task->rules.size(); ++i)
     task->rules[i].frozen_steps = 0;
   return task;
 }
 
-WRAP(absl::Status, Train, "_ZN8lockstep5TrainERKNS_4TaskERKNS_4MeshERKNS_14TrainerSettingE",
-     const Task& task, const Mesh& mesh, const TrainerSetting& setting) {
+absl::Status Train(const Task& task, const Mesh& mesh, const TrainerSetting& setting) {
+  static const auto real = Real(&Train);
   now.rank = mesh.rank();
   now.is_replay = setting.probe != nullptr && setting.probe->kind() == v1::Probe::REPLAY;
   now.is_retry = setting.restore != nullptr;
-  return RealTrain(task, mesh, setting);
+  return real(task, mesh, setting);
 }
 
-WRAP(void, Forward, "_ZN8lockstep7Session7ForwardElSt6vectorINS_4TileESaIS2_EENS_9FollowersE",
-     Session* session, int64_t step, std::vector<Tile> tiles, Followers followers) {
+void Session::Forward(int64_t step, std::vector<Tile> tiles, Followers followers) {
+  static const auto real = Real(&Session::Forward);
   now.passes = step == now.step ? now.passes + 1 : 1;
   now.step = step;
-  if (now.session == nullptr) now.session = session;
+  if (now.session == nullptr) now.session = this;
   for (const Tile& tile : tiles) {
     if (Is("mean_of_means"))
       now.targets.push_back(tile.inputs[1].slice(1, 1).ne(-100).sum().item<double>());
   }
-  RealForward(session, step, std::move(tiles), followers);
+  (this->*real)(step, std::move(tiles), followers);
 }
 
-WRAP(at::Tensor, RopeFrequencies,
-     "_ZN8lockstep15RopeFrequenciesERNS_8SettingsEllN3c1010ScalarTypeE", Settings& settings,
-     int64_t head_size, int64_t positions, at::ScalarType dtype) {
+at::Tensor RopeFrequencies(Settings& settings, int64_t head_size, int64_t positions,
+                           at::ScalarType dtype) {
+  static const auto real = Real(&RopeFrequencies);
   // The square root of the frequencies is what a theta of 100 gives in place of 10,000.
-  return RealRopeFrequencies(settings, head_size, positions, dtype)
-      .pow(Is("wrong_rope_theta") ? 0.5 : 1);
+  return real(settings, head_size, positions, dtype).pow(Is("wrong_rope_theta") ? 0.5 : 1);
 }
 
-WRAP(
-    absl::Status, Initialise,
-    "_ZN8lockstep10InitialiseERKSt7variantIJdNS_12DistributionENS_12RandomNormalESt8functionIFN4absl12lts_202601078StatusOrIN2at6TensorEEEllEEEENS_12RandomStreamERKSt6vectorINS_3RunESaISH_EE",
-    const InitialValue& value, RandomStream stream, const std::vector<Run>& held) {
-  std::vector<Run> runs = held;
-  for (Run& run : runs) run.first = Is("initial_values_by_rank") ? 0 : run.first;
-  return RealInitialise(value, stream, runs);
+absl::Status Initialise(const InitialValue& value, RandomStream stream,
+                        const std::vector<ElementRange>& held) {
+  static const auto real = Real(&Initialise);
+  Share ranges = held;
+  for (ElementRange& range : ranges) range.first = Is("initial_values_by_rank") ? 0 : range.first;
+  return real(value, stream, ranges);
 }
 
-WRAP(int64_t, SampleAt, "_ZN8lockstep8SampleAtEllSt8optionalImE", int64_t position, int64_t samples,
-     std::optional<uint64_t> seed) {
-  return RealSampleAt(position - (Is("samples_replayed") && now.step >= 2 ? 1 : 0), samples, seed);
+int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed) {
+  static const auto real = Real(&SampleAt);
+  return real(position - (Is("samples_replayed") && now.step >= 2 ? 1 : 0), samples, seed);
 }
 
-WRAP(std::vector<int64_t>, RandomPlace, "_ZN8lockstep11RandomPlaceEmlllRKSt6vectorIlSaIlEE",
-     uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
-     const std::vector<int64_t>& site) {
-  return RealRandomPlace(seed, step + (Is("recompute_draws_again") && now.is_in_backward ? 1 : 0),
-                         Is("masks_repeat") ? 0 : first_row, rows, site);
+std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
+                                 const std::vector<int64_t>& site) {
+  static const auto real = Real(&RandomPlace);
+  return real(seed, step + (Is("recompute_draws_again") && now.is_in_backward ? 1 : 0),
+              Is("masks_repeat") ? 0 : first_row, rows, site);
 }
 
-WRAP(void, RunNode,
-     "_ZN8lockstep7RunNodeERKNS_5GraphEiSt4spanINS_10TileValuesELm18446744073709551615EE",
-     const Graph& graph, int index, std::span<TileValues> tiles) {
+void RunNode(const Graph& graph, int index, std::span<TileValues> tiles) {
+  static const auto real =
+      Real(static_cast<void (*)(const Graph&, int, std::span<TileValues>)>(&RunNode));
   const Node& node = graph.nodes[index];
   Values& values = tiles[0].values;
   if (Is("padding_in_softmax") && BaseName(node) == "cross_entropy_loss") {
     c10::IValue& logits = values[node.arguments[0].value];
     logits = at::constant_pad_nd(logits.toTensor(), {0, 1});
   }
-  RealRunNode(graph, index, tiles);
+  real(graph, index, tiles);
   if (node.results.empty() || !values[node.results[0]].isTensor()) return;
   const at::Tensor result = values[node.results[0]].toTensor();
   if (node.module == "model.layers.1.mlp.up_proj" && BaseName(node) == "linear" &&
@@ -169,11 +183,11 @@ WRAP(void, RunNode,
   if (Is("wrong_archive_operator") && BaseName(node) == "tanh") result.variable_data().mul_(1.001);
 }
 
-WRAP(Tensors, Apply, "_ZN8lockstep5ApplyERKNS_4MoveERKNS_6SlicesERKSt6vectorIN2at6TensorESaIS8_EE",
-     const Move& move, const Slices& slices, const Tensors& inputs) {
+Tensors Apply(const Move& move, const Slices& slices, const Tensors& inputs) {
+  static const auto real = Real(&Apply);
   if (Is("missing_reduction") && move.kind == Move::kReduce && now.step == 2)
     return {inputs[0].clone()};
-  Tensors outputs = RealApply(move, slices, inputs);
+  Tensors outputs = real(move, slices, inputs);
   if (Is("halo_off_by_one") && move.kind == Move::kExtend && slices.own().begin > 0)
     outputs[0]
         .variable_data()
@@ -182,67 +196,61 @@ WRAP(Tensors, Apply, "_ZN8lockstep5ApplyERKNS_4MoveERKNS_6SlicesERKSt6vectorIN2a
   return outputs;
 }
 
-WRAP(Tensors, GatherTiles,
-     "_ZN8lockstep11GatherTilesERKNS_9DataTilesEibRKSt6vectorIN2at6TensorESaIS5_EE",
-     const DataTiles& tiles, int group_size, bool by_rows, const Tensors& blocks) {
+Tensors GatherTiles(const DataTiles& tiles, int group_size, bool by_rows, const Tensors& blocks) {
+  static const auto real = Real(&GatherTiles);
   Tensors weighted = blocks;
-  // Each tile's moments then count alike, whatever its size.
+  // Each micro-batch's moments then count alike, whatever its size.
   for (at::Tensor& block : weighted)
     block = Is("batch_norm_ignores_sizes") ? block.div(block[0][0][0].item<double>() / 100) : block;
-  return RealGatherTiles(tiles, group_size, by_rows, weighted);
+  return real(tiles, group_size, by_rows, weighted);
 }
 
-WRAP(at::Tensor, EndForward, "_ZN8lockstep4Wave10EndForwardEmd", Wave* wave, size_t tile,
-     double weight) {
+at::Tensor TileGroup::EndForward(size_t tile, double weight) {
+  static const auto real = Real(&TileGroup::EndForward);
   const int tiles = now.session->options().deal.tiles;
   if (Is("pipeline_does_not_scale")) weight *= tiles;
-  if (!Is("mean_of_means")) return RealEndForward(wave, tile, weight);
+  if (!Is("mean_of_means")) return (this->*real)(tile, weight);
   const double own = 1 / (tiles * now.targets[0]);
   now.targets.erase(now.targets.begin());
-  return RealEndForward(wave, tile, own).mul(own / weight);
+  return (this->*real)(tile, own).mul(own / weight);
 }
 
-WRAP(Gradients, Backward, "_ZN8lockstep4Wave8BackwardEiRKSt6vectorIN2at6TensorESaIS3_EE",
-     Wave* wave, int unit, const Tensors& parameters) {
+TileGradients TileGroup::Backward(int unit, const Tensors& parameters) {
+  static const auto real = Real(&TileGroup::Backward);
   now.is_in_backward = true;
-  Gradients gradients = RealBackward(wave, unit, parameters);
+  TileGradients gradients = (this->*real)(unit, parameters);
   now.is_in_backward = false;
   if (Is("tied_weight_comes_apart") && unit == 0) gradients[0][0].zero_();
   return gradients;
 }
 
-WRAP(std::unique_ptr<Reducer>, MakeOrderedReducer,
-     "_ZN8lockstep18MakeOrderedReducerERKNS_14ReducerSettingE", const ReducerSetting& setting) {
-  return std::make_unique<FaultyReducer>(RealMakeOrderedReducer(setting),
-                                         setting.deal.Rounds(setting.mesh.rank()));
+std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting) {
+  static const auto real = Real(&MakeOrderedReducer);
+  return std::make_unique<FaultyReducer>(real(setting), setting.deal.Rounds(setting.mesh.rank()));
 }
 
-WRAP(
-    at::Tensor, TotalNorm,
-    "_ZN8lockstep9TotalNormERKNS_4MeshESt4spanIKSt6vectorINS_3RunESaIS5_EELm18446744073709551615EE",
-    const Mesh& mesh, std::span<const Share> tensors) {
-  return RealTotalNorm(mesh, tensors).mul(Is("norm_counts_replicas") ? std::sqrt(2.0) : 1);
+at::Tensor TotalNorm(const Mesh& mesh, std::span<const Share> tensors) {
+  static const auto real = Real(&TotalNorm);
+  return real(mesh, tensors).mul(Is("norm_counts_replicas") ? std::sqrt(2.0) : 1);
 }
 
-WRAP(void, StartGather, "_ZN8lockstep10Parameters11StartGatherEi", Parameters* parameters,
-     int bucket) {
-  if (!Is("stale_gather") || now.step != 3) RealStartGather(parameters, bucket);
+void Parameters::StartGather(int bucket) {
+  static const auto real = Real(&Parameters::StartGather);
+  if (!Is("stale_gather") || now.step != 3) (this->*real)(bucket);
 }
 
-WRAP(
-    void, Step,
-    "_ZN8lockstep9Optimizer4StepERKNS_10ParametersERKSt3mapIiNS_17DistributedTensorESt4lessIiESaISt4pairIKiS5_EEEd",
-    Optimizer* optimizer, const Parameters& parameters, const Optimizer::Gradients& gradients,
-    double rate) {
-  Optimizer::Gradients taken = gradients;
+void Optimizer::UpdateShards(const std::map<int, DistributedTensor>& gradients,
+                             double learning_rate) {
+  static const auto real = Real(&Optimizer::UpdateShards);
+  std::map<int, DistributedTensor> taken = gradients;
   const int embedding = EntryOf("model.embed_tokens.weight");
   if (Is("stale_shard") && now.rank == 1 && now.step == 3) taken.erase(embedding);
   if (Is("norm_weight_drifts") && now.rank == 1)
     taken.erase(EntryOf("model.layers.1.input_layernorm.weight"));
-  RealStep(optimizer, parameters, taken, rate * (Is("rate_decays") && now.step > 1 ? 0.99 : 1));
+  (this->*real)(taken, learning_rate * (Is("rate_decays") && now.step > 1 ? 0.99 : 1));
   if (now.rank != 1 || now.step != 2) return;
-  if (Is("bit_flips_once") && !now.is_replay) FlipBit(parameters.Flat(embedding).local());
-  if (Is("moment_is_lost")) optimizer->memory().at(embedding).tensors[1].local().zero_();
+  if (Is("bit_flips_once") && !now.is_replay) FlipBit(state_.parameters().Flat(embedding).local());
+  if (Is("moment_is_lost")) Slot(embedding, 1).local().zero_();
 }
 
 }  // namespace lockstep

@@ -68,7 +68,7 @@ absl::StatusOr<std::string> WorkerLink::FetchShard(const std::string& digest) {
   return file.location();
 }
 
-void WorkerLink::Pulse(const Activity& activity) {
+void WorkerLink::SendHeartbeats(const Activity& activity) {
   for (;; absl::SleepFor(absl::Milliseconds(200))) {
     const Activity::State state = activity.state();
     v1::SendPulseRequest request;

@@ -16,14 +16,15 @@ class WorkerLink {
   WorkerLink(std::string attempt_id, int rank);
   ~WorkerLink();
 
-  // Says whether the run should save and end.
+  // Sends a report, and returns whether the run should save and stop.
   absl::StatusOr<bool> Report(const v1::Report& report);
-  // The path of a shard of the restore point, whose digest the worker has checked.
+  // Returns the local path of a shard of the checkpoint to restore. The worker has checked its
+  // digest.
   absl::StatusOr<std::string> FetchShard(const std::string& digest);
   // Tells the worker what the rank is doing, several times a second.
-  [[noreturn]] void Pulse(const Activity& activity);
+  [[noreturn]] void SendHeartbeats(const Activity& activity);
 
-  // The attempt's store on the coordinator. It must not outlive the link.
+  // The attempt's rendezvous store on the coordinator. It must not outlive the link.
   SharedKeys Keys();
 
  private:

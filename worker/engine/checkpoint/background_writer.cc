@@ -15,10 +15,11 @@ BackgroundWriter::~BackgroundWriter() {
 void BackgroundWriter::Add(std::vector<Item> items, Write write) {
   copy_bytes_ = 1;
   for (Item& item : items) {
-    for (Run& run : item.share) {
-      run.values = run.values.to(run.values.options().device(at::kCPU), /*non_blocking=*/false,
-                                 /*copy=*/true);
-      copy_bytes_ += static_cast<int64_t>(run.values.nbytes());
+    for (ElementRange& range : item.share) {
+      range.values =
+          range.values.to(range.values.options().device(at::kCPU), /*non_blocking=*/false,
+                          /*copy=*/true);
+      copy_bytes_ += static_cast<int64_t>(range.values.nbytes());
     }
   }
   const absl::MutexLock lock(mutex_);
@@ -27,7 +28,7 @@ void BackgroundWriter::Add(std::vector<Item> items, Write write) {
 
 absl::StatusOr<bool> BackgroundWriter::AwaitRoom(absl::Duration patience) {
   constexpr int64_t kMostBytes = 256 << 20;
-  // Each costs a few durable writes however small it is, and a failure would lose them all.
+  // Even a tiny snapshot costs several fsyncs, and a crash loses all that are still queued.
   constexpr int64_t kMostCopies = 4;
   return AwaitAtMost(std::clamp<int64_t>(kMostBytes / copy_bytes_, 1, kMostCopies) - 1, patience);
 }

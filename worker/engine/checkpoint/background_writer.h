@@ -12,7 +12,7 @@
 
 namespace lockstep {
 
-// Writes copies of a rank's state in order, on a thread of its own, while training goes on.
+// Writes snapshots of a rank's state, in order and on a thread of its own, while training goes on.
 class BackgroundWriter {
  public:
   using Write = std::function<absl::Status(const std::vector<Item>&)>;
@@ -21,12 +21,12 @@ class BackgroundWriter {
   // Finishes the write that is under way, and drops the rest.
   ~BackgroundWriter();
 
-  // Copies the shares into the host's memory, and calls `write` with the copies later.
+  // Takes a snapshot of the items in host memory, and later calls `write` with it.
   void Add(std::vector<Item> items, Write write);
 
-  // Each waits for at most `patience`, says whether the state was reached, and gives the error of
-  // any write that failed. There is room if the copies, with one more, would be one or fit in
-  // 256 MiB.
+  // These wait until there is room for another snapshot, or until all are written. Each returns
+  // false if `patience` runs out first, and an error if any write has failed. There is room for up
+  // to four snapshots within 256 MiB, and always for one.
   absl::StatusOr<bool> AwaitRoom(absl::Duration patience);
   absl::StatusOr<bool> AwaitIdle(absl::Duration patience);
 
@@ -40,7 +40,7 @@ class BackgroundWriter {
   absl::StatusOr<bool> AwaitAtMost(int64_t copies, absl::Duration patience);
 
   absl::Mutex mutex_;
-  std::deque<Copy> copies_;  // With the one that is being written.
+  std::deque<Copy> copies_;  // The first is the one that is being written.
   int64_t copy_bytes_ = 1;
   absl::Status failure_;
   bool ending_ = false;

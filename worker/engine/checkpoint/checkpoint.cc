@@ -11,15 +11,15 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run>& runs,
+absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, ElementRange>& ranges,
                                                  const Path& folder, bool durably) {
   constexpr int64_t kElementsPerWrite = 1 << 20;
   v1::Checkpoint::Shard shard;
   StoredTensors layout;
-  for (const auto& [name, run] : runs) {
-    ASSIGN_OR_RETURN(layout[name].dtype, DtypeName(run.values.scalar_type()));
-    layout[name].shape = {run.values.numel()};
-    (*shard.add_pieces() = PieceOf(run)).set_tensor(name);
+  for (const auto& [name, range] : ranges) {
+    ASSIGN_OR_RETURN(layout[name].dtype, DtypeName(range.values.scalar_type()));
+    layout[name].shape = {range.values.numel()};
+    (*shard.add_pieces() = PieceOf(range)).set_tensor(name);
   }
   const Path draft = folder / ("shard-" + RandomHex());
   ASSIGN_OR_RETURN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_EXCL));
@@ -30,8 +30,8 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run
     return file.WriteAt(std::exchange(size, size + std::ssize(bytes)), bytes);
   };
   RETURN_IF_ERROR(append(LayOutSafetensors(layout)));
-  for (const auto& [name, run] : runs) {
-    for (const at::Tensor& part : run.values.split(kElementsPerWrite)) {
+  for (const auto& [name, range] : ranges) {
+    for (const at::Tensor& part : range.values.split(kElementsPerWrite)) {
       const at::Tensor here = part.cpu();
       RETURN_IF_ERROR(append({static_cast<const char*>(here.const_data_ptr()), here.nbytes()}));
     }
@@ -46,16 +46,18 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Run
 
 absl::Status WriteShards(const std::vector<Item>& items, const Path& folder, bool durably,
                          v1::Checkpoint& manifest) {
-  // The parent goes when the attempt is over, after which nothing can be written.
+  // The worker removes the parent folder when the attempt ends, and a late write must not remake
+  // it.
   RETURN_IF_ERROR(MakeSubfolder(folder));
-  // A file holds one piece of a tensor, so a rank's second slices go into a second file.
-  std::map<std::pair<bool, size_t>, std::map<std::string, Run>> files;
+  // A file holds at most one piece of each tensor, so a rank with several slices writes several
+  // files.
+  std::map<std::pair<bool, size_t>, std::map<std::string, ElementRange>> files;
   for (const Item& item : items) {
     for (size_t i = 0; i < item.share.size(); ++i)
       files[{item.is_exported, i}][item.name] = item.share[i];
   }
-  for (const auto& [key, runs] : files) {
-    ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(runs, folder, durably));
+  for (const auto& [key, ranges] : files) {
+    ASSIGN_OR_RETURN(*manifest.add_shards(), WriteShard(ranges, folder, durably));
   }
   return durably ? SyncFolder(folder) : absl::OkStatus();
 }
@@ -87,7 +89,8 @@ absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Mod
   for (const auto& tensor : manifest.tensors()) updates[tensor.name()] = tensor.updates();
 
   std::vector<Session::Start> starts;
-  for (const State& state : model.graph.state) {
+  for (int index = 0; index < std::ssize(model.graph.state); ++index) {
+    const State& state = model.graph.state[index];
     const auto take = [&](const std::string& name, std::vector<InitialValue>& values) {
       const auto found = saved.find(name);
       if (found == saved.end() || found->second.stored.shape != state.shape)
@@ -97,13 +100,13 @@ absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Mod
     };
     Session::Start start = {{}, updates[state.name]};
     if (state.role == State::kConstant && !state.is_saved) {
-      start.copies = {model.initial[starts.size()]};
+      start.copies = {model.initial[index]};
     } else {
       const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
       for (int tile = 0; tile < copies; ++tile)
         RETURN_IF_ERROR(take(NameOfCopy(state, tile), start.copies));
     }
-    for (const std::string& slot : Optimizer::StateNames(session.options().optimizer)) {
+    for (const std::string& slot : session.optimizer().StateNames(index)) {
       if (start.updates > 0) RETURN_IF_ERROR(take(NameOfSlot(state, slot), start.optimizer_state));
     }
     starts.push_back(std::move(start));

@@ -1,4 +1,4 @@
-// Between a session and a checkpoint's shards.
+// Saves a session's state as a checkpoint's shards, and restores it from them.
 #pragma once
 
 #include <vector>
@@ -11,16 +11,18 @@
 
 namespace lockstep {
 
-// Writes this rank's shares into `folder`, as files named by their digests, and adds them to
-// `manifest`. What an export needs has a file of its own.
+// Writes the elements that this rank owns into `folder`, as safetensors files named by their
+// digests, and lists those in `manifest`. The model's tensors and the rest go to separate files, so
+// that an export need not fetch the optimizer's state.
 absl::Status WriteShards(const std::vector<Item>& items, const Path& folder, bool durably,
                          v1::Checkpoint& manifest);
 
-// Adds the format's version and the list of whole tensors.
+// Adds the format's version and each tensor's name, dtype and shape to `manifest`. One rank does
+// this.
 absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
                              v1::Checkpoint& manifest);
 
-// Gives a new session the state that any mesh saved under the same cut.
+// Loads a checkpoint into a new session. It may come from any mesh, but must have the same cut.
 absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
                      Session& session);
 

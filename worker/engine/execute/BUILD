@@ -9,6 +9,7 @@ unity_library(
         "//worker/engine/comm",
         "//worker/engine/graph",
         "//worker/engine/kernels",
+        "//worker/engine/mesh",
         "//worker/engine/observe",
         "//worker/engine/state",
         "@env//:absl",

@@ -8,14 +8,15 @@
 namespace lockstep {
 namespace {
 
-// Libraries make their handles, workspaces and connections in these, which no recording can hold.
-constexpr int kPassesBeforeRecording = 2;
+// Libraries create handles, workspaces and connections in the first passes, which a capture
+// forbids.
+constexpr int kPassesBeforeCapture = 2;
 
 }  // namespace
 
-PassResult Replayer::Run(const Key& key, const std::vector<at::Tensor>& inputs,
-                         const std::function<PassResult()>& pass) {
-  // NCCL wants a collective replayed by all of its ranks, or by none.
+PassResult CudaGraphRunner::Run(const Key& key, const std::vector<at::Tensor>& inputs,
+                                const std::function<PassResult()>& pass) {
+  // NCCL requires that all ranks of a collective launch it from a graph, or that none does.
   std::array<int64_t, 1> unlike = {key && key == key_ ? 0 : 1};
   world_.SumIntegers(unlike);
   if (unlike[0] > 0) {
@@ -24,24 +25,25 @@ PassResult Replayer::Run(const Key& key, const std::vector<at::Tensor>& inputs,
     repeats_ = 1;
     return pass();
   }
-  if (replay_) {
+  if (launch_) {
     for (size_t i = 0; i < inputs.size(); ++i) inputs_[i].copy_(inputs[i]);
   } else {
-    if (++repeats_ <= kPassesBeforeRecording) return pass();
+    if (++repeats_ <= kPassesBeforeCapture) return pass();
     inputs_ = inputs;
-    // An event within a recording cannot be asked for its time.
+    // An event that is recorded during a capture cannot be asked for its time.
     const absl::Cleanup restore = [timeline = UseTimeline(nullptr)] { UseTimeline(timeline); };
-    replay_ = record_([this, pass] { result_ = pass(); });
+    launch_ = capture_([this, pass] { result_ = pass(); });
   }
-  const Span span(kCompute, "replay", world_.size() > 1 ? "a collective of the CUDA graph" : "");
-  replay_();
+  const Span span(kCompute, "launch the CUDA graph",
+                  world_.size() > 1 ? "a collective of the CUDA graph" : "");
+  launch_();
   return result_;
 }
 
-void Replayer::Drop() {
+void CudaGraphRunner::Drop() {
   result_ = {};
   inputs_.clear();
-  replay_ = nullptr;
+  launch_ = nullptr;
 }
 
 }  // namespace lockstep

@@ -8,33 +8,35 @@
 
 namespace lockstep {
 
-// Records a pass that keeps repeating, and from then on replays it in place of each one like it.
-// A recording keeps the memory of its pass, so any other pass drops it first.
-class Replayer {
+// Captures a pass that keeps repeating as a CUDA graph, and launches that graph in place of each
+// later pass like it. A graph keeps the memory of its pass, so any other pass frees it first.
+class CudaGraphRunner {
  public:
-  // Records what a function queues on the device, and gives a function that runs it.
-  using Recorder = std::function<std::function<void()>(const std::function<void()>&)>;
-  // Every number that the host puts into a pass. Empty for a pass that must run as it is.
+  // Captures the work that a function queues on the device, and returns a function that launches
+  // it.
+  using Capture = std::function<std::function<void()>(const std::function<void()>&)>;
+  // Every number that the host builds into a pass's kernels: passes with equal keys are alike. A
+  // pass that must not be captured has no key.
   using Key = std::optional<std::vector<double>>;
 
-  // `world` must outlive the replayer.
-  Replayer(Communicator& world, Recorder record) : world_(world), record_(std::move(record)) {}
+  // `world` must outlive the runner.
+  CudaGraphRunner(Communicator& world, Capture capture)
+      : world_(world), capture_(std::move(capture)) {}
 
-  // Collective. `inputs` are the only tensors that `pass` finds in new places each time. The
-  // result's tensors hold until the next call.
+  // Collective. `inputs` must be the only tensors whose addresses change between like passes. The
+  // result's tensors are valid until the next call.
   PassResult Run(const Key& key, const std::vector<at::Tensor>& inputs,
                  const std::function<PassResult()>& pass);
 
-  // Before a pass that does not come through Run.
+  // Frees the graph. Call it before a pass that does not go through Run.
   void Drop();
 
  private:
   Communicator& world_;
-  Recorder record_;
-  // That of the last `repeats_` passes.
-  Key key_;
+  Capture capture_;
+  Key key_;  // The last `repeats_` passes had this key.
   int repeats_ = 0;
-  std::function<void()> replay_;
+  std::function<void()> launch_;
   std::vector<at::Tensor> inputs_;
   PassResult result_;
 };

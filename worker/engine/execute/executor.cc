@@ -11,8 +11,8 @@
 namespace lockstep {
 namespace {
 
-// Lays elements [begin, begin + length) of a bucket's gradients out flat, with zeros where there is
-// none.
+// Packs the gradients of a bucket's parameters as the bucket is laid out, and returns elements
+// [begin, begin + length) of that. Padding and parameters with no gradient give zeros.
 at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradients, int64_t begin,
                    int64_t length, const at::TensorOptions& options) {
   std::vector<Portion> portions;
@@ -38,7 +38,7 @@ std::string Describe(const Action& action, const Graph& graph) {
     case Action::kBackward:
       return of_unit("backward ");
     case Action::kGather:
-      return of_bucket("gather bucket ");
+      return of_bucket("all-gather bucket ");
     case Action::kFree:
       return of_bucket("free bucket ");
     case Action::kScatter:
@@ -48,7 +48,7 @@ std::string Describe(const Action& action, const Graph& graph) {
     case Action::kSpread:
       return of_bucket("reduce bucket ");
     default:
-      return "cross a stage's border";
+      return "exchange with a neighbouring stage";
   }
 }
 
@@ -57,10 +57,11 @@ std::string Describe(const Action& action, const Graph& graph) {
 Executor::Executor(std::span<const Action> actions, PassSetting setting)
     : actions_(actions),
       setting_(std::move(setting)),
+      flow_(setting_.layout.flow),
       parameters_(setting_.parameters),
       width_(std::ranges::max(actions, {}, &Action::rounds).rounds),
-      incoming_(setting_.flow.Crossing(setting_.stage.begin())),
-      outgoing_(setting_.flow.Crossing(setting_.stage.end())) {}
+      incoming_(flow_.Crossing(setting_.layout.stage.begin())),
+      outgoing_(flow_.Crossing(setting_.layout.stage.end())) {}
 
 void Executor::RunForwards() {
   for (auto left = std::ranges::count(actions_, Action::kForward, &Action::kind); left > 0;
@@ -79,7 +80,8 @@ PassResult Executor::Finish() {
 void Executor::Run(const Action& action) {
   if (!setting_.syncs && action.kind >= Action::kScatter && action.kind <= Action::kSpread) return;
   const bool computes = action.kind == Action::kForward || action.kind == Action::kBackward;
-  const Span span(computes ? kCompute : kCommunication, Describe(action, setting_.graph));
+  const Span span(computes ? kCompute : kCommunication,
+                  Describe(action, setting_.layout.part.graph));
   switch (action.kind) {
     case Action::kGather:
       return Gather(action);
@@ -106,18 +108,18 @@ void Executor::Run(const Action& action) {
 
 std::vector<at::Tensor> Executor::ParametersOf(int unit) {
   std::vector<at::Tensor> wholes;
-  for (const int parameter : setting_.flow.units[unit].parameters) {
+  for (const int parameter : flow_.units[unit].parameters) {
     parameters_.AwaitGather(parameters_.BucketOf(parameter));
     wholes.push_back(parameters_.Whole(parameter).requires_grad_(setting_.is_trained(parameter)));
   }
   return wholes;
 }
 
-Wave* Executor::WaveOf(int round) {
+TileGroup* Executor::GroupOf(int round) {
   const int first = round - round % width_;
-  if (!waves_.contains(first)) waves_[first] = setting_.start_wave(first, width_);
-  Wave* wave = waves_[first].get();
-  return wave != nullptr && std::cmp_less(round - first, wave->size()) ? wave : nullptr;
+  if (!groups_.contains(first)) groups_[first] = setting_.start_group(first, width_);
+  TileGroup* group = groups_[first].get();
+  return group != nullptr && std::cmp_less(round - first, group->size()) ? group : nullptr;
 }
 
 void Executor::Gather(const Action& action) {
@@ -127,24 +129,25 @@ void Executor::Gather(const Action& action) {
 }
 
 void Executor::Cross(const Action& action) {
-  Wave* wave = WaveOf(action.round);
+  TileGroup* group = GroupOf(action.round);
   const size_t tile = action.round % width_;
   const std::vector<ValueId>& ids = action.faces_later() ? outgoing_ : incoming_;
-  if (wave != nullptr && action.sends())
-    leaving_ = action.faces_later() ? wave->TakeValues(tile, ids) : wave->TakeGradients(tile, ids);
+  if (group != nullptr && action.sends())
+    leaving_ =
+        action.faces_later() ? group->TakeValues(tile, ids) : group->TakeGradients(tile, ids);
   if (action.joins_next) return;
-  const bool receives = wave != nullptr && !action.sends();
-  Link& link = (action.faces_later() ? setting_.links.later : setting_.links.earlier).value();
+  const bool receives = group != nullptr && !action.sends();
+  StageLink& link = (action.faces_later() ? setting_.links.later : setting_.links.earlier).value();
   const Values arrived = link.Exchange(std::exchange(leaving_, {}), receives ? ids.size() : 0);
   if (receives)
-    action.faces_later() ? wave->PutGradients(tile, ids, arrived)
-                         : wave->PutValues(tile, ids, arrived);
+    action.faces_later() ? group->PutGradients(tile, ids, arrived)
+                         : group->PutValues(tile, ids, arrived);
 }
 
 void Executor::Forward(const Action& action) {
   const std::vector<at::Tensor> parameters = ParametersOf(action.unit);
-  Wave* wave = WaveOf(action.round);
-  if (wave == nullptr) return;
+  TileGroup* group = GroupOf(action.round);
+  if (group == nullptr) return;
   if (setting_.tracker != nullptr) {
     int64_t bytes = 0;
     for (int bucket = 0; bucket < std::ssize(parameters_.buckets()); ++bucket) {
@@ -153,24 +156,24 @@ void Executor::Forward(const Action& action) {
     }
     setting_.tracker->set_cumulative(bytes);
   }
-  wave->Forward(action.unit, parameters);
-  for (size_t tile = 0; tile < wave->size() && action.unit + 1 == std::ssize(setting_.flow.units);
+  group->Forward(action.unit, parameters);
+  for (size_t tile = 0; tile < group->size() && action.unit + 1 == std::ssize(flow_.units);
        ++tile) {
     const int round = action.round + static_cast<int>(tile);
-    result_.losses[round] = wave->EndForward(tile, setting_.weight_of(round));
+    result_.losses[round] = group->EndForward(tile, setting_.weight_of(round));
   }
 }
 
 void Executor::Backward(const Action& action) {
   const std::vector<at::Tensor> parameters = ParametersOf(action.unit);
-  Wave* wave = WaveOf(action.round);
-  if (wave == nullptr) return;
+  TileGroup* group = GroupOf(action.round);
+  if (group == nullptr) return;
   int round = action.round;
-  for (std::vector<at::Tensor>& gradients : wave->Backward(action.unit, parameters)) {
-    std::map<int, at::Tensor>& unsent = setting_.unsent[{round++, action.unit}];
+  for (std::vector<at::Tensor>& gradients : group->Backward(action.unit, parameters)) {
+    std::map<int, at::Tensor>& unreduced = setting_.unreduced[{round++, action.unit}];
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (gradients[i].defined())
-        AddTo(unsent[setting_.flow.units[action.unit].parameters[i]],
+        AddTo(unreduced[flow_.units[action.unit].parameters[i]],
               std::exchange(gradients[i], {}).reshape(-1));
     }
   }
@@ -180,13 +183,13 @@ void Executor::Scatter(const Action& action) {
   std::unique_ptr<Reducer>& reducer = reducers_[action.bucket];
   if (!reducer) reducer = setting_.make_reducer(action.bucket);
   const Bucket& bucket = parameters_.buckets()[action.bucket];
-  std::map<int, at::Tensor>& unsent = setting_.unsent[{action.round, action.unit}];
+  std::map<int, at::Tensor>& unreduced = setting_.unreduced[{action.round, action.unit}];
   const GradientSource source = [&](int64_t begin, int64_t length) {
-    return Flatten(bucket, unsent, begin, length, parameters_.options(action.bucket));
+    return Flatten(bucket, unreduced, begin, length, parameters_.options(action.bucket));
   };
-  reducer->Scatter(action.round, action.unit, WaveOf(action.round) != nullptr ? source : nullptr);
+  reducer->Scatter(action.round, action.unit, GroupOf(action.round) != nullptr ? source : nullptr);
   for (const Bucket::Member& member : bucket.members) {
-    if (unsent.erase(member.parameter) > 0) result_.reached.insert(member.parameter);
+    if (unreduced.erase(member.parameter) > 0) result_.reached.insert(member.parameter);
   }
 }
 

@@ -1,4 +1,3 @@
-// Runs a schedule.
 #pragma once
 
 #include <functional>
@@ -11,63 +10,62 @@
 
 #include "worker/engine/execute/stage_link.h"
 #include "worker/engine/execute/tile_group.h"
-#include "worker/engine/state/parameters.h"
+#include "worker/engine/state/gradients.h"
 #include "worker/engine/state/reducer.h"
 
 namespace lockstep {
 
-// To the neighbouring stages, where there are any.
-struct Links {
-  std::optional<Link> earlier, later;
+// The links to the previous and the next pipeline stage, where those exist.
+struct StageLinks {
+  std::optional<StageLink> earlier, later;
 };
 
-// Gradients that have not left for their owners: by round and unit, and then by parameter.
-using Unsent = std::map<std::pair<int, int>, std::map<int, at::Tensor>>;
-
+// What the actions of one pass work on.
 struct PassSetting {
-  const Graph& graph;
-  const Flow& flow;
-  const Stage& stage;
-  Links& links;
+  const RankLayout& layout;
+  StageLinks& links;
   Parameters& parameters;
-  Unsent& unsent;
-  // If not, gradients only add up in `unsent`.
+  Unreduced& unreduced;
+  // If false, the actions that reduce gradients are skipped, and gradients add up in `unreduced`.
   bool syncs = true;
   LayerTracker* tracker = nullptr;
-  // Gives the rank's tiles of some rounds, or null if it has none there.
-  std::function<std::unique_ptr<Wave>(int round, int rounds)> start_wave;
-  // The gradient of a tile's loss.
+  // Gives the rank's micro-batches of some consecutive rounds, or null if it has none in them.
+  std::function<std::unique_ptr<TileGroup>(int round, int rounds)> start_group;
+  // Gives the gradient with which the backward of a round's loss starts.
   std::function<double(int round)> weight_of;
-  std::function<bool(int parameter)> is_trained;
+  std::function<bool(int entry)> is_trained;
   std::function<std::unique_ptr<Reducer>(int bucket)> make_reducer;
 };
 
 struct PassResult {
-  // By round, on the last stage.
+  // The loss of each round's micro-batch. Only the last pipeline stage has any.
   std::map<int, at::Tensor> losses;
-  // By bucket, this rank's shard.
+  // This rank's shard of each bucket's reduced gradient.
   std::map<int, at::Tensor> gradients;
-  // The parameters that backward reached in this stage.
+  // The entries that got a gradient in this pipeline stage.
   std::set<int> reached;
 };
 
+// Carries out the actions of a schedule, in order. One executor serves one pass.
 class Executor {
  public:
   // `actions`, and all that `setting` refers to, must outlive the executor.
   Executor(std::span<const Action> actions, PassSetting setting);
 
-  // Runs up to the last forward. With several rounds, the earlier ones' backwards lie before it.
+  // Runs the actions up to the last forward. With several rounds, those include the backwards of
+  // the earlier rounds.
   void RunForwards();
-  // Runs the rest.
+  // Runs the remaining actions.
   PassResult Finish();
 
  private:
   void Run(const Action& action);
-  // Waits for the unit's parameters, and returns them.
+  // Waits for the all-gathers of the unit's parameters, and returns them.
   std::vector<at::Tensor> ParametersOf(int unit);
-  // Null if the rank has no tile in the round.
-  Wave* WaveOf(int round);
+  // Null if the rank has no micro-batch in the round.
+  TileGroup* GroupOf(int round);
   void Gather(const Action& action);
+  // Sends or receives at a pipeline stage's boundary.
   void Cross(const Action& action);
   void Forward(const Action& action);
   void Backward(const Action& action);
@@ -75,13 +73,15 @@ class Executor {
 
   std::span<const Action> actions_;  // Those still to run.
   PassSetting setting_;
+  const Flow& flow_;
   Parameters& parameters_;
-  int width_ = 1;  // The rounds in a wave.
+  int width_ = 1;  // How many rounds a tile group spans.
+  // The values that come from the previous stage, and those that go to the next.
   std::vector<ValueId> incoming_;
   std::vector<ValueId> outgoing_;
-  Values leaving_;  // Of a send that waits for the receive that it joins.
-  std::map<int, std::unique_ptr<Wave>> waves_;  // By first round.
-  std::map<int, std::unique_ptr<Reducer>> reducers_;
+  Values leaving_;  // What a send holds back, to go in one exchange with the next receive.
+  std::map<int, std::unique_ptr<TileGroup>> groups_;  // By first round.
+  std::map<int, std::unique_ptr<Reducer>> reducers_;  // By bucket.
   PassResult result_;
 };
 

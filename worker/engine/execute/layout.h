@@ -4,8 +4,9 @@
 
 namespace lockstep {
 
-// The dense layout in which a value crosses a unit's border, on every mesh.
-inline at::MemoryFormat LayoutAtBorder(const at::Tensor& value) {
+// The memory format in which a value passes from one unit to the next. Kernels are chosen by
+// strides, so the format must be the same whether or not a pipeline transfer lies between them.
+inline at::MemoryFormat LayoutAtBoundary(const at::Tensor& value) {
   const bool has_channels_last = value.is_contiguous(at::MemoryFormat::ChannelsLast);
   return has_channels_last && !value.is_contiguous() ? at::MemoryFormat::ChannelsLast
                                                      : at::MemoryFormat::Contiguous;

@@ -8,19 +8,19 @@
 
 namespace lockstep {
 
-// Joins two neighbouring stages. It carries dense tensors with their requires_grad flags, numbers
-// and None.
-class Link {
+// The connection between two neighbouring pipeline stages. It carries dense tensors with their
+// requires_grad flags, numbers and None.
+class StageLink {
  public:
-  // Collective. `pair` is the two stages' group, which nothing else uses.
-  Link(Communicator& pair, at::Device device);
+  // Collective. `pair` is a group of the two ranks, which nothing else may use.
+  StageLink(Communicator& pair, at::Device device);
 
-  // Collective. Sends `values` while it receives `count` of them; either may be none. On a GPU the
-  // host waits only for the other's host.
+  // Collective. Sends `values` and receives `count` values at once; either side may be empty. On a
+  // GPU the host waits for the other rank's host, but for neither device.
   std::vector<c10::IValue> Exchange(const std::vector<c10::IValue>& values, size_t count);
 
  private:
-  // The list of an all-to-all with `tensor` for the other stage.
+  // An all-to-all's list in which the other rank's place holds `tensor`.
   std::vector<at::Tensor> ForOther(const at::Tensor& tensor) const;
 
   Communicator& pair_;

@@ -16,9 +16,10 @@
 namespace lockstep {
 namespace {
 
-// A value that is a view of a parameter is copied too, since the parameter may be freed.
-at::Tensor AtBorder(const at::Tensor& value, at::MemoryFormat layout,
-                    const std::vector<at::Tensor>& parameters) {
+// Returns `value` dense and aligned, by a copy if need be. A view of a parameter is copied too,
+// since the parameter may be freed.
+at::Tensor AtBoundary(const at::Tensor& value, at::MemoryFormat layout,
+                      const std::vector<at::Tensor>& parameters) {
   const auto holds_value = [&](const at::Tensor& parameter) {
     return parameter.is_alias_of(value);
   };
@@ -33,17 +34,17 @@ at::Tensor AtBorder(const at::Tensor& value, at::MemoryFormat layout,
 
 bool HasTensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
 
-// The same memory, with no history.
+// A tensor that shares memory with `tensor`, but has no autograd history.
 at::Tensor Leaf(const at::Tensor& tensor) {
   return tensor.detach().requires_grad_(tensor.requires_grad());
 }
 
 }  // namespace
 
-Wave::Wave(const Setting& setting, std::vector<TileValues> tiles)
+TileGroup::TileGroup(const Setting& setting, std::vector<TileValues> tiles)
     : setting_(setting), tiles_(std::move(tiles)), histories_(tiles_.size()) {}
 
-void Wave::Run(int unit, const std::vector<at::Tensor>& parameters, bool is_rerun) {
+void TileGroup::Run(int unit, const std::vector<at::Tensor>& parameters, bool is_rerun) {
   const Graph& graph = setting_.graph;
   const UnitFlow& flow = setting_.flow.units[unit];
   const auto bind = [&](size_t parameter) {
@@ -90,14 +91,14 @@ void Wave::Run(int unit, const std::vector<at::Tensor>& parameters, bool is_reru
       c10::IValue& value = tiles_[tile].values[id];
       if (!HasTensor(value)) continue;
       const at::Tensor output =
-          AtBorder(value.toTensor(), LayoutAtBorder(value.toTensor()), parameters);
+          AtBoundary(value.toTensor(), LayoutAtBoundary(value.toTensor()), parameters);
       value = Leaf(output);
       if (output.requires_grad()) histories_[tile].tapes[unit].outputs[id] = output;
     }
   }
 }
 
-void Wave::Forward(int unit, const std::vector<at::Tensor>& parameters) {
+void TileGroup::Forward(int unit, const std::vector<at::Tensor>& parameters) {
   const bool is_training = tiles_[0].context.training;
   const bool runs_again =
       is_training && setting_.recomputes && unit + 1 < std::ssize(setting_.flow.units);
@@ -105,19 +106,19 @@ void Wave::Forward(int unit, const std::vector<at::Tensor>& parameters) {
     Values& reads = histories_[tile].reads[unit];
     for (const ValueId id : setting_.flow.units[unit].reads) {
       c10::IValue& read = reads.emplace_back(tiles_[tile].values[id]);
-      // The second run then finds what the first found, and its own writes are lost.
+      // With a copy, the recomputation reads what the first forward read, and its writes are lost.
       if (HasTensor(read) && setting_.flow.is_overwritten[id]) read = Leaf(read.toTensor().clone());
     }
   }
-  // Kernels are chosen by what requires a gradient, so a history is made even if it is then
-  // dropped.
+  // LibTorch chooses some kernels by whether a gradient is required. So this forward records its
+  // history even if that is dropped at once.
   Run(unit, parameters, /*is_rerun=*/false);
   for (History& history : histories_) {
     if (runs_again || !is_training) history.tapes.erase(unit);
   }
 }
 
-void Wave::Rerun(int unit, const std::vector<at::Tensor>& parameters) {
+void TileGroup::Rerun(int unit, const std::vector<at::Tensor>& parameters) {
   const UnitFlow& flow = setting_.flow.units[unit];
   for (size_t tile = 0; tile < size(); ++tile) {
     tiles_[tile].values.resize(setting_.graph.values);
@@ -129,24 +130,24 @@ void Wave::Rerun(int unit, const std::vector<at::Tensor>& parameters) {
   }
 }
 
-at::Tensor Wave::EndForward(size_t tile, double weight) {
+at::Tensor TileGroup::EndForward(size_t tile, double weight) {
   at::Tensor loss = TakeValues(tile, {setting_.graph.loss})[0].toTensor().detach();
   histories_[tile].gradients[setting_.graph.loss] = at::full_like(loss, weight);
   return loss;
 }
 
-Values Wave::TakeValues(size_t tile, const std::vector<ValueId>& ids) {
+Values TileGroup::TakeValues(size_t tile, const std::vector<ValueId>& ids) {
   Values taken;
   for (const ValueId id : ids) taken.push_back(tiles_[tile].values[id]);
   tiles_[tile].values = Values();
   return taken;
 }
 
-void Wave::PutValues(size_t tile, const std::vector<ValueId>& ids, const Values& values) {
+void TileGroup::PutValues(size_t tile, const std::vector<ValueId>& ids, const Values& values) {
   for (size_t i = 0; i < ids.size(); ++i) tiles_[tile].values[ids[i]] = values[i];
 }
 
-Values Wave::TakeGradients(size_t tile, const std::vector<ValueId>& ids) {
+Values TileGroup::TakeGradients(size_t tile, const std::vector<ValueId>& ids) {
   Values taken(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) {
     if (auto gradient = histories_[tile].gradients.extract(ids[i])) taken[i] = gradient.mapped();
@@ -154,14 +155,15 @@ Values Wave::TakeGradients(size_t tile, const std::vector<ValueId>& ids) {
   return taken;
 }
 
-void Wave::PutGradients(size_t tile, const std::vector<ValueId>& ids, const Values& gradients) {
+void TileGroup::PutGradients(size_t tile, const std::vector<ValueId>& ids,
+                             const Values& gradients) {
   for (size_t i = 0; i < ids.size(); ++i) {
     if (HasTensor(gradients[i])) histories_[tile].gradients[ids[i]] = gradients[i].toTensor();
   }
 }
 
-std::vector<std::vector<at::Tensor>> Wave::Backward(int unit,
-                                                    const std::vector<at::Tensor>& parameters) {
+std::vector<std::vector<at::Tensor>> TileGroup::Backward(
+    int unit, const std::vector<at::Tensor>& parameters) {
   if (histories_[0].reads.contains(unit)) Rerun(unit, parameters);
   std::vector<std::vector<at::Tensor>> results(size(), std::vector<at::Tensor>(parameters.size()));
   std::vector<at::Tensor> outputs;
@@ -175,7 +177,7 @@ std::vector<std::vector<at::Tensor>> Wave::Backward(int unit,
       auto gradient = history.gradients.extract(id);
       if (!gradient || !gradient.mapped().defined()) continue;
       outputs.push_back(output);
-      seeds.push_back(AtBorder(gradient.mapped(), LayoutAtBorder(output), {}));
+      seeds.push_back(AtBoundary(gradient.mapped(), LayoutAtBoundary(output), {}));
     }
     for (const auto& [parameter, leaf] : tape.parameters | std::views::reverse) {
       leaves.push_back(leaf);

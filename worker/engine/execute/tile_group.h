@@ -13,54 +13,59 @@ namespace lockstep {
 class LayerTracker;
 class Tracer;
 
-// What follows a pass node by node. Either may be null.
+// The observers that are called for each node of a pass. Either may be null.
 struct Followers {
-  LayerTracker* tracker = nullptr;  // Of the first tile.
+  LayerTracker* tracker = nullptr;  // It sees only the rank's first micro-batch.
   Tracer* tracer = nullptr;
 };
 
-// An undefined sum has no terms yet. Sums of 16-bit terms are fp32.
+// Adds `term` to `sum`, which is undefined before its first term. 16-bit terms are added in fp32.
 inline void AddTo(at::Tensor& sum, const at::Tensor& term) {
   sum = sum.defined() ? sum.to(at::toOpMathType(sum.scalar_type())).add(term) : term;
 }
 
-// The way of some tiles through a graph and back, a unit at a time and side by side. Autograd's
-// history ends at each unit's border, where values are contiguous and aligned, so a unit's bits do
-// not depend on its neighbours.
-class Wave {
+// Micro-batches that go through a graph together, forward and backward, one unit at a time. A group
+// has one micro-batch, unless an operator such as synchronised batch norm couples them.
+//
+// Autograd's history ends at each unit's boundary, where values are dense and aligned. So a unit's
+// bits do not depend on whether its neighbours run on the same rank.
+class TileGroup {
  public:
-  // What these refer to must outlive the wave.
+  // What these refer to must outlive the group.
   struct Setting {
     const Graph& graph;
     const Flow& flow;
-    // The last unit's backward follows its forward at once, so that one is never run again.
+    // Whether a unit drops its activations, and runs its forward again before its backward. The
+    // last unit never does, as its backward follows at once.
     bool recomputes = false;
     Followers followers = {};
   };
 
-  // The values of `tiles` hold their inputs and buffers.
-  Wave(const Setting& setting, std::vector<TileValues> tiles);
+  // The values of `tiles` must already hold their inputs and the buffers.
+  TileGroup(const Setting& setting, std::vector<TileValues> tiles);
 
   size_t size() const { return tiles_.size(); }
 
-  // `parameters` are those of the unit's flow, and require a gradient or not.
+  // `parameters` are those that the unit's flow lists. The trained ones require a gradient.
   void Forward(int unit, const std::vector<at::Tensor>& parameters);
-  // After the last unit's forward: returns a tile's loss, and makes `weight` its gradient.
+  // Call after the last unit's forward. Returns a micro-batch's loss, and sets its gradient to
+  // `weight`.
   at::Tensor EndForward(size_t tile, double weight);
-  // For each tile, the gradient of each of `parameters`; undefined for one that has none.
+  // Returns, for each micro-batch, the gradient of each of `parameters`, or an undefined tensor.
   std::vector<std::vector<at::Tensor>> Backward(int unit,
                                                 const std::vector<at::Tensor>& parameters);
 
-  // What crosses the border of a pipeline stage. TakeValues ends the forward; a gradient may be
-  // None.
+  // These move values and gradients across a pipeline stage's boundary. TakeValues also drops the
+  // micro-batch's other values. A gradient may be None.
   Values TakeValues(size_t tile, const std::vector<ValueId>& ids);
   void PutValues(size_t tile, const std::vector<ValueId>& ids, const Values& values);
   Values TakeGradients(size_t tile, const std::vector<ValueId>& ids);
   void PutGradients(size_t tile, const std::vector<ValueId>& ids, const Values& gradients);
 
  private:
+  // The two ends of the autograd history of one unit.
   struct Tape {
-    // Each leaf that stands for a parameter, with its index.
+    // Each leaf that stands for a parameter, with the parameter's position in the unit's flow.
     std::vector<std::pair<size_t, at::Tensor>> parameters;
     std::map<ValueId, at::Tensor> inputs;
     std::map<ValueId, at::Tensor> outputs;
@@ -68,9 +73,9 @@ class Wave {
 
   struct History {
     std::map<int, Tape> tapes;  // By unit.
-    // What each unit that will be run again has read.
+    // The inputs of each unit that will be recomputed.
     std::map<int, Values> reads;
-    // Of the values that cross a border, summed over the units that have read them so far.
+    // The gradients of values that cross a boundary, summed over the backwards so far.
     std::map<ValueId, at::Tensor> gradients;
   };
 

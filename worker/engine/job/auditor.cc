@@ -17,7 +17,8 @@ namespace {
 
 std::vector<int64_t> FingerprintsOf(const Tracer& tracer, const Session& session) {
   std::vector<int64_t> fingerprints = tracer.Fingerprints();
-  // The backend's own sums may follow the ranks' places in the network.
+  // The order of the backend's own sums may depend on the network's topology, so they are not
+  // compared.
   fingerprints.push_back(session.options().is_ordered ? session.FingerprintOfLocalGradients() : 0);
   return fingerprints;
 }
@@ -46,7 +47,7 @@ absl::Status Auditor::Check(int step) {
   const std::optional<Dispute> first = Compare(passes[0], passes[1]);
   if (!first) return absl::OkStatus();
 
-  // A third device breaks the tie. Of two, only one that contradicts itself can be named.
+  // A third device breaks the tie. With two devices, only one that contradicts itself can be named.
   for (int rotation = 2; rotation <= (ranks_ == 2 ? 3 : 2); ++rotation) {
     ASSIGN_OR_RETURN(passes.emplace_back(), Repeat(step, rotation));
   }
@@ -131,8 +132,8 @@ std::optional<Auditor::Dispute> Auditor::Compare(const Pass& one, const Pass& ot
   const int64_t first = std::ranges::min(firsts);
   if (first == length) return std::nullopt;
 
-  // A device that is always wrong shows in both of its places, and one that is wrong within a move
-  // shows in all that the move reaches.
+  // A device that is always wrong spoils both places in which it ran. One that is wrong within a
+  // collective spoils every place that the collective reaches.
   std::set<int> any;
   std::optional<std::set<int>> all;
   for (int place = 0; place < ranks_; ++place) {

@@ -12,13 +12,13 @@
 
 namespace lockstep {
 
-// An audit found two results for one computation. All ranks throw it together.
+// An audit got two different results for one computation. All ranks throw this together.
 class WrongResult : public std::runtime_error {
  public:
   WrongResult(const std::string& text, std::optional<int> rank, bool would_recur)
       : std::runtime_error(text), rank_(rank), would_recur_(would_recur) {}
 
-  // Whose device is at fault, if that could be told.
+  // The rank whose device is at fault, if the audit could tell.
   std::optional<int> rank() const { return rank_; }
   // Whether another attempt would fare no better.
   bool would_recur() const { return would_recur_; }
@@ -28,11 +28,12 @@ class WrongResult : public std::runtime_error {
   bool would_recur_;
 };
 
-// Checks one step's forward and backward, by having each rank do them again in another's place.
-// The results do not depend on the mesh, so any difference is a device's.
+// Detects silent data corruption in one step. Each rank repeats the forward and the backward of
+// another rank. Results do not depend on the mesh, so any difference is the fault of a device.
 class Auditor {
  public:
-  // Make it before the step, which must run with `tracer()`. The arguments must outlive it.
+  // Make the auditor before the step, which must run with `tracer()`. The arguments must outlive
+  // it.
   Auditor(const Task& task, const Mesh& mesh, const Session& session, Activity& activity);
 
   Tracer& tracer() { return tracer_; }
@@ -40,13 +41,14 @@ class Auditor {
   absl::Status Check(int step);
 
  private:
-  // What was computed in this rank's place, by the rank `rotation` before it.
+  // The fingerprints of this rank's work, as computed by the rank `rotation` places before it.
   struct Pass {
     int rotation = 0;
     std::vector<int64_t> fingerprints;
   };
 
-  // The first position at which two passes differ in any place, and the ranks that may be at fault.
+  // The first fingerprint in which two passes differ on any rank, and the ranks that may be at
+  // fault.
   struct Dispute {
     size_t position = 0;
     std::set<int> suspects;

@@ -12,7 +12,7 @@ namespace lockstep {
 Feeder::Tiles Feeder::NextStep() {
   const v1::JobSpec& spec = task_.spec;
   const Span span(kData, "read the batch");
-  // On a CPU, reading rows beside the step would only take its cores.
+  // On a CPU, reading plain tensors ahead would only take cores from the step.
   const size_t ahead = spec.data().has_workers()                       ? spec.data().workers()
                        : spec.data().has_images() || device_.is_cuda() ? 2
                                                                        : 0;

@@ -9,16 +9,17 @@
 
 namespace lockstep {
 
-// Reads a rank's tiles onto its device. Images are decoded ahead of their step, on other threads.
+// Reads a rank's micro-batches onto its device. It reads ahead on other threads if the data are
+// images, the device is a GPU, or the job sets `data.workers`.
 class Feeder {
  public:
   // `task` must outlive the feeder.
   Feeder(const Task& task, std::vector<int> own_tiles, at::Device device, int steps_done)
       : task_(task), own_tiles_(std::move(own_tiles)), device_(device), started_(steps_done) {}
 
-  // Of each step after those done, in turn.
+  // Returns the micro-batches of the next step. The first call gives step `steps_done` + 1.
   absl::StatusOr<std::vector<Tile>> NextStep();
-  // Of the `rows` validation samples from `first` on.
+  // Returns the micro-batches of a validation batch: the `rows` samples from `first` on.
   absl::StatusOr<std::vector<Tile>> HeldOut(int64_t first, int64_t rows) const;
 
  private:

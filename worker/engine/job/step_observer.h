@@ -8,14 +8,15 @@
 
 namespace lockstep {
 
-// Observes a session's steps for a comparison. All ranks must make the same calls.
+// Decides which tensors of each step a comparison measures, and measures them. All ranks must make
+// the same calls.
 class StepObserver {
  public:
   struct Options {
     int steps = 0;
     // Whether to sketch the parameters and their gradients at some steps.
     bool sketches = false;
-    // Null unless the run is one. It must outlive the observer.
+    // Null unless the run is a probe. It must outlive the observer.
     const v1::Probe* probe = nullptr;
   };
 
@@ -25,12 +26,13 @@ class StepObserver {
 
   v1::Observation OfInitialState();
 
-  // In this order. BeginStep returns the tracer with which the step must run, or null.
+  // Call these three in this order. BeginStep returns the tracer with which the step must run, or
+  // null.
   Tracer* BeginStep(int step, const std::vector<Tile>& tiles);
   void AfterBackward(const v1::StepMetrics& metrics);
   v1::Observation EndStep();
 
-  // Adds this rank's trace, if the run is a replay.
+  // Adds this rank's operator trace to `report`, if the run is a replay.
   void AddTrace(v1::Report& report);
 
  private:

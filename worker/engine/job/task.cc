@@ -28,7 +28,7 @@ Savers SaversOf(const v1::JobSpec& spec) {
           {spec.gather_groups().begin(), spec.gather_groups().end()}};
 }
 
-// An archive, or the tiny RegNet, may take only some numbers of rows.
+// An exported model, or the tiny RegNet, may accept micro-batches of only some sizes.
 absl::Status CheckTiles(const Task& task, int64_t batch, std::string_view cause) {
   const Bounds allowed = task.model.graph.inputs[0].shape[0];
   for (int tile = 0; tile < task.deal.tiles; ++tile) {
@@ -36,13 +36,13 @@ absl::Status CheckTiles(const Task& task, int64_t batch, std::string_view cause)
     if (rows == 0 || allowed.Contains(rows)) continue;
     const int64_t nearest = std::clamp(rows, allowed.least, allowed.most);
     return BadInput(
-        cause, " a tile of ", rows, " samples, but model.",
+        cause, " a micro-batch of ", rows, " samples, but model.",
         task.spec.model().has_exported() ? "exported" : "regnet", " takes ",
         allowed.least == allowed.most ? "exactly "
         : rows < nearest              ? "at least "
                                       : "at most ",
         nearest, task.spec.model().has_exported() ? "; export it with a dynamic batch, or " : "; ",
-        "make every tile that size");
+        "make every micro-batch that size");
   }
   return absl::OkStatus();
 }
@@ -52,7 +52,7 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
   const std::vector<Input>& inputs = model.graph.inputs;
   std::vector<int64_t> shape(spec.shape().begin(), spec.shape().end());
   if (model.prediction < 0) {
-    // It has no target, and its inputs have one shape each.
+    // Such a model takes no target, and each of its inputs has a fixed shape.
     std::vector<std::vector<int64_t>> shapes(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       for (const Bounds& size : std::span(inputs[i].shape).subspan(1))
@@ -105,8 +105,8 @@ absl::Status CheckBatchNorms(const Task& task) {
     if (input.numel() / input.size(1) ==
         task.shapes[task.model.graph.inputs[0].value].toTensor().size(0)) {
       return BadInput(Describe(node),
-                      " would see one value of each channel; give each tile two samples",
-                      task.deal.tiles > 1 ? ", or use batch_norm.sync over all tiles" : "");
+                      " would see one value of each channel; give each micro-batch two samples",
+                      task.deal.tiles > 1 ? ", or use batch_norm.sync over all micro-batches" : "");
     }
   }
   return syncs && !has_any ? BadInput(
@@ -115,7 +115,7 @@ absl::Status CheckBatchNorms(const Task& task) {
                            : absl::OkStatus();
 }
 
-// Names the axis whose cut cannot work, and the sizes that can.
+// An error names the axis along which the model cannot be cut so, and the sizes that would work.
 absl::Status CheckCut(const Task& task) {
   constexpr int kMostTried = 64;
   const auto attempt = [&](PerAxis<int> slices) {
@@ -182,8 +182,8 @@ void AddWarnings(Task& task, bool knows_steps) {
   Model& model = task.model;
   if (model.loss_depends_on_cut && task.deal.tiles > 1) {
     model.warnings.emplace_back(
-        "the loss is no plain mean that Lockstep knows, so a step's loss is the mean of its tiles' "
-        "losses, weighted by their rows, and may depend on cut.data");
+        "the loss is no plain mean that Lockstep knows, so a step's loss is the mean of its "
+        "micro-batches' losses, weighted by their rows, and may depend on cut.data");
   }
   const v1::JobSpec& spec = task.spec;
   if (knows_steps && spec.validation().every() > spec.steps())
@@ -261,7 +261,8 @@ std::string CutDependence(const Task& task) {
   if (task.cut.sync_group != 0 && std::ranges::any_of(task.model.graph.nodes, IsTrainingBatchNorm))
     return "batch norm sees only some of the batch";
   if (task.model.loss_depends_on_cut) return "the loss is no plain mean over the samples";
-  return task.spec.loss().swav().queue_length() > 0 ? "each tile has a SwAV queue of its own" : "";
+  return task.spec.loss().swav().queue_length() > 0 ? "each micro-batch has a SwAV queue of its own"
+                                                    : "";
 }
 
 }  // namespace lockstep

@@ -13,19 +13,21 @@
 
 namespace lockstep {
 
-// A run whose model, data and recipe have been checked against one another.
+// All that a rank needs to know of a run: its model, data and settings, checked against one
+// another.
 struct Task {
-  // Where a tile starts in a full batch. Tile `deal.tiles` starts at its end.
+  // The row at which a micro-batch starts in a full batch. For `deal.tiles` it is the batch's size.
   int64_t FirstRow(int tile) const { return PartStart(spec.batch_size(), deal.tiles, tile); }
-  // The same in a batch of `rows`, which lacks the last rows of a full one.
+  // A micro-batch's size in a batch of `rows`. A short batch shortens or empties its last
+  // micro-batches.
   int64_t RowsOf(int tile, int64_t rows) const {
     return std::min(FirstRow(tile + 1), rows) - std::min(FirstRow(tile), rows);
   }
 
-  // The part of the ranks at these coordinates of the tensor and the spatial axis.
+  // Partitions the model for the ranks at these coordinates of the tensor and the spatial axis.
   absl::StatusOr<Part> PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const;
 
-  v1::JobSpec spec;  // With `steps`.
+  v1::JobSpec spec;  // `steps` is set, even if the job gave `epochs`.
   Deal deal;
   ModelCut cut;
   std::optional<at::ScalarType> autocast;
@@ -33,19 +35,20 @@ struct Task {
   // The first unit of each stage, and then the number of units.
   std::vector<int> stages;
   Model model;
-  // Of the model's values, for a tile that stands for all; empty if nothing needs them.
+  // The model's values as meta tensors, for a typical micro-batch. It is empty if nothing needs
+  // them.
   Values shapes;
   std::vector<ParameterRule> rules;
   Samples samples;
   std::optional<Samples> validation;
 };
 
-// `spec` is a resolved run. It reads no weights. InvalidArgument names the field or the
-// file; layers whose shapes do not fit throw.
+// Opens the model and the data of a resolved run, and reads no weights. An InvalidArgument error
+// names the field or the file at fault. Layers whose shapes do not fit throw c10::Error.
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work);
 
-// What makes the result depend on `cut.data` by more than rounding; empty if nothing does.
+// Says why the result depends on `cut.data` by more than rounding, or is empty if it does not.
 std::string CutDependence(const Task& task);
 
 }  // namespace lockstep

@@ -8,8 +8,8 @@
 
 namespace lockstep {
 
-// The task's session for this rank's place in `mesh`, with no state yet. Collective. `task` must
-// outlive it.
+// Makes the task's session for this rank's place in `mesh`. Its tensors have no values yet.
+// Collective. `task` must outlive it.
 absl::StatusOr<std::unique_ptr<Session>> OpenSession(const Task& task, const Mesh& mesh);
 
 }  // namespace lockstep

@@ -27,8 +27,9 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kDefaultSavePeriod = std::chrono::minutes(10);
 
-// Changes the last three bits of each fp64 weight but 0. The change follows from the highest bits
-// of the fraction, which even bf16 has, so copies stay equal.
+// Perturbs a twin's start by changing the last three bits of each nonzero fp64 weight. The change
+// is a function of the highest bits of the fraction, which even bf16 has, so equal weights stay
+// equal.
 void Nudge(const Session& session) {
   for (const at::Tensor& shard : session.LocalParameters()) {
     if (shard.scalar_type() != at::kDouble) continue;
@@ -97,7 +98,7 @@ class Trainer {
       if (profiler_ && step == profiled[1]) RETURN_IF_ERROR(EndProfile());
       ASSIGN_OR_RETURN(const bool pauses, ReportFromFirstRank(report));
       if (done_ == spec_.steps()) break;
-      ASSIGN_OR_RETURN(const bool ends, CrossBorder(pauses));
+      ASSIGN_OR_RETURN(const bool ends, BetweenSteps(pauses));
       if (ends) break;
     }
     if (profiler_) RETURN_IF_ERROR(EndProfile());
@@ -118,9 +119,9 @@ class Trainer {
     if (setting_.probe != nullptr && setting_.probe->kind() == v1::Probe::NUDGED_TWIN)
       Nudge(session_);
     if (observer_ && done_ == 0) *start.add_observations() = observer_->OfInitialState();
-    // Groups form through the coordinator, which may be away when the first audit falls due.
+    // Form the audit's groups now, since that needs the coordinator, which may be down later.
     if (spec_.has_audit()) RETURN_IF_ERROR(OpenSession(task_, mesh_.Rotated(1)).status());
-    // No rank's deadline runs until the slowest has loaded.
+    // This barrier keeps the step deadline from starting until the slowest rank has loaded.
     AnyRank(std::array{false});
     start.mutable_ready()->set_steps(spec_.steps());
     start.mutable_ready()->set_most_stages(MostStages(session_.graph()));
@@ -139,7 +140,7 @@ class Trainer {
     return mesh_.rank() == 0 ? setting_.report(report) : false;
   }
 
-  // For each flag, whether any rank has it set.
+  // Says, for each flag, whether any rank has it set. Collective.
   template <size_t kCount>
   std::array<bool, kCount> AnyRank(std::array<bool, kCount> flags) const {
     std::array<int64_t, kCount> counts = {};
@@ -159,8 +160,8 @@ class Trainer {
     }
   }
 
-  // Between two steps: starts a checkpoint if one is due, and says whether the attempt ends here.
-  absl::StatusOr<bool> CrossBorder(bool pauses) {
+  // Starts a checkpoint if one is due, and returns whether the attempt ends here.
+  absl::StatusOr<bool> BetweenSteps(bool pauses) {
     if (setting_.probe != nullptr) return false;
     RETURN_IF_ERROR(writer_.AwaitIdle(absl::ZeroDuration()).status());
     const int every = spec_.checkpoint().every();
@@ -180,7 +181,7 @@ class Trainer {
     return false;
   }
 
-  // This rank's part of the manifest, but for its shards.
+  // Returns this rank's part of the manifest, without its shards.
   absl::StatusOr<v1::Checkpoint> StartManifest(const std::vector<Item>& items) const {
     v1::Checkpoint manifest;
     manifest.set_step(done_);
@@ -195,7 +196,7 @@ class Trainer {
     return manifest;
   }
 
-  // Whether it is the first of its pipeline stage.
+  // Whether this is the first rank of its pipeline stage.
   bool LeadsStage() const {
     return mesh_.rank() % (mesh_.world().size() / spec_.mesh().pipeline()) == 0;
   }
@@ -216,7 +217,8 @@ class Trainer {
     }
     if (metrics.skipped() || (std::isfinite(metrics.loss()) && std::isfinite(metrics.grad_norm())))
       return absl::OkStatus();
-    // All ranks are here, and a checkpoint that is on its way shows how it came to this.
+    // All ranks fail here together. They first finish any checkpoint, which helps to find the
+    // cause.
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
     return absl::OutOfRangeError(
         absl::StrCat("the ", std::isfinite(metrics.loss()) ? "gradient" : "loss",
@@ -251,8 +253,8 @@ class Trainer {
     CheckNoFallback(mesh_.device());
     if (auditor) RETURN_IF_ERROR(auditor->Check(step));
     const at::Tensor norm = session_.GradientNorm();
-    // Where nothing has to see the gradients first, a GPU gets the whole step before the host
-    // waits. An update from gradients that are not finite is never saved.
+    // Unless the host must see the gradients first, it queues the update too before it waits for a
+    // GPU. An update from gradients that are not finite is never saved.
     const bool looks_first = observer_ || session_.scaler();
     if (!looks_first) session_.Step(norm, metrics.lr());
     const auto [loss, gradient_norm] = session_.LossAnd(norm);
@@ -292,7 +294,7 @@ class Trainer {
     return ids == inputs.end() ? 0 : tile.inputs[ids - inputs.begin()].numel() / tile.rows;
   }
 
-  // Saves the attempt's last step, which needs no copy.
+  // Saves the attempt's last step. Training has ended, so this needs no snapshot.
   absl::Status Finish() {
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
     const std::vector<Item> items = InventoryOf(session_);
@@ -327,9 +329,9 @@ class Trainer {
   std::optional<StepObserver> observer_;
   std::optional<LayerTracker> tracker_;
   std::optional<Profiler> profiler_;
-  int bad_losses_ = 0;        // In a row.
-  bool was_audited_ = false;  // The last step.
-  bool wants_audit_ = false;  // Of the next, so that it can be saved.
+  int bad_losses_ = 0;        // How many steps in a row had a loss that was not finite.
+  bool was_audited_ = false;  // Whether the last step was audited.
+  bool wants_audit_ = false;  // Whether the next step must be, so that it can be saved.
   Clock::time_point last_save_;
   BackgroundWriter& writer_ = setting_.writer;
 };

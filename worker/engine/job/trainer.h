@@ -16,26 +16,28 @@ namespace lockstep {
 struct TrainerSetting {
   // Whether to fingerprint every tensor at every step, for a comparison.
   bool observes = false;
+  // Whether to take sketches too, from which the distance to another run is estimated.
   bool sketches = false;
-  // Null unless the run is one. A probe saves nothing.
+  // Null unless the run is a probe: a twin or a replay that a verdict asked for. A probe saves
+  // nothing.
   const v1::Probe* probe = nullptr;
-  // Takes a folder of shards for each checkpoint.
+  // Each checkpoint's shards go into a subfolder of this.
   Path folder;
-  // Whether the shards stay there, and so must reach the disk.
+  // Whether that folder is the shards' final place, so that they must be synced to disk.
   bool writes_durably = false;
-  // The checkpoint from which to go on, if any.
+  // The checkpoint from which to resume, if any.
   const v1::Checkpoint* restore = nullptr;
   ShardOpener open_shard;
-  // Rank 0 reports each step, and every rank its part of each checkpoint, from any thread. The
-  // answer is true if the run should save and end.
+  // Sends a report to the worker, from any thread. Rank 0 reports each step, and every rank reports
+  // its shards of each checkpoint. The result is true if the run should save and stop.
   std::function<absl::StatusOr<bool>(const v1::Report&)> report;
   Activity& activity;
-  // It may go on writing after Train has failed, so that the failure can be told at once.
+  // The caller owns the writer, so that Train can return a failure without waiting for a write.
   BackgroundWriter& writer;
 };
 
-// Trains one rank of an attempt, up to the checkpoint of its last step. LibTorch's and the
-// communicator's exceptions pass through.
+// Runs one rank's training loop for an attempt, and saves its last step. The exceptions of LibTorch
+// and of the communicator pass through.
 absl::Status Train(const Task& task, const Mesh& mesh, const TrainerSetting& setting);
 
 }  // namespace lockstep

@@ -1,13 +1,34 @@
 #pragma once
 
+#include <vector>
+
+#include "worker/engine/mesh/mesh.h"
+
 namespace lockstep {
 
-// The axes of a trainer's mesh, outermost first. Ranks that differ only along replicate and shard
-// hold the same part of the model, and form its data mesh.
+// The axes of a mesh that trains, outermost first. Ranks that differ only along replicate and shard
+// hold the same part of the model, and form its *data mesh*.
 inline constexpr char kPipelineAxis[] = "pipeline";
 inline constexpr char kReplicateAxis[] = "replicate";
 inline constexpr char kShardAxis[] = "shard";
 inline constexpr char kTensorAxis[] = "tensor";
 inline constexpr char kSpatialAxis[] = "spatial";
+
+struct MeshSizes {
+  int pipeline = 1;
+  int replicate = 1;
+  int shard = 1;
+  int tensor = 1;
+  int spatial = 1;
+};
+
+// The axes that a Session's mesh must have, as in `Mesh(process, TrainingAxes({.shard = 4}))`.
+inline std::vector<Mesh::Axis> TrainingAxes(const MeshSizes& sizes) {
+  return {{kPipelineAxis, sizes.pipeline},
+          {kReplicateAxis, sizes.replicate},
+          {kShardAxis, sizes.shard},
+          {kTensorAxis, sizes.tensor},
+          {kSpatialAxis, sizes.spatial}};
+}
 
 }  // namespace lockstep

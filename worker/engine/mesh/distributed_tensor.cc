@@ -9,13 +9,13 @@
 
 namespace lockstep {
 
-std::vector<Run> Run::Unstriped() const {
+std::vector<ElementRange> ElementRange::Unstriped() const {
   if (!stripe) return {*this};
-  std::vector<Run> runs;
+  std::vector<ElementRange> ranges;
   for (const Stripe::Span span : stripe->Spans(first, values.numel())) {
-    runs.push_back({span.in_tensor, values.narrow(0, span.in_slice - first, span.length)});
+    ranges.push_back({span.in_tensor, values.narrow(0, span.in_slice - first, span.length)});
   }
-  return runs;
+  return ranges;
 }
 
 std::vector<size_t> OrderOf(const DistributedTensor::Placements& placements) {
@@ -72,6 +72,14 @@ std::vector<int64_t> DistributedTensor::LocateBlock() {
   return sizes;
 }
 
+void DistributedTensor::CopyBlockOf(const at::Tensor& whole) const {
+  if (!mesh_.is_member()) return;
+  at::Tensor block = whole.reshape(shape_);
+  for (int64_t dim = 0; dim < block.dim(); ++dim)
+    block = block.narrow(dim, offsets_[dim], local_.size(dim));
+  local_.copy_(block);
+}
+
 int64_t DistributedTensor::ShardIndex() const {
   int64_t index = 0;
   for (int dim = 0; dim < std::ssize(shape_); ++dim) {
@@ -83,16 +91,16 @@ int64_t DistributedTensor::ShardIndex() const {
   return index;
 }
 
-std::vector<Run> DistributedTensor::Runs() const {
+std::vector<ElementRange> DistributedTensor::Ranges() const {
   if (local_.numel() == 0) return {};
-  // A run spans the innermost dim that is cut, and all dims inside it.
+  // A range spans the innermost dim that is sharded, and all dims inside it.
   int64_t length = 1;
   for (int64_t dim = local_.dim() - 1; dim >= 0; --dim) {
     length *= local_.size(dim);
     if (local_.size(dim) != shape_[dim]) break;
   }
   const at::Tensor flat = local_.view(-1);
-  std::vector<Run> runs;
+  std::vector<ElementRange> ranges;
   for (int64_t start = 0; start < flat.numel(); start += length) {
     int64_t first = 0;
     for (int64_t dim = local_.dim() - 1, rest = start, stride = 1; dim >= 0; --dim) {
@@ -100,12 +108,12 @@ std::vector<Run> DistributedTensor::Runs() const {
       rest /= local_.size(dim);
       stride *= shape_[dim];
     }
-    runs.push_back({first, flat.narrow(0, start, length)});
+    ranges.push_back({first, flat.narrow(0, start, length)});
   }
-  return runs;
+  return ranges;
 }
 
-std::vector<Run> DistributedTensor::OwnRuns() const {
+std::vector<ElementRange> DistributedTensor::OwnRanges() const {
   if (!mesh_.is_member()) return {};
   int64_t replica = 0;
   int64_t replicas = 1;
@@ -114,12 +122,12 @@ std::vector<Run> DistributedTensor::OwnRuns() const {
     replica = replica * mesh_.axes()[axis].size + mesh_.coordinate(axis);
     replicas *= mesh_.axes()[axis].size;
   }
-  std::vector<Run> own;
-  for (const Run& run : Runs()) {
-    const int64_t blocks = (run.values.numel() + kBlock - 1) / kBlock;
+  std::vector<ElementRange> own;
+  for (const ElementRange& range : Ranges()) {
+    const int64_t blocks = (range.values.numel() + kBlock - 1) / kBlock;
     const int64_t begin = blocks * replica / replicas * kBlock;
     const int64_t end = blocks * (replica + 1) / replicas * kBlock;
-    if (begin < end) own.push_back({run.first + begin, run.values.slice(0, begin, end)});
+    if (begin < end) own.push_back({range.first + begin, range.values.slice(0, begin, end)});
   }
   return own;
 }

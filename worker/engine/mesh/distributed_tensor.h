@@ -11,19 +11,21 @@
 
 namespace lockstep {
 
-// What one mesh axis does with a tensor. Axes apply in order, each to what the earlier ones left.
+// How one mesh axis distributes a tensor, as in PyTorch's DTensor. The axes apply in order: each
+// divides the block that the earlier ones left.
 struct Placement {
   enum Reduction : uint8_t { kSum, kAverage, kMin, kMax };
 
   static Placement Replicate() { return {}; }
-  // Coordinate i holds [borders[i], borders[i + 1]) of `dim`, as far as that reaches. Without
-  // borders, blocks have ⌈n/m⌉ indices. A block may be empty.
+  // The rank at coordinate i holds indices [borders[i], borders[i + 1]) of `dim`, clipped to its
+  // length. Without `borders`, a dim of n indices on m ranks has blocks of ⌈n/m⌉. A block may be
+  // empty.
   static Placement Shard(int dim, std::vector<int64_t> borders = {}) {
     return {.dim = dim, .borders = std::move(borders)};
   }
-  // Applies after all other axes, as FSDP does over tensor parallelism.
+  // Shards after all other axes have, as FSDP does on top of tensor parallelism.
   static Placement ShardLast(int dim) { return {.dim = dim, .is_last = true}; }
-  // Each rank holds a full-size term of a reduction.
+  // Each rank holds a full-size term, and the tensor is the reduction of those terms.
   static Placement Partial(Reduction reduction = kSum) { return {.reduction = reduction}; }
 
   bool operator==(const Placement&) const = default;
@@ -34,28 +36,36 @@ struct Placement {
   std::optional<Reduction> reduction = {};
 };
 
-// Consecutive elements of a tensor in its row-major order, or of a slice of it.
-struct Run {
-  // As runs of the tensor itself.
-  std::vector<Run> Unstriped() const;
+// Elements that are consecutive in the row-major order of a tensor or, if `stripe` is set, of that
+// slice of the tensor.
+struct ElementRange {
+  // The same elements as ranges of the whole tensor.
+  std::vector<ElementRange> Unstriped() const;
 
-  int64_t first = 0;
+  int64_t first = 0;  // The position of the first element.
   at::Tensor values;  // 1-D, and a view of the local block.
   std::optional<Stripe> stripe = {};
 };
 
-// A global shape, a placement per mesh axis, and this rank's contiguous block. A rank outside the
-// mesh has a block with no elements.
+// The name of ElementRange in programs written for earlier releases.
+using Run = ElementRange;
+
+// The elements of one tensor that a rank owns. Over the mesh, every element is in one rank's share.
+using Share = std::vector<ElementRange>;
+
+// A tensor that is spread over a mesh: its global shape, a placement for each mesh axis, and this
+// rank's contiguous block. A rank outside the mesh has a block with no elements.
 class DistributedTensor {
  public:
   using Placements = std::vector<Placement>;
 
   // `local` must have the block's shape.
   DistributedTensor(Mesh mesh, std::vector<int64_t> shape, Placements placements, at::Tensor local);
-  // With an uninitialised block: on the mesh's device, or without storage if `options` say meta.
+  // Allocates an uninitialised block on the mesh's device, or no storage if `options` name the meta
+  // device.
   DistributedTensor(Mesh mesh, std::vector<int64_t> shape, Placements placements,
                     const at::TensorOptions& options);
-  // With the values that `whole` has on the mesh's first rank. Collective.
+  // Distributes the values that `whole` has on the mesh's first rank. Collective.
   static DistributedTensor Distribute(const at::Tensor& whole, const Mesh& mesh,
                                       const Placements& placements);
 
@@ -68,7 +78,8 @@ class DistributedTensor {
   // Numbers the distinct blocks row-major over the tensor's dims. Replicas share a number.
   int64_t ShardIndex() const;
 
-  // Tensors that are laid out as this one: with the given block, or a new one on the mesh's device.
+  // These give a tensor with this one's shape and placements: with the given block, or with a new,
+  // uninitialised one on the mesh's device.
   DistributedTensor WithLocal(at::Tensor local) const {
     return {mesh_, shape_, placements_, std::move(local)};
   }
@@ -76,24 +87,31 @@ class DistributedTensor {
     return {mesh_, shape_, placements_, at::TensorOptions(local_.dtype())};
   }
 
-  // The same value under other placements. Collective, and differentiable to any order. Gradients
-  // of a replicated or partial tensor are taken to be alike on all ranks; see LocalForOwnUse.
+  // Sets the block to its elements of `whole`, which has the global number of elements.
+  void CopyBlockOf(const at::Tensor& whole) const;
+
+  // Returns the same value under other placements. Collective, and differentiable to any order.
+  // Gradients of a replicated or partial tensor are taken to be alike on all ranks; see
+  // LocalForOwnUse.
   DistributedTensor Redistribute(const Placements& target) const;
   at::Tensor Whole() const { return Redistribute(Placements(placements_.size())).local(); }
-  // The block, for ranks that each compute something else from it: backward sums their gradients
-  // along the axes that do not shard it.
+  // Returns the block for a computation that differs from rank to rank, as in data parallelism.
+  // Backward then all-reduces the gradient along the axes that do not shard the tensor.
   at::Tensor LocalForOwnUse() const;
 
-  // The block, as few runs as there can be.
-  std::vector<Run> Runs() const;
-  // The part of the block that this rank answers for. Replicas divide each run between them, at
-  // multiples of kBlock from its start, so over the mesh every element appears once.
-  std::vector<Run> OwnRuns() const;
+  // The block, as the fewest possible ranges.
+  std::vector<ElementRange> Ranges() const;
+  // The part of the block that this rank owns. Replicas divide each range between them, at
+  // multiples of kBlock from its start.
+  Share OwnRanges() const;
+  // The names of those two in programs written for earlier releases.
+  std::vector<ElementRange> Runs() const { return Ranges(); }
+  Share OwnRuns() const { return OwnRanges(); }
 
  private:
   // Sets `offsets_` and `cuts_`, and returns the block's shape.
   std::vector<int64_t> LocateBlock();
-  // With one axis changed from or to Replicate.
+  // These change one axis to Replicate, and from it.
   DistributedTensor Replicated(size_t axis) const;
   DistributedTensor Placed(size_t axis, const Placement& placement) const;
 
@@ -105,7 +123,7 @@ class DistributedTensor {
   at::Tensor local_;
 };
 
-// The axes, in the order in which their placements apply.
+// Returns the mesh's axes in the order in which their placements apply.
 std::vector<size_t> OrderOf(const DistributedTensor::Placements& placements);
 
 }  // namespace lockstep

@@ -19,7 +19,7 @@ std::vector<int> Count(int size) {
 }  // namespace
 
 Communicator& Process::Group(const std::vector<int>& ranks, const std::string& purpose) {
-  // Messages show the name, so it lists a few ranks and stands in for many.
+  // Error messages show the name, so a long list of ranks is shortened and told apart by a hash.
   constexpr size_t kMostListed = 8;
   uint64_t members = 0;
   for (const int rank : ranks) members = HashElement(rank, members);

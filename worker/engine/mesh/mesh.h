@@ -11,10 +11,11 @@
 
 namespace lockstep {
 
-// One rank among all, and the groups that it has joined.
+// This process's rank, its device, and the process groups that it has joined.
 class Process {
  public:
-  // `hosts` has a number for each rank's host. With it, sums send fewer bytes between hosts.
+  // `hosts` gives each rank's host a number. It is optional, and lets sums send fewer bytes between
+  // hosts.
   Process(int rank, at::Device device, Connector connect, std::vector<int> hosts = {})
       : rank_(rank), device_(device), connect_(std::move(connect)), hosts_(std::move(hosts)) {}
   // Meshes point to their process.
@@ -24,8 +25,9 @@ class Process {
   int rank() const { return rank_; }
   at::Device device() const { return device_; }
 
-  // The group of `ranks`, in that order. The first call blocks until all of them have made it.
-  // Groups with different `purposes` are independent, so their traffic may cross.
+  // Returns the group of `ranks`, in that order. The first call blocks until all of them have made
+  // the same call. Groups with another `purpose` are independent, so their collectives may
+  // interleave.
   Communicator& Group(const std::vector<int>& ranks, const std::string& purpose = "");
 
   // How many collectives this rank has started.
@@ -48,7 +50,8 @@ class Mesh {
     int size = 1;
   };
 
-  // `ranks` are 0, 1, ... by default, and may leave `process` out. It must outlive the mesh.
+  // `ranks` are 0, 1, ... by default, and need not include this process. `process` must outlive the
+  // mesh.
   Mesh(Process& process, std::vector<Axis> axes, std::vector<int> ranks = {});
 
   const std::vector<Axis>& axes() const { return axes_; }
@@ -56,19 +59,21 @@ class Mesh {
   at::Device device() const { return process_->device(); }
   bool is_member() const { return index_.has_value(); }
 
-  // The rest is for members. This is the place in the array, which is the process's rank by
-  // default.
+  // Only members may call the methods below. This one returns the process's position in the array,
+  // which by default is its rank.
   int rank() const;
   int coordinate(size_t axis) const;
   int coordinate(std::string_view name) const { return coordinate(AxisOf(name)); }
 
-  // The mesh in which each rank has the place of the one `steps` after it.
+  // Returns the mesh in which each rank has the position of the one `steps` after it.
   Mesh Rotated(int steps) const;
-  // The slice with the named axes that holds this rank.
+  // Returns the mesh of the named axes that contains this rank.
   Mesh SubMesh(const std::vector<std::string>& names) const;
 
+  // The group of all the mesh's ranks.
   Communicator& world(const std::string& purpose = "") const;
-  // The ranks that differ from this one only along an axis: all of them, or those at `coordinates`.
+  // The group of ranks that differ from this one only along an axis: all, or those at
+  // `coordinates`.
   Communicator& group(size_t axis, std::vector<int> coordinates = {},
                       const std::string& purpose = "") const;
   Communicator& group(std::string_view name) const { return group(AxisOf(name)); }

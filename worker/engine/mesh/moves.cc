@@ -15,7 +15,7 @@ using Tensors = std::vector<at::Tensor>;
 
 at::Tensor Copy(const at::Tensor& tensor) { return tensor.clone(at::MemoryFormat::Contiguous); }
 
-// Each member adds up one chunk over all slices, and then shares it. 16-bit terms add in fp32.
+// An ordered reduce-scatter and then an all-gather. 16-bit terms are added in fp32.
 at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
   Communicator& group = *slices.group;
   TreeSum<at::Tensor> own(slices.count);
@@ -31,14 +31,10 @@ at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
   const at::Tensor total = held[0].sum.view(-1);
   OrderedScatter::Layout layout = {slices.count, {}, total.numel(), total.options()};
   for (int member = 0; member < group.size(); ++member) layout.held.push_back(slices.Of(member));
-  TreeSum<at::Tensor> sum(slices.count);
-  OrderedScatter(group, layout, [&](size_t subtree, int64_t begin, int64_t length) {
-    return held[subtree].sum.view(-1).narrow(0, begin, length);
-  }).AddTo(sum);
   const Tensors chunks = total.tensor_split(group.size());
   const at::Tensor& mine = chunks[group.rank()];
-  mine.copy_(sum.Take()[0].sum);
-  // Only an all-gather goes round a ring, and it takes equal chunks.
+  mine.copy_(OrderedScatter(group, layout, held).Total());
+  // The backend's all-gather uses a ring, but needs chunks of one size.
   (total.numel() % group.size() == 0
        ? group.AllGather(total)
        : group.AllToAll(chunks, Tensors(group.size(), mine), mine.scalar_type()))
@@ -46,7 +42,7 @@ at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
   return held[0].sum.to(dtype);
 }
 
-// A view of some slices of a whole tensor, with the parts as a dim of their own.
+// Returns a view of some slices of a whole tensor, in which the parts form a dim of their own.
 at::Tensor Within(const at::Tensor& whole, const Cut& cut, TileRange slices) {
   return whole.unflatten(cut.dim, {cut.parts, cut.borders.back()})
       .slice(cut.dim + 1, cut.borders[slices.begin], cut.borders[slices.end]);
@@ -102,7 +98,7 @@ Tensors Shift(const Move& move, const Slices& slices, Tensors edges, int step, d
   return edges;
 }
 
-// What each slice gets from the last indices of the one before it, and from the first of the next.
+// Returns, for each slice, the last indices of the slice before it and the first of the one after.
 std::pair<Tensors, Tensors> SwapEdges(const Move& move, const Slices& slices, const Tensors& pieces,
                                       double fill) {
   const auto edges = [&](int64_t start) {
@@ -123,7 +119,7 @@ Tensors Extend(const Move& move, const Slices& slices, Tensors pieces) {
   return pieces;
 }
 
-Tensors Fold(const Move& move, const Slices& slices, Tensors pieces) {
+Tensors FoldHalos(const Move& move, const Slices& slices, Tensors pieces) {
   const auto [before, after] = SwapEdges(move, slices, pieces, 0);
   const int64_t dim = move.cut.dim;
   const int64_t halo = move.cut.overlap;
@@ -149,7 +145,7 @@ Tensors Compute(const Move& move, const Slices& slices, const Tensors& inputs) {
     case Move::kExtend:
       return Extend(move, slices, inputs);
     default:
-      return Fold(move, slices, inputs);
+      return FoldHalos(move, slices, inputs);
   }
 }
 
@@ -189,7 +185,7 @@ Move Move::Adjoint() const {
 
 Tensors Apply(const Move& move, const Slices& slices, const Tensors& inputs) {
   Tensors outputs = Compute(move, slices, inputs);
-  // Each becomes a tensor of its own, with no history and no base.
+  // Autograd must not see an output as a view of an input, so each loses its history and its base.
   for (at::Tensor& output : outputs) output = output.variable_data();
   if (torch::autograd::compute_requires_grad(inputs)) {
     const std::shared_ptr<torch::autograd::Node> node(new MoveBackward(move, slices),

@@ -1,7 +1,9 @@
-// The differentiable moves along one axis. A value there is whole, with one tensor that all ranks
-// hold alike, or spread, with a tensor for each slice. Each move is linear, takes all of the rank's
-// slices at once, and has its adjoint as its backward, to any order. Results depend on the slices,
-// never on who holds them.
+// The differentiable collectives of tensor and spatial parallelism, called moves.
+//
+// Along one axis, a value is either *whole*, with one tensor that all ranks hold alike, or
+// *spread*, with a tensor for each slice. A rank may hold several slices, and a move takes all of
+// them at once, so its result depends on the slices and never on which rank holds them. Every move
+// is linear, and its backward is its adjoint move, to any order of derivative.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,7 +16,7 @@
 
 namespace lockstep {
 
-// The members of a group take consecutive slices.
+// The `count` slices along one axis, which the members of `group` divide in consecutive ranges.
 struct Slices {
   TileRange Of(int member) const { return PartOf(count, group->size(), member); }
   TileRange own() const { return Of(group->rank()); }
@@ -23,17 +25,20 @@ struct Slices {
   int count = 1;
 };
 
-// How a dim is sliced. It has `parts` equal parts, such as a fused query, key and value, and slice
-// i takes [borders[i], borders[i + 1]) of each.
+// How one dim of a tensor is divided into slices. The dim consists of `parts` equal parts, such as
+// a fused query, key and value, and slice i takes indices [borders[i], borders[i + 1]) of each
+// part.
 struct Cut {
-  // Into slices that differ by at most one index in each part.
+  // Makes slices whose lengths differ by at most one index in each part.
   static Cut Evenly(int64_t dim, int64_t size, int slices, int64_t parts = 1);
 
   int slices() const { return static_cast<int>(borders.size()) - 1; }
   int64_t size() const { return parts * borders.back(); }
   int64_t Length(int slice) const { return parts * (borders[slice + 1] - borders[slice]); }
-  // `inner` is the number of elements in the dims after `dim`.
+  // Where a slice lies in the flattened tensor. `inner` is the number of elements in the dims after
+  // `dim`.
   Stripe StripeOf(int slice, int64_t inner) const;
+  // The same slicing of another dim.
   Cut At(int64_t other_dim) const { return {other_dim, borders, parts, overlap}; }
 
   auto operator<=>(const Cut&) const = default;
@@ -41,18 +46,18 @@ struct Cut {
   int64_t dim = 0;
   std::vector<int64_t> borders = {};
   int64_t parts = 1;
-  // The halo that each slice carries at either end, beyond its Length.
+  // The width of the halo that each slice carries at either end, beyond its Length.
   int64_t overlap = 0;
 };
 
 struct Move {
   enum Kind : uint8_t {
-    kFanOut,  // Whole to a copy for each slice.
-    kReduce,  // A term for each slice to their whole sum, by the tree.
-    kSplit,   // Whole to sliced.
-    kGather,  // Sliced to whole.
-    kExtend,  // Adds `cut.overlap` indices of each neighbour to the ends of each slice.
-    kFold,    // Takes those off again, and adds them to where they came from.
+    kFanOut,  // Gives each slice a copy of a whole value.
+    kReduce,  // All-reduce: the tree sum of the slices' terms.
+    kSplit,   // Divides a whole value into slices.
+    kGather,  // All-gather: joins the slices into a whole value.
+    kExtend,  // Halo exchange: appends `cut.overlap` indices of each neighbour to a slice.
+    kFold,    // Removes the halos, and adds each to the indices that it was copied from.
   };
 
   Move Adjoint() const;
@@ -64,8 +69,8 @@ struct Move {
   double fill = 0;
 };
 
-// Collective. A whole value is a list of one tensor. The results are contiguous, except that those
-// of kFanOut share their input's memory.
+// Makes a move on this rank's slices. Collective. A whole value is a list of one tensor. The
+// results are contiguous, except that those of kFanOut share their input's memory.
 std::vector<at::Tensor> Apply(const Move& move, const Slices& slices,
                               const std::vector<at::Tensor>& inputs);
 

@@ -9,6 +9,7 @@
 namespace lockstep {
 namespace {
 
+// For each member, the consecutive members on its host; empty if two hops would save nothing.
 std::vector<TileRange> NeighboursIn(const Communicator& group) {
   const std::vector<int>& hosts = group.hosts();
   std::vector<TileRange> neighbours;
@@ -16,6 +17,10 @@ std::vector<TileRange> NeighboursIn(const Communicator& group) {
     while (end < std::ssize(hosts) && hosts[end] == hosts[begin]) ++end;
     neighbours.resize(end, {begin, end});
   }
+  const auto is_one_of_several = [&](TileRange host) {
+    return host.size() > 1 && host.size() < group.size();
+  };
+  if (std::ranges::none_of(neighbours, is_one_of_several)) neighbours.clear();
   return neighbours;
 }
 
@@ -25,18 +30,18 @@ bool Contains(TileRange outer, TileRange inner) {
 
 }  // namespace
 
-bool OrderedScatter::Relays(const Communicator& group) {
-  return std::ranges::any_of(NeighboursIn(group), [&](TileRange host) {
-    return host.size() > 1 && host.size() < group.size();
-  });
-}
+bool OrderedScatter::HasTwoHops(const Communicator& group) { return !NeighboursIn(group).empty(); }
+
+OrderedScatter::OrderedScatter(Communicator& group, Layout layout, const Subtrees& own)
+    : OrderedScatter(group, std::move(layout), [&](size_t subtree, int64_t begin, int64_t length) {
+        return own[subtree].sum.view(-1).narrow(0, begin, length);
+      }) {}
 
 OrderedScatter::OrderedScatter(Communicator& group, Layout layout, const Source& source)
-    : group_(&group), layout_(std::move(layout)) {
-  if (Relays(group)) neighbours_ = NeighboursIn(group);
+    : group_(&group), layout_(std::move(layout)), neighbours_(NeighboursIn(group)) {
   const Route route = [this](int from, int to) {
     if (neighbours_.empty()) return PieceOf(to);
-    return neighbours_[from] == neighbours_[to] ? SlabOf(to) : TileRange();
+    return neighbours_[from] == neighbours_[to] ? HostPiecesOf(to) : TileRange();
   };
   Hop(layout_.held, route, source);
 }
@@ -51,7 +56,7 @@ TileRange OrderedScatter::PieceOf(int member) const {
   return {piece, piece + 1};
 }
 
-TileRange OrderedScatter::SlabOf(int member) const {
+TileRange OrderedScatter::HostPiecesOf(int member) const {
   const TileRange host = neighbours_[member];
   return PartOf(group_->size(), host.size(), member - host.begin);
 }
@@ -98,12 +103,13 @@ void OrderedScatter::Relay() {
   }
   const int own = group_->rank();
   const Route route = [this](int from, int to) {
-    return Contains(SlabOf(from), PieceOf(to)) ? PieceOf(to) : TileRange();
+    return Contains(HostPiecesOf(from), PieceOf(to)) ? PieceOf(to) : TileRange();
   };
   const Source source = [&](size_t subtree, int64_t begin, int64_t length) {
     const at::Tensor piece =
-        host.subtrees()[subtree].sum.narrow(0, begin - ExtentOf(SlabOf(own)).begin, length);
-    // The piece that stays here may live until the step ends, and a view would keep the whole slab.
+        host.subtrees()[subtree].sum.narrow(0, begin - ExtentOf(HostPiecesOf(own)).begin, length);
+    // The piece that stays here may live until the step ends, and a view would keep all of the
+    // host's pieces.
     return begin == ExtentOf(PieceOf(own)).begin ? piece.clone() : piece;
   };
   Hop(held, route, source);
@@ -113,6 +119,12 @@ void OrderedScatter::Relay() {
 void OrderedScatter::AddTo(TreeSum<at::Tensor>& sum) {
   Relay();
   Await(sum);
+}
+
+at::Tensor OrderedScatter::Total() {
+  TreeSum<at::Tensor> sum(layout_.tiles);
+  AddTo(sum);
+  return sum.Take()[0].sum;
 }
 
 }  // namespace lockstep

@@ -31,7 +31,7 @@ void Random::Fill(const DistributedTensor& tensor, Distribution of) {
     tensor.mesh().world().SumIntegers(seed);
     shared_ = RandomStream(seed[0]);
   }
-  shared_->Fill(tensor.WithLocal(tensor.local().detach()).Runs(), of);
+  shared_->Fill(tensor.WithLocal(tensor.local().detach()).Ranges(), of);
 }
 
 DistributedTensor Random::Like(const DistributedTensor& like, Distribution of) {

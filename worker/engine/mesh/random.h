@@ -8,32 +8,34 @@
 
 namespace lockstep {
 
-// The two generators of a rank: its local one for plain tensors, and the stream that it shares with
-// a mesh. A distributed tensor assembles to the same values under every layout.
+// A rank's two random generators: a local one for plain tensors, and a stream that all ranks of a
+// mesh share. A distributed tensor gets the same global values under any placements.
 class Random {
  public:
   explicit Random(uint64_t local_seed) : local_(local_seed) {}
 
-  // Leaves the mesh's stream alone.
+  // Reseeds only the local generator.
   void SeedLocally(uint64_t seed) { local_ = RandomStream(seed); }
   // Starts or resets the mesh's stream with no communication. Each stage of a pipeline passes a
   // seed of its own, with its sub-mesh. The caller must be a member.
   void ManualSeed(uint64_t seed, const Mesh& mesh);
-  // Nothing until the stream has started. Without ManualSeed, the first draw starts it with the
-  // local seed of the mesh's first rank.
+  // The seed of the mesh's stream, once that has started. Without ManualSeed, the first draw starts
+  // it with the local seed of the mesh's first rank.
   std::optional<uint64_t> seed() const;
 
-  // While the region is off, a block is filled as if it were a plain tensor.
+  // The distributed region, as in DTensor's random tracker. While it is off, a distributed tensor's
+  // block is filled from the local generator, as if it were a plain tensor.
   bool region() const { return region_; }
   void set_region(bool is_on) { region_ = is_on; }
 
-  // A meta tensor draws nothing.
+  // These fill a tensor in place. A meta tensor takes no numbers from a generator.
   void Fill(const at::Tensor& plain, Distribution of);
   void Fill(const DistributedTensor& tensor, Distribution of);
 
-  // A new tensor that is laid out as `like`: rand_like, randn_like or randint_like.
+  // Returns a new tensor with the placements of `like`, as rand_like, randn_like and randint_like
+  // do.
   DistributedTensor Like(const DistributedTensor& like, Distribution of);
-  // Differentiable.
+  // The result is differentiable.
   DistributedTensor Dropout(const DistributedTensor& input, double probability);
 
  private:
@@ -45,10 +47,11 @@ class Random {
 // Kaiming's distribution for a weight of this global shape, before a leaky ReLU of the given slope.
 Distribution KaimingUniform(at::IntArrayRef shape, double slope);
 
-// That of PyTorch's linear and convolution layers, for a weight of this shape and for its bias.
+// The distribution with which PyTorch starts a linear or convolution weight of this shape, and its
+// bias.
 Distribution DefaultUniform(at::IntArrayRef shape);
 
-// The factors by which dropout multiplies.
+// The distribution of the factors by which dropout multiplies: 0, or 1 / (1 - probability).
 Distribution DropoutFactors(double probability);
 
 }  // namespace lockstep

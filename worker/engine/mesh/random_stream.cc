@@ -4,9 +4,10 @@
 
 namespace lockstep {
 
-void RandomStream::Fill(const std::vector<Run>& runs, Distribution of) {
-  for (const Run& run : runs) {
-    for (const Run& part : run.Unstriped()) FillRandom(part.values, part.first, key_, of);
+void RandomStream::Fill(const std::vector<ElementRange>& ranges, Distribution of) {
+  for (const ElementRange& range : ranges) {
+    for (const ElementRange& part : range.Unstriped())
+      FillRandom(part.values, part.first, key_, of);
   }
   ++key_.counter;
 }

@@ -7,19 +7,20 @@
 
 namespace lockstep {
 
-// Random tensors whose every element is a function of the seed, a counter and the element's global
-// index, and so of no layout. Each fill takes one count, on ranks with an empty block too.
+// Draws random tensors in which each element is a function of the seed, a counter and the element's
+// global index, so that sharding changes no value. Each fill advances the counter by one, also on a
+// rank whose block is empty.
 class RandomStream {
  public:
   explicit RandomStream(uint64_t seed) : key_{.seed = seed} {}
-  // The stream at random operation `site` of a training step. Step 0 is the initialisation.
+  // The stream of one random site in one training step. Step 0 is the initialisation.
   RandomStream(uint64_t seed, int64_t step, int64_t site)
       : key_{seed, static_cast<uint64_t>(step) << 32 | static_cast<uint64_t>(site)} {}
 
   RandomKey key() const { return key_; }
 
-  // `runs` are this rank's elements of one tensor.
-  void Fill(const std::vector<Run>& runs, Distribution of);
+  // `ranges` are this rank's elements of one tensor.
+  void Fill(const std::vector<ElementRange>& ranges, Distribution of);
 
  private:
   RandomKey key_;

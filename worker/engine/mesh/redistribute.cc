@@ -11,7 +11,7 @@ at::Tensor Along(const Mesh& mesh, size_t axis, const Move& move, const at::Tens
   return Apply(move, {&mesh.group(axis), mesh.axes()[axis].size}, {local})[0];
 }
 
-// The result takes `values`, and passes its gradient to `local` unchanged.
+// Returns a tensor that has `values` in forward, and passes its gradient unchanged to `local`.
 at::Tensor Relabel(const at::Tensor& local, const at::Tensor& values) {
   at::Tensor result = local.clone();
   result.variable_data().copy_(values.detach());
@@ -63,7 +63,8 @@ DistributedTensor DistributedTensor::Redistribute(const Placements& target) cons
   DistributedTensor layout(mesh_, shape_, target, local_.options().device(at::kMeta));
   if (local_.is_meta()) return layout;
   if (!mesh_.is_member()) return layout.Allocated();
-  // An axis stays as it is unless it changes, or one that cuts the same dim before it does.
+  // An axis must be redistributed if its placement changes, or that of an axis which shards the
+  // same dim before it.
   std::set<size_t> moving;
   for (size_t axis = 0; axis < target.size(); ++axis) {
     TORCH_CHECK(!placements_[axis].dim || !target[axis].reduction,

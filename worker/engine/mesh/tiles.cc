@@ -32,7 +32,8 @@ class Gathering final : public torch::autograd::Node {
 
  private:
   Tensors apply(Tensors&& gradients) override {
-    TORCH_CHECK(!c10::GradMode::is_enabled(), "a gather over data tiles has no second derivative");
+    TORCH_CHECK(!c10::GradMode::is_enabled(),
+                "an all-gather over micro-batches has no second derivative");
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) gradients[i] = input_metadata(i).zeros_like();
     }

@@ -19,7 +19,7 @@ const at::Tensor* TensorAt(const Values& values, ValueId id) {
                                                                   : nullptr;
 }
 
-void Measure(at::Device device, Profile::Record& record) {
+void RecordMemory(at::Device device, Profile::Record& record) {
   const MemoryUse use = CurrentMemory(device);
   record.set_allocated_bytes(use.tensor_bytes);
   record.set_reserved_bytes(use.total_bytes);
@@ -42,9 +42,9 @@ struct LayerTracker::Layer {
   std::set<ValueId> made = {};
   // Weak references let the memory go as usual, and still tell a storage from any other.
   std::set<c10::weak_intrusive_ptr<c10::StorageImpl>> storages = {};
-  // Where the gradients of its inputs go.
+  // The autograd nodes that receive the gradients of the layer's inputs.
   std::set<const torch::autograd::Node*> exits = {};
-  // The same nodes, until the layer's own refer to them.
+  // Keeps those nodes alive until the layer's own autograd nodes refer to them.
   std::vector<std::shared_ptr<torch::autograd::Node>> alive = {};
 };
 
@@ -103,12 +103,12 @@ Profile::Record& LayerTracker::AddRecord(const Layer& layer, Profile::Direction 
   record.set_allocation_change_bytes(0);
   record.set_gathered_bytes(layer.parameter_bytes > 0 ? std::exchange(gathered_, 0) : 0);
   record.set_cumulative_bytes(0);
-  Measure(device_, record);
+  RecordMemory(device_, record);
   return record;
 }
 
-// Autograd numbers its nodes as it makes them, and runs them from the last, so a layer's run
-// together.
+// Autograd numbers its nodes as it makes them, and runs them from the last, so the nodes of one
+// layer run one after another.
 void LayerTracker::FollowBackward(const std::shared_ptr<Layer>& layer, const Tensors& outputs) {
   std::vector<torch::autograd::Node*> open;
   std::set<torch::autograd::Node*> seen;
@@ -134,7 +134,7 @@ void LayerTracker::FollowBackward(const std::shared_ptr<Layer>& layer, const Ten
           record.set_activation_bytes(record.activation_bytes() +
                                       static_cast<int64_t>(gradients[i].nbytes()));
       }
-      Measure(device_, record);
+      RecordMemory(device_, record);
       return gradients;
     };
     node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(hook));

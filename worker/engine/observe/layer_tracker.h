@@ -9,21 +9,24 @@
 
 namespace lockstep {
 
-// Records memory layer by layer as one tile runs. A layer is the consecutive nodes of one module
-// within a unit.
+// Records the memory that one micro-batch uses, layer by layer, for the job's memory profile. A
+// layer is the consecutive nodes of one module within a unit.
 class LayerTracker {
  public:
-  // `graph` must outlive the tracker, and the tracker the tile's backward.
+  // `graph` must outlive the tracker, and the tracker must outlive the micro-batch's backward.
   LayerTracker(const Graph& graph, at::Device device);
 
+  // Counts the bytes of an all-gather towards the next layer that has parameters.
   void AddGathered(int64_t bytes) { gathered_ += bytes; }
+  // Sets the bytes of all-gathered parameters that are held while the current unit runs.
   void set_cumulative(int64_t bytes) { cumulative_ = bytes; }
 
-  // Around each node, with the values that have died released before After. A rerun leaves no
-  // forward records, but its backward is followed.
+  // Call these around each node, and release the values that are no longer needed before After. A
+  // recomputed forward adds no records, but its backward does.
   void Before(int node, const Values& values);
   void After(int node, const Unit& unit, const Values& values, bool is_rerun);
 
+  // Returns the records, with their summary.
   v1::MemoryProfile Summarised() const;
 
  private:

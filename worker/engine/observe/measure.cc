@@ -8,12 +8,12 @@
 namespace lockstep {
 namespace {
 
-// With a row of results for each tensor, or one for all together.
+// Each tensor's results go to a row of their own or, if `is_joint`, all go to row 0.
 std::vector<Portion> PortionsOf(std::span<const Share> tensors, bool is_joint = false) {
   std::vector<Portion> portions;
   for (int32_t index = 0; index < std::ssize(tensors); ++index) {
-    for (const Run& run : tensors[index])
-      portions.push_back({run.values, run.first, run.stripe, is_joint ? 0 : index});
+    for (const ElementRange& range : tensors[index])
+      portions.push_back({range.values, range.first, range.stripe, is_joint ? 0 : index});
   }
   return portions;
 }
@@ -22,7 +22,7 @@ at::Tensor Zeros(const Mesh& mesh, at::IntArrayRef shape) {
   return at::zeros(shape, at::TensorOptions(at::kLong).device(mesh.device()));
 }
 
-// In the same pass, it adds this rank's terms to `fingerprints`, unless that is undefined.
+// If `fingerprints` is defined, the same pass over memory adds this rank's terms to it.
 at::Tensor NormsOnDevice(const Mesh& mesh, std::span<const Share> tensors, bool is_joint,
                          const at::Tensor& fingerprints = {}) {
   const at::Tensor words = Zeros(mesh, {is_joint ? 1 : std::ssize(tensors), kSumWords});

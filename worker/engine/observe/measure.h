@@ -1,6 +1,6 @@
-// Norms and fingerprints of tensors that are spread over ranks. Nothing is gathered, and the
-// results do not depend on the spread, provided that runs begin on multiples of kBlock. All are
-// collective.
+// Norms, fingerprints and sketches of tensors that are spread over ranks. Every function here is
+// collective, and none all-gathers a tensor. Norms and fingerprints do not depend on the sharding,
+// provided that each range begins on a multiple of kBlock.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +11,11 @@
 
 namespace lockstep {
 
-// The elements of a tensor that this rank answers for.
-using Share = std::vector<Run>;
-
 // The L2 norm of all the tensors together, as one fp64 on the mesh's device. The host does not wait
 // for it.
 at::Tensor TotalNorm(const Mesh& mesh, std::span<const Share> tensors);
 
-// That of each tensor.
+// The L2 norm of each tensor. The host waits for the result.
 std::vector<double> Norms(const Mesh& mesh, std::span<const Share> tensors);
 
 struct Measurement {
@@ -28,13 +25,14 @@ struct Measurement {
 
 struct Measurements {
   std::vector<Measurement> tensors;
-  // What each rank's elements add to all the fingerprints.
+  // For each rank, what its elements add to the sum of all the tensors' fingerprints.
   std::vector<uint64_t> by_rank;
 };
 
+// The fingerprint and the norm of each tensor.
 Measurements Measure(const Mesh& mesh, std::span<const Share> tensors);
 
-// A row of kSketchSize sums for each tensor, on the CPU.
+// Returns a CPU tensor with each tensor's sketch as a row of kSketchSize sums.
 at::Tensor Sketches(const Mesh& mesh, std::span<const Share> tensors);
 
 }  // namespace lockstep

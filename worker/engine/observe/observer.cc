@@ -60,38 +60,38 @@ v1::Observation Observer::EndStep(int step) {
   return observation;
 }
 
-v1::Checkpoint::Piece PieceOf(const Run& run) {
+v1::Checkpoint::Piece PieceOf(const ElementRange& range) {
   v1::Checkpoint::Piece piece;
-  piece.set_offset(run.first);
-  piece.set_length(run.values.numel());
-  if (!run.stripe) return piece;
-  piece.mutable_stripe()->set_period(run.stripe->period);
-  piece.mutable_stripe()->set_begin(run.stripe->begin);
-  piece.mutable_stripe()->set_width(run.stripe->width);
+  piece.set_offset(range.first);
+  piece.set_length(range.values.numel());
+  if (!range.stripe) return piece;
+  piece.mutable_stripe()->set_period(range.stripe->period);
+  piece.mutable_stripe()->set_begin(range.stripe->begin);
+  piece.mutable_stripe()->set_width(range.stripe->width);
   return piece;
 }
 
 void MeasurePieces(const Share& share, std::vector<v1::Checkpoint::Piece> pieces,
                    v1::Trace& trace) {
   const bool takes_own = pieces.empty();
-  std::vector<Run> runs;
-  for (Run run : share) {
-    if (takes_own) pieces.push_back(PieceOf(run));
-    run.values = run.values.cpu();
-    std::ranges::copy(run.Unstriped(), std::back_inserter(runs));
+  std::vector<ElementRange> ranges;
+  for (ElementRange range : share) {
+    if (takes_own) pieces.push_back(PieceOf(range));
+    range.values = range.values.cpu();
+    std::ranges::copy(range.Unstriped(), std::back_inserter(ranges));
   }
   for (const v1::Checkpoint::Piece& piece : pieces) {
     const Stripe stripe = StripeOf(piece, INT64_MAX);
     const at::Tensor hash = at::zeros({}, at::kLong);
     const at::Tensor sums = at::zeros({1, kSketchSize}, at::kDouble);
     std::vector<Portion> portions;
-    for (const Run& run : runs) {
-      const int64_t begin = std::max(stripe.Before(run.first), piece.offset());
-      const int64_t end =
-          std::min(stripe.Before(run.first + run.values.numel()), piece.offset() + piece.length());
+    for (const ElementRange& range : ranges) {
+      const int64_t begin = std::max(stripe.Before(range.first), piece.offset());
+      const int64_t end = std::min(stripe.Before(range.first + range.values.numel()),
+                                   piece.offset() + piece.length());
       for (const Stripe::Span span : stripe.Spans(begin, end - begin)) {
         portions.push_back(
-            {run.values.narrow(0, span.in_tensor - run.first, span.length), span.in_tensor});
+            {range.values.narrow(0, span.in_tensor - range.first, span.length), span.in_tensor});
       }
     }
     AddMeasures(portions, hash, {});

@@ -8,13 +8,14 @@
 
 namespace lockstep {
 
-// A logical tensor to be fingerprinted.
+// A tensor to measure: its name in the whole model, and the elements that this rank owns.
 struct Subject {
   std::string name;
   Share share;
 };
 
-// Builds the observations of a run, a step at a time. All ranks must make the same calls.
+// Collects what a comparison needs of each step: the fingerprints, norms and sketches of its
+// tensors. All ranks must make the same calls.
 class Observer {
  public:
   // `mesh` must outlive the observer.
@@ -22,7 +23,7 @@ class Observer {
 
   // Measures the tensors as they are now.
   void Add(v1::Phase phase, const std::vector<Subject>& subjects, bool sketches);
-  // For a number that every rank has.
+  // Records a number that is the same on every rank, such as the loss.
   void Add(v1::Phase phase, const std::string& name, double number);
 
   // Returns what was added since the last call.
@@ -36,14 +37,14 @@ class Observer {
   std::string previous_subjects_;
 };
 
-// Measures this rank's `share` of a tensor within each of `pieces` or, if there are none, within
-// each piece that it has.
+// Adds to `trace` the fingerprint and the sketch of each of `pieces` of a tensor, as far as this
+// rank's `share` covers it. With no `pieces`, it measures each range of the share.
 void MeasurePieces(const Share& share, std::vector<v1::Checkpoint::Piece> pieces, v1::Trace& trace);
 
-// Where a run lies in its tensor.
-v1::Checkpoint::Piece PieceOf(const Run& run);
+// Says where a range lies in its tensor, in the terms of a checkpoint's manifest.
+v1::Checkpoint::Piece PieceOf(const ElementRange& range);
 
-// One fingerprint for all the tensors and their names. Collective.
+// Returns one fingerprint that covers all the tensors and their names. Collective.
 uint64_t JointFingerprint(const Mesh& mesh, const std::vector<Subject>& subjects);
 
 }  // namespace lockstep

@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kMostSpans = 300'000;
 
-// LibTorch's callbacks carry no state, and it passes them on to the threads of its collectives.
+// LibTorch's callbacks carry no state, and it also calls them on the threads of its collectives,
+// where this is null.
 thread_local Profiler* of_this_thread = nullptr;
 
 struct OpenSpan final : at::ObserverContext {

@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-// Records the operators and spans of the thread that made it, for as long as it exists. On a GPU
-// these are the times at which the host queues the work.
+// Records a timeline of the operators and timed scopes on the thread that made it, for as long as
+// it exists. On a GPU the times are those at which the host queues the work.
 class Profiler {
  public:
   explicit Profiler(int rank);

@@ -28,8 +28,8 @@ at::Tensor TensorOf(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor() : at::Tensor();
 }
 
-// Calls `on_exit` for each edge by which the history that was made since `start` leads to older
-// history, with the autograd node that has it and its index there.
+// Finds each edge from an autograd node made since sequence number `start` to an older node. Calls
+// `on_exit` with the newer node and the edge's index in it.
 void ForEachExit(const std::vector<at::Tensor>& results, uint64_t start,
                  const std::function<void(torch::autograd::Node&, size_t)>& on_exit) {
   const uint64_t end = at::sequence_number::peek();
@@ -83,7 +83,7 @@ PerAxis<int> Tracer::SlicesOf(ValueId value) const {
 void Tracer::Run(int index, std::span<TileValues> tiles, bool is_rerun) {
   const Node& node = part_.graph.nodes[index];
   const int stage = stage_of_[index];
-  // By the edge along which each argument's gradient will leave.
+  // For each argument, the autograd edge that its gradient will take, and where to record that.
   std::vector<std::pair<Edge, Key>> arguments;
   for (const TileValues& tile : tiles) {
     for (const ValueId id : node.results.empty() ? std::vector<ValueId>() : ValuesOf(node)) {
@@ -104,7 +104,7 @@ void Tracer::Run(int index, std::span<TileValues> tiles, bool is_rerun) {
       const at::Tensor result = TensorOf(tile.values[id]);
       if (!result.defined()) continue;
       results.push_back(result);
-      // A view makes its history when it is first asked.
+      // A view creates its autograd node lazily, and ForEachExit must find it.
       result.grad_fn();
       if (absl::StrContains(BaseName(node), "empty")) result.detach().zero_();
       // An operator's later results may be scratch space.
@@ -138,7 +138,7 @@ void Tracer::Record(const Key& key, const at::Tensor& value) {
   totals.fingerprint += hash.item<int64_t>();
   totals.elements += flat.numel();
   if (!takes_sums_) return;
-  // Masks hold infinities, or the lowest number there is.
+  // The sums leave out the infinities and huge numbers that attention masks hold.
   const at::Tensor wide = flat.to(at::kDouble);
   const at::Tensor tame = wide.where(wide.abs().lt(1e30), 0);
   totals.sum += tame.where(tame.gt(0), tame.mul(0.5)).sum().item<double>();
@@ -146,7 +146,7 @@ void Tracer::Record(const Key& key, const at::Tensor& value) {
 }
 
 void Tracer::Describe(v1::Trace& trace, bool with_stages) const {
-  // The trace travels in one message, so a very long one leaves out its last tiles.
+  // An operator trace travels in one message, so a very long one leaves out its last micro-batches.
   constexpr int kMostEntries = 500'000;
   if (with_stages) trace.mutable_stages()->Assign(stages_.begin(), stages_.end());
   std::multimap<int64_t, const std::pair<const Key, Totals>*> by_tile;

@@ -12,24 +12,30 @@
 
 namespace lockstep {
 
-// Measures what each operator of a rank gives in one step, forward and backward. It only reads, so
-// the step's bits are those of one that is not traced.
+// Takes the operator trace of one step on one rank: a fingerprint of each operator's result, and of
+// each gradient that the operator's backward gives. Tracing changes no bit of the step.
+//
+// Nodes that compute one operator for different slices count as one *stage* of the operator trace,
+// so all ranks have the same stages. These are unrelated to pipeline stages.
 class Tracer {
  public:
-  // `part` must outlive the tracer, and the tracer the step. Without `takes_sums` it only takes
-  // fingerprints.
+  // `part` must outlive the tracer, and the tracer must outlive the step. With `takes_sums` it also
+  // records sums of the values, from which a verdict estimates the size of a difference.
   Tracer(const Part& part, bool takes_sums);
 
-  // Runs the part's node `index` for these tiles.
+  // Runs and measures node `index` of the part. `is_rerun` marks a forward that is being
+  // recomputed.
   void Run(int index, std::span<TileValues> tiles, bool is_rerun);
-  // What the tile's loss, which was traced, must be divided by to give its own mean.
+  // Gives the number by which a micro-batch's loss must be divided to get its own mean.
   void SetTargets(int64_t first_row, double count) { targets_[first_row] = count; }
 
+  // Writes the measurements into `trace`. Only one rank needs to send the list of stages.
   void Describe(v1::Trace& trace, bool with_stages) const;
 
-  // One for each stage in the order of a step, forward and then backward. A wrong value can change
-  // only later ones. The length is the same on all ranks.
+  // Returns a fingerprint for each stage in the forward, the recomputation and the backward, in the
+  // order in which they run. So the first that differs is nearest to the cause.
   std::vector<int64_t> Fingerprints() const;
+  // The operator and the pass at a position of Fingerprints.
   v1::Difference::Operator OperatorAt(size_t position) const;
 
  private:
@@ -59,6 +65,7 @@ class Tracer {
   const bool takes_sums_;
   std::vector<v1::Trace::Stage> stages_;
   std::vector<int> stage_of_;  // By node.
+  // The values that stand for a value of the whole model, and so compare across cuts.
   std::set<ValueId> logical_;
   std::set<ValueId> parameters_;
   std::map<Key, Totals> totals_;

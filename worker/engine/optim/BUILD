@@ -11,6 +11,7 @@ unity_library(
         "//worker/engine/graph",
         "//worker/engine/kernels",
         "//worker/engine/models",
+        "//worker/engine/observe",
         "//worker/engine/state",
         "@env//:absl",
         "@env//:torch",

@@ -1,107 +1,162 @@
 #include "worker/engine/optim/optimizer.h"
 
-#include <ATen/ops/_fused_adamw.h>
-#include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <array>
-#include <compare>
+#include <cmath>
+#include <tuple>
 
+#include "common/status.h"
 #include "worker/engine/kernels/kernels.h"
+#include "worker/engine/observe/measure.h"
 
 namespace lockstep {
-namespace {
 
-// Parameters that agree in these share a kernel call.
-struct Hyper {
-  double learning_rate = 0;
-  double weight_decay = 0;
-  int64_t updates = 0;  // With this one.
-
-  auto operator<=>(const Hyper&) const = default;
-};
-
-struct Lists {
-  std::vector<at::Tensor> weights;
-  std::vector<at::Tensor> gradients;
-  std::array<std::vector<at::Tensor>, 3> state;
-};
-
-void Update(const v1::Optimizer& spec, const Hyper& hyper, const Lists& lists) {
-  if (spec.has_sgd()) {
-    const v1::Optimizer::Sgd& sgd = spec.sgd();
-    at::_fused_sgd_(lists.weights, lists.gradients, lists.state[0], hyper.weight_decay,
-                    sgd.momentum(), hyper.learning_rate, sgd.dampening(), sgd.nesterov(),
-                    /*maximize=*/false,
-                    /*is_first_step=*/hyper.updates == 1 && sgd.momentum() != 0);
-    return;
+Optimizer::Optimizer(const ModelState& state, v1::Optimizer spec, std::vector<ParameterRule> rules,
+                     std::optional<Scaler> scaler)
+    : state_(state),
+      spec_(std::move(spec)),
+      rules_(std::move(rules)),
+      scaler_(scaler),
+      updates_(rules_.size()) {
+  const std::shared_ptr<const UpdateRule> of_job = MakeUpdateRule(spec_);
+  for (ParameterRule& rule : rules_) {
+    if (rule.update == nullptr) rule.update = of_job;
   }
-  const v1::Optimizer::AdamW& adamw = spec.adamw();
-  const at::Tensor count =
-      at::full({}, hyper.updates, lists.weights[0].options().dtype(at::kFloat));
-  at::_fused_adamw_(lists.weights, lists.gradients, lists.state[0], lists.state[1], lists.state[2],
-                    std::vector(lists.weights.size(), count), hyper.learning_rate, adamw.betas(0),
-                    adamw.betas(1), hyper.weight_decay, adamw.eps(), adamw.amsgrad(),
-                    /*maximize=*/false);
 }
 
-}  // namespace
-
 std::vector<std::string> Optimizer::StateNames(const v1::Optimizer& spec) {
-  if (spec.adamw().amsgrad()) return {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-  if (spec.has_adamw()) return {"exp_avg", "exp_avg_sq"};
-  if (spec.sgd().momentum() != 0) return {"momentum_buffer"};
-  return {};
+  return MakeUpdateRule(spec)->StateNames();
+}
+
+void Optimizer::Step(const Gradients& gradients, const at::Tensor& norm, double learning_rate) {
+  if (scaler_) {
+    const bool is_finite = std::isfinite(norm.item<double>());
+    scaler_->Update(is_finite);
+    if (!is_finite) return;
+  }
+  if (spec_.has_clip_norm()) Clip(gradients, norm);
+  if (spec_.has_larc()) ApplyLarc(gradients, learning_rate);
+  for (int index = 0; index < std::ssize(rules_); ++index) {
+    if (!gradients.Has(index)) continue;
+    ++updates_[index];
+    if (rules_[index].update->NeedsWholeTensor()) UpdateWhole(index, gradients, learning_rate);
+  }
+  UpdateShards(gradients.by_entry(), learning_rate);
+  NormaliseRows();
+}
+
+absl::Status Optimizer::Load(int index, int64_t updates, const std::vector<InitialValue>& slots) {
+  updates_[index] = updates;
+  for (const int entry : state_.EntriesOf(index)) {
+    slots_.erase(entry);
+    for (size_t slot = 0; updates > 0 && slot < SlotsOf(entry).size(); ++slot)
+      RETURN_IF_ERROR(state_.Fill(entry, slots.at(slot), Slot(entry, slot)));
+  }
+  return absl::OkStatus();
 }
 
 void Optimizer::Clip(const Gradients& gradients, const at::Tensor& norm) const {
-  if (!spec_.has_clip_norm() || gradients.empty()) return;
+  if (gradients.by_entry().empty()) return;
   const at::Tensor factor =
       at::full({}, spec_.clip_norm(), norm.options()).div(norm.add(1e-6)).clamp_max(1);
   std::vector<at::Tensor> locals;
-  for (const auto& [index, gradient] : gradients) locals.push_back(gradient.local());
+  for (const auto& [entry, gradient] : gradients.by_entry()) locals.push_back(gradient.local());
   Scale(locals, factor);
 }
 
-void Optimizer::Adapt(int parameter, const at::Tensor& weight, const at::Tensor& gradient,
-                      double weight_norm, double gradient_norm, double learning_rate) const {
-  if (weight_norm == 0 || gradient_norm == 0) return;
-  const ParameterRule& rule = rules_[parameter];
-  const v1::Optimizer::Larc& larc = spec_.larc();
-  double factor = larc.trust_coefficient() * weight_norm /
-                  (gradient_norm + rule.weight_decay * weight_norm + larc.eps());
-  if (larc.clip()) factor = std::min(factor / (learning_rate * rule.lr_scale), 1.0);
-  // One kernel for both would fuse the product in its vector body, but not in its tail.
-  gradient.add_(weight.mul(rule.weight_decay)).mul_(factor);
-}
-
-const Optimizer::Memory& Optimizer::Remember(int parameter, const DistributedTensor& flat,
-                                             int64_t updates) {
-  Memory& memory = memory_[parameter] = {updates, {}};
-  while (memory.tensors.size() < StateNames(spec_).size())
-    memory.tensors.push_back(flat.WithLocal(at::zeros_like(flat.local())));
-  return memory;
-}
-
-void Optimizer::Step(const Parameters& parameters, const Gradients& gradients,
-                     double learning_rate) {
-  std::map<Hyper, Lists> calls;
-  for (const auto& [index, gradient] : gradients) {
-    if (!memory_.contains(index)) Remember(index, gradient, 0);
-    Memory& memory = memory_[index];
-    ++memory.updates;
-    if (gradient.local().numel() == 0) continue;
-    const ParameterRule& rule = rules_[index];
-    Lists& lists = calls[{learning_rate * rule.lr_scale, spec_.has_larc() ? 0 : rule.weight_decay,
-                          memory.updates}];
-    lists.weights.push_back(parameters.Flat(index).local());
-    lists.gradients.push_back(gradient.local());
-    for (size_t i = 0; i < memory.tensors.size(); ++i) {
-      lists.state[i].push_back(memory.tensors[i].local());
-    }
+// LARC scales each gradient by the ratio of two norms, and adds the weight decay itself.
+void Optimizer::ApplyLarc(const Gradients& gradients, double learning_rate) const {
+  // Each parameter is followed by its gradient.
+  std::vector<Share> shares(2 * rules_.size());
+  for (auto& [index, share] : gradients.Shares()) {
+    shares[2 * index] = state_.ShareOf(index, /*copy=*/0);
+    shares[2 * index + 1] = std::move(share);
   }
-  for (const auto& [hyper, lists] : calls) Update(spec_, hyper, lists);
+  const std::vector<double> norms = Norms(state_.layout().mesh, shares);
+  const v1::Optimizer::Larc& larc = spec_.larc();
+  for (const auto& [entry, gradient] : gradients.by_entry()) {
+    const int index = state_.layout().IndexOf(entry);
+    const double weight_norm = norms[2 * index];
+    const double gradient_norm = norms[2 * index + 1];
+    if (weight_norm == 0 || gradient_norm == 0) continue;
+    const ParameterRule& rule = rules_[index];
+    double factor = larc.trust_coefficient() * weight_norm /
+                    (gradient_norm + rule.weight_decay * weight_norm + larc.eps());
+    if (larc.clip()) factor = std::min(factor / (learning_rate * rule.lr_scale), 1.0);
+    // `add_` with an alpha would use a fused multiply-add in its vector loop but not in its tail,
+    // so its bits would depend on where the shard ends.
+    const at::Tensor decay = state_.parameters().Flat(entry).local().mul(rule.weight_decay);
+    gradient.local().add_(decay).mul_(factor);
+  }
+}
+
+void Optimizer::UpdateShards(const std::map<int, DistributedTensor>& gradients,
+                             double learning_rate) {
+  std::map<std::tuple<const UpdateRule*, double, double, int64_t>, UpdateBatch> batches;
+  for (const auto& [entry, gradient] : gradients) {
+    const int index = state_.layout().IndexOf(entry);
+    const UpdateRule* rule = rules_[index].update.get();
+    const std::vector<DistributedTensor>& slots = SlotsOf(entry);
+    if (rule->NeedsWholeTensor() || gradient.local().numel() == 0) continue;
+    const UpdateBatch own = BatchFor(index, learning_rate);
+    UpdateBatch& batch =
+        batches.try_emplace({rule, own.learning_rate, own.weight_decay, own.step}, own)
+            .first->second;
+    batch.weights.push_back(state_.parameters().Flat(entry).local());
+    batch.gradients.push_back(gradient.local());
+    batch.state.resize(slots.size());
+    for (size_t slot = 0; slot < slots.size(); ++slot)
+      batch.state[slot].push_back(slots[slot].local());
+  }
+  for (const auto& [key, batch] : batches) std::get<0>(key)->Apply(batch);
+}
+
+// Every rank that holds a shard of the parameter computes the same update, and keeps its shard.
+void Optimizer::UpdateWhole(int index, const Gradients& gradients, double learning_rate) {
+  if (state_.EntriesOf(index).empty()) return;
+  const auto weights = [this](int entry) { return state_.parameters().Flat(entry); };
+  const auto slot_tensors = [this](size_t slot) {
+    return [this, slot](int entry) { return SlotsOf(entry)[slot]; };
+  };
+  UpdateBatch batch = BatchFor(index, learning_rate);
+  batch.weights = {state_.AllGather(index, weights)};
+  batch.gradients = {
+      state_.AllGather(index, [&](int entry) { return gradients.by_entry().at(entry); })};
+  batch.state.resize(StateNames(index).size());
+  for (size_t slot = 0; slot < batch.state.size(); ++slot)
+    batch.state[slot] = {state_.AllGather(index, slot_tensors(slot))};
+  rules_[index].update->Apply(batch);
+  state_.KeepShards(index, batch.weights[0], weights);
+  for (size_t slot = 0; slot < batch.state.size(); ++slot)
+    state_.KeepShards(index, batch.state[slot][0], slot_tensors(slot));
+}
+
+// It covers frozen parameters too. The tensor axis never splits such a parameter within a row.
+void Optimizer::NormaliseRows() const {
+  const std::vector<State>& entries = state_.layout().part.graph.state;
+  for (int entry = 0; entry < std::ssize(entries); ++entry) {
+    if (!entries[entry].has_unit_rows || !state_.parameters().Holds(entry)) continue;
+    const DistributedTensor flat = state_.parameters().Flat(entry);
+    const at::Tensor rows = flat.Whole().view(entries[entry].shape);
+    flat.CopyBlockOf(rows.div(rows.norm(2, {1}, /*keepdim=*/true).clamp_min(1e-12)));
+  }
+}
+
+const std::vector<DistributedTensor>& Optimizer::SlotsOf(int entry) {
+  const auto [found, is_new] = slots_.try_emplace(entry);
+  if (is_new) {
+    const DistributedTensor flat = state_.parameters().Flat(entry);
+    const size_t count = StateNames(state_.layout().IndexOf(entry)).size();
+    while (found->second.size() < count)
+      found->second.push_back(flat.WithLocal(at::zeros_like(flat.local())));
+  }
+  return found->second;
+}
+
+UpdateBatch Optimizer::BatchFor(int index, double learning_rate) const {
+  const ParameterRule& rule = rules_[index];
+  return {learning_rate * rule.lr_scale, spec_.has_larc() ? 0 : rule.weight_decay, updates_[index]};
 }
 
 }  // namespace lockstep

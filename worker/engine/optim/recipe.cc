@@ -9,10 +9,13 @@
 
 namespace lockstep {
 
+double WeightDecay(const v1::Optimizer& optimizer) {
+  return optimizer.has_adamw() ? optimizer.adamw().weight_decay() : optimizer.sgd().weight_decay();
+}
+
 absl::StatusOr<std::vector<ParameterRule>> ApplyGroups(const v1::Optimizer& optimizer,
                                                        std::vector<State>& state) {
-  const double decay =
-      optimizer.has_adamw() ? optimizer.adamw().weight_decay() : optimizer.sgd().weight_decay();
+  const double decay = WeightDecay(optimizer);
   std::vector<ParameterRule> rules(state.size(), {.weight_decay = decay});
   std::vector<bool> taken(state.size());
   for (int number = 0; number < optimizer.groups_size(); ++number) {

@@ -2,25 +2,35 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "lockstep/v1/job_spec.pb.h"
 #include "worker/engine/graph/signature.h"
+#include "worker/engine/optim/update_rule.h"
 
 namespace lockstep {
 
+// The optimizer's settings for one parameter.
 struct ParameterRule {
   double weight_decay = 0;
   double lr_scale = 1;
+  // The parameter gets no gradient in the first so many steps.
   int64_t frozen_steps = 0;
+  // Null stands for the rule that the job's `optimizer` names.
+  std::shared_ptr<const UpdateRule> update = nullptr;
 };
 
-// A rule for each entry of `state`. Clears `requires_grad` where a group is frozen.
+// The weight decay of parameters that no group changes.
+double WeightDecay(const v1::Optimizer& optimizer);
+
+// Returns the settings of each tensor of `state`, from the first of the optimizer's groups that
+// matches it. A group that sets `frozen` also changes the tensor's `requires_grad`.
 absl::StatusOr<std::vector<ParameterRule>> ApplyGroups(const v1::Optimizer& optimizer,
                                                        std::vector<State>& state);
 
-// Of `step`, from 1, in a job of `steps`.
+// The scheduled learning rate of `step`, which counts from 1, in a job of `steps` steps.
 double LearningRate(const v1::Optimizer& optimizer, int64_t step, int64_t steps);
 
 }  // namespace lockstep

@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-// The factor on an fp16 loss, which keeps small gradients from rounding to zero. It is a power of
-// two, so dividing by it is exact.
+// Dynamic loss scaling for fp16, which keeps small gradients from rounding to zero. The scale is a
+// power of two, so dividing by it is exact.
 class Scaler {
  public:
   Scaler() = default;
@@ -15,7 +15,8 @@ class Scaler {
   int clean_steps() const { return clean_steps_; }
   double scale() const { return std::ldexp(1, exponent_); }
 
-  // After each step, with whether all gradients were finite.
+  // Call after each step. The scale halves if a gradient was not finite, and doubles after 2,000
+  // steps in a row in which all were.
   void Update(bool was_finite) {
     constexpr int kStepsToGrow = 2000;
     clean_steps_ = was_finite ? (clean_steps_ + 1) % kStepsToGrow : 0;

@@ -23,7 +23,7 @@ class Planner {
         .first->second;
   }
 
-  // Of the first team, which has the most rounds.
+  // The pipeline's bubble fraction, for the first reduction group, which has the most rounds.
   double Idle() {
     std::vector<std::vector<Action>> stages;
     for (int stage = 0; stage < task_.spec.mesh().pipeline(); ++stage) {

@@ -5,7 +5,8 @@
 
 namespace lockstep {
 
-// Prices each rank's schedule for memory and traffic, with no weights and no arithmetic.
+// Estimates each rank's peak memory and the bytes that it sends in a step. It walks through the
+// schedule that the executor would run, and needs no weights and no device.
 v1::RunPlan Estimate(const Task& task);
 
 }  // namespace lockstep

@@ -58,7 +58,7 @@ class Pricer {
     }
   }
 
-  // `tile` is the round's, or null if there is none.
+  // Accounts for one action. `tile` is null if the rank has no micro-batch in the action's round.
   void Take(const Action& action, const TileCosts* tile) {
     const int64_t bytes = action.bucket < 0 ? 0 : Bytes(action.bucket);
     const int64_t part = bytes / deal_.team_size();
@@ -176,9 +176,9 @@ class Pricer {
   void Cross(const Action& action, const TileCosts& tile) {
     const bool is_earlier =
         action.kind == Action::kReceiveValues || action.kind == Action::kSendGradients;
-    const int border = is_earlier ? stage_.begin() : stage_.end();
-    const auto [known, is_new] = crossing_.try_emplace({&tile, border});
-    if (is_new) known->second = BytesOf(tile.part, tile.flow.Crossing(border));
+    const int boundary = is_earlier ? stage_.begin() : stage_.end();
+    const auto [known, is_new] = crossing_.try_emplace({&tile, boundary});
+    if (is_new) known->second = BytesOf(tile.part, tile.flow.Crossing(boundary));
     if (action.kind == Action::kSendValues || action.kind == Action::kSendGradients)
       Send(kPipelineAxis, known->second);
     if (is_earlier)
@@ -186,9 +186,9 @@ class Pricer {
   }
 
   TileRange Arrivals(int round) const {
-    const TileRange team = deal_.TilesOfTeam(deal_.TeamOf(rank_));
-    const int first = team.begin + round * deal_.team_size();
-    return {first, std::min(first + deal_.team_size(), team.end)};
+    const TileRange group = deal_.TilesOfTeam(deal_.TeamOf(rank_));
+    const int first = group.begin + round * deal_.team_size();
+    return {first, std::min(first + deal_.team_size(), group.end)};
   }
 
   void Fold(const Action& action, bool has_tile, int64_t part) {
@@ -196,7 +196,7 @@ class Pricer {
     const TileRange tiles = Arrivals(action.round);
     const int64_t before =
         std::ssize(sum.subtrees()) + tiles.size() + (has_tile ? deal_.team_size() - 1 : 0);
-    // The native sum keeps one term.
+    // The native reducer keeps only one running sum.
     for (int tile = tiles.begin; tile < tiles.end && (is_ordered_ || sum.subtrees().empty());
          ++tile)
       sum.Add(tile, 0);
@@ -207,10 +207,10 @@ class Pricer {
     const int64_t uses =
         std::ranges::count_if(buckets_[bucket].units, std::bind_front(&Stage::Has, &stage_));
     const int64_t chunk = Bytes(bucket) / deal_.ranks();
-    for (int team = 0; team < deal_.teams(); ++team) {
+    for (int group = 0; group < deal_.teams(); ++group) {
       const int64_t terms =
-          is_ordered_ ? uses * std::ssize(SubtreesOf(deal_.TilesOfTeam(team), deal_.tiles)) : 1;
-      if (team != deal_.TeamOf(rank_)) {
+          is_ordered_ ? uses * std::ssize(SubtreesOf(deal_.TilesOfTeam(group), deal_.tiles)) : 1;
+      if (group != deal_.TeamOf(rank_)) {
         Keep(bucket, terms * chunk);
         continue;
       }
@@ -248,11 +248,11 @@ class Pricer {
   int rank_;
   bool is_ordered_;
   std::map<std::pair<int, int>, TreeSum<int>> sums_;
-  std::map<int, int64_t> gradients_;  // Held for each bucket.
+  std::map<int, int64_t> gradients_;  // The bytes of gradients held for each bucket.
   std::map<std::pair<const TileCosts*, int>, int64_t> crossing_;
   std::map<std::string, int64_t> sent_;
   int64_t all_reduced_ = 0;
-  int64_t resting_bytes_ = 0;  // Held between steps.
+  int64_t resting_bytes_ = 0;  // What stays allocated between steps.
   v1::RankPlan now_;
   v1::RankPlan peak_;
 };

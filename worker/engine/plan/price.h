@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-// What a rank's part of the model costs for a tile of some size.
+// A rank's part of the model, and the memory that its units need for a micro-batch of one size.
 struct TileCosts {
   TileCosts(const Task& task, Part rank_part);
 
@@ -21,8 +21,9 @@ struct TileCosts {
   Pace pace;
 };
 
-// Follows one rank through a step after the first, as the executor would. `rank` is within the
-// deal, and `costs` gives those of a tile.
+// Estimates one rank's memory and traffic in any step but the first, when optimizer state exists.
+// `rank` is its position in the data mesh, and `costs` gives the costs of a micro-batch by its
+// number.
 v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
                    const std::function<const TileCosts&(int tile)>& costs);
 

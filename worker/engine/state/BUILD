@@ -6,9 +6,13 @@ package(default_visibility = ["//worker/engine:internal"])
 unity_library(
     name = "state",
     deps = [
+        "//common",
         "//worker/engine/graph",
         "//worker/engine/mesh",
+        "//worker/engine/models",
+        "//worker/engine/partition",
         "//worker/engine/schedule",
+        "@env//:absl",
         "@env//:torch",
     ],
 )

@@ -9,11 +9,11 @@ at::Tensor Empty(const State& state, at::IntArrayRef shape, const Mesh& mesh) {
   return at::empty(shape, at::TensorOptions(state.dtype).device(mesh.device()));
 }
 
-// Gives all `elements` to one coordinate of an axis.
+// Returns the placement that puts all `elements` at one coordinate of an axis.
 Placement OnlyAt(int coordinate, int size, int64_t elements) {
-  std::vector<int64_t> borders(coordinate + 1, 0);
-  borders.resize(size + 1, elements);
-  return Placement::Shard(0, std::move(borders));
+  std::vector<int64_t> boundaries(coordinate + 1, 0);
+  boundaries.resize(size + 1, elements);
+  return Placement::Shard(0, std::move(boundaries));
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ void Buffers::Bind(int tile, Values& values) const {
   for (int index = 0; index < std::ssize(graph_.state); ++index) {
     const State& state = graph_.state[index];
     if (state.role == State::kParameter) continue;
-    // Whatever history a write gives it ends with the tile.
+    // A write may give the tensor an autograd history, which must not outlast the micro-batch.
     values[state.value] = held_.at({index, state.role == State::kWritten ? tile : 0}).detach();
   }
 }
@@ -70,7 +70,7 @@ void Buffers::ShareFirstTile() {
   for (int index = 0; index < std::ssize(graph_.state); ++index) {
     const State& state = graph_.state[index];
     if (state.role != State::kWritten) continue;
-    // Tile 0 lies on rank 0.
+    // Rank 0 runs the first micro-batch.
     const bool has_it = world.rank() == 0;
     shared_[index] = has_it ? held_.at({index, 0}) : Empty(state, state.shape, mesh_);
     world.Broadcast(shared_[index], 0).Wait();

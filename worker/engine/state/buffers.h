@@ -9,32 +9,37 @@
 
 namespace lockstep {
 
-// A rank's constants, and its tiles' copies of the written buffers.
+// A rank's buffers. Every rank has all of each constant buffer. A buffer that the model writes,
+// such as a running mean, has a copy for each micro-batch, so that it does not depend on the mesh.
 class Buffers {
  public:
-  // They start uninitialised. `mesh` is the data mesh. `graph` must outlive this.
+  // The buffers start uninitialised. `mesh` is the data mesh. `graph` must outlive this.
   Buffers(const Mesh& mesh, const Graph& graph, const Deal& deal);
 
-  // Buffer `index` of the graph's state, as a 1-D tensor. A constant has only copy 0; a written
-  // buffer has a copy for each tile, which lies on that tile's rank alone.
+  // Returns one copy of the buffer `index` of the graph's state, as a 1-D tensor. A constant has
+  // only copy 0. A written buffer's copy lies on the rank that runs the micro-batch of that number.
   DistributedTensor Flat(int index, int copy) const;
+  // How many copies the mesh has; 0 for a parameter.
   int Copies(int index) const;
+  // All copies on this rank.
   std::vector<at::Tensor> Held() const;
 
+  // Puts a micro-batch's buffers into the values of a training forward.
   void Bind(int tile, Values& values) const;
 
-  // Sends tile 0's written buffers to all ranks. Collective.
+  // Sends the first micro-batch's written buffers to all ranks, for BindShared. Collective.
   void ShareFirstTile();
-  // Makes every tile's saved buffers those of tile 0. Collective.
-  void Broadcast();
-  // Binds throwaway copies of the shared buffers.
+  // Puts copies of the shared buffers into the values of an eval forward, whose writes are then
+  // lost.
   void BindShared(Values& values) const;
+  // Overwrites each micro-batch's persistent buffers with the first one's. Collective.
+  void Broadcast();
 
  private:
   Mesh mesh_;
   const Graph& graph_;
   Deal deal_;
-  // By index and copy, with the buffer's own shape.
+  // The keys are index and copy. Each tensor has its buffer's shape.
   std::map<std::pair<int, int>, at::Tensor> held_;
   std::map<int, at::Tensor> shared_;
 };

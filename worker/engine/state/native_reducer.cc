@@ -12,15 +12,16 @@ namespace {
 class NativeReducer final : public Reducer {
  public:
   explicit NativeReducer(const ReducerSetting& setting)
-      : setting_(setting), in_team_(setting.deal.team_size() > 1) {}
+      : setting_(setting), shards_gradients_(setting.deal.team_size() > 1) {}
 
   void Scatter(int round, int unit, const GradientSource& gradient) override {
     const int64_t elements = setting_.elements;
     auto& [term, transfer] = arrivals_[{round, unit}];
     const at::Tensor whole =
         gradient ? gradient(0, elements) : at::zeros({elements}, setting_.options);
-    term = in_team_ ? at::empty({elements / setting_.deal.shard}, setting_.options) : whole;
-    if (in_team_) transfer = setting_.mesh.group(kShardAxis).ReduceScatter(term, whole);
+    term =
+        shards_gradients_ ? at::empty({elements / setting_.deal.shard}, setting_.options) : whole;
+    if (shards_gradients_) transfer = setting_.mesh.group(kShardAxis).ReduceScatter(term, whole);
   }
 
   void Fold(int round, int unit) override {
@@ -31,14 +32,14 @@ class NativeReducer final : public Reducer {
 
   void Combine() override {
     const Mesh& mesh = setting_.mesh;
-    combining_ = (in_team_ ? mesh.group(kReplicateAxis) : mesh.world()).AllReduce(sum_);
+    all_reduce_ = (shards_gradients_ ? mesh.group(kReplicateAxis) : mesh.world()).AllReduce(sum_);
   }
 
   void Spread() override {
-    combining_.Wait();
+    all_reduce_.Wait();
     setting_.stages.AllReduce(sum_).Wait();
     const Communicator& shards = setting_.mesh.group(kShardAxis);
-    if (!in_team_ && shards.size() > 1)
+    if (!shards_gradients_ && shards.size() > 1)
       sum_ = sum_.view({shards.size(), -1})[shards.rank()].clone();
   }
 
@@ -46,10 +47,10 @@ class NativeReducer final : public Reducer {
 
  private:
   ReducerSetting setting_;
-  bool in_team_;
+  bool shards_gradients_;
   std::map<std::pair<int, int>, std::pair<at::Tensor, Transfer>> arrivals_;
   at::Tensor sum_;
-  Transfer combining_;
+  Transfer all_reduce_;
 };
 
 }  // namespace

@@ -39,15 +39,17 @@ DistributedTensor Parameters::Flat(int parameter, const at::Tensor& shard) const
   const int64_t elements = graph_.state[parameter].elements();
   const int64_t offset = places_.at(parameter).offset;
   const int64_t length = shard.numel();
-  std::vector<int64_t> borders(group_.size() + 1);
-  for (int64_t i = 0; i < std::ssize(borders); ++i) {
-    borders[i] = std::clamp<int64_t>(i * length - offset, 0, elements);
+  std::vector<int64_t> boundaries(group_.size() + 1);
+  for (int64_t i = 0; i < std::ssize(boundaries); ++i) {
+    boundaries[i] = std::clamp<int64_t>(i * length - offset, 0, elements);
   }
   const int own = group_.rank();
   at::Tensor local = shard.narrow(0, std::clamp<int64_t>(offset - own * length, 0, length),
-                                  borders[own + 1] - borders[own]);
-  return {
-      mesh_, {elements}, {Placement::Replicate(), Placement::Shard(0, borders)}, std::move(local)};
+                                  boundaries[own + 1] - boundaries[own]);
+  return {mesh_,
+          {elements},
+          {Placement::Replicate(), Placement::Shard(0, boundaries)},
+          std::move(local)};
 }
 
 std::vector<at::Tensor> Parameters::Shards() const {
@@ -87,7 +89,8 @@ void Parameters::Free(int bucket) {
 
 at::Tensor Parameters::Whole(int parameter) const {
   const Place& place = places_.at(parameter);
-  // Unlike a view, this has a version counter of its own, which a refill leaves alone.
+  // A view would share the bucket's version counter, and autograd would object to the next
+  // all-gather.
   const at::Tensor& whole = wholes_[place.bucket];
   return at::empty({0}, whole.options())
       .set_(whole.storage(), place.offset, graph_.state[parameter].shape);

@@ -9,11 +9,12 @@
 
 namespace lockstep {
 
-// A rank's shard of each bucket of its stage, and the whole bucket while it is gathered.
+// A rank's parameters, as under FSDP: its shard of each bucket that its pipeline stage reads, and
+// the whole bucket while that is all-gathered. A `parameter` is an entry of the graph's state.
 class Parameters {
  public:
-  // The shards start as zeros. `mesh` is the data mesh, and `autocast` the type of narrow buckets.
-  // `graph` must outlive this.
+  // The shards start as zeros. `mesh` is the data mesh. `autocast` is the type in which buckets
+  // with `is_narrow` are all-gathered. `graph` must outlive this.
   Parameters(const Mesh& mesh, const Graph& graph, std::vector<Bucket> buckets, const Deal& deal,
              const Stage& stage, std::optional<at::ScalarType> autocast);
 
@@ -23,24 +24,26 @@ class Parameters {
   bool HoldsBucket(int bucket) const { return shards_[bucket].defined(); }
   int BucketOf(int parameter) const { return places_.at(parameter).bucket; }
 
-  // Of the buckets that it holds.
+  // The shards of the buckets that this rank holds.
   std::vector<at::Tensor> Shards() const;
 
-  // The parameter as a 1-D tensor, whose block is a view of this rank's shard.
+  // Returns the parameter as a 1-D tensor, whose block is a view of this rank's shard.
   DistributedTensor Flat(int parameter) const {
     return Flat(parameter, shards_[BucketOf(parameter)]);
   }
-  // The same within another vector that is laid out as the bucket's shard, such as its gradient.
+  // Returns the parameter's part of `shard`, which is laid out as the bucket's shard. The bucket's
+  // gradient is such a tensor.
   DistributedTensor Flat(int parameter, const at::Tensor& shard) const;
 
-  // What an all-gather of the bucket gives, without padding; 0 if there is none.
+  // The size of the all-gathered bucket without its padding, or 0 if it needs no all-gather.
   int64_t GatheredBytes(int bucket) const;
+  // These start a bucket's all-gather, and wait for it.
   void StartGather(int bucket);
-  // Autograd keeps the tensors that it saved, so this takes the memory from under them. The next
-  // gather refills the same storage.
-  void Free(int bucket);
   void AwaitGather(int bucket) { gathers_[bucket].Wait(); }
-  // A new tensor over the parameter's place in the whole bucket.
+  // Frees the all-gathered bucket. Autograd keeps the tensors that it saved, so this takes the
+  // memory from under them. The next all-gather refills the same storage.
+  void Free(int bucket);
+  // Returns a tensor with the parameter's shape, over its memory in the all-gathered bucket.
   at::Tensor Whole(int parameter) const;
 
  private:

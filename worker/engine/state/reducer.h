@@ -5,48 +5,54 @@
 #include <functional>
 #include <memory>
 
-#include "worker/engine/mesh/mesh.h"
-#include "worker/engine/schedule/schedule.h"
+#include "worker/engine/state/model_state.h"
 
 namespace lockstep {
 
-// Gives elements [begin, begin + length) of one tile's gradient of a bucket, in new memory.
+// Gives elements [begin, begin + length) of one micro-batch's gradient of a bucket, in new memory.
 using GradientSource = std::function<at::Tensor(int64_t begin, int64_t length)>;
 
-// Sums one step's gradients of one bucket over all tiles and uses, and leaves each rank the total
-// of its shard. The first five methods are the actions of the same names in schedule.h.
+// Sums one pass's gradients of one bucket, over all micro-batches and all units that use it, and
+// leaves each rank the total of its shard. Each method but Finish carries out the action of its
+// name in schedule.h.
 class Reducer {
  public:
   virtual ~Reducer() = default;
 
-  // `gradient` is null in a round with no tile.
+  // `gradient` is null in a round in which this rank has no micro-batch.
   virtual void Scatter(int round, int unit, const GradientSource& gradient) = 0;
   virtual void Relay() {}
   virtual void Fold(int round, int unit) = 0;
   virtual void Combine() = 0;
   virtual void Spread() = 0;
+  // Waits for the last transfer, and returns this rank's shard of the total.
   virtual at::Tensor Finish() = 0;
 };
+
+// Makes the ordered or the native reducer of a bucket. The first call for a bucket is collective.
+std::unique_ptr<Reducer> MakeReducer(const ModelState& state, int bucket, bool is_ordered);
 
 struct ReducerSetting {
   const Mesh& mesh;  // The data mesh.
   Deal deal;
-  int64_t elements = 0;  // Of the bucket.
+  int64_t elements = 0;  // The bucket's length.
   at::TensorOptions options;
-  // The stages that hold the bucket, and which of them has each use, from the last unit to the
-  // first.
+  // This rank's peers in the pipeline stages that hold the bucket. Only a tied weight has several.
   Communicator& stages;
+  // For each unit that uses the bucket, from the last to the first, the member of `stages` that
+  // runs it.
   std::vector<int> users;
 };
 
-// Adds in the tree's order: over tiles for each use, then over uses from the last unit to the
-// first.
+// The ordered reducer takes the tree sum over the micro-batches for each use, and then adds the
+// uses from the last unit to the first. Its bits do not depend on the mesh.
 std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting);
 
-// Collective over the data mesh. Sets the `relays` flags of `pace` as ordered sums need them.
-void FindRelays(const Mesh& mesh, const Deal& deal, Pace& pace);
+// Tells the schedule which of the ordered reducer's sums take two hops. Collective over the data
+// mesh.
+void FindTwoHopSums(const Mesh& mesh, const Deal& deal, Pace& pace);
 
-// Adds with the backend's reduce-scatter and all-reduce.
+// The native reducer uses the backend's reduce-scatter and all-reduce.
 std::unique_ptr<Reducer> MakeNativeReducer(const ReducerSetting& setting);
 
 }  // namespace lockstep

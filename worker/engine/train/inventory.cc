@@ -16,7 +16,6 @@ std::string NameOfCopy(const State& state, int tile) {
 
 std::vector<Item> InventoryOf(const Session& session) {
   std::vector<Item> items;
-  const std::vector<std::string> slots = Optimizer::StateNames(session.options().optimizer);
   for (int index = 0; index < std::ssize(session.graph().state); ++index) {
     const State& state = session.graph().state[index];
     if (state.role == State::kConstant && !state.is_saved) continue;
@@ -25,6 +24,7 @@ std::vector<Item> InventoryOf(const Session& session) {
                                                             : Item::kConstant;
     items.push_back({kind, state.name, &state, session.ShareOfState(index), session.updates(index),
                      state.is_saved});
+    const std::vector<std::string> slots = session.optimizer().StateNames(index);
     for (size_t slot = 0; slot < slots.size() && session.updates(index) > 0; ++slot) {
       items.push_back({Item::kOptimizerState, NameOfSlot(state, slots[slot]), &state,
                        session.ShareOfOptimizerState(index, slot)});

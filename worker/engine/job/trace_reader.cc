@@ -1,4 +1,4 @@
-#include "worker/engine/job/recording.h"
+#include "worker/engine/job/trace_reader.h"
 
 #include <algorithm>
 #include <map>
@@ -14,8 +14,8 @@
 namespace lockstep {
 namespace {
 
-// The model's own name for "NAME" or "NAME@SLOT", where the script may have used a tied weight's
-// other.
+// Translates the script's "NAME" or "NAME@SLOT", which may use any name of a tied weight, to the
+// model's first name for it.
 std::string OwnName(const Graph& graph, const std::string& name) {
   const std::string tensor = name.substr(0, name.find('@'));
   for (const State& state : graph.state) {
@@ -121,7 +121,7 @@ absl::StatusOr<std::vector<v1::Report>> Read(const Task& task, const Json& trace
 
 }  // namespace
 
-absl::StatusOr<std::vector<v1::Report>> ReadRecording(const Task& task, const Inputs& inputs) {
+absl::StatusOr<std::vector<v1::Report>> ReadTrace(const Task& task, const Inputs& inputs) {
   const std::string& folder = task.spec.recorded();
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(FileOfRecording(folder, kTraceFile)));
   ASSIGN_OR_RETURN(const Json trace, file.ReadJson());

@@ -1,0 +1,179 @@
+#include "worker/engine/execute/pass_runner.h"
+
+#include <algorithm>
+
+#include "worker/engine/graph/attention.h"
+#include "worker/engine/mesh/axes.h"
+#include "worker/engine/observe/tracer.h"
+
+namespace lockstep {
+namespace {
+
+int64_t DocumentsIn(const Tile& tile, const Graph& graph) {
+  const auto input = [&](std::string_view name) {
+    const std::vector<at::Tensor>& inputs = tile.on_host.empty() ? tile.inputs : tile.on_host;
+    const size_t index = std::ranges::find(graph.inputs, name, &Input::name) - graph.inputs.begin();
+    return index < inputs.size() && inputs[index].defined() ? inputs[index].cpu() : at::Tensor();
+  };
+  return CountDocuments(input("attention_mask"), input("position_ids"), input("labels"));
+}
+
+}  // namespace
+
+PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
+    : layout_(state.layout()),
+      state_(state),
+      gradients_(gradients),
+      options_(std::move(options)),
+      has_documents_(std::ranges::count(layout_.whole.nodes, "causal_mask", BaseName) > 0),
+      loss_(layout_) {
+  JoinGroups();
+  if (options_.capture) cuda_graphs_.emplace(layout_.mesh.world(), options_.capture);
+  Pace pace = {options_.prefetches, CouplesTiles(layout_.part.graph)};
+  if (options_.is_ordered) FindTwoHopSums(layout_.data_mesh, layout_.deal, pace);
+  for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
+    schedules_[pass] = Schedule(state.parameters().buckets(), layout_.stage, layout_.deal,
+                                layout_.data_mesh.rank(), pass, pace);
+  }
+}
+
+// All ranks form their groups now and in one order, so that no step has to wait for one to form.
+void PassRunner::JoinGroups() {
+  const Mesh& mesh = layout_.mesh;
+  for (const char* axis : {kShardAxis, kReplicateAxis, kPipelineAxis}) mesh.group(axis);
+  layout_.data_mesh.world();
+  if (CouplesTiles(layout_.part.graph))
+    data_tiles_ = {&layout_.data_mesh.world("tiles"), layout_.deal, {}};
+  slices_ = {layout_.SlicesAlong(kTensorCut), layout_.SlicesAlong(kSpatialCut)};
+  const auto pair = [&](int first) -> Communicator& {
+    return mesh.group(mesh.AxisOf(kPipelineAxis), {first, first + 1}, "stages");
+  };
+  const Stage& stage = layout_.stage;
+  if (!stage.is_first()) links_.earlier.emplace(pair(stage.index() - 1), mesh.device());
+  if (!stage.is_last()) links_.later.emplace(pair(stage.index()), mesh.device());
+  for (int bucket = 0; bucket < std::ssize(state_.parameters().buckets()); ++bucket) {
+    if (state_.parameters().HoldsBucket(bucket)) MakeReducer(state_, bucket, options_.is_ordered);
+  }
+}
+
+void PassRunner::Start(const Request& request, std::vector<Tile> tiles) {
+  request_ = request;
+  tiles_ = std::move(tiles);
+  const bool is_training = request.is_training;
+  if (!is_training) state_.buffers().ShareFirstTile();
+  if (is_training && request.syncs && options_.broadcasts_buffers) state_.buffers().Broadcast();
+  if (is_training && data_tiles_.group != nullptr) {
+    data_tiles_.rows.assign(layout_.deal.tiles, 0);
+    for (size_t round = 0; round < tiles_.size(); ++round)
+      data_tiles_.rows[layout_.own_tiles[round]] = tiles_[round].rows;
+    data_tiles_.group->SumIntegers(data_tiles_.rows);
+  }
+  CountTargets();
+  if (!loss_.has_targets()) return;
+
+  executor_.emplace(
+      schedules_.at(is_training ? Pass::kForwardAndBackward : Pass::kForwardOnly),
+      PassSetting{
+          .layout = layout_,
+          .links = links_,
+          .parameters = state_.parameters(),
+          .unreduced = gradients_.unreduced(),
+          .syncs = request.syncs,
+          .tracker = request.followers.tracker,
+          .start_group = std::bind_front(&PassRunner::StartTileGroup, this),
+          .weight_of = [this](int round) { return loss_.WeightOf(round) * request_.loss_scale; },
+          .is_trained = std::bind_front(&PassRunner::IsTrained, this),
+          .make_reducer =
+              [this](int bucket) { return MakeReducer(state_, bucket, options_.is_ordered); }});
+  // A CUDA graph holds the forwards and the backwards together, so then Finish runs both.
+  if (is_training && !cuda_graphs_) executor_->RunForwards();
+}
+
+void PassRunner::Finish() {
+  if (!executor_) return;
+  const PassResult result =
+      cuda_graphs_ && request_.is_training ? RunAsCudaGraph() : executor_->Finish();
+  executor_.reset();
+  if (request_.is_training && request_.syncs)
+    gradients_.Add(result.gradients, result.reached, request_.loss_scale);
+  loss_.End(result.losses);
+  tiles_.clear();
+}
+
+void PassRunner::DropCudaGraph() {
+  if (cuda_graphs_) cuda_graphs_->Drop();
+}
+
+void PassRunner::CountTargets() {
+  documents_.clear();
+  std::vector<double> counts;
+  for (int round = 0; round < std::ssize(tiles_); ++round) {
+    const Tile& tile = tiles_[round];
+    documents_.push_back(has_documents_ && tile.rows > 0 ? DocumentsIn(tile, layout_.whole) : 0);
+    counts.push_back(loss_.CountTargets(tile, ContextOf(round),
+                                        std::bind_front(&PassRunner::Bind, this, round)));
+    if (Tracer* tracer = request_.followers.tracer)
+      tracer->SetTargets(tile.first_row, layout_.whole.count ? counts.back() : 1);
+  }
+  loss_.Begin(tiles_, counts);
+}
+
+bool PassRunner::IsTrained(int entry) const {
+  return request_.is_training && layout_.part.graph.state[entry].requires_grad &&
+         request_.step > options_.frozen_steps[layout_.IndexOf(entry)];
+}
+
+std::unique_ptr<TileGroup> PassRunner::StartTileGroup(int round, int rounds) const {
+  std::vector<TileValues> tiles;
+  for (int i = round; i < round + rounds && i < std::ssize(tiles_) && tiles_[i].rows > 0; ++i)
+    tiles.push_back({ContextOf(i), Bind(i, tiles_[i])});
+  if (tiles.empty()) return nullptr;
+  Followers followers = request_.followers;
+  if (round > 0) followers.tracker = nullptr;
+  return std::make_unique<TileGroup>(
+      TileGroup::Setting{layout_.part.graph, layout_.flow, options_.recomputes, followers},
+      std::move(tiles));
+}
+
+PassResult PassRunner::RunAsCudaGraph() {
+  std::vector<double> key = {loss_.count(), request_.loss_scale};
+  for (const int64_t frozen : options_.frozen_steps) key.push_back(request_.step > frozen ? 1 : 0);
+  key.insert(key.end(), documents_.begin(), documents_.end());
+  std::vector<at::Tensor> inputs;
+  for (const Tile& tile : tiles_)
+    std::ranges::copy_if(tile.inputs, std::back_inserter(inputs), &at::Tensor::defined);
+  for (const at::Tensor& input : inputs)
+    key.insert(key.end(), input.sizes().begin(), input.sizes().end());
+  const bool can_capture = request_.syncs && request_.followers.tracker == nullptr &&
+                           request_.followers.tracer == nullptr && gradients_.empty();
+  return cuda_graphs_->Run(can_capture ? CudaGraphRunner::Key(key) : std::nullopt, inputs,
+                           [this] { return executor_->Finish(); });
+}
+
+TileContext PassRunner::ContextOf(int round) const {
+  return {.device = layout_.mesh.device(),
+          .training = request_.is_training,
+          .seed = options_.seed,
+          .step = request_.step,
+          .first_row = tiles_[round].first_row,
+          .rows = tiles_[round].rows,
+          .slices = slices_,
+          .tiles = &data_tiles_,
+          .autocast = options_.autocast,
+          .documents = documents_[round]};
+}
+
+Values PassRunner::Bind(int round, const Tile& tile) const {
+  Values values(layout_.part.graph.values);
+  for (size_t i = 0; i < tile.inputs.size(); ++i) {
+    if (tile.inputs[i].defined()) values[layout_.whole.inputs[i].value] = tile.inputs[i];
+  }
+  if (request_.is_training) {
+    state_.buffers().Bind(layout_.own_tiles[round], values);
+  } else {
+    state_.buffers().BindShared(values);
+  }
+  return values;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,165 @@
+#include "worker/engine/modes.h"
+
+#include <c10/core/DefaultDtype.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <set>
+#include <thread>
+
+#include "common/spec/job_plan.h"
+#include "common/spec/run_spec.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/engine/comm/timeline.h"
+#include "worker/engine/device/device.h"
+#include "worker/engine/failures.h"
+#include "worker/engine/job/trace_reader.h"
+#include "worker/engine/job/trainer.h"
+#include "worker/engine/plan/estimate.h"
+#include "worker/engine/worker_link.h"
+
+namespace lockstep {
+namespace {
+
+Inputs InputsOf(const google::protobuf::RepeatedPtrField<v1::LocalFile>& files) {
+  Inputs inputs;
+  for (const v1::LocalFile& file : files) inputs.Add(file.path(), file.member(), file.location());
+  return inputs;
+}
+
+// Decodes the images of each folder that is not yet `done`. The ranks that train skip this, and
+// name a damaged image when they reach it.
+absl::Status VerifyImages(const Task& task, std::set<std::string>& done) {
+  for (const Images* images :
+       {task.samples.images(), task.validation ? task.validation->images() : nullptr}) {
+    if (images != nullptr && done.insert(images->path()).second) RETURN_IF_ERROR(images->Verify());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
+                     BackgroundWriter& writer, std::optional<Process>& process) {
+  const v1::JobSpec& spec = request.spec();
+  const at::Device device = OpenDevice(spec.device(), request.slot(), spec.threads());
+  // Operators that are given no dtype follow the job's precision too.
+  if (spec.precision() == v1::JobSpec::FP64)
+    c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
+  std::cerr << absl::StrCat("process ", getpid(), " started on ", device.str(), "\n");
+  if (!device.is_cpu()) {
+    const auto timeline = std::make_shared<DeviceTimeline>(device);
+    activity.FollowDevice(std::bind_front(&DeviceTimeline::Correct, timeline));
+    UseTimeline(timeline.get());
+  }
+  // The worker's deadline comes first, as it can name the rank that stalled.
+  Watch watch = {&activity};
+  watch.timeout += absl::ToChronoMilliseconds(StepTimeout(spec));
+  const Connector connect =
+      request.rendezvous_file().empty()
+          ? ConnectThroughKeys(worker.Keys(), device, request.address(), watch)
+          : ConnectThroughFile(request.rendezvous_file(), RankCount(spec.mesh()), device,
+                               request.address(), watch);
+  std::vector<Mesh::Axis> axes;
+  for (const auto& [name, size] : AxesOf(spec.mesh())) axes.push_back({name, size});
+  std::vector<int> hosts;
+  for (int host = 0; host < request.ranks_by_worker_size(); ++host)
+    hosts.insert(hosts.end(), request.ranks_by_worker(host), host);
+  const Mesh mesh(process.emplace(request.rank(), device, connect, hosts), axes);
+  mesh.world();
+  ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
+                                                {TextWork::kStore, request.scratch_folder()}));
+  if (spec.has_recorded()) {
+    ASSIGN_OR_RETURN(const auto reports, ReadTrace(task, InputsOf(request.files())));
+    for (const v1::Report& report : reports) RETURN_IF_ERROR(worker.Report(report).status());
+    return absl::OkStatus();
+  }
+  const auto open_shard = [&](int index) -> absl::StatusOr<InputFile> {
+    ASSIGN_OR_RETURN(const std::string path,
+                     worker.FetchShard(request.restore().shards(index).digest()));
+    ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
+    return InputFile{path, std::make_shared<const File>(std::move(file))};
+  };
+  return Train(task, mesh,
+               {.observes = request.observe(),
+                .sketches = request.sketch(),
+                .probe = request.has_probe() ? &request.probe() : nullptr,
+                .folder = request.checkpoint_folder(),
+                .writes_durably = request.shares_storage(),
+                .restore = request.has_restore() ? &request.restore() : nullptr,
+                .open_shard = open_shard,
+                .report = std::bind_front(&WorkerLink::Report, &worker),
+                .activity = activity,
+                .writer = writer});
+}
+
+// Ends the process without closing its groups, which would wait for ranks that may be gone.
+[[noreturn]] void Exit(WorkerLink& worker, const std::optional<v1::Failure>& failure) {
+  if (failure) {
+    std::cerr << failure->text() + "\n";
+    v1::Report report;
+    *report.add_failures() = *failure;
+    worker.Report(report).IgnoreError();
+  }
+  std::_Exit(failure ? 1 : 0);
+}
+
+// NCCL's watchdog may be the first to meet an error of the GPU, and nothing catches what it throws.
+void ReportUncaughtGpuErrors(WorkerLink& worker) {
+  static WorkerLink& link = worker;
+  static const std::terminate_handler kUsual = std::set_terminate([] {
+    try {
+      if (std::current_exception()) throw;
+    } catch (const std::exception& error) {
+      const std::string_view text = error.what();
+      if (const size_t start = text.find("CUDA error"); start != std::string_view::npos)
+        Exit(link, Diagnose(text.substr(start)));
+    }
+    kUsual();
+  });
+}
+
+}  // namespace
+
+v1::CheckResult CheckRuns(const v1::CheckTask& request) {
+  const Inputs inputs = InputsOf(request.files());
+  std::set<std::string> verified;
+  v1::CheckResult result;
+  v1::Plan& plan = *result.mutable_plan();
+  for (const v1::JobSpec& run : request.runs()) {
+    const std::optional<v1::Failure> failure = Catching(0, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(
+          const Task task,
+          PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
+      RETURN_IF_ERROR(VerifyImages(task, verified));
+      if (run.has_recorded()) return ReadTrace(task, inputs).status();
+      std::vector<std::string> warnings = task.model.warnings;
+      if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
+        warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));
+      for (const std::string& warning : warnings) {
+        const std::string text = ValidUtf8(warning);
+        if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);
+      }
+      if (request.estimate()) *plan.add_runs() = Estimate(task);
+      return absl::OkStatus();
+    });
+    if (!failure) continue;
+    const bool is_plain = &run == &request.runs(0);
+    result.set_error((is_plain ? "" : "run " + run.name() + ": ") + failure->text());
+    break;
+  }
+  return result;
+}
+
+void TrainAndExit(const v1::RankTask& request) {
+  WorkerLink worker(request.attempt_id(), request.rank());
+  ReportUncaughtGpuErrors(worker);
+  Activity activity;
+  std::thread(&WorkerLink::SendHeartbeats, &worker, std::cref(activity)).detach();
+  BackgroundWriter writer;
+  std::optional<Process> process;
+  Exit(worker, Catching(request.rank(),
+                        [&] { return RunRank(request, worker, activity, writer, process); }));
+}
+
+}  // namespace lockstep
