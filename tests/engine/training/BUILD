@@ -7,15 +7,22 @@ unity_test(
     name = "training_test",
     size = "medium",
     deps = [
+        "//common/formats",
+        "//common/spec",
         "//tests/engine:ranks",  # keep
+        "//worker/engine/checkpoint",
         "//worker/engine/execute",
         "//worker/engine/graph",
         "//worker/engine/kernels",
         "//worker/engine/mesh",
         "//worker/engine/models",
         "//worker/engine/observe",
+        "//worker/engine/optim",
         "//worker/engine/partition",
+        "//worker/engine/plan",
         "//worker/engine/train",
+        "@env//:absl",
+        "@env//:protobuf",
         "@env//:torch",
     ],
 )

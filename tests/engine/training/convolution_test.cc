@@ -6,7 +6,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/engine/ranks.h"
+#include "tests/engine/training/helpers.h"
 #include "worker/engine/mesh/random.h"
 #include "worker/engine/models/builder.h"
 #include "worker/engine/partition/partition.h"
@@ -38,12 +38,6 @@ struct Outcome {
   at::Tensor loss, y, slope, of_input, of_weight;
 };
 
-at::Tensor Normal(const Ints& shape, uint64_t seed) {
-  const at::Tensor values = at::empty(shape);
-  Random(seed).Fill(values, {Distribution::kNormal, 0, seed == 0 ? 0.1 : 1});
-  return values.requires_grad_();
-}
-
 void Differentiate(Outcome& outcome, const at::Tensor& x, const at::Tensor& weight) {
   const auto found =
       torch::autograd::grad({outcome.loss}, {x, weight}, {}, {}, false, /*allow_unused=*/true);
@@ -73,11 +67,11 @@ struct Built {
   Term y, slope;
 };
 
-Built Build(const Case& c) {
+Built Build(const Case& c, const InitialValue& initial_weight = 0.0) {
   Builder b(at::kFloat);
   b.BeginUnit("all");
   const Term x = b.AddInput({.name = "x", .dtype = at::kFloat, .shape = {}});
-  const Term weight = b.Parameter("weight", c.Shape(8, 4, c.kernel), 0.0);
+  const Term weight = b.Parameter("weight", c.Shape(8, 4, c.kernel), initial_weight);
   const Term padded =
       c.is_circular ? b.Call("aten::pad", {x, Ints(2 * c.dims, c.padding), std::string("circular")})
                     : x;
@@ -106,10 +100,23 @@ absl::StatusOr<Part> PartOfCase(const Case& c, const Model& model, int slabs, in
                    {TileRange{0, 1}, TileRange{slab, slab + 1}});
 }
 
+// Trains one pass with a micro-batch on each replica, so that the engine itself averages them.
+at::Tensor WeightGradientOfSession(const Mesh& mesh, const Model& model, const Part& part,
+                                   const at::Tensor& x) {
+  const int replicas = mesh.group(kReplicateAxis).size();
+  Session session(
+      mesh, model, part,
+      {.deal = {replicas, replicas, 1}, .slices = {1, mesh.group(kSpatialAxis).size()}});
+  EXPECT_TRUE(session.Initialise().ok());
+  session.Forward(1, {{mesh.coordinate(kReplicateAxis), 1, {x}}});
+  session.Backward();
+  return Assemble(mesh, session.SharesOfGradients().at(0), model.graph.state[0].shape);
+}
+
 Outcome OnSlabs(const Case& c, const Mesh& mesh, const at::Tensor& x, const at::Tensor& weight) {
-  const Slices slabs = {&mesh.group("spatial"), mesh.group("spatial").size()};
-  const Built built = Build(c);
-  const Part part = PartOfCase(c, built.model, slabs.count, mesh.coordinate("spatial")).value();
+  const Slices slabs = {&mesh.group(kSpatialAxis), mesh.group(kSpatialAxis).size()};
+  const Built built = Build(c, CopyOf(weight));
+  const Part part = PartOfCase(c, built.model, slabs.count, mesh.coordinate(kSpatialAxis)).value();
   EXPECT_THAT(part.fallbacks, testing::IsEmpty());
   Values values(part.graph.values);
   values[part.graph.inputs[0].value] = x;
@@ -124,17 +131,18 @@ Outcome OnSlabs(const Case& c, const Mesh& mesh, const at::Tensor& x, const at::
   Outcome o = {
       values[part.graph.loss].toTensor(), gathered(built.y), gathered(built.slope), {}, {}};
   Differentiate(o, x, weight);
-  const Slices replicas = {&mesh.group("data"), mesh.group("data").size()};
-  o.of_weight = Apply({Move::kReduce}, replicas, {o.of_weight})[0].div(replicas.count);
+  o.of_weight = WeightGradientOfSession(mesh, built.model, part, x);
   return o;
 }
 
 void ExpectAlike(const Case& c, const Mesh& mesh, bool has_own_data) {
   SCOPED_TRACE(testing::Message() << c.dims << " dims, cut " << c.cut_dim << ", kernel " << c.kernel
                                   << ", stride " << c.stride);
-  const int replica = has_own_data ? mesh.coordinate("data") : 0;
-  const at::Tensor weight = Normal(c.Shape(8, 4, c.kernel), 0);
-  const auto input = [&](int of) { return Normal(c.Shape(1, 4, c.length), 1 + of); };
+  const int replica = has_own_data ? mesh.coordinate(kReplicateAxis) : 0;
+  const at::Tensor weight = RandomTensor(c.Shape(8, 4, c.kernel), 0, 0.1).requires_grad_();
+  const auto input = [&](int of) {
+    return RandomTensor(c.Shape(1, 4, c.length), 1 + of).requires_grad_();
+  };
   const Outcome got = OnSlabs(c, mesh, input(replica), weight);
   Outcome want = OnOneDevice(c, input(replica), weight);
   if (has_own_data)
@@ -147,7 +155,7 @@ void ExpectAlike(const Case& c, const Mesh& mesh, bool has_own_data) {
 }
 
 void RunMatrix(LossKind loss, bool is_circular, bool has_own_data) {
-  OnMesh({{"data", 2}, {"spatial", 2}}, [&](const Mesh& mesh) {
+  OnMesh(TrainingAxes({.replicate = 2, .spatial = 2}), [&](const Mesh& mesh) {
     for (int64_t dims = 1; dims <= 3; ++dims) {
       for (int64_t cut_dim = 2; cut_dim < 2 + dims; ++cut_dim) {
         for (const int64_t kernel : {1, 3, 5})
@@ -157,21 +165,17 @@ void RunMatrix(LossKind loss, bool is_circular, bool has_own_data) {
   });
 }
 
-// CONV-1
 TEST(ConvolutionTest, GradientLoss) { RunMatrix(LossKind::kGradient, true, false); }
 
-// CONV-2
 TEST(ConvolutionTest, CombinedLoss) { RunMatrix(LossKind::kCombined, true, false); }
 
-// CONV-3
 TEST(ConvolutionTest, SquaredGradientLossOnDifferentData) {
   for (const bool is_circular : {true, false})
     RunMatrix(LossKind::kSquaredGradient, is_circular, true);
 }
 
-// CONV-4
 TEST(ConvolutionTest, Strides) {
-  OnMesh({{"data", 1}, {"spatial", 4}}, [](const Mesh& mesh) {
+  OnMesh(TrainingAxes({.spatial = 4}), [](const Mesh& mesh) {
     for (int64_t dims = 1; dims <= 3; ++dims) {
       for (const int64_t kernel : {1, 2, 3}) {
         for (const int64_t stride : {2, 4})
@@ -181,7 +185,7 @@ TEST(ConvolutionTest, Strides) {
   });
 }
 
-// CONV-5; a job's check refuses dims 0 and 1.
+// A cut of dim 0 or 1 is not here, as the check of a job refuses it.
 TEST(ConvolutionTest, EachBrokenRuleIsAnError) {
   const std::vector<std::pair<Case, std::string>> table = {
       {{.is_circular = false, .dilation = 2}, "dilation 2"},

@@ -12,7 +12,7 @@
 #include <random>
 
 #include "gtest/gtest.h"
-#include "tests/engine/ranks.h"
+#include "tests/engine/training/helpers.h"
 #include "worker/engine/graph/call.h"
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/mesh/ordered_scatter.h"
@@ -22,10 +22,7 @@
 namespace lockstep {
 namespace {
 
-using Placements = DistributedTensor::Placements;
-
 const std::vector<Mesh::Axis> kTwoByThree = {{"rows", 2}, {"columns", 3}};
-const Placement kWhole = Placement::Replicate();
 
 TEST(MeshTest, GroupsHoldTheRanksAlongAnAxis) {
   OnMesh(kTwoByThree, [](const Mesh& mesh) {
@@ -80,7 +77,6 @@ TEST(MeshTest, ASubMeshHoldsTheCallerAndRanksOutsideHaveNoData) {
   });
 }
 
-// MESH-1
 TEST(DistributedTensorTest, SevenPlacementsHaveTheirIndicesAndBlocks) {
   OnMesh({{"i", 2}, {"j", 2}}, [](const Mesh& mesh) {
     const Placement rows = Placement::Shard(0);
@@ -114,7 +110,6 @@ at::Tensor GradientOf(const at::Tensor& output, const at::Tensor& input, const a
   return torch::autograd::grad({output}, {input}, {seed})[0];
 }
 
-// MESH-2
 TEST(DistributedTensorTest, EveryMoveKeepsTheValueAndHasItsBackward) {
   OnMesh({{"x", 4}}, [](const Mesh& mesh) {
     for (const auto& [length, blocks] :
@@ -159,7 +154,7 @@ TEST(DistributedTensorTest, EveryMoveKeepsTheValueAndHasItsBackward) {
   });
 }
 
-// N6, N7: every layout draws its part of the one-device tensor, and counts each element once.
+// Every layout draws its part of the one-device tensor, and counts each element once.
 TEST(DistributedTensorTest, EveryLayoutHasTheValuesAndMeasuresOfOneDevice) {
   const Distribution normal = {Distribution::kNormal, 0, 1};
   const at::Tensor whole = at::empty({5, 301});
@@ -172,18 +167,17 @@ TEST(DistributedTensorTest, EveryLayoutHasTheValuesAndMeasuresOfOneDevice) {
     for (size_t layout = 0; layout < 9; ++layout) {
       const DistributedTensor tensor(mesh, {5, 301}, {choices[layout / 3], choices[layout % 3]},
                                      at::kFloat);
-      RandomStream(7).Fill(tensor.Runs(), normal);
+      RandomStream(7).Fill(tensor.Ranges(), normal);
       const at::Tensor& block = tensor.local();
       EXPECT_TRUE(block.equal(whole.narrow(0, tensor.offsets()[0], block.size(0))
                                   .narrow(1, tensor.offsets()[1], block.size(1))));
-      const Measurement measured = Measure(mesh, std::vector<Share>{tensor.OwnRuns()}).tensors[0];
+      const Measurement measured = Measure(mesh, std::vector<Share>{tensor.OwnRanges()}).tensors[0];
       EXPECT_EQ(measured.fingerprint, fingerprint.item<int64_t>());
       EXPECT_NEAR(measured.norm, whole.to(at::kDouble).norm().item<double>(), 1e-12);
     }
   });
 }
 
-// N7
 TEST(DropoutTest, MasksFollowTheSampleAndNeverRepeat) {
   Graph graph;
   for (int site = 0; site < 2; ++site) {

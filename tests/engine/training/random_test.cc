@@ -6,16 +6,13 @@
 #include <cmath>
 
 #include "gtest/gtest.h"
-#include "tests/engine/ranks.h"
+#include "tests/engine/training/helpers.h"
 
 namespace lockstep {
 namespace {
 
-using Placements = DistributedTensor::Placements;
-
 const std::vector<Mesh::Axis> kLine = {{"x", 4}};
 const std::vector<Mesh::Axis> kSquare = {{"i", 2}, {"j", 2}};
-const Placement kWhole = Placement::Replicate();
 const Placement kRows = Placement::Shard(0);
 const Placement kColumns = Placement::Shard(1);
 const std::vector<Placements> kSevenLayouts = {
@@ -59,7 +56,6 @@ void ExpectAllEqual(const Mesh& mesh, const at::Tensor& local) {
   ExpectKinds(mesh, local, [](int) { return 0; });
 }
 
-// RNG-1
 TEST(RandomTest, BlocksDiffer) {
   OnMesh(kLine, [](const Mesh& mesh) {
     Random random(0);
@@ -71,7 +67,6 @@ TEST(RandomTest, BlocksDiffer) {
   });
 }
 
-// RNG-2
 TEST(RandomTest, OutsideTheRegionABlockIsAPlainTensor) {
   OnMesh(kLine, [](const Mesh& mesh) {
     Random random(mesh.rank());
@@ -86,7 +81,6 @@ TEST(RandomTest, OutsideTheRegionABlockIsAPlainTensor) {
   });
 }
 
-// RNG-3, RNG-4
 TEST(RandomTest, ReplicasAgreeOnlyInTheRegion) {
   OnMesh(kLine, [](const Mesh& mesh) {
     Random random(mesh.rank());
@@ -117,7 +111,6 @@ at::Tensor InitialiseLinear(const Mesh& mesh, int64_t size, const Placements& pl
   return weight.local();
 }
 
-// RNG-5, RNG-6
 TEST(RandomTest, DeferredInitialisationGivesEveryRowItsOwnValues) {
   OnMesh(kLine,
          [](const Mesh& mesh) { ExpectAllDiffer(mesh, InitialiseLinear(mesh, 4, {kRows})); });
@@ -126,7 +119,6 @@ TEST(RandomTest, DeferredInitialisationGivesEveryRowItsOwnValues) {
   });
 }
 
-// RNG-7
 TEST(RandomTest, OnlyReplicasShareInitialValues) {
   OnMesh({{"replicate", 2}, {"shard", 2}, {"tp", 2}}, [](const Mesh& mesh) {
     const at::Tensor block = InitialiseLinear(mesh, 8, {kWhole, Placement::ShardLast(0), kRows});
@@ -135,18 +127,25 @@ TEST(RandomTest, OnlyReplicasShareInitialValues) {
   });
 }
 
-// RNG-8
-TEST(RandomTest, TheFirstDrawStartsTheStreamFromRankZero) {
-  OnMesh(kLine, [](const Mesh& mesh) {
-    Random random(mesh.rank());
-    const auto tensor = DistributedTensor::Distribute(at::ones({4}), mesh, {kRows});
-    EXPECT_FALSE(random.seed());
-    random.Fill(tensor, kUniform);
-    EXPECT_EQ(random.seed(), 0);
+TEST(RandomTest, TheFirstDrawStartsTheStreamFromTheSeedOfTheMeshsFirstRank) {
+  OnRanks(4, [](Process& process) {
+    // A seed of 0 alone would not tell a broadcast from none.
+    for (const uint64_t base : {uint64_t{0}, uint64_t{1000}, uint64_t{1} << 63}) {
+      for (const std::vector<int>& ranks : {std::vector{0, 1, 2, 3}, {2, 0, 3, 1}}) {
+        const Mesh mesh(process, kLine, ranks);
+        Random random(base + process.rank());
+        const auto tensor = DistributedTensor::Distribute(at::ones({4}), mesh, {kRows});
+        EXPECT_FALSE(random.seed());
+        random.Fill(tensor, kUniform);
+        EXPECT_EQ(random.seed(), base + ranks[0]);
+        const at::Tensor alone = at::empty({4});
+        Random(base + ranks[0]).Fill(alone, kUniform);
+        EXPECT_TRUE(tensor.Whole().equal(alone));
+      }
+    }
   });
 }
 
-// RNG-9, RNG-10
 TEST(RandomTest, ManualSeedsNeedMembershipAndNoCommunication) {
   OnRanks(4, [](Process& process) {
     const Mesh mesh(process, kLine);
@@ -169,7 +168,6 @@ TEST(RandomTest, ManualSeedsNeedMembershipAndNoCommunication) {
   });
 }
 
-// RNG-11
 TEST(RandomTest, StagesDrawFromSeedsOfTheirOwn) {
   OnMesh({{"stage", 2}, {"spmd", 2}}, [](const Mesh& mesh) {
     const Mesh stage = mesh.SubMesh({"spmd"});
@@ -180,7 +178,6 @@ TEST(RandomTest, StagesDrawFromSeedsOfTheirOwn) {
   });
 }
 
-// RNG-12
 TEST(RandomTest, ReplicasDropTheSameElements) {
   OnMesh(kLine, [](const Mesh& mesh) {
     Random random(mesh.rank());
@@ -193,7 +190,6 @@ TEST(RandomTest, ReplicasDropTheSameElements) {
   });
 }
 
-// RNG-13
 TEST(RandomTest, ALocalSeedLeavesTheStreamAlone) {
   OnMesh(kLine, [](const Mesh& mesh) {
     Random random(0);
@@ -205,7 +201,6 @@ TEST(RandomTest, ALocalSeedLeavesTheStreamAlone) {
   });
 }
 
-// RNG-14
 TEST(RandomTest, ABlockIsItsSliceAndNoOther) {
   OnMesh(kSquare, [](const Mesh& mesh) {
     Random random(mesh.rank());
@@ -226,7 +221,6 @@ TEST(RandomTest, ABlockIsItsSliceAndNoOther) {
   });
 }
 
-// RNG-15
 TEST(RandomTest, EveryLayoutAssemblesToTheResultOfOneDevice) {
   OnRanks(4, [](Process& process) {
     const Mesh mesh(process, kSquare);

@@ -4,7 +4,7 @@
 #include <ATen/ops/full.h>
 
 #include "gmock/gmock.h"
-#include "tests/engine/ranks.h"
+#include "tests/engine/training/helpers.h"
 #include "worker/engine/execute/cuda_graph_runner.h"
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/mesh/axes.h"
@@ -35,20 +35,12 @@ void OnSessions(const Model& model, const Recipe& recipe,
                 const std::function<void(Session&, const Mesh&)>& body) {
   Session::Options options;
   options.deal = recipe.deal;
-  options.stages = {0, static_cast<int>(model.graph.units.size())};
   options.optimizer.mutable_sgd()->set_momentum(0.99);
   if (recipe.clip_norm) options.optimizer.set_clip_norm(*recipe.clip_norm);
-  options.rules.resize(model.graph.state.size());
   options.savers.bucket_size = recipe.bucket_size;
-  OnMesh({{kPipelineAxis, 1},
-          {kReplicateAxis, recipe.deal.replicate},
-          {kShardAxis, recipe.deal.shard},
-          {kTensorAxis, 1},
-          {kSpatialAxis, 1}},
+  OnMesh(TrainingAxes({.replicate = recipe.deal.replicate, .shard = recipe.deal.shard}),
          [&](const Mesh& mesh) {
-           Session session(mesh, model,
-                           Partition(model, {}, {}, {TileRange{0, 1}, TileRange{0, 1}}).value(),
-                           options);
+           Session session(mesh, model, options);
            ASSERT_TRUE(session.Initialise().ok());
            body(session, mesh);
          });
@@ -70,7 +62,6 @@ double FirstWeightsGradient(const Session& session, const Mesh& mesh) {
   return TotalNorm(mesh, std::array{session.SharesOfGradients()[0]}).item<double>();
 }
 
-// SDP-1
 TEST(SessionTest, AnEvalForwardLeavesNoGradientAndTrainingComesBack) {
   for (const int ranks : {1, 4}) {
     OnSessions(Chain({2, 3, 3, 3, 3, 3, 3}, false), {Sharded(ranks)},
@@ -89,7 +80,6 @@ TEST(SessionTest, AnEvalForwardLeavesNoGradientAndTrainingComesBack) {
   }
 }
 
-// SDP-2
 TEST(SessionTest, EvalForwardsRepeatAndLeaveTheGradientsAlone) {
   for (const int64_t bucket_size : {0, 1 << 20}) {
     OnSessions(Chain({2, 3, 3}, true), {.deal = Sharded(2), .bucket_size = bucket_size},
@@ -108,7 +98,6 @@ TEST(SessionTest, EvalForwardsRepeatAndLeaveTheGradientsAlone) {
   }
 }
 
-// SDP-3
 TEST(SessionTest, ASecondTrainingForwardIsAnError) {
   OnSessions(Chain({2, 3, 4}, false), {Sharded(1)}, [](Session& session, const Mesh&) {
     const auto fails_as = [](const char* text) {
@@ -122,6 +111,25 @@ TEST(SessionTest, ASecondTrainingForwardIsAnError) {
     EXPECT_THAT([&] { session.Eval(); }, fails_as("a switch to eval"));
     session.Backward();
     EXPECT_THAT([&] { session.Backward(); }, fails_as("needs a training forward"));
+  });
+}
+
+TEST(SessionTest, OptionsThatDoNotFitTheMeshOrTheModelAreNamed) {
+  const Model model = Chain({2, 3, 4}, false);
+  v1::Optimizer with_groups;
+  with_groups.add_groups()->add_match("*.bias");
+  const std::vector<std::pair<Session::Options, std::string>> table = {
+      {{.deal = {2, 1, 2}}, "options.deal has replicate=1 and shard=2"},
+      {{.deal = {0, 1, 1}}, "needs at least 1"},
+      {{.slices = {2, 1}}, "from Partition"},
+      {{.stages = {0, 1, 2}}, "options.stages"},
+      {{.optimizer = with_groups}, "ApplyGroups"},
+      {{.rules = {{}}}, "options.rules has 1 entries, but the model has 4"}};
+  OnMesh(TrainingAxes({}), [&](const Mesh& mesh) {
+    for (const auto& [options, cause] : table) {
+      EXPECT_THAT([&] { Session(mesh, model, options); },
+                  testing::ThrowsMessage<c10::Error>(testing::HasSubstr(cause)));
+    }
   });
 }
 
@@ -141,14 +149,15 @@ TEST(SessionTest, GradientsAddUpWithAndWithoutSync) {
   });
 }
 
-// Here a recording is the pass itself, so only the choice between the three ways is under test.
-TEST(ReplayerTest, RecordsAPassThatRepeatsAndReplaysItOnNewInputs) {
+// The test's stand-in for a CUDA graph runs the pass again, so only the runner's choices are
+// tested: to run a pass (.), to capture it (C), or to launch the graph (L).
+TEST(CudaGraphRunnerTest, CapturesAPassThatRepeatsAndLaunchesItOnNewInputs) {
   std::string ways;
   Communicator alone;
-  Replayer replayer(alone, [&](const std::function<void()>& pass) {
-    ways += 'R';
+  CudaGraphRunner runner(alone, [&](const std::function<void()>& pass) {
+    ways += 'C';
     return [&, pass] {
-      ways += 'r';
+      ways += 'L';
       pass();
     };
   });
@@ -160,14 +169,13 @@ TEST(ReplayerTest, RecordsAPassThatRepeatsAndReplaysItOnNewInputs) {
       return PassResult{{{0, input.mul(2)}}, {}, {}};
     };
     const auto result =
-        replayer.Run(key < 0 ? std::nullopt : std::optional(std::vector{key}), {input}, pass);
+        runner.Run(key < 0 ? std::nullopt : std::optional(std::vector{key}), {input}, pass);
     EXPECT_EQ(result.losses.at(0).item<int64_t>(), wanted);
   }
-  // The pass that stands alone drops the recording, whose pool would leave it no memory.
-  EXPECT_EQ(ways, "...Rr.r....Rr.");
+  // The pass with no key frees the graph, whose memory pool would leave it no room.
+  EXPECT_EQ(ways, "...CL.L....CL.");
 }
 
-// SDP-4
 TEST(SessionTest, ShardsHoldTheirShareOfTheStateAndGiveTheBitsOfReplicas) {
   const Model model = Chain({2, 256, 256}, true);
   for (int choice = 0; choice < 8; ++choice) {
@@ -190,8 +198,8 @@ TEST(SessionTest, ShardsHoldTheirShareOfTheStateAndGiveTheBitsOfReplicas) {
         for (int index = 0; index < std::ssize(model.graph.state); ++index) {
           shares.push_back(session.ShareOfState(index));
           total += static_cast<double>(model.graph.state[index].elements());
-          for (const lockstep::Run& run : session.ShareOfOptimizerState(index, 0))
-            held += static_cast<double>(run.values.storage().nbytes()) / sizeof(float);
+          for (const ElementRange& range : session.ShareOfOptimizerState(index, 0))
+            held += static_cast<double>(range.values.storage().nbytes()) / sizeof(float);
         }
         EXPECT_NEAR(held / total, 1.0 / deal.shard, 0.03);
         std::vector<uint64_t> bits;
@@ -204,7 +212,6 @@ TEST(SessionTest, ShardsHoldTheirShareOfTheStateAndGiveTheBitsOfReplicas) {
   }
 }
 
-// GATH-1
 TEST(GatherTilesTest, JoinsTheBlocksAndSumsTheirGradients) {
   OnMesh({{"data", 2}}, [](const Mesh& mesh) {
     const at::Tensor block = at::full({2, 3}, mesh.rank(), at::kFloat).requires_grad_();
@@ -214,14 +221,6 @@ TEST(GatherTilesTest, JoinsTheBlocksAndSumsTheirGradients) {
     all.mul(mesh.rank() + 1).sum().backward();
     EXPECT_TRUE(block.grad().equal(at::full({2, 3}, 3.0F)));
   });
-}
-
-TEST(ScalerTest, HalvesAtOnceAndDoublesAfterTwoThousandCleanSteps) {
-  Scaler scaler;
-  for (int step = 0; step < 3500; ++step) scaler.Update(step != 1500);
-  EXPECT_EQ(scaler.scale(), 32768);
-  scaler.Update(true);
-  EXPECT_EQ(scaler.scale(), 65536);
 }
 
 }  // namespace
