@@ -11,6 +11,17 @@ cc_binary(
     ],
 )
 
+cc_binary(
+    name = "session",
+    srcs = ["session.cc"],
+    deps = [
+        "//worker/engine/mesh",
+        "//worker/engine/models",
+        "//worker/engine/train",
+        "@env//:torch",
+    ],
+)
+
 filegroup(
     name = "jobs",
     srcs = [
