@@ -1,5 +1,5 @@
-# One image for the coordinator, the worker and the client. The context is the folder that holds
-# lockstep.tar.zst, and DEVICE says which build that is.
+# One image for the coordinator, the worker and the client. The build context is the folder that
+# holds lockstep.tar.zst. DEVICE, cpu or cuda, must match how that archive was built.
 #
 #   docker build -f deploy/Dockerfile --build-arg DEVICE=cuda -t lockstep:0.2.0-cuda bazel-bin/
 ARG BASE=debian:12-slim
@@ -10,7 +10,7 @@ RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates openssl zstd \
  && rm -rf /var/lib/apt/lists/*
 
-# The archive has CUDA's libraries, and the container's runtime brings the driver.
+# The archive contains CUDA's libraries, and the container runtime supplies the driver.
 FROM cpu AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
@@ -24,12 +24,12 @@ RUN --mount=type=bind,source=lockstep.tar.zst,target=/mnt/lockstep.tar.zst \
  && if [ "$built" != "$DEVICE" ]; then \
       echo "DEVICE is $DEVICE, but the archive is for $built" >&2; exit 1; \
     fi
-# A new volume at one of these folders takes its owner.
+# A new volume that is mounted at one of these folders inherits the folder's owner.
 RUN groupadd --gid 10001 lockstep \
  && useradd --uid 10001 --gid 10001 --home-dir /var/lib/lockstep lockstep \
  && install -d -o lockstep -g lockstep /var/lib/lockstep /etc/lockstep
 ENV PATH=/opt/lockstep/bin:$PATH
-# By number, so that Kubernetes can tell that it is not root.
+# The user is given by number, so that Kubernetes can verify that it is not root.
 USER 10001:10001
 WORKDIR /var/lib/lockstep
 EXPOSE 7411 7412

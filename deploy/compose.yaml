@@ -1,4 +1,4 @@
-# A coordinator and a CPU worker on one host, with a certificate and tokens that the first start makes.
+# A coordinator and a CPU worker on one host. The first start creates a certificate and tokens.
 #
 #   docker compose -f deploy/compose.yaml up --wait
 name: lockstep
@@ -25,7 +25,7 @@ services:
         exec lockstep-coordinator --listen 0.0.0.0:7411 --http 0.0.0.0:7412 --state-dir coordinator \
           --tls-cert /etc/lockstep/ca.crt --tls-key tls.key \
           --admin-token-file admin.token --worker-token-file /etc/lockstep/worker.token
-    # For the client, in the health check and under `docker compose exec`.
+    # The client reads these variables, in the health check and under `docker compose exec`.
     environment:
       LOCKSTEP_COORDINATOR: 127.0.0.1:7411
       LOCKSTEP_TLS_CA: /etc/lockstep/ca.crt
@@ -49,7 +49,7 @@ services:
       LOCKSTEP_COORDINATOR: coordinator:7411
       LOCKSTEP_TLS_CA: /etc/lockstep/ca.crt
       LOCKSTEP_TOKEN_FILE: /etc/lockstep/worker.token
-    # So the worker also stops first, and its runs can save.
+    # This also makes the worker stop before the coordinator, so that its runs can save.
     depends_on:
       coordinator: {condition: service_healthy}
     stop_grace_period: 30m

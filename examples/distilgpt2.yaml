@@ -1,4 +1,5 @@
-# Fine-tunes distilgpt2 on one rank and on two, and compares. First: prepare.py distilgpt2
+# Fine-tunes distilgpt2 on one rank and with FSDP on two, and compares the runs.
+# Run `prepare.py distilgpt2` first, to download the model and write the data.
 name: distilgpt2
 seed: 7
 model: {hugging_face: data/distilgpt2}

@@ -1,4 +1,7 @@
-"""Writes examples/data/patterns: noisy stripes, with a colour and a direction for each class."""
+"""Draws the images for swav.yaml into examples/data/patterns.
+
+They show noisy stripes, and each class has its own combination of colour and direction.
+"""
 
 import itertools
 from pathlib import Path

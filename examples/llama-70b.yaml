@@ -1,4 +1,5 @@
-# For `lockstep plan`: the shape of Llama 3 70B on 1,024 ranks. Any text stands in for the data.
+# A model with the shape of Llama 3 70B on 1,024 ranks, for `lockstep plan` to estimate.
+# The data is only a placeholder.
 name: llama-70b
 model:
   llama:

@@ -1,4 +1,5 @@
-# Runs a small Llama, whose first and last stage share a tied weight, as a pipeline.
+# Trains a small Llama on one rank and as a pipeline of two stages, and compares the runs.
+# The two stages share a tied embedding.
 name: pipeline
 seed: 7
 model:

@@ -1,4 +1,4 @@
-"""Downloads the model of an example and writes its data, into `data/` beside this script."""
+"""Downloads an example's model, and writes it and its data into `data/` beside this script."""
 
 import argparse
 from pathlib import Path
@@ -14,7 +14,7 @@ DATA = Path(__file__).parent / "data"
 
 
 def english() -> str:
-    """The Python language reference, which comes with Python."""
+    """Returns the text of the Python language reference, which comes with Python."""
     return "\n".join(topics.values())
 
 
@@ -38,7 +38,7 @@ def smollm2() -> None:
 
 def vit() -> None:
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    # Noisy stripes: class 0 runs across, and class 1 down.
+    # Noisy stripes: horizontal for class 0, and vertical for class 1.
     torch.manual_seed(0)
     labels = torch.arange(16) % 2
     stripes = torch.sin(torch.arange(224.0) / 4)[:, None].expand(3, 224, 224)

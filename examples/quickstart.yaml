@@ -1,4 +1,5 @@
-# Trains a small Llama on a page of these docs: on one rank, and on two sharded meshes.
+# Trains a small Llama on a page of the docs three times, and compares the runs: on one rank, with
+# FSDP on three ranks, and with hybrid sharding on four. docs/concepts.md explains why they agree.
 name: quickstart
 seed: 7
 model:

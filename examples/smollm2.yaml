@@ -1,4 +1,5 @@
-# Fine-tunes SmolLM2 on a text file, with a whole recipe. First: prepare.py smollm2
+# Fine-tunes SmolLM2 on a text file, with a learning-rate schedule and a validation loss.
+# Run `prepare.py smollm2` first, to download the model and write the data.
 name: smollm2
 seed: 7
 model: {hugging_face: data/smollm2}

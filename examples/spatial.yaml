@@ -1,4 +1,5 @@
-# Trains a 3-D network with a gradient in its loss, on a volume that is cut into four slabs.
+# Trains a 3-D convolutional network with a gradient penalty. Each volume is split into four slabs,
+# and the job compares one rank that computes all four with two ranks that compute two each.
 name: spatial
 seed: 7
 model:

@@ -1,4 +1,5 @@
-# Self-supervised training of a small RegNet, on the images that draw_patterns.py writes.
+# Trains a small RegNet with SwAV, and compares one rank with DDP and FSDP.
+# Run draw_patterns.py first, to write the images.
 name: swav
 seed: 7
 model:

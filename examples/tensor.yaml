@@ -1,4 +1,5 @@
-# Cuts a small Llama into two tensor slices, which one rank or two may hold.
+# Trains a small Llama whose layers are split into two tensor-parallel slices. The job compares one
+# rank that computes both slices with two ranks that compute one each.
 name: tensor
 seed: 7
 model:

@@ -1,9 +1,9 @@
-# The tiny RegNet under DDP against FSDP, in fp16 with plain batch norm.
+# Compares DDP with FSDP on the tiny RegNet, in fp16 with unsynchronised batch norm.
 name: tiny-fp16-plain
 seed: 7
 model: {regnet: {preset: tiny}}
 data: {synthetic: {samples: 20}}
-steps: 12  # The scaler skips the first few.
+steps: 12  # The loss scaler skips the first few steps.
 batch_size: 4
 optimizer: {sgd: {lr: 0.1}}
 precision: fp16

@@ -1,4 +1,4 @@
-# The tiny RegNet under DDP against FSDP, in fp32 with plain batch norm.
+# Compares DDP with FSDP on the tiny RegNet, in fp32 with unsynchronised batch norm.
 name: tiny-fp32-plain
 seed: 7
 model: {regnet: {preset: tiny}}

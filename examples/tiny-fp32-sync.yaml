@@ -1,4 +1,4 @@
-# The tiny RegNet under DDP against FSDP, in fp32 with synchronised batch norm.
+# Compares DDP with FSDP on the tiny RegNet, in fp32 with synchronised batch norm.
 name: tiny-fp32-sync
 seed: 7
 model: {regnet: {preset: tiny}}

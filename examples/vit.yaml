@@ -1,4 +1,5 @@
-# Trains an exported vision transformer on one rank and on two. First: prepare.py vit
+# Trains an exported vision transformer on one rank and with FSDP on two, and compares the runs.
+# Run `prepare.py vit` first, to export the model and write the data.
 name: vit
 seed: 7
 model: {exported: data/vit.pt2}

@@ -1,28 +1,28 @@
 image:
-  # Where you pushed the image of deploy/Dockerfile.
+  # The repository to which you pushed the image that deploy/Dockerfile builds.
   repository: lockstep
-  # By default the release and the workers' device, as in 0.2.0-cuda.
+  # The default is Lockstep's version followed by workers.device, as in 0.2.0-cuda.
   tag: ""
-  # Names of Secrets.
+  # The names of Secrets with credentials for the registry.
   pullSecrets: []
 
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. The certificate must name
-  # RELEASE-coordinator. Without one, the first install makes a certificate for ten years.
+  # RELEASE-coordinator. If this is empty, the first install creates one that is valid for ten years.
   secretName: ""
-  # Further DNS names in a certificate that the chart makes.
+  # Further DNS names for the certificate, if the chart creates it.
   extraNames: []
 
 tokens:
-  # A Secret with the keys admin and worker. Without one, the first install makes both.
+  # A Secret with the keys admin and worker. If this is empty, the first install creates both tokens.
   secretName: ""
 
 coordinator:
-  # Further flags, such as --retention=30d.
+  # Further flags for lockstep-coordinator, such as --retention=30d.
   args: []
   storage:
     size: 500Gi
-    # By default the cluster's.
+    # The storage class. If this is empty, the cluster's default applies.
     className: ""
   serviceType: ClusterIP
   resources:
@@ -33,17 +33,18 @@ coordinator:
 workers:
   replicas: 4
   device: cuda
-  # Of each worker. With cuda, it asks for as many GPUs.
+  # The ranks that each worker can hold. With `device: cuda`, each pod requests this many GPUs.
   slots: 8
-  # Further flags, such as --cache-size=100GB.
+  # Further flags for lockstep-worker, such as --cache-size=100GB.
   args: []
-  # Variables, such as {NCCL_DEBUG: INFO}.
+  # Environment variables for the workers and their ranks, such as {NCCL_DEBUG: INFO}.
   env: {}
-  # Read-only volumes by the name of their root, such as {corpora: {persistentVolumeClaim: {claimName: corpora}}}.
+  # Volumes that jobs read in place as root://NAME/..., by NAME. They are mounted read-only.
+  # An example is {corpora: {persistentVolumeClaim: {claimName: corpora}}}.
   dataRoots: {}
-  # NCCL passes data between the ranks of a pod through /dev/shm.
+  # The size of /dev/shm, through which NCCL passes data between the ranks of a pod.
   shmSize: 8Gi
-  # How long runs have to end their step and save when a pod is deleted.
+  # When a pod is deleted, its runs have this long to finish their step and save.
   gracePeriodSeconds: 1800
   resources: {}
   runtimeClassName: ""
@@ -53,7 +54,7 @@ workers:
 
 networkPolicy:
   enabled: true
-  # Who may reach the coordinator besides its workers, as the `from` of a NetworkPolicy. By default
-  # the pods of its namespace. Prometheus must be among them.
+  # Who may reach the coordinator besides its workers, as the `from` of a NetworkPolicy. The default
+  # admits all pods of its namespace. If you use Prometheus, it must be among the clients.
   clients:
     - podSelector: {}

@@ -39,7 +39,7 @@ groups:
         annotations:
           summary: A checkpoint does not match its digest. Check the storage.
 
-      # Loading and saving may take two hours, so a shorter limit would blame large models.
+      # Loading or saving a large model may take two hours, so a shorter wait would raise false alarms.
       - alert: LockstepRunStalled
         expr: lockstep_run_step == lockstep_run_step offset 5m
         for: 2h

@@ -1,6 +1,6 @@
-# promtool test rules alerts_test.yml
+# Run with: promtool test rules alerts_test.yml
 #
-# Beside each series that must raise an alert stands one that must not.
+# Each series that must raise an alert is paired with one that must not.
 rule_files: [alerts.yml]
 
 tests:

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Runs one job file on a cluster that lasts as long as the allocation.
+# Runs one job file on a Lockstep cluster that exists only for this Slurm allocation.
 #
 #   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 train.sh JOB.yaml FOLDER [--set a.b=v]...
 #
-# FOLDER, which every node must see, holds the checkpoints and in the end the weights. Before the time
-# runs out, the runs save and the batch job requeues itself. LOCKSTEP_WORKER_FLAGS goes to each worker.
+# Every node must see FOLDER. It holds the checkpoints, and in the end the trained weights. Shortly
+# before the time limit, the runs save and the batch job requeues itself. The flags in
+# LOCKSTEP_WORKER_FLAGS are passed to each worker.
 #
 #SBATCH --job-name=lockstep
 #SBATCH --ntasks-per-node=1
@@ -25,14 +26,14 @@ is_in_state() { [[ $(lockstep list --state "$1") == *"$id"* ]]; }
 
 count_checkpoints() { lockstep events "$id" --json | grep -c CHECKPOINT_SAVED || true; }
 
-# One that has died does not keep the others from saving.
+# Errors are ignored, so that a dead worker does not keep the others from saving.
 for_each_worker() {
   for node in "${nodes[@]}"; do lockstep workers "$1" "$node" >/dev/null || true; done
 }
 
 start_coordinator() {
   local address
-  # A host's own name often stands for a loopback address, which other nodes cannot use.
+  # A host's own name often resolves to a loopback address, which other nodes cannot use.
   address=$({ getent ahostsv4 "$(hostname)" || true; hostname -I; } |
     awk '!found && $1 !~ /^127\./ { found = $1 } END { print found }')
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=lockstep \
@@ -47,7 +48,7 @@ start_coordinator() {
 }
 
 start_workers() {
-  # shellcheck disable=SC2016  # Each node expands these.
+  # shellcheck disable=SC2016  # The variables are expanded on each node.
   LOCKSTEP_TOKEN_FILE=$secrets/worker.token srun --ntasks="${#nodes[@]}" --ntasks-per-node=1 --whole \
     --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --export=ALL bash -c '
       state=$(mktemp -d) || exit
@@ -61,13 +62,13 @@ start_workers() {
       sleep 1
     done
   done
-  # An allocation that was killed while it saved has left them drained.
+  # The workers are still drained if the previous allocation was killed while it was saving.
   for_each_worker uncordon
 }
 
 stop() {
   [[ -z $watcher ]] || { kill "$watcher" && wait "$watcher"; }
-  # A worker that is removed exits and clears its folder. Slurm ends those that are left.
+  # A removed worker exits, and its state folder is deleted. Slurm ends any worker that remains.
   if [[ -n $workers ]]; then
     for node in "${nodes[@]}"; do lockstep workers remove "$node" &>/dev/null || kill "$workers"; done
     wait "$workers"
@@ -96,7 +97,7 @@ saved=$(count_checkpoints)
 if is_in_state failed; then lockstep resume "$id" & else lockstep watch "$id" & fi
 watcher=$!
 
-# Nothing else runs here, so a job that waits for a minute does not fit.
+# This cluster runs no other job, so if the job waits for a minute, it does not fit on these nodes.
 busy=$SECONDS
 while is_alive "$watcher" && ! $warned; do
   [[ $(lockstep workers --json) =~ \"busy_slots\":\ [1-9] ]] && busy=$SECONDS
@@ -106,7 +107,7 @@ done
 
 if is_alive "$watcher"; then
   echo "train.sh: the time is running out; saving" >&2
-  # With all cordoned, a run that leaves one worker does not start again on the others.
+  # Cordon all workers first, so that a run that is drained from one does not restart on the others.
   for_each_worker cordon
   for_each_worker drain
   (($(count_checkpoints) > saved)) || fail 3 "nothing was saved in this allocation; give it more time"

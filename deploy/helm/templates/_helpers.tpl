@@ -10,12 +10,12 @@
 {{ .Values.tokens.secretName | default (print .Release.Name "-tokens") }}
 {{- end }}
 
-{{/* The labels of a component's pods, on one line. It takes the root and the component's name. */}}
+{{/* The labels of a component's pods, on one line. The arguments are the root context and the component's name. */}}
 {{- define "lockstep.labels" -}}
 {{ dict "app.kubernetes.io/name" "lockstep" "app.kubernetes.io/instance" (first .).Release.Name "app.kubernetes.io/component" (last .) | toJson }}
 {{- end }}
 
-{{/* What both kinds of pod have. It takes the root and the component's values. */}}
+{{/* The settings that coordinator and worker pods share. The arguments are the root context and the component's values. */}}
 {{- define "lockstep.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false

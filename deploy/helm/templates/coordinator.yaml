@@ -44,7 +44,7 @@ spec:
             - --worker-token-file=/etc/lockstep/worker.token
             - --log-format=json
           args: {{ toJson $values.args }}
-          # For the client under `kubectl exec`.
+          # The client reads these variables under `kubectl exec`.
           env:
             - {name: LOCKSTEP_COORDINATOR, value: "127.0.0.1:7411"}
             - {name: LOCKSTEP_TLS_SERVER_NAME, value: {{ $name }}}
@@ -53,7 +53,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 7411}
             - {name: https, containerPort: 7412}
-          # Ten minutes, for a migration of the database.
+          # The probe allows ten minutes, since the coordinator may have to migrate its database.
           startupProbe:
             httpGet: {scheme: HTTPS, port: https, path: /healthz}
             periodSeconds: 1

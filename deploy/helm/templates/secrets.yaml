@@ -1,4 +1,4 @@
-{{- /* An upgrade keeps what the first install made. */ -}}
+{{- /* An upgrade keeps the certificate and the tokens that the first install created. */ -}}
 {{- if not .Values.tls.secretName }}
 {{- $name := include "lockstep.tls" . }}
 ---

@@ -5,7 +5,7 @@
 {{- if eq $values.device "cuda" }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $values.slots)) }}
 {{- end }}
-# A worker keeps its name, and with it a cordon or a drain, when its pod is replaced.
+# In a StatefulSet, a replaced pod keeps its name, so a cordon or a drain of that worker stays in force.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -49,10 +49,10 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- range $variable, $value := $values.env }}
-            {{- /* As a string, a large number would take an exponent. */}}
+            {{- /* Without int64, Helm would write a large number with an exponent. */}}
             - {name: {{ quote $variable }}, value: {{ kindIs "string" $value | ternary $value (int64 $value) | quote }}}
             {{- end }}
-          # Ten minutes, for the driver to start every GPU.
+          # The probe allows ten minutes, since the driver has to initialise every GPU.
           startupProbe:
             exec: {command: [bash, /opt/lockstep/deploy/probe.sh, /healthz]}
             periodSeconds: 2
