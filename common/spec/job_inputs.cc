@@ -15,7 +15,7 @@ absl::Status JobInputs::AddFiles(const v1::JobSpec& run, const InputPath& input,
                                  const Path& location, const Path& root,
                                  const std::function<bool()>& is_wanted) {
   if (!root.empty()) RETURN_IF_ERROR(ResolveWithin(root, location).status());
-  if (input.kind == InputPath::kImages) {
+  if (input.kind == v1::FieldRole::IMAGE_FOLDER) {
     if (locations_.contains({input.path, ""})) return absl::OkStatus();
     ASSIGN_OR_RETURN(File pack, PackImages(location, root, is_wanted, warnings_));
     locations_[{input.path, ""}] = pack.Alias();
@@ -24,9 +24,9 @@ absl::Status JobInputs::AddFiles(const v1::JobSpec& run, const InputPath& input,
   }
   std::vector<std::string> members = {""};
   std::error_code unreadable;
-  if (input.kind == InputPath::kModelFolder) {
+  if (input.kind == v1::FieldRole::MODEL_FOLDER) {
     ASSIGN_OR_RETURN(members, ListModelFolder(location, run.model().init() != v1::Model::RANDOM));
-  } else if (input.kind == InputPath::kWeights && is_directory(location, unreadable)) {
+  } else if (input.kind == v1::FieldRole::WEIGHTS && is_directory(location, unreadable)) {
     ASSIGN_OR_RETURN(members, ListWeights(location));
   }
   for (const std::string& member : members) {

@@ -8,9 +8,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/formats/recording.h"
+#include "common/spec/fields.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
-#include "google/protobuf/util/message_differencer.h"
 
 namespace lockstep {
 namespace {
@@ -94,8 +94,7 @@ void MirrorReference(std::vector<v1::JobSpec>& runs) {
     mirror.set_name(run.name());
     mirror.set_recorded(run.recorded());
     *mirror.mutable_mesh() = WithAllAxes({});
-    mirror.clear_audit();
-    mirror.clear_profile();
+    ClearFields(v1::FieldRole::MEASUREMENT, mirror);
     run = mirror;
   }
 }
@@ -163,18 +162,6 @@ absl::Status CheckMinMesh(const std::vector<v1::JobSpec>& runs) {
   return absl::OkStatus();
 }
 
-std::vector<std::string> Differing(const v1::JobSpec& a, const v1::JobSpec& b,
-                                   std::vector<std::string> fields) {
-  std::erase_if(fields, [&](const std::string& name) {
-    const std::vector field = {v1::JobSpec::descriptor()->FindFieldByName(name)};
-    google::protobuf::util::MessageDifferencer differencer;
-    differencer.set_message_field_comparison(
-        google::protobuf::util::MessageDifferencer::EQUIVALENT);
-    return differencer.CompareWithFields(a, b, field, field);
-  });
-  return fields;
-}
-
 void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compare,
                  std::vector<std::string>& warnings) {
   for (size_t i = 1; i < runs.size(); ++i) {
@@ -226,17 +213,14 @@ absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
 }
 
 std::vector<std::string> TaskDifferences(const v1::JobSpec& a, const v1::JobSpec& b) {
-  return Differing(a, b,
-                   {"seed", "model", "data", "steps", "epochs", "batch_size", "loss", "optimizer",
-                    "batch_norm", "broadcast_buffers"});
+  return DifferingFields(v1::FieldRole::TASK, a, b);
 }
 
 std::vector<std::string> RoundingDifferences(const v1::JobSpec& a, const v1::JobSpec& b) {
-  std::vector<std::string> fields =
-      Differing(a, b, {"cut", "precision", "threads", "device", "recorded"});
-  if (a.reduction() == v1::JobSpec::NATIVE || b.reduction() == v1::JobSpec::NATIVE) {
+  std::vector<std::string> fields = DifferingFields(v1::FieldRole::ROUNDING, a, b);
+  // The backend chooses the order of a native sum, so even two native runs may round differently.
+  if (a.reduction() == v1::JobSpec::NATIVE && b.reduction() == v1::JobSpec::NATIVE)
     fields.emplace_back("reduction");
-  }
   return fields;
 }
 

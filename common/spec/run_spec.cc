@@ -5,7 +5,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "common/formats/recording.h"
 #include "common/proto_time.h"
 #include "common/spec/names.h"
 #include "common/spec/vision_spec.h"
@@ -278,6 +277,16 @@ absl::Status CheckRecovery(const v1::JobSpec& run) {
   return absl::OkStatus();
 }
 
+absl::Status CheckInputPaths(const v1::JobSpec& run) {
+  if (run.model().has_weights() && !run.model().weights().has_from())
+    return BadInput("model.weights.from is empty; give a path");
+  for (const InputPath& input : InputPaths(run)) {
+    if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
+    RETURN_IF_ERROR(Within(input.field, CheckRootPath(input.path)));
+  }
+  return absl::OkStatus();
+}
+
 void FillOptimizerDefaults(v1::Optimizer& optimizer) {
   if (optimizer.has_sgd() && !optimizer.sgd().has_lr()) optimizer.mutable_sgd()->set_lr(1e-3);
   if (optimizer.has_larc()) {
@@ -341,15 +350,7 @@ void FillDefaults(v1::JobSpec& run) {
 }
 
 absl::Status CheckRun(const v1::JobSpec& run) {
-  if (!v1::JobSpec::Sharding_IsValid(run.sharding()) || !v1::Device_IsValid(run.device()) ||
-      !v1::JobSpec::Precision_IsValid(run.precision()) ||
-      !v1::JobSpec::Reduction_IsValid(run.reduction()) ||
-      !v1::Model::Init_IsValid(run.model().init()) ||
-      !v1::Data::Tokenizer_IsValid(run.data().tokenizer()) ||
-      !v1::Optimizer::Schedule::Decay_IsValid(run.optimizer().schedule().decay())) {
-    return BadInput("sharding, precision, reduction, device, init, tokenizer or decay has a ",
-                    "value that this release does not know");
-  }
+  RETURN_IF_ERROR(CheckEnumValues(run));
   RETURN_IF_ERROR(CheckModel(run.model()));
   RETURN_IF_ERROR(CheckRegNet(run.model()));
   RETURN_IF_ERROR(CheckLoss(run));
@@ -364,10 +365,7 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   RETURN_IF_ERROR(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
   RETURN_IF_ERROR(CheckVision(run));
   RETURN_IF_ERROR(CheckRecovery(run));
-  for (const InputPath& input : InputPaths(run)) {
-    if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
-    RETURN_IF_ERROR(Within(input.field, CheckRootPath(input.path)));
-  }
+  RETURN_IF_ERROR(CheckInputPaths(run));
   return CheckMeshAndCut(run);
 }
 
@@ -429,31 +427,6 @@ std::string MeshText(const v1::MeshShape& mesh) {
 
 bool IsJsonLines(std::string_view path) {
   return absl::EndsWithIgnoreCase(path, ".jsonl") || absl::EndsWithIgnoreCase(path, ".ndjson");
-}
-
-std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
-  std::vector<InputPath> paths;
-  if (run.has_recorded()) {
-    for (const char* file : {kTraceFile, kSketchesFile})
-      paths.push_back({"recorded", FileOfRecording(run.recorded(), file)});
-  }
-  const v1::Model& model = run.model();
-  if (model.has_hugging_face()) {
-    paths.push_back({"model.hugging_face", model.hugging_face(), InputPath::kModelFolder});
-  }
-  if (model.has_exported()) paths.push_back({"model.exported", model.exported()});
-  if (model.has_weights()) {
-    paths.push_back({"model.weights.from", model.weights().from(), InputPath::kWeights});
-  }
-  const auto add = [&](const std::string& field, const v1::Data& data) {
-    if (data.has_tokens()) paths.push_back({field + ".tokens", data.tokens()});
-    if (data.has_tensors()) paths.push_back({field + ".tensors", data.tensors()});
-    if (data.has_text()) paths.push_back({field + ".text", data.text()});
-    if (data.has_images()) paths.push_back({field + ".images", data.images(), InputPath::kImages});
-  };
-  add("data", run.data());
-  add("validation.data", run.validation().data());
-  return paths;
 }
 
 std::set<std::string> DataRoots(const v1::JobSpec& run) {

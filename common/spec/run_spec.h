@@ -1,7 +1,6 @@
 // The meaning of a resolved JobSpec: one run, with every default filled in.
 #pragma once
 
-#include <cstdint>
 #include <set>
 #include <string>
 #include <string_view>
@@ -9,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/spec/fields.h"
 #include "common/spec/ranges.h"
 #include "lockstep/v1/job_spec.pb.h"
 
@@ -49,18 +49,7 @@ std::string PrecisionText(v1::JobSpec::Precision precision);
 // Whether a text file of this name holds a JSON object a line.
 bool IsJsonLines(std::string_view path);
 
-// A file or folder that a run reads.
-struct InputPath {
-  enum Kind : uint8_t { kFile, kModelFolder, kWeights, kImages };
-
-  std::string field;  // Such as "data.tokens".
-  std::string path;
-  Kind kind = kFile;
-};
-
-std::vector<InputPath> InputPaths(const v1::JobSpec& run);
-
-// The names of the data roots among them.
+// The names of the data roots that the run reads from.
 std::set<std::string> DataRoots(const v1::JobSpec& run);
 
 }  // namespace lockstep

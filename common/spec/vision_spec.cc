@@ -194,8 +194,6 @@ absl::Status CheckRegNet(const v1::Model& model) {
     return BadInput(
         "model.head applies only to model.regnet, and not to its tiny preset; remove it");
   if (!model.has_regnet()) return absl::OkStatus();
-  if (!v1::RegNet::Preset_IsValid(net.preset()))
-    return BadInput("model.regnet.preset has a value that this release does not know");
   if (!is_tiny && (net.has_conv_bias() || net.has_linear_bias()))
     return BadInput("model.regnet: conv_bias and linear_bias apply only to the tiny preset");
   if (net.preset() == v1::RegNet::PRESET_UNSPECIFIED) {

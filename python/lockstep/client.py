@@ -16,17 +16,16 @@ import grpc
 from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor
 
-from lockstep import _channel, _images
+from lockstep import _channel, _fields, _images
 from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import job_service_pb2 as api
 from lockstep.v1.job_pb2 import Event, InputFile, Job, LogLine, StepMetrics
-from lockstep.v1.job_spec_pb2 import JobSpec, MeshShape
+from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec, MeshShape
 
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
 _UNIT_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_TRACE_FILES = ("trace.json", "initial.safetensors", "batches.safetensors", "sketches.safetensors")
 _MODEL_FILES = (
     "*.json",
     "*.jinja",
@@ -66,22 +65,6 @@ def _as_proto_json(value: object, message: Descriptor) -> object:
         elif field.message_type and field.name in value:
             result[field.name] = _as_proto_json(value[field.name], field.message_type)
     return result
-
-
-def _paths(spec: JobSpec) -> dict[str, bool]:
-    """Each path that is uploaded, with whether it is a folder of images."""
-    model = spec.model
-    paths = dict.fromkeys(
-        (model.hugging_face, model.exported, getattr(model.weights, "from")), False
-    )
-    for data in (spec.data, spec.validation.data):
-        paths |= {data.tokens: False, data.tensors: False, data.text: False, data.images: True}
-    for file in _TRACE_FILES if spec.recorded else ():
-        paths[spec.recorded.removesuffix("/") + "/" + file] = False
-    if spec.HasField("compare"):
-        for run in (spec.compare.reference, *spec.compare.candidates):
-            paths |= _paths(run)
-    return {path: kind for path, kind in paths.items() if path and not path.startswith("root://")}
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
@@ -135,9 +118,9 @@ class Client:
         if spec is not job:
             json_format.ParseDict(_as_proto_json(job, JobSpec.DESCRIPTOR), spec)
         inputs = []
-        for path, has_images in sorted(_paths(spec).items()):
+        for path, kind in sorted(_fields.uploads(spec).items()):
             location = Path(folder) / Path(path).expanduser()
-            if has_images:
+            if kind == FieldRole.IMAGE_FOLDER:
                 with tempfile.TemporaryDirectory() as scratch:
                     _images.pack(location, Path(scratch) / "images.zip")
                     inputs.append(
