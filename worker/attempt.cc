@@ -30,13 +30,13 @@ absl::Status CheckRoom(const Path& folder) {
 
 }  // namespace
 
-Attempt::Attempt(const Site& site, const std::string& lease, v1::Assignment assignment)
-    : site_(site),
+Attempt::Attempt(const WorkerContext& context, const std::string& lease, v1::Assignment assignment)
+    : context_(context),
       assignment_(std::move(assignment)),
-      scratch_(site.scratch_root / RandomHex()),
-      courier_(site, lease, assignment_.attempt_id(), scratch_),
-      pulses_(StepTimeout(assignment_.spec())),
-      outbox_(site.coordinator, Envelope(lease, assignment_.attempt_id()), [this] { Stop(); }) {
+      scratch_(context.scratch_root / RandomHex()),
+      transfer_(context, lease, assignment_.attempt_id(), scratch_),
+      heartbeats_(StepTimeout(assignment_.spec())),
+      outbox_(context.coordinator, Envelope(lease, assignment_.attempt_id()), [this] { Stop(); }) {
   Follow(assignment_);
   thread_ = std::thread(&Attempt::Run, this);
 }
@@ -58,7 +58,7 @@ void Attempt::Abandon() {
 
 void Attempt::Stop() {
   stopped_ = true;
-  courier_.Stop();
+  transfer_.Stop();
 }
 
 void Attempt::Run() {
@@ -67,7 +67,7 @@ void Attempt::Run() {
       {"run", assignment_.run_name()},
       {"attempt", assignment_.attempt_id()}};
   LogEvent("attempt_started", absl::StrCat("ranks here: ", assignment_.ranks_size()), fields);
-  const absl::Status status = Within("worker " + site_.name, Execute());
+  const absl::Status status = Within("worker " + context_.name, Execute());
   if (!status.ok() && !absl::IsCancelled(status))
     outbox_.Add(MakeFailure(v1::Failure::PERMANENT, status.message()));
   // The coordinator may call the job finished as soon as it reads the last report.
@@ -80,9 +80,9 @@ void Attempt::Run() {
 
 absl::Status Attempt::Execute() {
   if (stopped_) return absl::OkStatus();
-  Supplies supplies(site_);
-  ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask(supplies));
-  RankServer server(site_.coordinator, *this);
+  LocalInputs inputs(context_);
+  ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask(inputs));
+  RankServer server(context_.coordinator, *this);
   std::list<RankProcess> ranks;
   for (const v1::Assignment::Rank& rank : assignment_.ranks()) {
     task.set_rank(rank.rank());
@@ -91,16 +91,16 @@ absl::Status Attempt::Execute() {
       task.set_checkpoint_folder(ShardsFolder(rank.rank()).string());
       RETURN_IF_ERROR(MakeFolder(task.checkpoint_folder()));
     }
-    pulses_.Expect(rank.rank(), SteadyNow());
+    heartbeats_.Expect(rank.rank(), SteadyNow());
     ASSIGN_OR_RETURN(const File socket, server.Connect());
-    ASSIGN_OR_RETURN(RankProcess process, RankProcess::Start(site_.rank_program, task, socket));
+    ASSIGN_OR_RETURN(RankProcess process, RankProcess::Start(context_.rank_program, task, socket));
     ranks.push_back(std::move(process));
   }
   Supervise(ranks);
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::RankTask> Attempt::PrepareTask(Supplies& supplies) {
+absl::StatusOr<v1::RankTask> Attempt::PrepareTask(LocalInputs& inputs) {
   RETURN_IF_ERROR(MakeFolder(scratch_));
   RETURN_IF_ERROR(CheckRoom(scratch_));
   const std::string& shared = assignment_.checkpoint_folder();
@@ -121,9 +121,9 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask(Supplies& supplies) {
   task.set_shares_storage(!shared.empty());
   if (!assignment_.served_rendezvous()) task.set_rendezvous_file((scratch_ / "meet").string());
   if (assignment_.start_step() > 0) {
-    ASSIGN_OR_RETURN(*task.mutable_restore(), courier_.FetchManifest());
+    ASSIGN_OR_RETURN(*task.mutable_restore(), transfer_.FetchManifest());
   }
-  ASSIGN_OR_RETURN(const auto files, courier_.FetchInputs(assignment_, supplies));
+  ASSIGN_OR_RETURN(const auto files, transfer_.FetchInputs(assignment_, inputs));
   task.mutable_files()->Assign(files.begin(), files.end());
   return task;
 }
@@ -139,12 +139,12 @@ void Attempt::Supervise(std::list<RankProcess>& ranks) {
     v1::Report report;
     ranks.remove_if([&](RankProcess& rank) {
       const bool has_ended = rank.Poll(report);
-      if (has_ended) pulses_.Forget(rank.rank());
+      if (has_ended) heartbeats_.Forget(rank.rank());
       return has_ended;
     });
     for (v1::Failure& failure : *report.mutable_failures())
       failure.set_text(absl::StrCat(RankName(failure.rank()), " ", failure.text()));
-    if (pulses_.AnyOverdue(SteadyNow())) {
+    if (heartbeats_.AnyOverdue(SteadyNow())) {
       *report.add_failures() =
           MakeFailure(v1::Failure::STALL,
                       "step_timeout is " + absl::FormatDuration(StepTimeout(assignment_.spec())));
@@ -152,7 +152,7 @@ void Attempt::Supervise(std::list<RankProcess>& ranks) {
     // A rank that has said why it ends has stopped the attempt, and its exit adds nothing.
     if (killed || has_failed_) report.clear_failures();
     if (!killed && (stopped_ || !report.failures().empty())) {
-      for (const v1::Position& position : pulses_.Positions(SteadyNow()))
+      for (const v1::Position& position : heartbeats_.Positions(SteadyNow()))
         *report.add_positions() = position;
       Stop();
       for (const RankProcess& rank : ranks) rank.Kill();
@@ -174,7 +174,7 @@ absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report 
   for (const v1::CheckpointPart& part : report.parts()) {
     if (!assignment_.checkpoint_folder().empty()) break;
     const Path folder = ShardsFolder(rank) / absl::StrCat(part.checkpoint().step());
-    RETURN_IF_ERROR(courier_.SendShards(part.checkpoint(), folder));
+    RETURN_IF_ERROR(transfer_.SendShards(part.checkpoint(), folder));
   }
   outbox_.Add(report);
   if (!report.failures().empty()) {
@@ -186,13 +186,13 @@ absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report 
   return response;
 }
 
-void Attempt::TakePulse(const v1::Position& position) {
-  pulses_.Hear(position, SteadyNow());
-  if (position.has_progress() && !has_loaded_.exchange(true)) courier_.DropFetchedShards();
+void Attempt::TakeHeartbeat(const v1::Position& position) {
+  heartbeats_.Record(position, SteadyNow());
+  if (position.has_progress() && !has_loaded_.exchange(true)) transfer_.DropFetchedShards();
 }
 
 absl::StatusOr<v1::LocalFile> Attempt::FetchShard(const std::string& digest) {
-  const absl::StatusOr<Path> path = courier_.FetchShard(digest);
+  const absl::StatusOr<Path> path = transfer_.FetchShard(digest);
   if (absl::IsDataLoss(path.status())) {
     outbox_.Add(MakeFailure(v1::Failure::DAMAGED_CHECKPOINT,
                             absl::StrCat("a shard is damaged: ", path.status().message())));
@@ -206,7 +206,7 @@ absl::StatusOr<v1::LocalFile> Attempt::FetchShard(const std::string& digest) {
 Path Attempt::ShardsFolder(int rank) const { return scratch_ / absl::StrCat("shards-", rank); }
 
 std::string Attempt::RankName(int rank) const {
-  return absl::StrCat("rank ", rank, " on worker ", site_.name);
+  return absl::StrCat("rank ", rank, " on worker ", context_.name);
 }
 
 }  // namespace lockstep

@@ -6,12 +6,12 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "worker/courier.h"
+#include "worker/file_transfer.h"
 #include "worker/outbox.h"
-#include "worker/pulses.h"
+#include "worker/rank_heartbeats.h"
 #include "worker/rank_process.h"
 #include "worker/rank_server.h"
-#include "worker/site.h"
+#include "worker/worker_context.h"
 
 namespace lockstep {
 
@@ -19,8 +19,8 @@ namespace lockstep {
 // if one fails or stalls, and reports the attempt released when none is left.
 class Attempt final : private RankServer::Handler {
  public:
-  // `site` must outlive the attempt.
-  Attempt(const Site& site, const std::string& lease, v1::Assignment assignment);
+  // `context` must outlive the attempt.
+  Attempt(const WorkerContext& context, const std::string& lease, v1::Assignment assignment);
   // Abandons it, and waits until the ranks are gone.
   ~Attempt() override;
 
@@ -34,25 +34,25 @@ class Attempt final : private RankServer::Handler {
   void Run();
   absl::Status Execute();
   // The part of the task that all ranks share, with the inputs fetched.
-  absl::StatusOr<v1::RankTask> PrepareTask(Supplies& supplies);
+  absl::StatusOr<v1::RankTask> PrepareTask(LocalInputs& inputs);
   void Supervise(std::list<RankProcess>& ranks);
   // Where a rank's shards wait to be sent.
   Path ShardsFolder(int rank) const;
   std::string RankName(int rank) const;
 
   absl::StatusOr<v1::SendReportResponse> TakeReport(int rank, v1::Report report) override;
-  void TakePulse(const v1::Position& position) override;
+  void TakeHeartbeat(const v1::Position& position) override;
   absl::StatusOr<v1::LocalFile> FetchShard(const std::string& digest) override;
 
-  const Site& site_;
+  const WorkerContext& context_;
   const v1::Assignment assignment_;
   const Path scratch_;
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> pauses_ = false;
   std::atomic<bool> has_loaded_ = false;
   std::atomic<bool> has_failed_ = false;
-  Courier courier_;
-  Pulses pulses_;
+  FileTransfer transfer_;
+  RankHeartbeats heartbeats_;
   Outbox outbox_;
   std::thread thread_;
 };

@@ -13,7 +13,7 @@ namespace lockstep {
 Cache::Cache(Path folder, int64_t max_bytes, bool is_own)
     : store_(std::move(folder)), max_bytes_(max_bytes), may_evict_(is_own) {
   AtomicFile::RemoveLeftovers(store_.folder());
-  Settle();
+  Trim();
 }
 
 absl::StatusOr<Cache::Entry> Cache::Find(const std::string& digest) const {
@@ -32,7 +32,7 @@ absl::StatusOr<Cache::Entry> Cache::Put(const std::string& digest, int64_t bytes
   return Find(digest);
 }
 
-void Cache::Settle() {
+void Cache::Trim() {
   if (may_evict_) MakeRoom(0);
 }
 

@@ -28,7 +28,7 @@ class Cache {
   absl::StatusOr<Entry> Put(const std::string& digest, int64_t bytes,
                             absl::FunctionRef<absl::Status(ByteSink)> produce);
   // Call when entries have been let go.
-  void Settle();
+  void Trim();
 
   int64_t Bytes() const;
 

@@ -38,7 +38,7 @@ void Outbox::Add(const v1::Failure& failure) {
 }
 
 void Outbox::Close() {
-  line_.HangUp();
+  link_.Close();
   const absl::MutexLock lock(mutex_);
   is_closed_ = true;
 }
@@ -47,7 +47,7 @@ void Outbox::Deliver(const std::shared_ptr<grpc::Channel>& coordinator,
                      v1::ReportAttemptRequest request) {
   v1::WorkerService::Stub stub(coordinator);
   const auto send = [&] {
-    return line_.Call(stub, &v1::WorkerService::Stub::ReportAttempt, request).status();
+    return link_.Call(stub, &v1::WorkerService::Stub::ReportAttempt, request).status();
   };
   for (v1::Report& report = *request.mutable_report(); !report.released();) {
     {
@@ -77,7 +77,7 @@ void Outbox::Deliver(const std::shared_ptr<grpc::Channel>& coordinator,
     mutex_.AwaitWithTimeout(absl::Condition(&is_urgent), kPause);
   }
   // A coordinator that could not store the release, and then restarts, must hear of it again.
-  while (!line_.AwaitHangUp(absl::Seconds(1))) send().IgnoreError();
+  while (!link_.AwaitClose(absl::Seconds(1))) send().IgnoreError();
 }
 
 }  // namespace lockstep

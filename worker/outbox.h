@@ -5,7 +5,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "lockstep/v1/worker_service.pb.h"
-#include "worker/line.h"
+#include "worker/coordinator_link.h"
 
 namespace lockstep {
 
@@ -28,7 +28,7 @@ class Outbox {
   void Deliver(const std::shared_ptr<grpc::Channel>& coordinator, v1::ReportAttemptRequest request);
 
   const std::function<void()> on_refusal_;
-  Line line_;
+  CoordinatorLink link_;
   absl::Mutex mutex_;
   v1::Report queued_;
   size_t queued_bytes_ = 0;

@@ -60,11 +60,11 @@ bool RankProcess::Poll(v1::Report& report) {
     if (buffer[i] == '\n' || line_.size() == kMaxLineBytes) EndLine(report);
   }
   if (end && !line_.empty()) EndLine(report);
-  if (end && !end->ok()) *report.add_failures() = Autopsy(*end);
+  if (end && !end->ok()) *report.add_failures() = DescribeFailure(*end);
   return end.has_value();
 }
 
-v1::Failure RankProcess::Autopsy(const absl::Status& end) const {
+v1::Failure RankProcess::DescribeFailure(const absl::Status& end) const {
   v1::Failure failure = MakeFailure(v1::Failure::CRASH, end.message());
   if (process_.fatal_signal() == SIGKILL && MemoryKills() > memory_kills_[0]) {
     failure = MakeFailure(

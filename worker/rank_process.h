@@ -30,7 +30,7 @@ class RankProcess {
       : process_(std::move(process)), output_(std::move(output)), rank_(rank) {}
 
   void EndLine(v1::Report& report);
-  v1::Failure Autopsy(const absl::Status& end) const;
+  v1::Failure DescribeFailure(const absl::Status& end) const;
 
   Subprocess process_;
   File output_;

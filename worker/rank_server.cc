@@ -27,7 +27,7 @@ class RankService final : public v1::RankService::Service {
 
   grpc::Status SendPulse(grpc::ServerContext*, const v1::SendPulseRequest* request,
                          Empty*) override {
-    handler_.TakePulse(request->position());
+    handler_.TakeHeartbeat(request->position());
     return grpc::Status::OK;
   }
 

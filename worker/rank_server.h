@@ -18,7 +18,7 @@ class RankServer {
    public:
     virtual ~Handler() = default;
     virtual absl::StatusOr<v1::SendReportResponse> TakeReport(int rank, v1::Report report) = 0;
-    virtual void TakePulse(const v1::Position& position) = 0;
+    virtual void TakeHeartbeat(const v1::Position& position) = 0;
     virtual absl::StatusOr<v1::LocalFile> FetchShard(const std::string& digest) = 0;
   };
 

@@ -8,17 +8,17 @@
 
 namespace lockstep {
 
-Registration::Registration(const Site& site, const v1::Worker& worker)
-    : site_(site), stub_(site.coordinator), thread_([this, worker] {
+Registration::Registration(const WorkerContext& context, const v1::Worker& worker)
+    : context_(context), stub_(context.coordinator), thread_([this, worker] {
         const absl::Status end =
-            line_.Persist([&](grpc::ClientContext& context) { return Follow(worker, context); });
+            link_.Retry([&](grpc::ClientContext& rpc) { return Follow(worker, rpc); });
         const absl::MutexLock lock(state_mutex_);
         end_ = end;
       }) {}
 
 Registration::~Registration() {
   StopAttempts();
-  line_.HangUp();
+  link_.Close();
   thread_.join();
 }
 
@@ -42,7 +42,7 @@ absl::Status Registration::Maintain(bool is_leaving) {
   if (now - last_beat_ < lease / kHeartbeatsPerLease && is_leaving == said_leaving_)
     return absl::OkStatus();
   request.set_leaving(is_leaving);
-  request.set_free_disk_bytes(FreeBytes(site_.scratch_root.parent_path()));
+  request.set_free_disk_bytes(FreeBytes(context_.scratch_root.parent_path()));
   const absl::Status renewed =
       Call(stub_, &v1::WorkerService::Stub::Heartbeat, request, std::min(left, lease / 2)).status();
   if (!renewed.ok()) return IsPassing(renewed) ? absl::OkStatus() : renewed;
@@ -68,7 +68,7 @@ bool Registration::IsConnected() {
   return is_connected_;
 }
 
-absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext& context) {
+absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext& rpc) {
   v1::RegisterRequest request;
   *request.mutable_worker() = worker;
   request.set_protocol(kWorkerProtocol);
@@ -77,10 +77,10 @@ absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext&
   for (const v1::Assignment& known : wanted_.assignments())
     request.add_attempt_ids(known.attempt_id());
 
-  const auto reader = stub_.Register(&context, request);
+  const auto reader = stub_.Register(&rpc, request);
   for (v1::RegisterResponse wanted; reader->Read(&wanted);) {
     if (!wanted.has_lease()) {
-      context.TryCancel();
+      rpc.TryCancel();
       reader->Finish();
       return absl::FailedPreconditionError(
           "the coordinator speaks an earlier protocol; install one release on both");
@@ -107,13 +107,13 @@ void Registration::Reconcile(const v1::RegisterResponse& wanted) {
   for (const v1::Assignment& assignment : wanted.assignments()) {
     std::unique_ptr<Attempt>& attempt = attempts_[assignment.attempt_id()];
     if (attempt == nullptr)
-      attempt = std::make_unique<Attempt>(site_, wanted.lease_id(), assignment);
+      attempt = std::make_unique<Attempt>(context_, wanted.lease_id(), assignment);
     attempt->Follow(assignment);
   }
   std::erase_if(checkers_, [&](const auto& entry) {
     return std::ranges::count(wanted.checks(), entry.first, &v1::Check::id) == 0;
   });
-  for (const v1::Check& check : wanted.checks()) checkers_.try_emplace(check.id(), site_, check);
+  for (const v1::Check& check : wanted.checks()) checkers_.try_emplace(check.id(), context_, check);
 }
 
 void Registration::StopAttempts() {

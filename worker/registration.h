@@ -9,8 +9,8 @@
 #include "lockstep/v1/worker_service.grpc.pb.h"
 #include "worker/attempt.h"
 #include "worker/checker.h"
-#include "worker/line.h"
-#include "worker/site.h"
+#include "worker/coordinator_link.h"
+#include "worker/worker_context.h"
 
 namespace lockstep {
 
@@ -18,8 +18,8 @@ namespace lockstep {
 // the lease they outlast a broken connection, or a restart of the coordinator.
 class Registration {
  public:
-  // Waits for the coordinator in the background. `site` must outlive the registration.
-  Registration(const Site& site, const v1::Worker& worker);
+  // Waits for the coordinator in the background. `context` must outlive the registration.
+  Registration(const WorkerContext& context, const v1::Worker& worker);
   // Kills the ranks, and only then disconnects.
   ~Registration();
 
@@ -31,13 +31,13 @@ class Registration {
   bool IsConnected();
 
  private:
-  absl::Status Follow(const v1::Worker& worker, grpc::ClientContext& context);
+  absl::Status Follow(const v1::Worker& worker, grpc::ClientContext& rpc);
   void Reconcile(const v1::RegisterResponse& wanted);
   void StopAttempts();
 
-  const Site& site_;
+  const WorkerContext& context_;
   v1::WorkerService::Stub stub_;
-  Line line_;
+  CoordinatorLink link_;
   absl::Time last_beat_ = absl::InfinitePast();
   bool said_leaving_ = false;
 

@@ -19,17 +19,17 @@ namespace lockstep {
 namespace {
 
 // Registering waits for a connection without a word, so this asks why there is none.
-void TellWhyUnconnected(const Site& site, const Access& access) {
-  v1::WorkerService::Stub stub(site.coordinator);
+void TellWhyUnconnected(const WorkerContext& context, const Access& access) {
+  v1::WorkerService::Stub stub(context.coordinator);
   const absl::Status status =
       Call(stub, &v1::WorkerService::Stub::Heartbeat, {}, absl::Milliseconds(200)).status();
   LOG_IF(WARNING, absl::IsUnavailable(status)) << ExplainUnreachable(access, status.message());
 }
 
 // Returns why the lease ended, or OK if the worker was told to stop.
-absl::Status HoldLease(const Site& site, const v1::Worker& worker, const Access& access,
+absl::Status HoldLease(const WorkerContext& context, const v1::Worker& worker, const Access& access,
                        std::atomic<bool>& is_connected) {
-  Registration registration(site, worker);
+  Registration registration(context, worker);
   const absl::Cleanup disconnect = [&] { is_connected = false; };
   absl::Time complaint = SteadyNow() + absl::Seconds(2);
   for (bool is_leaving = false;;) {
@@ -46,7 +46,7 @@ absl::Status HoldLease(const Site& site, const v1::Worker& worker, const Access&
     if (!lease.ok()) return lease;
     is_connected = registration.IsConnected();
     if (is_connected || SteadyNow() < complaint) continue;
-    TellWhyUnconnected(site, access);
+    TellWhyUnconnected(context, access);
     complaint = SteadyNow() + absl::Minutes(1);
   }
 }
@@ -87,8 +87,8 @@ absl::Status ServeWorker(const WorkerOptions& options) {
   ASSIGN_OR_RETURN(const std::string rank_program, RankProgram());
   ASSIGN_OR_RETURN(const auto coordinator, Dial(options.access));
   ASSIGN_OR_RETURN(const auto transfers, Dial(options.access));
-  const Site site = {worker.name(),   rank_program, state / "attempts", cache,
-                     host.data_roots, coordinator,  transfers};
+  const WorkerContext context = {worker.name(),   rank_program, state / "attempts", cache,
+                                 host.data_roots, coordinator,  transfers};
   std::atomic<bool> is_connected = false;
   std::unique_ptr<HttpServer> pages;
   if (!options.http.empty()) {
@@ -103,7 +103,7 @@ absl::Status ServeWorker(const WorkerOptions& options) {
   while (true) {
     LOG(INFO) << "connecting to " << options.access.coordinator << " with "
               << Counted(worker.slots(), v1::Device_Name(worker.device()) + " slot");
-    absl::Status end = HoldLease(site, worker, options.access, is_connected);
+    absl::Status end = HoldLease(context, worker, options.access, is_connected);
     if (end.ok() || IsRefusal(end)) return end;
     if (!absl::IsAlreadyExists(end)) name_deadline = absl::InfiniteFuture();
     if (SteadyNow() > name_deadline) return end;

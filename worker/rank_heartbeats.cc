@@ -1,4 +1,4 @@
-#include "worker/pulses.h"
+#include "worker/rank_heartbeats.h"
 
 #include <algorithm>
 
@@ -6,26 +6,26 @@
 
 namespace lockstep {
 
-void Pulses::Expect(int rank, absl::Time now) {
+void RankHeartbeats::Expect(int rank, absl::Time now) {
   const absl::MutexLock lock(mutex_);
   (ranks_[rank] = {{}, now, now}).position.set_rank(rank);
 }
 
-void Pulses::Forget(int rank) {
+void RankHeartbeats::Forget(int rank) {
   const absl::MutexLock lock(mutex_);
   ranks_.erase(rank);
 }
 
-void Pulses::Hear(const v1::Position& position, absl::Time now) {
+void RankHeartbeats::Record(const v1::Position& position, absl::Time now) {
   const absl::MutexLock lock(mutex_);
   const auto found = ranks_.find(position.rank());
   if (found == ranks_.end()) return;
   Rank& rank = found->second;
-  const bool got_on = position.progress() != rank.position.progress();
-  rank = {position, now, got_on ? now : rank.progressed, true};
+  const bool has_progressed = position.progress() != rank.position.progress();
+  rank = {position, now, has_progressed ? now : rank.progressed, true};
 }
 
-bool Pulses::AnyOverdue(absl::Time now) {
+bool RankHeartbeats::AnyOverdue(absl::Time now) {
   // Loading the program's libraries from a cold disk can take this long.
   constexpr absl::Duration kLeastStartLimit = absl::Seconds(20);
   const absl::MutexLock lock(mutex_);
@@ -41,7 +41,7 @@ bool Pulses::AnyOverdue(absl::Time now) {
   return any;
 }
 
-std::vector<v1::Position> Pulses::Positions(absl::Time now) {
+std::vector<v1::Position> RankHeartbeats::Positions(absl::Time now) {
   const absl::MutexLock lock(mutex_);
   std::vector<v1::Position> positions;
   for (const auto& [number, rank] : ranks_) {

@@ -10,13 +10,13 @@
 namespace lockstep {
 
 // The last that was heard of an attempt's ranks on this worker. Thread-safe.
-class Pulses {
+class RankHeartbeats {
  public:
-  explicit Pulses(absl::Duration step_timeout) : timeout_(step_timeout) {}
+  explicit RankHeartbeats(absl::Duration step_timeout) : timeout_(step_timeout) {}
 
   void Expect(int rank, absl::Time now);
   void Forget(int rank);
-  void Hear(const v1::Position& position, absl::Time now);
+  void Record(const v1::Position& position, absl::Time now);
 
   // Whether a rank has been silent, or has not got on, for longer than the timeout, or than
   // kTransferLimit more while it loads or saves. Call it often:

@@ -1,4 +1,4 @@
-#include "worker/courier.h"
+#include "worker/file_transfer.h"
 
 #include "common/io/digest.h"
 #include "common/net/file_client.h"
@@ -8,22 +8,23 @@ namespace lockstep {
 
 using Stub = v1::WorkerService::Stub;
 
-Courier::Courier(const Site& site, std::string lease, std::string attempt_id, Path scratch)
-    : site_(site),
+FileTransfer::FileTransfer(const WorkerContext& context, std::string lease, std::string attempt_id,
+                           Path scratch)
+    : context_(context),
       lease_(std::move(lease)),
       attempt_id_(std::move(attempt_id)),
       scratch_(std::move(scratch)),
-      stub_(site.transfers) {}
+      stub_(context.transfers) {}
 
-absl::StatusOr<v1::Checkpoint> Courier::FetchManifest() {
+absl::StatusOr<v1::Checkpoint> FileTransfer::FetchManifest() {
   v1::GetRestorePointRequest request;
   request.set_lease_id(lease_);
   request.set_attempt_id(attempt_id_);
-  ASSIGN_OR_RETURN(restore_, line_.Call(stub_, &Stub::GetRestorePoint, request));
+  ASSIGN_OR_RETURN(restore_, link_.Call(stub_, &Stub::GetRestorePoint, request));
   return restore_.checkpoint();
 }
 
-absl::StatusOr<Path> Courier::FetchShard(const std::string& digest) {
+absl::StatusOr<Path> FileTransfer::FetchShard(const std::string& digest) {
   Fetch& fetch = [&]() -> Fetch& {
     const absl::MutexLock lock(mutex_);
     return fetches_[digest];
@@ -33,7 +34,7 @@ absl::StatusOr<Path> Courier::FetchShard(const std::string& digest) {
   return *fetch.result;
 }
 
-absl::StatusOr<Path> Courier::FetchShardOnce(const std::string& digest) {
+absl::StatusOr<Path> FileTransfer::FetchShardOnce(const std::string& digest) {
   RETURN_IF_ERROR(CheckDigest(digest));
   if (!restore_.folder().empty()) {
     const Path path = Path(restore_.folder()) / digest;
@@ -46,15 +47,15 @@ absl::StatusOr<Path> Courier::FetchShardOnce(const std::string& digest) {
   request.set_checkpoint_id(restore_.checkpoint().id());
   RETURN_IF_ERROR(MakeFolder(scratch_ / "restore"));
   const DigestStore store(scratch_ / "restore");
-  FileClient files(site_.transfers);
+  FileClient files(context_.transfers);
   RETURN_IF_ERROR(store.Put(digest, [&](ByteSink sink) {
-    return line_.Persist(
-        [&](grpc::ClientContext& context) { return files.Download(context, request, sink); });
+    return link_.Retry(
+        [&](grpc::ClientContext& rpc) { return files.Download(rpc, request, sink); });
   }));
   return store.Find(digest);
 }
 
-absl::Status Courier::SendShards(const v1::Checkpoint& part, const Path& folder) {
+absl::Status FileTransfer::SendShards(const v1::Checkpoint& part, const Path& folder) {
   std::set<std::string> digests;
   for (const v1::Checkpoint::Shard& shard : part.shards()) digests.insert(shard.digest());
   for (const std::string& digest : digests) {
@@ -69,7 +70,7 @@ absl::Status Courier::SendShards(const v1::Checkpoint& part, const Path& folder)
   return absl::OkStatus();
 }
 
-absl::Status Courier::SendShard(int step, const std::string& digest, const File& file) {
+absl::Status FileTransfer::SendShard(int step, const std::string& digest, const File& file) {
   constexpr int64_t kChunkBytes = 4 << 20;
   ASSIGN_OR_RETURN(const int64_t size, file.Size());
   v1::WriteShardRequest request;
@@ -83,7 +84,7 @@ absl::Status Courier::SendShard(int step, const std::string& digest, const File&
     RETURN_IF_ERROR(file.ReadAt(offset, std::ssize(chunk), chunk.data()));
     request.set_offset(offset);
     request.set_is_last(offset + kChunkBytes >= size);
-    RETURN_IF_ERROR(line_.Call(stub_, &Stub::WriteShard, request).status());
+    RETURN_IF_ERROR(link_.Call(stub_, &Stub::WriteShard, request).status());
   }
   return absl::OkStatus();
 }

@@ -9,10 +9,10 @@
 namespace lockstep {
 
 // Calls to the coordinator that wait out its absence, until the line is hung up. Thread-safe.
-class Line {
+class CoordinatorLink {
  public:
   // Repeats `call` while it fails for a passing reason. Cancelled once the line is hung up.
-  absl::Status Persist(absl::FunctionRef<absl::Status(grpc::ClientContext&)> call);
+  absl::Status Retry(absl::FunctionRef<absl::Status(grpc::ClientContext&)> call);
 
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Call(Stub& stub,
@@ -20,21 +20,21 @@ class Line {
                                                              Response*),
                                 const Request& request) {
     Response response;
-    const absl::Status status = Persist([&](grpc::ClientContext& context) {
-      return FromRpc((stub.*method)(&context, request, &response));
+    const absl::Status status = Retry([&](grpc::ClientContext& rpc) {
+      return FromRpc((stub.*method)(&rpc, request, &response));
     });
     if (!status.ok()) return status;
     return response;
   }
 
   // Ends the calls that are under way, and all later ones.
-  void HangUp();
+  void Close();
   // Says whether that happened in time.
-  bool AwaitHangUp(absl::Duration timeout);
+  bool AwaitClose(absl::Duration timeout);
 
  private:
   absl::Mutex mutex_;
-  bool is_hung_up_ = false;
+  bool is_closed_ = false;
   std::set<grpc::ClientContext*> calls_;
 };
 

@@ -11,7 +11,7 @@
 namespace lockstep {
 
 // What all attempts of a worker share.
-struct Site {
+struct WorkerContext {
   std::string name;
   std::string rank_program;
   Path scratch_root;

@@ -6,23 +6,24 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
-#include "worker/line.h"
-#include "worker/site.h"
-#include "worker/supplies.h"
+#include "worker/coordinator_link.h"
+#include "worker/local_inputs.h"
+#include "worker/worker_context.h"
 
 namespace lockstep {
 
 // Moves one attempt's files between this host and the coordinator, a chunk at a time. A transfer
 // that breaks off goes on where it was. Thread-safe.
-class Courier {
+class FileTransfer {
  public:
-  // `site` must outlive the courier. Fetched shards go below `scratch`.
-  Courier(const Site& site, std::string lease, std::string attempt_id, Path scratch);
+  // `context` must outlive the courier. Fetched shards go below `scratch`.
+  FileTransfer(const WorkerContext& context, std::string lease, std::string attempt_id,
+               Path scratch);
 
-  // They stay as long as `supplies` does.
+  // They stay as long as `inputs` does.
   absl::StatusOr<std::vector<v1::LocalFile>> FetchInputs(const v1::Assignment& assignment,
-                                                         Supplies& supplies) {
-    return supplies.Gather({&assignment.spec(), 1}, assignment.inputs(), line_);
+                                                         LocalInputs& inputs) {
+    return inputs.Collect({&assignment.spec(), 1}, assignment.inputs(), link_);
   }
 
   // Call before FetchShard.
@@ -35,7 +36,7 @@ class Courier {
   absl::Status SendShards(const v1::Checkpoint& part, const Path& folder);
 
   // Ends all transfers, now and later.
-  void Stop() { line_.HangUp(); }
+  void Stop() { link_.Close(); }
 
  private:
   struct Fetch {
@@ -46,12 +47,12 @@ class Courier {
   absl::StatusOr<Path> FetchShardOnce(const std::string& digest);
   absl::Status SendShard(int step, const std::string& digest, const File& file);
 
-  const Site& site_;
+  const WorkerContext& context_;
   const std::string lease_;
   const std::string attempt_id_;
   const Path scratch_;
   v1::WorkerService::Stub stub_;
-  Line line_;
+  CoordinatorLink link_;
   v1::RestorePoint restore_;
   absl::Mutex mutex_;
   std::map<std::string, Fetch> fetches_;
