@@ -36,14 +36,14 @@ struct Arguments {
   std::vector<std::string> labels;
   std::vector<std::string> data_roots;
 
-  // Of a worker, a team or a token.
+  // The name of a worker, a team or a token.
   std::string name;
   std::string team;
   std::string role;
   std::optional<int> quota;
   std::optional<int> max_priority;
   bool reset = false;
-  // A lifetime, an age or a time limit.
+  // A token's lifetime, a job's age or a time limit, depending on the command.
   std::optional<absl::Duration> duration;
   bool dry_run = false;
   std::string target;
@@ -51,6 +51,7 @@ struct Arguments {
 
 enum class ExitCode : uint8_t { kDone = 0, kRunsDiffer = 1, kBadInput = 2, kFailed = 3 };
 
+// The signature of every command. An error is printed and turned into an exit code by Execute().
 using Command = absl::StatusOr<ExitCode>(const Arguments&);
 
 }  // namespace lockstep

@@ -27,7 +27,8 @@ absl::Status CheckEntry(const std::string& path) {
   return absl::DataLossError(absl::StrCat("a backup has no such file as ", path));
 }
 
-// Writes files one after another below a folder, and keeps each only if it has its digest.
+// Writes files one after another below a folder, and keeps each only if its bytes have the stated
+// digest.
 class Receiver {
  public:
   explicit Receiver(Path folder) : folder_(std::move(folder)) {}
@@ -79,8 +80,8 @@ class Receiver {
   int64_t bytes_ = 0;
 };
 
-// Has `fill` write into a draft within `folder`, which may be a mount point, and then moves it all
-// up, the files that make it valid last.
+// Has `fill` write into a draft folder, and then moves the content up into `folder`, last of all
+// the files that make it valid. The draft lies within `folder`, because that may be a mount point.
 absl::Status FillWhole(const Path& folder, absl::FunctionRef<absl::Status(const Path&)> fill) {
   RETURN_IF_ERROR(MakePrivateFolder(folder));
   std::error_code unreadable;
@@ -104,7 +105,8 @@ absl::Status FillWhole(const Path& folder, absl::FunctionRef<absl::Status(const 
   return SyncFolder(folder);
 }
 
-// A file that is lost costs one job or checkpoint, so the rest is kept.
+// Prints the summary. A lost file costs only one job or checkpoint, so the command keeps the rest
+// and fails at the end.
 absl::StatusOr<ExitCode> Conclude(const Arguments& arguments, const Receiver& receiver,
                                   const std::string& folder) {
   for (const std::string& loss : receiver.losses) std::cerr << "left out: " << loss << '\n';
@@ -176,7 +178,7 @@ absl::StatusOr<ExitCode> RestoreCommand(const Arguments& arguments) {
         continue;
       }
       RETURN_IF_ERROR(receiver->Begin(path, digest));
-      // One that cannot be read to its end lacks its digest.
+      // A file that cannot be read to its end fails the check of its digest, and is reported there.
       absl::Status written;
       file->StreamAll([&](std::string_view bytes) { return written = receiver->Append(bytes); })
           .IgnoreError();

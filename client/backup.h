@@ -1,12 +1,12 @@
 // A backup is a folder with backup.json, jobs.sqlite, files/DIGEST and shards/CHECKPOINT/DIGEST.
-// The first has the format's version and every other file's SHA-256.
+// backup.json holds the format's version and the SHA-256 of every other file.
 #pragma once
 
 #include "client/arguments.h"
 
 namespace lockstep {
 
-// Each makes its folder whole or not at all.
+// Each command fills a new folder, which becomes valid only when the command has finished.
 Command BackupCommand, RestoreCommand;
 
 }  // namespace lockstep

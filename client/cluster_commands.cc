@@ -56,7 +56,7 @@ absl::StatusOr<ExitCode> UncordonCommand(const Arguments& arguments) {
 absl::StatusOr<ExitCode> RemoveWorkerCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   const absl::Status drained = Drain(*service.connection, arguments.name).status();
-  // One that is not connected may still be remembered.
+  // The coordinator may still remember a worker that is not connected, so go on to remove it.
   if (!absl::IsNotFound(drained)) RETURN_IF_ERROR(drained);
   RETURN_IF_ERROR(service->RemoveWorker(arguments.name));
   return PrintNothing(arguments);

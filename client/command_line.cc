@@ -22,16 +22,18 @@ class CommandLine {
     app_.footer(
         "Exit codes: 0 done, 1 the runs differ, 2 bad job or usage, 3 failed, cancelled or "
         "unreachable.");
-    AddAccessFlags(app_, arguments_.access, "HOST:PORT; without it, jobs are local");
-    app_.add_option("--state-dir", arguments_.state_dir, "Holds local jobs")
+    AddAccessFlags(app_, arguments_.access,
+                   "The coordinator's HOST:PORT; without it, jobs run on this host");
+    app_.add_option("--state-dir", arguments_.state_dir, "The folder that holds local jobs")
         ->envname("LOCKSTEP_STATE_DIR");
-    app_.add_flag("--json", arguments_.json, "Print the resource as JSON");
+    app_.add_flag("--json", arguments_.json, "Print the result as JSON");
     AddStartingCommands();
     AddJobCommands();
     AddWorkerCommands();
     AddAdminCommands();
     Add("version", VersionCommand, "Print the version");
-    app_.add_subcommand("completion", "Print what a shell needs to complete commands and flags")
+    app_.add_subcommand("completion",
+                        "Print a script that makes a shell complete commands and flags")
         ->add_option("shell", shell_, "bash, zsh or fish")
         ->required()
         ->check(CLI::IsMember({"bash", "zsh", "fish", "words"}).description(""));
@@ -69,7 +71,7 @@ class CommandLine {
     return parser;
   }
 
-  // One value each time that the flag is given.
+  // Adds a flag that may be repeated, and takes one value each time.
   static CLI::Option* AddRepeated(CLI::App* parser, const char* name,
                                   std::vector<std::string>& values, const char* help) {
     return parser->add_option(name, values, help)->allow_extra_args(false);
@@ -77,7 +79,8 @@ class CommandLine {
 
   CLI::App* WithFile(CLI::App* parser) {
     parser->add_option("job", arguments_.job_file, "The job file, YAML or JSON")->required();
-    AddRepeated(parser, "--set", arguments_.settings, "Replace a field, as in a.b=value");
+    AddRepeated(parser, "--set", arguments_.settings,
+                "Replace a field of the job, as in a.b=value");
     return parser;
   }
 
@@ -92,7 +95,11 @@ class CommandLine {
   }
 
   CLI::App* WithName(CLI::App* parser) {
-    parser->add_option("name", arguments_.name, "Its name")->required();
+    const std::string& group = parser->get_parent()->get_name();
+    const char* help = group == "workers" ? "The worker's name"
+                       : group == "teams" ? "The team's name"
+                                          : "The token's name";
+    parser->add_option("name", arguments_.name, help)->required();
     return parser;
   }
 
@@ -105,39 +112,46 @@ class CommandLine {
                    "Continue or extend a job from its last checkpoint, and watch it"));
     CLI::App* plan =
         WithFile(Add("plan", PlanCommand, "Check a job, and estimate its memory and traffic"));
-    resume->add_option("--mesh", arguments_.mesh,
-                       "Any mesh that fits the cut, as in replicate=2,shard=3");
+    resume->add_option(
+        "--mesh", arguments_.mesh,
+        "Continue on another mesh that fits the job's cut, as in replicate=2,shard=3");
     resume->add_option("--run", arguments_.run, "In a comparison, the run whose mesh changes");
-    resume->add_option("--steps", arguments_.steps, "The new total of steps");
+    resume->add_option("--steps", arguments_.steps, "The new total number of steps");
     resume->add_flag("--allow-other-numerics", arguments_.allow_other_numerics,
-                     "Go on with other processors or libraries, where the bits may differ");
+                     "Allow other processors or libraries, on which the bits may differ");
     for (CLI::App* parser : {run, resume})
-      parser->add_option("--out", arguments_.folder, "Write the weights and metrics.csv here");
+      parser->add_option("--out", arguments_.folder,
+                         "The folder to write the weights and metrics.csv to");
     for (CLI::App* parser : {run, submit})
-      parser->add_option("--team", arguments_.team, "Whose job it is; by default the token's team");
+      parser->add_option("--team", arguments_.team,
+                         "The team that owns the job; by default the token's team");
     for (CLI::App* parser : {run, resume, plan})
-      AddRepeated(parser, "--data-root", arguments_.data_roots, "NAME=DIR, for a local job");
+      AddRepeated(parser, "--data-root", arguments_.data_roots,
+                  "NAME=DIR: lets a local job read DIR as root://NAME/");
   }
 
   void AddJobCommands() {
     WithId(Add("status", StatusCommand, "Show a job"));
     WithId(Add("watch", WatchCommand, "Follow a job to its end"));
     CLI::App* list = Add("list", ListCommand, "List the jobs, newest first");
-    AddRepeated(list, "--state", arguments_.states, "Only these, as in queued,running")
+    AddRepeated(list, "--state", arguments_.states,
+                "Only jobs in these states, as in queued,running")
         ->delimiter(',');
-    list->add_option("--team", arguments_.team, "Only this team's");
+    list->add_option("--team", arguments_.team, "Only this team's jobs");
     AddRepeated(list, "--label", arguments_.labels,
-                "Only those with key=value; it may be repeated");
+                "Only jobs with the label key=value; it may be repeated");
     WithId(Add("logs", LogsCommand, "Print what a job's ranks wrote"))
-        ->add_flag("-f,--follow", arguments_.follow, "Go on until the job ends");
+        ->add_flag("-f,--follow", arguments_.follow, "Keep printing until the job ends");
     WithId(Add("events", EventsCommand, "Tell what happened to a job, attempt by attempt"));
     WithRun(WithId(Add("checkpoints", CheckpointsCommand, "List a run's checkpoints")));
     WithRun(WithId(Add("metrics", MetricsCommand, "Print a run's metrics as CSV")))
-        ->add_option("--tensorboard", arguments_.folder,
-                     "Write event files into this folder instead, by default of all runs");
+        ->add_option(
+            "--tensorboard", arguments_.folder,
+            "Write TensorBoard event files into this folder instead; by default for all runs");
     WithRun(WithId(Add("memory", MemoryCommand, "Show a run's memory layer by layer")))
-        ->add_option("--stage", arguments_.stage, "The pipeline's stage; by default 0");
-    WithRun(WithId(Add("profile", ProfileCommand, "Write the trace of a run's ranks for Perfetto")))
+        ->add_option("--stage", arguments_.stage, "The pipeline stage; by default 0");
+    WithRun(
+        WithId(Add("profile", ProfileCommand, "Write the timeline of a run's ranks for Perfetto")))
         ->add_option("-o,--out", arguments_.file, "The file; by default ID.json");
     WithId(Add("report", ReportCommand, "Write a job's report as one HTML page"))
         ->add_option("-o,--out", arguments_.file,
@@ -150,7 +164,8 @@ class CommandLine {
     exporter
         ->add_option(
             "--format", arguments_.format,
-            "Whole tensors in one file (the default), in a file each, or the ranks' shards")
+            "consolidated (the default) writes whole tensors together, sliced writes a file for "
+            "each, and sharded writes the ranks' own shards")
         ->check(CLI::IsMember({"consolidated", "sliced", "sharded"}));
     AddRepeated(exporter, "--exclude", arguments_.exclude,
                 "Leave out the tensors that match a glob");
@@ -164,16 +179,18 @@ class CommandLine {
 
   void AddWorkerCommands() {
     CLI::App* workers = Add("workers", WorkersCommand, "List the connected workers");
-    WithName(
-        Add("cordon", CordonCommand, "Let a worker's runs finish, and give it no more", workers));
-    WithName(Add("drain", DrainCommand, "Move a worker's runs away, and give it no more", workers));
+    WithName(Add("cordon", CordonCommand,
+                 "Give a worker no new runs, and let its current ones finish", workers));
+    WithName(Add("drain", DrainCommand, "Give a worker no new runs, and move its current ones away",
+                 workers));
     WithName(Add("uncordon", UncordonCommand,
                  "End a worker's cordon or drain, and its slots' quarantine", workers));
     WithName(
         Add("remove", RemoveWorkerCommand, "Drain a worker, have it exit, and forget it", workers));
     AddDurationFlag(*Add("doctor", DoctorCommand,
                          "Check the driver, NCCL, the disks and that ranks reach one another"),
-                    "--timeout", arguments_.duration, "For the ranks' two steps; 1m by default");
+                    "--timeout", arguments_.duration,
+                    "The time limit of the test job; by default 1m");
   }
 
   void AddAdminCommands() {
@@ -181,41 +198,47 @@ class CommandLine {
     Add("list", TokensCommand, "List the tokens", tokens);
     CLI::App* create =
         Add("create", CreateTokenCommand, "Make a token and print its secret", tokens);
-    create->add_option("name,--name", arguments_.name, "Whose it is; by default a random name");
-    create->add_option("--role", arguments_.role, "What it allows")
+    create->add_option("name,--name", arguments_.name, "The token's name; by default a random one");
+    create->add_option("--role", arguments_.role, "What the token allows")
         ->required()
         ->check(CLI::IsMember({"admin", "member", "viewer", "worker"}, CLI::ignore_case));
-    create->add_option("--team", arguments_.team, "A member's; a viewer without one sees all");
+    create->add_option("--team", arguments_.team,
+                       "The token's team. A member needs one; a viewer without one sees all teams");
     AddDurationFlag(*create, "--expires", arguments_.duration,
-                    "After so long, as in 90d; by default never");
-    WithName(Add("revoke", RevokeTokenCommand, "End a token at once", tokens));
+                    "The token's lifetime, as in 90d; by default it never expires");
+    WithName(Add("revoke", RevokeTokenCommand, "Revoke a token at once", tokens));
 
     CLI::App* teams = Add("teams", TeamsCommand, "List the teams' settings and busy slots");
     CLI::App* set = WithName(Add("set", SetTeamCommand, "Change a team's settings", teams));
-    set->add_option("--quota", arguments_.quota, "The most slots that its jobs hold at once");
+    set->add_option("--quota", arguments_.quota,
+                    "The most slots that the team's jobs may hold at once");
     set->add_option("--max-priority", arguments_.max_priority,
-                    "The highest that its members may give");
-    AddRepeated(set, "--data-roots", arguments_.data_roots, "All that its jobs may read, as in a,b")
+                    "The highest priority that the team's members may give a job");
+    AddRepeated(set, "--data-roots", arguments_.data_roots,
+                "All data roots that the team's jobs may read, as in a,b")
         ->delimiter(',');
-    set->add_flag("--reset", arguments_.reset, "Drop the settings that are not given");
+    set->add_flag("--reset", arguments_.reset,
+                  "Clear the settings that this command does not give");
 
     CLI::App* gc = Add("gc", GcCommand, "Remove old jobs, and the files that no job names");
-    AddDurationFlag(
-        *gc, "--older-than", arguments_.duration,
-        "Jobs that ended so long ago, as in 30d; by default the coordinator's --retention");
-    gc->add_flag("--dry-run", arguments_.dry_run, "Only say what would go");
+    AddDurationFlag(*gc, "--older-than", arguments_.duration,
+                    "Remove jobs that ended at least this long ago, as in 30d; by default the "
+                    "coordinator's --retention");
+    gc->add_flag("--dry-run", arguments_.dry_run, "Only say what would be removed");
     Add("backup", BackupCommand, "Copy all jobs, tokens and files while the coordinator runs")
-        ->add_option("dir", arguments_.folder, "A new folder")
+        ->add_option("dir", arguments_.folder, "A new or empty folder for the backup")
         ->required();
     CLI::App* restore =
         Add("restore", RestoreCommand, "Make a coordinator's state folder from a backup");
     restore->add_option("backup", arguments_.folder, "The backup's folder")->required();
     restore
-        ->add_option("state", arguments_.target, "A new folder, for the coordinator's --state-dir")
+        ->add_option("state", arguments_.target,
+                     "A new or empty folder, to become the coordinator's --state-dir")
         ->required();
   }
 
-  CLI::App app_{"Trains on any mesh with the same bits, and compares runs.", "lockstep"};
+  CLI::App app_{"Trains a model with the same result on any number of devices, and compares runs.",
+                "lockstep"};
   Arguments arguments_;
   std::string shell_;
   std::map<CLI::App*, Command*> commands_;

@@ -43,7 +43,8 @@ void Warn(const auto& warnings) {
   for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
 }
 
-// With all of the job's warnings, which it prints.
+// Checks the job with this host's engine. Prints all of the job's warnings, and returns them in the
+// plan.
 absl::StatusOr<v1::Plan> CheckHere(const JobFile& job, bool estimate) {
   const std::vector<v1::LocalFile> files = job.inputs.files();
   v1::CheckTask task;
@@ -57,7 +58,7 @@ absl::StatusOr<v1::Plan> CheckHere(const JobFile& job, bool estimate) {
   return plan;
 }
 
-// The same for a job that is uploaded.
+// As CheckHere, but has a worker check the job, whose files must have been uploaded.
 absl::StatusOr<v1::Plan> CheckOnWorker(const JobFile& job, const v1::CreateJobRequest& request,
                                        const Service& service, bool estimate) {
   ASSIGN_OR_RETURN(v1::Plan plan, service->Plan(request, estimate));
@@ -113,7 +114,8 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path
   return absl::OkStatus();
 }
 
-// So that a job does not run for hours and then find nowhere to write.
+// Checks --out before the job starts, so that it does not run for hours and then find nowhere to
+// write.
 absl::Status CheckOutFolder(const Arguments& arguments) {
   if (arguments.folder.empty()) return absl::OkStatus();
   absl::Status usable = MakeFolder(arguments.folder);
@@ -161,8 +163,9 @@ absl::StatusOr<v1::ListJobsRequest> FilterOf(const Arguments& arguments) {
   return filter;
 }
 
-absl::StatusOr<ExitCode> SeeThrough(const Arguments& arguments, const Service& service,
-                                    const v1::Job& queued) {
+// Follows a queued job to its end, prints it, and writes its results to --out.
+absl::StatusOr<ExitCode> FollowAndReport(const Arguments& arguments, const Service& service,
+                                         const v1::Job& queued) {
   std::cerr << absl::StrCat("job ", queued.id(), ", seed ", queued.seed(), "\n");
   ASSIGN_OR_RETURN(const v1::Job job,
                    Follow(*service.connection, queued.id(), service.local != nullptr, queued));
@@ -180,7 +183,7 @@ absl::StatusOr<ExitCode> RunCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, CheckAndSubmit(file, service, arguments));
-  return SeeThrough(arguments, service, job);
+  return FollowAndReport(arguments, service, job);
 }
 
 absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
@@ -208,7 +211,7 @@ absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(*request.mutable_worker(), service.OwnWorker());
   ASSIGN_OR_RETURN(const v1::Job job, service->Resume(request));
   Warn(job.warnings() | std::views::drop(before.warnings_size()));
-  return SeeThrough(arguments, service, job);
+  return FollowAndReport(arguments, service, job);
 }
 
 absl::StatusOr<ExitCode> SubmitCommand(const Arguments& arguments) {
@@ -230,7 +233,7 @@ absl::StatusOr<ExitCode> PlanCommand(const Arguments& arguments) {
     return Print(arguments, plan, PlanText);
   }
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
-  // A check takes no slot.
+  // A check takes no slot, so a local worker with one CPU slot is enough.
   std::vector<v1::JobSpec> runs = file.plan.runs;
   for (v1::JobSpec& run : runs) {
     *run.mutable_mesh() = WithAllAxes({});

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// Those about jobs.
+// The commands about jobs.
 Command RunCommand, SubmitCommand, PlanCommand, WatchCommand, StatusCommand, ListCommand,
     LogsCommand, MetricsCommand, MemoryCommand, ProfileCommand, CancelCommand, DeleteCommand,
     ExportCommand, ReportCommand, ResumeCommand, EventsCommand, CheckpointsCommand, VersionCommand;

@@ -7,11 +7,11 @@
 
 namespace lockstep {
 
-// What makes bash, zsh or fish ask `lockstep completion words`.
+// The script that makes bash, zsh or fish call `lockstep completion words`.
 std::string CompletionScript(std::string_view shell);
 
-// The commands and flags that could end a command line that is being typed, one a line. Where
-// there are none, the shell offers files.
+// The commands and flags that could complete the last word of `line`, one on each line. If there
+// are none, the shell offers file names.
 std::string Completions(CLI::App& app, std::string_view line);
 
 }  // namespace lockstep

@@ -16,8 +16,9 @@
 
 namespace lockstep {
 
-// The client's calls to a coordinator. Lists are followed through all their pages. An Unavailable
-// error names the address.
+// The client's calls to a coordinator. A method that lists fetches all pages. Once the coordinator
+// has answered, calls are retried for a minute while it is unreachable. An Unavailable error names
+// its address.
 class Connection final : public ReportSource {
  public:
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const Access& access);
@@ -32,8 +33,8 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::Job> Cancel(const std::string& id);
   absl::Status Delete(const std::string& id);
 
-  // Calls `on_change` until the job is final, and returns it. Rides out a minute without a
-  // coordinator. Cancelled as soon as `interrupted`, which is called on another thread, returns
+  // Calls `on_change` with each state of the job until the job is final, and returns that last
+  // state. Returns Cancelled as soon as `interrupted`, which is called on another thread, returns
   // true.
   absl::StatusOr<v1::Job> Watch(const std::string& id,
                                 const std::function<void(const v1::Job&)>& on_change,
@@ -43,7 +44,8 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::ListWorkersResponse> Workers();
   absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& id,
                                                   const std::string& run) override;
-  // The lines after `token`, which is empty at first and then the result's `follow_token`.
+  // Returns the lines after `token`. Pass an empty token at first, and then the last result's
+  // `follow_token`.
   absl::StatusOr<v1::ListLogsResponse> Logs(const std::string& id, const std::string& token);
   absl::StatusOr<v1::ListEventsResponse> Events(const std::string& id);
   absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& id,
@@ -63,7 +65,7 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::Team> SetTeam(const v1::Team& team);
   absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(
       const v1::CollectGarbageRequest& request);
-  // An error from `take` ends it.
+  // Passes each message of the backup to `take`, whose error ends the call.
   absl::Status Backup(absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take);
 
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
@@ -74,7 +76,8 @@ class Connection final : public ReportSource {
 
   absl::StatusOr<v1::Timeline> Timeline(const std::string& id, const std::string& run, int rank);
 
-  // Passes a stored file's bytes to `sink`; DataLoss after the last if they lack the digest.
+  // Passes a stored file's bytes to `sink`. Returns DataLoss, after the last bytes, if they do not
+  // have the digest.
   absl::Status Download(const std::string& digest, ByteSink sink,
                         const std::string& checkpoint_id = "");
 

@@ -23,8 +23,9 @@ namespace {
 
 enum class Grade : uint8_t { kOk, kWarn, kFail };
 
-// It sums and gathers across all of its ranks, and takes no slot from any other job.
-constexpr char kProbeJob[] = R"(
+// A job that all-gathers and sums across all of its ranks. At the lowest priority, it takes no slot
+// from another job.
+constexpr char kTestJob[] = R"(
 name: doctor
 model: {layers: [{linear: {in_features: 64, out_features: 64}}]}
 loss: mse
@@ -84,8 +85,9 @@ class Doctor {
     const bool has_driver = Exists("/proc/driver/nvidia/version");
     if (devices->gpu_software().empty()) {
       Say(has_driver ? Grade::kWarn : Grade::kOk, "driver",
-          has_driver ? "this host has NVIDIA's driver, but this build has no CUDA; install that one"
-                     : "none is needed, as this build has no CUDA and no NCCL");
+          has_driver
+              ? "this host has NVIDIA's driver, but this build has no CUDA; install the CUDA build"
+              : "none is needed, as this build has no CUDA and no NCCL");
     } else if (gpus == 0) {
       Say(has_driver ? Grade::kFail : Grade::kWarn, "driver",
           absl::StrCat(devices->why_no_gpu(), " (", devices->gpu_software(), ")"));
@@ -93,7 +95,7 @@ class Doctor {
       Say(Grade::kOk, "driver", absl::StrCat(Counted(gpus, "GPU"), "; ", devices->gpu_software()));
       const int64_t shared = FreeBytes("/dev/shm");
       Say(shared < (1 << 30) ? Grade::kWarn : Grade::kOk, "nccl",
-          absl::StrCat("/dev/shm has ", BytesText(shared), " free, of the 1 GiB that it should"));
+          absl::StrCat("/dev/shm has ", BytesText(shared), " free; NCCL should have 1 GiB"));
     }
     return gpus;
   }
@@ -121,7 +123,7 @@ class Doctor {
                        " different numerics, and no job spans two"));
     }
     if (facts.caller().role() == v1::Token::VIEWER) {
-      Say(Grade::kWarn, "reach", "not tried, as a viewer cannot submit the job that does");
+      Say(Grade::kWarn, "reach", "not checked, as a viewer cannot submit the test job");
       return absl::OkStatus();
     }
     for (auto& [numerics, workers] : by_numerics)
@@ -152,13 +154,14 @@ class Doctor {
         " at ", worker.address());
     if (!worker.gpu_software().empty()) absl::StrAppend(&text, "; ", worker.gpu_software());
     const size_t sound = text.size();
-    if (worker.version() != facts.version()) text += "; it is not of the coordinator's release";
+    if (worker.version() != facts.version()) text += "; its release is not the coordinator's";
     if (!worker.quarantined_slots().empty()) text += "; some slots are in quarantine";
     Say(text.size() == sound ? Grade::kOk : Grade::kWarn, "workers", text);
     if (worker.has_free_disk_bytes()) CheckDisk(worker.name(), worker.free_disk_bytes());
   }
 
-  // Trains a tiny model with a rank on each worker, or on all free slots of the only one.
+  // Checks that ranks reach one another, by training a tiny model with a rank on each worker. If
+  // there is only one worker, the job takes its free slots.
   absl::Status CheckReach(Connection& connection, std::vector<v1::Worker>& workers) {
     const auto free = [](const v1::Worker& worker) {
       if (worker.draining() || worker.cordoned()) return 0;
@@ -172,7 +175,7 @@ class Doctor {
     if (workers.empty()) return absl::OkStatus();
     v1::CreateJobRequest request;
     v1::JobSpec& spec = *request.mutable_spec();
-    RETURN_IF_ERROR(ParseYaml(kProbeJob, {}, spec));
+    RETURN_IF_ERROR(ParseYaml(kTestJob, {}, spec));
     const int ranks =
         workers.size() == 1 ? std::min(free(workers[0]), 16) : static_cast<int>(workers.size());
     spec.mutable_mesh()->set_shard(ranks);
@@ -190,7 +193,7 @@ class Doctor {
     const std::string id = job.id();
     const absl::Duration limit = arguments_.duration.value_or(absl::Minutes(1));
     const absl::Time end = absl::Now() + limit;
-    // Running out of time is told by the job's state.
+    // If the time runs out, the job's state below tells so.
     connection.Watch(
                   id, [&](const v1::Job& now) { job = now; }, [&] { return absl::Now() > end; })
         .IgnoreError();

@@ -4,7 +4,8 @@
 
 namespace lockstep {
 
-// Checks this installation and the cluster, a line for each finding. It fails if any check does.
+// Checks this installation and the cluster, and prints a line for each finding. The command fails
+// if any check does.
 Command DoctorCommand;
 
 }  // namespace lockstep

@@ -64,7 +64,7 @@ struct Destination {
   StoredTensor tensor;
 };
 
-// By the manifest's name of the tensor.
+// The destinations of each tensor, by its name in the manifest. A tied weight has several.
 using Destinations = std::multimap<std::string, Destination>;
 
 absl::Status CopyPieces(const v1::Checkpoint::Shard& shard, const File& source,
@@ -114,8 +114,8 @@ Layout SplitIntoFiles(const StoredTensors& tensors, int64_t max_file_bytes) {
   return layout;
 }
 
-// Makes the folder for weights whose loaders start at the file `entry`. They would prefer, or be
-// misled by, weights in another form, which are the user's to remove.
+// Makes the folder for weights that a loader finds through the file `entry`. It refuses a folder
+// with weights in another form, which a loader might prefer and which only the user should remove.
 absl::Status PrepareFolder(const Path& folder, std::string_view entry) {
   for (const std::string_view other : {kWholeFile, kIndexFile, kManifestFile}) {
     std::error_code unreadable;
@@ -205,14 +205,14 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
       return BadInput(tensor.name(), " and ", alias,
                       " are one tensor in a sharded export; exclude both or neither");
     }
-    // A tensor's optimizer state and copies follow it, as "NAME@...".
+    // A tensor's optimizer state and buffer copies are named "NAME@...", and are excluded with it.
     if (!excluded.contains(tensor.name().substr(0, tensor.name().rfind('@'))))
       kept.insert(tensor.name());
   }
   KeepIf(*checkpoint.mutable_tensors(),
          [&](const auto& tensor) { return kept.contains(tensor.name()); });
   RETURN_IF_ERROR(PrepareFolder(folder, kManifestFile));
-  // It is written last, so that an interrupted export has none.
+  // The manifest is written last, so that an interrupted export has none.
   Remove(folder / kManifestFile);
   for (int index = 0; index < checkpoint.shards_size(); ++index) {
     ASSIGN_OR_RETURN(const File source,

@@ -20,10 +20,10 @@ struct ExportOptions {
   ExportFormat format = ExportFormat::kConsolidated;
   // Globs of tensors to leave out.
   std::vector<std::string> exclude;
-  // Weights beyond this are split into numbered files with an index, as Transformers does. 0 means
-  // 5 GB for a Hugging Face model and no limit for an archive.
+  // Weights larger than this are split into numbered files with an index, as Transformers does. 0
+  // means 5 GB for a Hugging Face model, and no limit for an archive.
   int64_t max_file_bytes = 0;
-  // By default, that of the newest good checkpoint.
+  // The checkpoint's step; by default that of the newest good checkpoint.
   std::optional<int> step = {};
 };
 

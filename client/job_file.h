@@ -12,20 +12,21 @@
 
 namespace lockstep {
 
-// A job as the user wrote it, and what follows from that on this host.
+// A job as the user wrote it, with its resolved runs and its files on this host.
 struct JobFile {
   v1::JobSpec spec;
   JobPlan plan;
-  // All but those in data roots.
+  // The files to upload, which are all inputs outside the data roots.
   JobInputs inputs;
+  // The names of the data roots that the job reads from.
   std::set<std::string> data_roots;
 };
 
-// Reads a job, applies `settings` ("a.b=value"), and finds its files. Every error is
-// InvalidArgument.
+// Reads a job file, applies the `settings` of --set ("a.b=value"), and finds the job's files. Every
+// error is InvalidArgument.
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings);
 
-// Reads "replicate=2,shard=3".
+// Parses the value of --mesh, such as "replicate=2,shard=3".
 absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text);
 
 }  // namespace lockstep

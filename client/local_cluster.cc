@@ -18,7 +18,8 @@ constexpr absl::Duration kPollPeriod = absl::Milliseconds(5);
 // The daemons inherit the coordinator's folder under this number.
 constexpr int kInheritedFolder = 3;
 
-// A socket's path ends at 108 bytes, and a state folder's may be longer.
+// Reaches the socket through a descriptor of its folder. A socket's path may have at most 108
+// bytes, and the state folder's may be longer.
 std::string SocketPath(int folder) { return absl::StrCat("/proc/self/fd/", folder, "/socket"); }
 
 bool Accepts(const std::string& path) {
@@ -28,7 +29,7 @@ bool Accepts(const std::string& path) {
   return connect(probe.descriptor(), reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
 }
 
-// Polls `is_ready`, and gives up with the daemon's last words if it ends first.
+// Polls `is_ready`. If the daemon ends first, the error quotes the last entry of its log.
 absl::Status AwaitDaemon(std::string_view name, Subprocess& daemon, const File& log,
                          absl::FunctionRef<absl::StatusOr<bool>()> is_ready) {
   for (const absl::Time limit = absl::Now() + kStartLimit; absl::Now() < limit;) {
@@ -93,7 +94,7 @@ std::string LocalCluster::address() const { return "unix:" + SocketPath(folder_.
 
 absl::Status LocalCluster::StartCoordinator() {
   const Path folder = state_dir_ / "coordinator";
-  // What the workers of killed clients left.
+  // With no other client alive, any worker's folder is a leftover of a client that was killed.
   if (users_.LockOfOthers() == File::Lock::kNone) Remove(state_dir_ / "workers");
   ASSIGN_OR_RETURN(const std::string program, Within("without --coordinator, jobs run on this host",
                                                      SiblingProgram("lockstep-coordinator")));

@@ -10,19 +10,19 @@
 
 namespace lockstep {
 
-// Real daemons on this host, for commands that are given no coordinator.
+// Runs the real daemons on this host, for commands that are given no coordinator.
 //
-// All clients of one state folder share a coordinator. Each holds a shared lock on the file
-// `users`, the first starts the coordinator, and it stops by itself when no lock is left, however
-// the clients ended. A client that runs a job starts a worker of its own, which dies with it.
+// All clients of one state folder share a coordinator, which the first of them starts. Each holds a
+// shared lock on the file `users`. The coordinator stops by itself when no lock is left, however
+// the clients ended. A client that runs a job also starts a worker of its own, which ends with it.
 class LocalCluster {
  public:
-  // Returns once the coordinator answers.
+  // Joins the state folder's coordinator, or starts it. Returns once it accepts connections.
   static absl::StatusOr<std::unique_ptr<LocalCluster>> Join(const Path& state_dir);
-  // Stops the worker and, unless others use it, waits for the coordinator to stop.
+  // Stops the worker. Unless other clients use the coordinator, it also waits for that to stop.
   ~LocalCluster();
 
-  // Valid in this process only.
+  // The coordinator's address, which is valid only in this process.
   std::string address() const;
 
   // Starts the worker and does not wait for it.

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-// Writes a run's profile in the Trace Event format, which Perfetto opens, with each rank as a
+// Writes a run's profile in the Trace Event format, which Perfetto opens. Each rank appears as a
 // process.
 absl::Status WriteProfile(Connection& connection, const std::string& id, const std::string& run,
                           const Path& path);

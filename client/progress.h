@@ -12,15 +12,16 @@ namespace lockstep {
 // Shows a job's progress on standard error: a live bar on a terminal, and plain lines elsewhere.
 class Progress {
  public:
-  // `known` is the job as the user last heard of it, or an empty one.
+  // `known` is the state of the job that the user has already seen, or an empty job. Only later
+  // changes are shown.
   explicit Progress(const v1::Job& known);
-  // Takes the bar away.
+  // Erases the bar.
   ~Progress() { DrawBar(""); }
 
   void Show(const v1::Job& job);
 
  private:
-  // What has been printed of one run.
+  // What has been printed about one run.
   struct Told {
     int step = 0;
     absl::Time time = absl::InfinitePast();

@@ -12,23 +12,26 @@
 
 namespace lockstep {
 
-// The coordinator that was named, or else the local one.
+// A connection to the coordinator that the flags name, or else to a local one.
 struct Service {
   std::unique_ptr<LocalCluster> local;
   std::unique_ptr<Connection> connection;
 
   Connection* operator->() const { return connection.get(); }
 
-  // For the local one: starts a worker with room for the largest of `runs`, and does not wait for
-  // it.
+  // With a local coordinator, starts a worker that has slots for the largest of `runs`, and does
+  // not wait for it. With a remote one, it only checks the flags.
   absl::Status StartWorker(std::span<const v1::JobSpec> runs, const Arguments& arguments) const;
-  // The name of the worker to which a job is confined: that one, or none.
+  // Waits for the local worker and returns its name, to which a local job is confined. The name is
+  // empty with a remote coordinator.
   absl::StatusOr<std::string> OwnWorker() const;
 };
 
+// The folder of local jobs: --state-dir, or its default.
 absl::StatusOr<Path> StateFolder(const Arguments& arguments);
 absl::StatusOr<Service> Connect(const Arguments& arguments);
 
+// Prints a command's result as text, or with --json as JSON.
 template <typename Resource>
 ExitCode Print(const Arguments& arguments, const Resource& resource,
                std::string (*as_text)(const Resource&)) {
@@ -36,7 +39,7 @@ ExitCode Print(const Arguments& arguments, const Resource& resource,
   return ExitCode::kDone;
 }
 
-// For a command that has no result.
+// Ends a command that has no result. With --json it prints an empty object.
 inline ExitCode PrintNothing(const Arguments& arguments) {
   if (arguments.json) std::cout << "{}\n";
   return ExitCode::kDone;

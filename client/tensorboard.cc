@@ -21,7 +21,7 @@ std::string WithChecksum(const std::string& bytes) {
   return bytes + BytesOf(std::rotr(static_cast<uint32_t>(absl::ComputeCrc32c(bytes)), 15) + kMask);
 }
 
-// In the framing of a TFRecord file.
+// Frames an event as a record of a TFRecord file.
 std::string Record(const tensorboard::Event& event) {
   return WithChecksum(BytesOf(uint64_t{event.ByteSizeLong()})) +
          WithChecksum(event.SerializeAsString());

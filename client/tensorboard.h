@@ -6,8 +6,8 @@
 
 namespace lockstep {
 
-// Writes a run's metrics as an event file in `root`/JOB/RUN, in place of an earlier one. Its wall
-// times are the job's creation plus the steps' own times.
+// Writes a run's metrics as an event file in `root`/JOB/RUN, replacing an earlier one. The wall
+// time of a step is the job's creation time plus the durations of the steps so far.
 absl::Status WriteTensorBoard(const v1::Job& job, const v1::Run& run,
                               const v1::ListMetricsResponse& metrics, const Path& root);
 

@@ -28,11 +28,11 @@ using google::protobuf::Message;
 using google::protobuf::Struct;
 using google::protobuf::Value;
 
-// Aliases let a short text stand for a huge or endless tree.
+// Without these limits, YAML's aliases would let a short text stand for a huge or endless tree.
 constexpr int kMaxDepth = 24;
 constexpr int kMaxValues = 100'000;
 
-// A node, and the path by which errors name it.
+// A YAML node, and the path and line by which errors name it.
 struct Place {
   YAML::Node node;
   std::string path;

@@ -10,8 +10,10 @@
 
 namespace lockstep {
 
-// `planned` lists keys, as "Message.key", that are not misspelt but that this release lacks.
-// Errors start with "line N: " and the path of the field.
+// Reads the YAML `text` into `message`. An error starts with "line N: " and the path of the field.
+//
+// `planned` lists the keys, as "Message.key", that a later release will have. Their error says so,
+// instead of suggesting another spelling.
 absl::Status ParseYaml(const std::string& text, std::span<const std::string_view> planned,
                        google::protobuf::Message& message);
 

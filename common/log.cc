@@ -60,7 +60,7 @@ void LogEvent(std::string_view event, std::string_view message,
     for (const auto& [key, value] : fields) {
       if (!value.empty()) absl::StrAppend(&text, " ", key, "=", value);
     }
-    // A name must not be able to pass for a line of its own.
+    // Escaping keeps a newline in a user's name from forging a line of the log.
     LOG(INFO) << absl::Utf8SafeCHexEscape(absl::StrCat(text, ": ", message));
     return;
   }

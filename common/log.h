@@ -11,10 +11,11 @@ namespace lockstep {
 
 enum class LogFormat : uint8_t { kText, kJson };
 
-// Call once. It applies to all that goes through Abseil's LOG.
+// Sets the format of LogEvent and of Abseil's LOG. Call it once, at the start of the program.
 void StartLog(LogFormat format);
 
-// Logs what happened, with fields by which to search for it. Empty ones are left out.
+// Logs an event, with key-value fields by which to search for it. A field with an empty value is
+// left out.
 void LogEvent(std::string_view event, std::string_view message,
               const std::vector<std::pair<std::string, std::string>>& fields);
 

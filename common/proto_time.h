@@ -1,4 +1,4 @@
-// Between Abseil's times and those of Protocol Buffers.
+// Conversions between Abseil's times and those of Protocol Buffers.
 #pragma once
 
 #include "absl/time/time.h"

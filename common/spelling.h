@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-// The choice that the fewest edits turn `word` into. `choices` must not be empty.
+// Returns the choice that is the fewest edits away from `word`, for a "did you mean" message.
+// `choices` must not be empty.
 std::string Nearest(std::string_view word, std::span<const std::string> choices);
 
 }  // namespace lockstep

@@ -29,7 +29,8 @@
 
 namespace lockstep {
 
-// The user's job or file is wrong. The message should name the cause and the fix.
+// Returns an InvalidArgument error, for a user's job or file that is wrong. The message should name
+// the cause and the fix.
 template <typename... Parts>
 absl::Status BadInput(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));

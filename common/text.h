@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-// `bytes` with "?" in place of all that is not UTF-8, which a proto string cannot carry.
+// Returns `bytes` with "?" in place of each byte that is not valid UTF-8, which a proto string
+// cannot carry.
 inline std::string ValidUtf8(std::string_view bytes) {
   std::string text(bytes);
   for (size_t at = 0;; text[at] = '?') {
@@ -17,7 +18,7 @@ inline std::string ValidUtf8(std::string_view bytes) {
   }
 }
 
-// "1 slot", "2 slots".
+// A count with its noun, such as "1 slot" or "2 slots".
 inline std::string Counted(int64_t count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
 }

@@ -4,13 +4,13 @@ namespace lockstep {
 
 inline constexpr char kVersion[] = "0.2.0";
 
-// Of `Checkpoint` manifests and their shards.
+// The format of `Checkpoint` manifests and their shards.
 inline constexpr int kCheckpointFormatVersion = 1;
 
-// Of the traces that lockstep.Recorder writes.
+// The format of the traces that lockstep.Recorder writes.
 inline constexpr int kTraceFormatVersion = 1;
 
-// Of the folders that `lockstep backup` writes.
+// The format of the folders that `lockstep backup` writes.
 inline constexpr int kBackupFormatVersion = 1;
 
 }  // namespace lockstep

@@ -21,7 +21,7 @@ struct Range {
   }
   double Share(double value) const { return high > low ? (value - low) / (high - low) : 0.5; }
 
-  // Round numbers within it.
+  // Round numbers within the range, at least `least_gap` apart.
   std::vector<double> Ticks(double least_gap) const {
     if (!(high - low > 1e-12 * std::abs(high))) return {low};
     const double power = std::pow(10, std::floor(std::log10((high - low) / 2)));
@@ -37,7 +37,8 @@ struct Range {
   double high = -INFINITY;
 };
 
-// Keeps the lowest and the highest point of each stretch, so that no spike is lost.
+// Reduces a long series to the lowest and the highest point of each stretch, so that no spike is
+// lost.
 Points Thinned(Points points) {
   constexpr size_t kStretches = 400;
   std::erase_if(points, [](const auto& point) { return !std::isfinite(point.second); });
@@ -64,7 +65,8 @@ std::string Figure(const char* kind, const std::string& title, double width, dou
       kind, Escaped(title), width, height, Escaped(title), body);
 }
 
-// From pale blue at fp64's rounding, through yellow at 1e-8, to dark red at 1.
+// The colour of a distance: from pale blue at fp64's rounding, through yellow at 1e-8, to dark red
+// at 1.
 std::string Heat(double distance) {
   if (distance <= 0) return distance < 0 ? "none" : "#eef1f4";
   constexpr std::array<std::array<double, 3>, 5> kStops = {

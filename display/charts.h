@@ -1,4 +1,4 @@
-// Figures as inline SVG. All text that is passed in is escaped.
+// Figures as inline SVG. These functions escape all text that they are given.
 #pragma once
 
 #include <string>
@@ -17,11 +17,13 @@ struct Series {
 
 std::string ColourOfRun(int run);
 
-// Later series are thinner, so that equal ones all show. Points that are not finite are left out.
+// Draws a line for each series. Later lines are thinner, so that equal ones all stay visible.
+// Points that are not finite are left out.
 std::string LineChart(const std::string& title, const std::string& x_name,
                       const std::vector<Series>& all);
 
-// Gradients and parameters side by side, with a row for each tensor. It marks `first` if it has it.
+// Draws the distances of gradients and of parameters side by side, with a row for each tensor and a
+// column for each step. The cell of the `first` difference is outlined, if the table has it.
 std::string HeatMap(const std::string& title, const v1::Distances& table,
                     const v1::Difference& first);
 

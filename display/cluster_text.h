@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-// The heading, and a row for each.
+// A row of headings, and then a row for each worker.
 std::vector<Row> WorkerRows(std::span<const v1::Worker> workers);
 
 std::string WorkersText(const v1::ListWorkersResponse& list);

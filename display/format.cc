@@ -86,18 +86,18 @@ std::string CutNotes(const v1::RunPlan& run) {
                           absl::StrJoin(run.stages(), ", ", name), 100 * run.idle_share());
   }
   if (run.couples_tiles())
-    notes += "  operators join the data tiles, so all forwards run before the backwards\n";
+    notes += "  operators couple the micro-batches, so all forwards run before the backwards\n";
   int64_t pool = 0;
   for (const v1::RankPlan& rank : run.ranks()) pool = std::max(pool, rank.graph_pool_bytes());
   if (pool > 0)
     absl::StrAppend(&notes, "  the CUDA graph's pool keeps ", BytesText(pool),
                     " of the peak between steps\n");
   for (const std::string& node : run.fallbacks())
-    absl::StrAppend(&notes, "  gathered first: ", node, "\n");
+    absl::StrAppend(&notes, "  inputs all-gathered first: ", node, "\n");
   return notes;
 }
 
-// Ranks that print alike share a row, which names the first of them.
+// Ranks whose rows would be equal share one row, which names the first of them.
 std::string RanksTable(const v1::RunPlan& run) {
   const auto axes = AxesOf(run.spec().mesh());
   std::vector<Row> rows = {
@@ -137,7 +137,7 @@ std::string JsonText(const google::protobuf::Message& message) {
   options.add_whitespace = true;
   options.preserve_proto_field_names = true;
   std::string text;
-  // It fails only for messages of unknown types, which ours cannot hold.
+  // The conversion fails only for an Any of an unknown type, which our messages cannot hold.
   google::protobuf::util::MessageToJsonString(message, &text, options).IgnoreError();
   return text;
 }

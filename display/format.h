@@ -8,13 +8,13 @@
 
 namespace lockstep {
 
-// With the proto's field names, and a final newline.
+// The message as JSON, with the proto's own field names and a final newline.
 std::string JsonText(const google::protobuf::Message& message);
 
-// "first differs at step 3, GRADIENT, in lm_head.weight (norm ratio 0.25)".
+// For example, "first differs at step 3, GRADIENT, in lm_head.weight (norm ratio 0.25)".
 std::string DifferenceText(const v1::Difference& difference);
 
-// Why the first of its runs that waits does, if none is running.
+// Why the job's first waiting run or probe waits. It is empty if any of them is running.
 std::string WaitingReason(const v1::Job& job);
 
 // A table of the runs, then the first differences, and last the job's state or verdict.
@@ -26,10 +26,10 @@ std::string EventsText(const v1::ListEventsResponse& list);
 std::string CheckpointsText(const v1::ListCheckpointsResponse& list);
 std::string LogText(const v1::LogLine& line);
 
-// Every number reads back as the same double.
+// The metrics as CSV. Every number is printed so that it reads back as the same double.
 std::string MetricsCsv(const v1::ListMetricsResponse& list);
 
-// "loss 2.3141  5120 tokens/s".
+// For example, "loss 2.3141  5120 tokens/s".
 std::string StepText(const v1::StepMetrics& metrics);
 
 }  // namespace lockstep

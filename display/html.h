@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// For the content of an element, or an attribute in double quotes.
+// Escapes `text` for use as the content of an element, or as an attribute in double quotes.
 inline std::string Escaped(std::string_view text) {
   return absl::StrReplaceAll(text,
                              {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
@@ -55,9 +55,10 @@ svg { width: 100%; font-size: 11px; fill: #56626f; }
 </style>
 )html";
 
-// Has the browser load the page again and again.
+// Makes the browser reload the page every five seconds.
 inline constexpr char kRefresh[] = R"(<meta http-equiv="refresh" content="5">)";
 
+// An element with the escaped `text` as its content, and `kind` as its CSS class.
 inline std::string Element(std::string_view tag, std::string_view text,
                            std::string_view kind = "") {
   return absl::StrCat("<", tag, kind.empty() ? "" : absl::StrCat(" class=\"", kind, "\""), ">",

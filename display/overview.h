@@ -7,15 +7,17 @@
 
 namespace lockstep {
 
+// What the coordinator's front page shows.
 struct Overview {
-  // Whose jobs these are; empty for all teams.
+  // The team whose jobs are shown, or empty for all teams.
   std::string team;
-  // The first of the `unfinished` jobs, in the order in which they get slots.
+  // The first unfinished jobs, in the order in which they get slots.
   std::vector<v1::Job> queue;
+  // The number of all unfinished jobs, which may exceed the length of `queue`.
   int unfinished = 0;
   std::vector<v1::Worker> workers;
   std::vector<v1::Job> finished;
-  // Where the next of those are, if there are more.
+  // The link to the next page of finished jobs, or empty if there are no more.
   std::string older;
 };
 

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// A job's results, as the RPCs of like names give them.
+// Supplies a job's results to a report, as ListMetrics, GetMemory and GetDistances do.
 class ReportSource {
  public:
   virtual ~ReportSource() = default;
@@ -19,8 +19,9 @@ class ReportSource {
                                                   bool of_twins) = 0;
 };
 
-// The job as it is now, as one HTML page that has no script and loads nothing. One that the
-// coordinator serves links back to the queue, and renews itself until the job has ended.
+// Renders the job's current state as one HTML page that has no script and loads no other file. If
+// `is_served`, the page is for the coordinator's web server: it links back to the queue, and
+// reloads itself until the job has ended.
 absl::StatusOr<std::string> ReportPage(ReportSource& source, const v1::Job& job, bool is_served);
 
 }  // namespace lockstep

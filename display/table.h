@@ -7,7 +7,8 @@ namespace lockstep {
 
 using Row = std::vector<std::string>;
 
-// Aligns the columns, and leaves out those that are empty below the heading.
+// Renders rows, of which the first holds the headings, as aligned text. A column that is empty in
+// all other rows is left out.
 std::string Table(const std::vector<Row>& rows);
 
 }  // namespace lockstep

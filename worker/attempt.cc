@@ -21,7 +21,8 @@ v1::ReportAttemptRequest Envelope(const std::string& lease, const std::string& a
   return envelope;
 }
 
-// Ranks that cannot write their rendezvous would only say that they lost touch.
+// Fails if the folder's disk is full. Without this check, ranks that cannot write their rendezvous
+// file would only report that they lost touch with one another.
 absl::Status CheckRoom(const Path& folder) {
   ASSIGN_OR_RETURN(const File probe, File::Open(folder / "probe", O_WRONLY | O_CREAT));
   Remove(folder / "probe");
@@ -72,7 +73,7 @@ void Attempt::Run() {
     outbox_.Add(MakeFailure(v1::Failure::PERMANENT, status.message()));
   // The coordinator may call the job finished as soon as it reads the last report.
   Remove(scratch_);
-  LogEvent("attempt_released", "it has no ranks left", fields);
+  LogEvent("attempt_released", "the attempt has no ranks left", fields);
   v1::Report last;
   last.set_released(true);
   outbox_.Add(last);
@@ -149,7 +150,8 @@ void Attempt::Supervise(std::list<RankProcess>& ranks) {
           MakeFailure(v1::Failure::STALL,
                       "step_timeout is " + absl::FormatDuration(StepTimeout(assignment_.spec())));
     }
-    // A rank that has said why it ends has stopped the attempt, and its exit adds nothing.
+    // If a rank has reported its own failure, or the ranks were killed, their exit codes add
+    // nothing.
     if (killed || has_failed_) report.clear_failures();
     if (!killed && (stopped_ || !report.failures().empty())) {
       for (const v1::Position& position : heartbeats_.Positions(SteadyNow()))
@@ -163,10 +165,10 @@ void Attempt::Supervise(std::list<RankProcess>& ranks) {
 }
 
 absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report report) {
-  // What goes wrong in a rank that is being stopped is only an echo.
+  // A failure in a rank that is being stopped is a consequence of the stop, not a cause.
   if (stopped_) report.clear_failures();
   for (v1::Failure& failure : *report.mutable_failures()) {
-    // A rank of -1 says that it is no one rank's.
+    // A rank of -1 marks a failure that belongs to no single rank.
     if (failure.rank() < 0) continue;
     failure.set_text(absl::StrCat(RankName(rank), ": ", failure.text()));
     failure.set_rank(rank);

@@ -15,28 +15,29 @@
 
 namespace lockstep {
 
-// Runs one assignment on a thread of its own: fetches the inputs, starts the ranks, kills them all
-// if one fails or stalls, and reports the attempt released when none is left.
+// Runs this worker's part of one attempt on a thread of its own. It fetches the inputs, starts the
+// ranks, and kills them all if one fails or stalls. When no rank is left, it reports the attempt as
+// released.
 class Attempt final : private RankServer::Handler {
  public:
   // `context` must outlive the attempt.
   Attempt(const WorkerContext& context, const std::string& lease, v1::Assignment assignment);
-  // Abandons it, and waits until the ranks are gone.
+  // Abandons the attempt, and waits until its ranks are gone.
   ~Attempt() override;
 
-  // Obeys a later form of the assignment, without waiting.
+  // Obeys the `pause` and `stop` of an updated assignment. It does not block.
   void Follow(const v1::Assignment& assignment);
-  // Kills the ranks and tells the coordinator nothing more, without waiting.
+  // Kills the ranks and sends the coordinator no further report. It does not block.
   void Abandon();
 
  private:
   void Stop();
   void Run();
   absl::Status Execute();
-  // The part of the task that all ranks share, with the inputs fetched.
+  // Fetches the job's files into `inputs`, and returns the fields of the task that all ranks share.
   absl::StatusOr<v1::RankTask> PrepareTask(LocalInputs& inputs);
   void Supervise(std::list<RankProcess>& ranks);
-  // Where a rank's shards wait to be sent.
+  // The folder in which a rank's checkpoint shards wait to be sent to the coordinator.
   Path ShardsFolder(int rank) const;
   std::string RankName(int rank) const;
 

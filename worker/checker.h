@@ -8,12 +8,13 @@
 
 namespace lockstep {
 
-// Checks one job for a client that cannot, on a thread of its own, and reports the outcome.
+// Checks one job against its files on a thread of its own, and reports the outcome to the
+// coordinator. It serves clients that have no engine, or cannot read the job's data roots.
 class Checker {
  public:
   // `context` must outlive the checker.
   Checker(const WorkerContext& context, const v1::Check& check);
-  // Gives up, and waits until the rank program is gone.
+  // Cancels the check, and waits until the rank program has ended.
   ~Checker() { link_.Close(); }
 
  private:

@@ -12,14 +12,18 @@ int RunWorker(int argc, char** argv) {
   CLI::App app("Lockstep's worker: runs a rank on each of its slots for a coordinator.");
   app.set_version_flag("--version", kVersion);
   WorkerOptions options;
-  AddAccessFlags(app, options.access, "HOST:PORT or unix:PATH")->required();
-  app.add_option("--state-dir", options.state_dir, "Holds inputs and shards on their way")
+  AddAccessFlags(app, options.access, "The coordinator's HOST:PORT or unix:PATH")->required();
+  app.add_option("--state-dir", options.state_dir,
+                 "The folder for cached inputs, and for checkpoint shards in transit")
       ->required();
-  app.add_option("--slots", options.slots, "Ranks at once; by default one per GPU, or 1 on CPU")
+  app.add_option("--slots", options.slots,
+                 "How many ranks to run at once; by default one per GPU, or 1 on CPU")
       ->check(CLI::PositiveNumber);
-  app.add_option("--device", options.device, "By default cuda if a GPU is visible")
+  app.add_option("--device", options.device,
+                 "Where ranks compute; by default cuda if a GPU is visible")
       ->check(CLI::IsMember({"cpu", "cuda"}));
-  app.add_option("--name", options.name, "By default made from the host name and --state-dir");
+  app.add_option("--name", options.name,
+                 "The worker's name; by default made from the host name and --state-dir");
   app.add_option("--address", options.address,
                  "The IP address at which other workers' ranks reach this host; by default the one "
                  "that the coordinator sees");
@@ -28,12 +32,15 @@ int RunWorker(int argc, char** argv) {
       ->excludes("--address");
   app.add_option("--data-root", options.data_roots,
                  "NAME=DIR: lets jobs read DIR as root://NAME/; it may be repeated");
-  app.add_option("--cache-dir", options.cache_dir, "Holds inputs; by default in --state-dir");
-  app.add_option("--cache-size", options.cache_bytes,
-                 "Past it, the inputs go that were used longest ago; 100GB by default")
+  app.add_option("--cache-dir", options.cache_dir,
+                 "The folder for cached inputs; by default within --state-dir");
+  app.add_option(
+         "--cache-size", options.cache_bytes,
+         "The size beyond which the least recently used inputs are evicted; by default 100GB")
       ->transform(CLI::AsSizeValue(true))
       ->check(CLI::NonNegativeNumber);
-  app.add_option("--http", options.http, "HOST:PORT for /healthz, /readyz and /metrics");
+  app.add_option("--http", options.http,
+                 "The HOST:PORT at which to serve /healthz, /readyz and /metrics");
   auto log_format = LogFormat::kText;
   AddLogFlag(app, log_format);
   try {

@@ -8,12 +8,15 @@
 
 namespace lockstep {
 
-// Calls to the coordinator that wait out its absence, until the line is hung up. Thread-safe.
+// Makes calls to the coordinator, and retries them while it is unreachable, until the link is
+// closed. Thread-safe.
 class CoordinatorLink {
  public:
-  // Repeats `call` while it fails for a passing reason. Cancelled once the line is hung up.
+  // Repeats `call` for as long as it fails with a transient error. Returns Cancelled once the link
+  // is closed.
   absl::Status Retry(absl::FunctionRef<absl::Status(grpc::ClientContext&)> call);
 
+  // Makes a unary call under Retry().
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Call(Stub& stub,
                                 grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -27,9 +30,9 @@ class CoordinatorLink {
     return response;
   }
 
-  // Ends the calls that are under way, and all later ones.
+  // Cancels the calls that are under way, and all later ones.
   void Close();
-  // Says whether that happened in time.
+  // Waits at most `timeout` for the link to be closed, and returns whether it is.
   bool AwaitClose(absl::Duration timeout);
 
  private:

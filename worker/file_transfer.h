@@ -12,30 +12,33 @@
 
 namespace lockstep {
 
-// Moves one attempt's files between this host and the coordinator, a chunk at a time. A transfer
-// that breaks off goes on where it was. Thread-safe.
+// Moves one attempt's inputs and checkpoint shards between this host and the coordinator, a chunk
+// at a time. An interrupted transfer continues where it stopped. Thread-safe.
 class FileTransfer {
  public:
-  // `context` must outlive the courier. Fetched shards go below `scratch`.
+  // `context` must outlive this object. Fetched shards are stored below `scratch`.
   FileTransfer(const WorkerContext& context, std::string lease, std::string attempt_id,
                Path scratch);
 
-  // They stay as long as `inputs` does.
+  // Brings the assignment's inputs to this host. The files stay for as long as `inputs` lives.
   absl::StatusOr<std::vector<v1::LocalFile>> FetchInputs(const v1::Assignment& assignment,
                                                          LocalInputs& inputs) {
     return inputs.Collect({&assignment.spec(), 1}, assignment.inputs(), link_);
   }
 
-  // Call before FetchShard.
+  // Returns the manifest of the checkpoint from which the attempt starts. Call it before
+  // FetchShard.
   absl::StatusOr<v1::Checkpoint> FetchManifest();
-  // Returns the place of a shard that has its digest. DataLoss if there is no such file.
+  // Returns the path of a shard on this host, after checking its digest. Each shard is fetched only
+  // once, however many ranks ask. Returns DataLoss if the shard is missing or damaged.
   absl::StatusOr<Path> FetchShard(const std::string& digest);
   void DropFetchedShards() const { Remove(scratch_ / "restore"); }
 
-  // Removes the shards' folder once the coordinator has checked them.
+  // Uploads the shards of `part` from `folder`, and removes the folder once the coordinator has
+  // verified them.
   absl::Status SendShards(const v1::Checkpoint& part, const Path& folder);
 
-  // Ends all transfers, now and later.
+  // Cancels the transfers that are under way, and all later ones.
   void Stop() { link_.Close(); }
 
  private:

@@ -17,7 +17,7 @@
 namespace lockstep {
 namespace {
 
-// The same after a restart, and different for two workers of one host.
+// The name stays the same after a restart, and differs between two workers of one host.
 std::string DefaultName(const Path& state) {
   std::array<char, HOST_NAME_MAX + 1> host = {};
   gethostname(host.data(), HOST_NAME_MAX);
@@ -62,7 +62,8 @@ absl::Status AddDataRoot(const std::string& flag, Host& host) {
   std::error_code error;
   const Path folder = std::filesystem::canonical(flag.substr(equals + 1), error);
   if (error || !is_directory(folder, error)) return BadInput("there is no such folder");
-  if (!host.data_roots.emplace(name, folder).second) return BadInput("another has that name");
+  if (!host.data_roots.emplace(name, folder).second)
+    return BadInput("another data root has that name");
   host.worker.add_data_roots(name);
   return absl::OkStatus();
 }
@@ -79,7 +80,7 @@ absl::StatusOr<Host> SurveyHost(const WorkerOptions& options) {
   if (!options.interface.empty()) {
     ASSIGN_OR_RETURN(*worker.mutable_address(),
                      Within("--interface", AddressOfInterface(options.interface)));
-    // NCCL takes a name without the sign for a prefix.
+    // Without the "=", NCCL would take the name as a prefix.
     setenv("NCCL_SOCKET_IFNAME", ("=" + options.interface).c_str(), /*replace=*/0);
   }
   for (const std::string& flag : options.data_roots)

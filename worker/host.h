@@ -9,14 +9,15 @@
 
 namespace lockstep {
 
-// What a worker finds on its host, given its flags.
+// What a worker has to offer, as its flags and its host determine it.
 struct Host {
   v1::Worker worker;
-  // By name, without links.
+  // The folder of each data root by its name, with symbolic links resolved.
   std::map<std::string, Path> data_roots;
 };
 
-// With --interface, it also points NCCL there. So call it before any thread starts.
+// Finds the host's devices and checks the flags against them. With --interface it also sets NCCL's
+// environment variable, so call it before any thread starts.
 absl::StatusOr<Host> SurveyHost(const WorkerOptions& options);
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ absl::StatusOr<std::vector<v1::LocalFile>> LocalInputs::Collect(
     const google::protobuf::RepeatedPtrField<v1::InputFile>& uploads, CoordinatorLink& link) {
   for (const v1::JobSpec& run : runs) RETURN_IF_ERROR(FindInRoots(run, link));
   std::vector<v1::LocalFile> files = rooted_.files();
-  // So that no download pushes out what this job has yet to take.
+  // Locks the files that are already cached, so that no download evicts one that this job needs.
   for (const v1::InputFile& input : uploads) {
     if (auto entry = context_.cache.Find(input.digest()); entry.ok())
       cached_.push_back(*std::move(entry));

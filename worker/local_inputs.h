@@ -10,16 +10,18 @@
 
 namespace lockstep {
 
-// A job's inputs on this host, from the cache, the coordinator and the data roots. They stay as
-// long as this object does.
+// Makes a job's inputs available on this host. Uploaded files come from the cache or the
+// coordinator, and the others from the data roots. The files stay for as long as this object lives.
 class LocalInputs {
  public:
-  // `context` must outlive it.
+  // `context` must outlive this object.
   explicit LocalInputs(const WorkerContext& context) : context_(context) {}
   LocalInputs(const LocalInputs&) = delete;
   ~LocalInputs();
 
-  // InvalidArgument if a path in a data root is wrong. Hanging up `link` ends it.
+  // Returns where each input of `runs` lies on this host, after downloading those `uploads` that
+  // the cache lacks. Returns InvalidArgument if a path in a data root is wrong. Closing `link`
+  // cancels the call.
   absl::StatusOr<std::vector<v1::LocalFile>> Collect(
       std::span<const v1::JobSpec> runs,
       const google::protobuf::RepeatedPtrField<v1::InputFile>& uploads, CoordinatorLink& link);

@@ -9,13 +9,13 @@
 
 namespace lockstep {
 
-// Empty values mean the defaults that `lockstep-worker --help` states.
+// The worker's flags. An empty value means the default that `lockstep-worker --help` states.
 struct WorkerOptions {
   Access access;
   std::string state_dir;
   std::string cache_dir;
   int64_t cache_bytes = 100'000'000'000;
-  // Each as NAME=DIR.
+  // Each entry has the form NAME=DIR.
   std::vector<std::string> data_roots;
   std::string name;
   std::string address;

@@ -8,7 +8,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kMaxQueuedBytes = kMaxMessageBytes / 8;
-// Each report is a durable write on the coordinator, so short steps share one.
+// Each report costs the coordinator a durable write. This pause lets several short steps share one.
 constexpr absl::Duration kPause = absl::Milliseconds(50);
 
 }  // namespace
@@ -60,7 +60,8 @@ void Outbox::Deliver(const std::shared_ptr<grpc::Channel>& coordinator,
     request.set_sequence(request.sequence() + 1);
     if (const absl::Status sent = send(); !sent.ok()) {
       on_refusal_();
-      // The gap in the sequence keeps the coordinator from taking anything after this.
+      // The refused report leaves a gap in the sequence, which keeps the coordinator from accepting
+      // any later one.
       const bool released = report.released();
       report.Clear();
       report.set_released(released);
@@ -76,7 +77,8 @@ void Outbox::Deliver(const std::shared_ptr<grpc::Channel>& coordinator,
     const absl::MutexLock lock(mutex_);
     mutex_.AwaitWithTimeout(absl::Condition(&is_urgent), kPause);
   }
-  // A coordinator that could not store the release, and then restarts, must hear of it again.
+  // The last report is repeated, because a coordinator that failed to store it and then restarted
+  // must get it again.
   while (!link_.AwaitClose(absl::Seconds(1))) send().IgnoreError();
 }
 

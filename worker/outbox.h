@@ -9,19 +9,22 @@
 
 namespace lockstep {
 
-// Carries one attempt's reports to the coordinator in order and once each, on a thread of its own,
-// so that ranks do not wait for the network. Reports that queue up travel as one. Thread-safe.
+// Delivers one attempt's reports to the coordinator, in order and exactly once. It does so on a
+// thread of its own, so that ranks do not wait for the network. Reports that queue up are merged
+// into one. Thread-safe.
 class Outbox {
  public:
-  // `envelope` names the lease and the attempt. `on_refusal` is called if a report is not taken.
+  // `envelope` names the lease and the attempt. `on_refusal` is called if the coordinator refuses a
+  // report.
   Outbox(const std::shared_ptr<grpc::Channel>& coordinator, v1::ReportAttemptRequest envelope,
          std::function<void()> on_refusal);
   ~Outbox();
 
-  // Blocks while much is queued. A report that says `released` must be the last.
+  // Queues a report, and blocks while the queue is full. A report that says `released` must be the
+  // last.
   void Add(const v1::Report& report);
   void Add(const v1::Failure& failure);
-  // Drops what is queued, and all that is added later.
+  // Drops the queued reports, and all that are added later.
   void Close();
 
  private:

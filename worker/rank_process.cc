@@ -18,7 +18,8 @@ namespace {
 constexpr size_t kMaxLineBytes = 4096;
 constexpr int kMaxLines = 100'000;
 
-// Linux counts the kills of control groups here too.
+// How many processes Linux has killed for lack of memory, including for the limit of a control
+// group.
 int64_t MemoryKills() {
   std::ifstream counters("/proc/vmstat");
   std::string name;
@@ -51,7 +52,7 @@ bool RankProcess::Poll(v1::Report& report) {
     memory_kills_ = {std::min(memory_kills_[1], kills), kills};
     counted_ = SteadyNow();
   }
-  // In this order, so that nothing is written after the last read.
+  // Polling before reading ensures that an ended process has written nothing after the last read.
   std::optional<absl::Status> end = process_.Poll();
   std::array<char, 1 << 16> buffer;  // As much as a pipe holds.
   const ssize_t count = read(output_.descriptor(), buffer.data(), buffer.size());

@@ -10,18 +10,19 @@
 
 namespace lockstep {
 
-// A running `lockstep-rank train`. It dies with this object, or with the thread that started it.
+// A running `lockstep-rank train`. The process is killed when this object is destroyed, or when the
+// thread that started it ends.
 class RankProcess {
  public:
   static absl::StatusOr<RankProcess> Start(const std::string& program, const v1::RankTask& task,
                                            const File& socket);
 
   int rank() const { return rank_; }
-  // Readable when there is output, or when the process has ended.
+  // A descriptor that becomes readable when the process writes output or ends.
   int output_descriptor() const { return output_.descriptor(); }
 
-  // Adds to `report` the lines written since the last call, and how the process ended if that was
-  // not well. Says whether it has ended. It does not block.
+  // Adds to `report` the lines that the process wrote since the last call, and a failure if it has
+  // ended badly. Returns whether it has ended. It does not block.
   bool Poll(v1::Report& report);
   void Kill() const { process_.Signal(SIGKILL); }
 
@@ -37,7 +38,8 @@ class RankProcess {
   int rank_;
   std::string line_;
   int lines_ = 0;
-  // The host's count of processes killed for want of memory, 10 to 20 seconds ago and since.
+  // The host's count of out-of-memory kills, as sampled 10 to 20 seconds ago and up to 10 seconds
+  // ago. A rise in it tells an out-of-memory kill from any other SIGKILL.
   std::array<int64_t, 2> memory_kills_ = {INT64_MAX, INT64_MAX};
   absl::Time counted_ = absl::InfinitePast();
 };

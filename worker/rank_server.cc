@@ -61,7 +61,8 @@ class RendezvousRelay final : public v1::RendezvousService::Service {
   }
 
  private:
-  // Shares the rank's deadline, and ends if the rank does.
+  // A context for the relayed call, which has the rank's deadline and is cancelled with the rank's
+  // call.
   static std::unique_ptr<grpc::ClientContext> Relayed(grpc::ServerContext* context) {
     return grpc::ClientContext::FromServerContext(*context);
   }

@@ -9,8 +9,9 @@
 
 namespace lockstep {
 
-// Serves one attempt's ranks: hands on their own calls, and passes their rendezvous calls to the
-// coordinator. It listens nowhere; each rank inherits one end of a socket pair.
+// The gRPC server that one attempt's ranks call. It hands RankService calls to a Handler, and
+// relays rendezvous calls to the coordinator. It listens on no address: each rank inherits one end
+// of a socket pair.
 class RankServer {
  public:
   // The methods of the RankService. They are called on the server's threads.

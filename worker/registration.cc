@@ -23,7 +23,8 @@ Registration::~Registration() {
 }
 
 absl::Status Registration::Maintain(bool is_leaving) {
-  // The coordinator counts from the heartbeat's arrival, so our lease never ends after its own.
+  // The worker counts the lease from the sending of a heartbeat and the coordinator from its
+  // arrival, so the worker always gives up first.
   const absl::Time now = SteadyNow();
   v1::HeartbeatRequest request;
   absl::Duration lease;
@@ -72,7 +73,7 @@ absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext&
   v1::RegisterRequest request;
   *request.mutable_worker() = worker;
   request.set_protocol(kWorkerProtocol);
-  // Only this thread changes it.
+  // Only this thread changes `wanted_`, so it may read it without the lock.
   request.set_lease_id(wanted_.lease_id());
   for (const v1::Assignment& known : wanted_.assignments())
     request.add_attempt_ids(known.attempt_id());
@@ -87,7 +88,8 @@ absl::Status Registration::Follow(const v1::Worker& worker, grpc::ClientContext&
     }
     Reconcile(wanted);
     const absl::MutexLock lock(state_mutex_);
-    if (!is_connected_) LogEvent("registered", "it holds a lease", {{"worker", worker.name()}});
+    if (!is_connected_)
+      LogEvent("registered", "the worker holds a lease", {{"worker", worker.name()}});
     if (wanted_.lease_id().empty()) expiry_ = SteadyNow() + FromProto(wanted.lease());
     wanted_ = wanted;
     is_connected_ = true;

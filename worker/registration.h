@@ -14,18 +14,21 @@
 
 namespace lockstep {
 
-// One lease with the coordinator, and the attempts assigned under it. They end together. Within
-// the lease they outlast a broken connection, or a restart of the coordinator.
+// One lease with the coordinator, and the attempts that were assigned under it, which end when it
+// does. While the lease lasts, the attempts survive a broken connection or a restart of the
+// coordinator.
 class Registration {
  public:
-  // Waits for the coordinator in the background. `context` must outlive the registration.
+  // Registers in the background, and waits there for the coordinator if necessary. `context` must
+  // outlive the registration.
   Registration(const WorkerContext& context, const v1::Worker& worker);
   // Kills the ranks, and only then disconnects.
   ~Registration();
 
-  // Call often. Renews the lease when that is due, and returns why it is over, once it is.
+  // Sends a heartbeat if one is due; call it often. Returns OK while the lease lasts, and
+  // afterwards the reason why it ended.
   absl::Status Maintain(bool is_leaving);
-  // For a worker that is leaving: whether it has no attempt, and will be given none.
+  // Whether a worker that is leaving has no attempt left, and will be given no new one.
   bool MayLeave();
   bool IsRemoved();
   bool IsConnected();
@@ -47,7 +50,7 @@ class Registration {
   absl::Time expiry_ = absl::InfiniteFuture();
   absl::Status end_;
 
-  // Held while attempts are joined, so their threads must not take it.
+  // This mutex is held while the attempts' threads are joined, so those threads must not take it.
   absl::Mutex attempts_mutex_;
   std::map<std::string, std::unique_ptr<Attempt>> attempts_;
   std::map<std::string, Checker> checkers_;

@@ -18,7 +18,8 @@
 namespace lockstep {
 namespace {
 
-// Registering waits for a connection without a word, so this asks why there is none.
+// The call that registers waits silently for a connection. This makes a call that fails at once, in
+// order to log why there is none.
 void TellWhyUnconnected(const WorkerContext& context, const Access& access) {
   v1::WorkerService::Stub stub(context.coordinator);
   const absl::Status status =
@@ -56,8 +57,9 @@ HttpServer::Response Answer(const std::string& path, const Cache& cache, bool is
   if (path == "/readyz") return {503, "the worker is not connected to its coordinator\n"};
   if (path != "/metrics") return {404, "a worker has /healthz, /readyz and /metrics\n"};
   Scrape scrape;
-  scrape.Gauge("lockstep_worker_connected", "1 while it holds a lease.", is_connected ? 1 : 0);
-  scrape.Gauge("lockstep_worker_cache_bytes", "Of its cached inputs.",
+  scrape.Gauge("lockstep_worker_connected", "1 while the worker holds a lease.",
+               is_connected ? 1 : 0);
+  scrape.Gauge("lockstep_worker_cache_bytes", "The total size of the worker's cached inputs.",
                static_cast<double>(cache.Bytes()));
   return scrape.Finish();
 }
@@ -97,8 +99,9 @@ absl::Status ServeWorker(const WorkerOptions& options) {
                      }));
   }
 
-  // A name that is taken at the start is another worker's, unless its lease soon runs out. Once
-  // this worker has had it, it can only be held by a lease of its own.
+  // If the name is taken at the start, it belongs to another worker, unless that lease soon runs
+  // out. Once this worker has held the name, only an earlier lease of its own can be in the way, so
+  // it waits without a deadline.
   absl::Time name_deadline = SteadyNow() + 1.5 * kDefaultLease;
   while (true) {
     LOG(INFO) << "connecting to " << options.access.coordinator << " with "

@@ -5,8 +5,9 @@
 
 namespace lockstep {
 
-// Works for the coordinator, rejoining it whenever the lease ends, until it is told to stop or is
-// removed. SIGTERM lets its runs save and move first; SIGINT, or a second signal, does not.
+// Works for the coordinator until the worker is told to stop or is removed, and registers again
+// whenever its lease ends. SIGTERM lets its runs save and move first. SIGINT, or a second signal,
+// stops it at once.
 absl::Status ServeWorker(const WorkerOptions& options);
 
 }  // namespace lockstep

@@ -10,16 +10,16 @@
 
 namespace lockstep {
 
-// What all attempts of a worker share.
+// What all attempts and checks of a worker share.
 struct WorkerContext {
   std::string name;
   std::string rank_program;
   Path scratch_root;
   Cache& cache;
-  // By name, without links.
+  // The folder of each data root by its name, with symbolic links resolved.
   std::map<std::string, Path> data_roots;
   std::shared_ptr<grpc::Channel> coordinator;
-  // A second connection to it, so that no heartbeat queues behind a file.
+  // A second connection to the coordinator, for files, so that no heartbeat queues behind one.
   std::shared_ptr<grpc::Channel> transfers;
 };
 

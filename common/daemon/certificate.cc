@@ -21,10 +21,11 @@ auto Reader(const std::string& text) {
       BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
 }
 
-// Without it, OpenSSL would ask at the terminal.
+// Without this callback, OpenSSL would ask for an encrypted key's password at the terminal.
 int NoPassword(char* /*buffer*/, int /*size*/, int /*is_writing*/, void* /*data*/) { return -1; }
 
-// gRPC's file watcher would serve a key beside a certificate that does not fit it.
+// Credentials that ask a callback for the current pair. gRPC's own file watcher would serve a key
+// beside a certificate that does not match it.
 class FetchedCredentials final : public grpc::ServerCredentials {
  public:
   FetchedCredentials(grpc_ssl_server_certificate_config_callback fetch, void* data)

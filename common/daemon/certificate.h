@@ -13,21 +13,23 @@
 
 namespace lockstep {
 
-// A server's certificate chain and key, which follow their files. Thread-safe. It must outlive the
-// servers that use it.
+// A server's TLS certificate chain and key, which can be reloaded from their files. Thread-safe. It
+// must outlive the servers that use it.
 class Certificate {
  public:
-  // InvalidArgument unless both are in PEM form, and belong together.
+  // Returns InvalidArgument unless both files are in PEM form and the key belongs to the
+  // certificate.
   static absl::StatusOr<std::unique_ptr<Certificate>> Load(const Path& chain, const Path& key);
 
-  // Takes up changed files for new connections. While they do not fit, as between the renewal of
-  // one and the other, the earlier pair stays.
+  // Reads the files again, and uses their content for new connections. While key and certificate do
+  // not match, as when only one has been renewed yet, the earlier pair stays in use.
   void Reload();
 
   absl::Time expiry() const;
 
-  // For one port of one server.
+  // Returns credentials that follow Reload. Use them for only one port of one server.
   std::shared_ptr<grpc::ServerCredentials> GrpcCredentials();
+  // Makes an OpenSSL server use the certificate, and follow Reload.
   void ServeWith(SSL_CTX& context);
 
  private:

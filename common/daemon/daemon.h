@@ -12,7 +12,7 @@ namespace lockstep {
 // starts.
 int RunDaemon(LogFormat log_format, absl::FunctionRef<absl::Status()> serve);
 
-// Waits for SIGTERM or SIGINT. Returns its number, or 0 if none came in time.
+// Waits for SIGTERM or SIGINT. Returns the signal's number, or 0 if none came within `timeout`.
 int WaitForStopSignal(absl::Duration timeout);
 
 }  // namespace lockstep

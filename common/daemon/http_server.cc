@@ -60,10 +60,10 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string&
       return true;
     });
   }
-  // By default it would share its port with another process.
+  // The library's default options would let another process listen on the same port.
   server->set_socket_options(
       [](int socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
-  // A connection holds a thread, so none may idle.
+  // Each connection occupies a thread, so none may stay open while idle.
   server->set_keep_alive_max_count(1).set_keep_alive_timeout(2).set_payload_max_length(0);
   server->set_pre_routing_handler([handler = std::move(handler)](const auto& in, auto& out) {
     Answer(handler, in, out);

@@ -30,8 +30,8 @@ class HttpServer {
 
   using Handler = std::function<Response(const Request&)>;
 
-  // Listens at the HOST:PORT of --http, with TLS unless `certificate` is null, and says where on
-  // standard output.
+  // Listens at `address`, the HOST:PORT of --http, and prints the server's URL on standard output.
+  // It uses TLS unless `certificate` is null.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& address,
                                                            Certificate* certificate,
                                                            Handler handler);

@@ -12,11 +12,13 @@
 namespace lockstep {
 
 Scrape::Scrape() {
-  Gauge("lockstep_build_info", "Always 1.", 1, {{"version", kVersion}});
+  Gauge("lockstep_build_info", "Always 1. The label gives the version of Lockstep.", 1,
+        {{"version", kVersion}});
   double mapped_pages = 0;
   double resident_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-  Gauge("process_resident_memory_bytes", "Of this daemon.", resident_pages * getpagesize());
+  Gauge("process_resident_memory_bytes", "The resident memory of this daemon.",
+        resident_pages * getpagesize());
 }
 
 void Scrape::Gauge(const char* name, const char* help, double value,

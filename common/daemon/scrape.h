@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-// One answer to /metrics. It starts with the release and the memory of this process.
+// Builds one response to Prometheus's request for /metrics. Every response includes Lockstep's
+// version and the memory of this process.
 class Scrape {
  public:
   Scrape();
@@ -18,7 +19,8 @@ class Scrape {
   void Counter(const char* name, const char* help, double value,
                const prometheus::Labels& labels = {});
 
-  // With those of `lasting`, if it is given.
+  // Returns the response. If `lasting` is given, its metrics, which accumulate between scrapes, are
+  // appended.
   HttpServer::Response Finish(const prometheus::Registry* lasting = nullptr) const;
 
  private:

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// It also ends a circle of links.
+// The limit also ends a cycle of symbolic links.
 constexpr int kMaxDepth = 16;
 
 struct Listing {

@@ -12,7 +12,8 @@ namespace {
 
 using Piece = v1::Checkpoint::Piece;
 
-// The stripes must lie side by side across one period, and the pieces end to end along each.
+// Whether the pieces cover each of a tensor's elements exactly once. Their stripes must lie side by
+// side across one period, and the pieces of each stripe must lie end to end.
 bool CoverOnce(std::vector<const Piece*> pieces, int64_t elements) {
   if (pieces.empty()) return elements == 0;
   std::ranges::sort(pieces, {}, [](const Piece* piece) {

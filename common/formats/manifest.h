@@ -7,7 +7,8 @@
 
 namespace lockstep {
 
-// Whole tensors lie in one file, or in several with an index, under the names of Transformers.
+// An export of whole tensors is one file, or several files with an index. These are the names that
+// Transformers uses.
 inline constexpr char kWholeFile[] = "model.safetensors";
 inline constexpr char kIndexFile[] = "model.safetensors.index.json";
 
@@ -18,10 +19,11 @@ std::string ShardFile(int index);
 // Checks the format version, and that the pieces cover every element of every tensor once.
 absl::Status CheckManifest(const v1::Checkpoint& checkpoint);
 
-// The slice in which a piece of a tensor of `elements` lies; it may be the whole.
+// The slice within which `piece` counts its offset, for a tensor of `elements` elements. If the
+// piece names no slice, it is the whole tensor.
 Stripe StripeOf(const v1::Checkpoint::Piece& piece, int64_t elements);
 
-// Of all its tensors.
+// The total size of the checkpoint's tensors.
 int64_t TensorBytes(const v1::Checkpoint& checkpoint);
 
 // The dtype and shape of a manifest's tensor.

@@ -1,4 +1,4 @@
-// The files of a folder that lockstep.Recorder writes.
+// The files of a trace, which is the folder that lockstep.Recorder writes.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ inline constexpr char kInitialFile[] = "initial.safetensors";
 inline constexpr char kBatchesFile[] = "batches.safetensors";
 inline constexpr char kSketchesFile[] = "sketches.safetensors";
 
-// As a job's inputs spell it.
+// The path of a trace's file, as `Job.inputs` spells it.
 inline std::string FileOfRecording(const std::string& folder, const char* file) {
   return folder + (folder.ends_with('/') ? "" : "/") + file;
 }

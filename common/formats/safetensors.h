@@ -25,13 +25,14 @@ struct StoredTensor {
 
 using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
 
-// The size of an element, or 0 if `dtype` is unknown.
+// The size of one element in bytes, or 0 if `dtype` is unknown.
 int64_t ElementBytes(std::string_view dtype);
 
-// The bytes of an array; InvalidArgument for an unknown dtype, a negative size or an overflow.
+// The size of the array in bytes. Returns InvalidArgument for an unknown dtype, a negative dim or
+// an overflow.
 absl::StatusOr<int64_t> CheckedBytes(const StoredTensor& tensor);
 
-// "[2, 3]".
+// For example, "[2, 3]".
 std::string ShapeText(std::span<const int64_t> shape);
 
 // Reads the header, and checks that every tensor lies within the file.

@@ -2,10 +2,11 @@
 
 namespace lockstep {
 
-// In a coordinator's state folder, and in a backup.
+// The job database, in a coordinator's state folder and in a backup.
 inline constexpr char kDatabaseFile[] = "jobs.sqlite";
 
-// Marks a backup. A coordinator refuses such a folder, which it would change.
+// The index of a backup. A coordinator refuses a state folder that has one, so that it never
+// changes a backup.
 inline constexpr char kBackupFile[] = "backup.json";
 
 }  // namespace lockstep

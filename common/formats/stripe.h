@@ -6,8 +6,8 @@
 
 namespace lockstep {
 
-// A slice of a tensor along one dim: of every `period` elements in row-major order, `width` from
-// `begin` on.
+// A slice of a tensor along one dim. Of every `period` elements in row-major order, it holds the
+// `width` elements that start at `begin`.
 struct Stripe {
   // Elements that are consecutive both in the slice and in the tensor.
   struct Span {
@@ -16,7 +16,7 @@ struct Stripe {
     int64_t length = 0;
   };
 
-  // Those of elements [first, first + count) of the slice.
+  // Returns where the elements [first, first + count) of the slice lie in the tensor.
   std::vector<Span> Spans(int64_t first, int64_t count) const {
     std::vector<Span> spans;
     for (int64_t at = first; at < first + count; at += spans.back().length) {
@@ -26,7 +26,7 @@ struct Stripe {
     return spans;
   }
 
-  // How many elements of the slice lie before an index of the tensor.
+  // The number of the slice's elements that lie before the tensor's element `index`.
   int64_t Before(int64_t index) const {
     return index / period * width + std::clamp<int64_t>(index % period - begin, 0, width);
   }

@@ -12,11 +12,12 @@
 
 namespace lockstep {
 
+// Computes the digest of bytes that arrive in pieces.
 class Digester {
  public:
   Digester();
   void Add(std::string_view bytes);
-  // Call once.
+  // Returns the digest of all that was added. Call it only once.
   std::string Finish();
 
  private:
@@ -25,10 +26,11 @@ class Digester {
 
 absl::StatusOr<std::string> DigestOfFile(const Path& path);
 
-// DataLoss unless the file has the digest.
+// Returns DataLoss unless the file's content has `digest`.
 absl::Status VerifyFile(const Path& path, std::string_view digest);
 
-// InvalidArgument unless `text` is a digest, which makes it safe as a file name.
+// Returns InvalidArgument unless `text` has the form of a digest, which also makes it safe as a
+// file name.
 absl::Status CheckDigest(std::string_view text);
 
 }  // namespace lockstep

@@ -24,11 +24,11 @@ class DigestStore {
 
   const Path& folder() const { return folder_; }
 
-  // NotFound if the store lacks the file.
+  // Returns the file's path, or NotFound if the store lacks it.
   absl::StatusOr<Path> Find(std::string_view digest) const;
 
-  // Stores the bytes that `produce` gives to its sink, durably and only if they have `digest`;
-  // DataLoss if they do not.
+  // Calls `produce`, and durably stores the bytes that it passes to its sink. If they do not have
+  // `digest`, it stores nothing and returns DataLoss.
   absl::Status Put(std::string_view digest,
                    absl::FunctionRef<absl::Status(ByteSink)> produce) const;
 
@@ -39,12 +39,13 @@ class DigestStore {
   Path folder_;
 };
 
+// The NotFound error for a digest that a store lacks.
 absl::Status NoSuchFile(std::string_view digest);
 
-// Whether an error in reading a stored file means that it is gone or spoilt, and not merely out of
-// reach.
+// Whether an error from reading a stored file means that the file is gone or damaged, and not
+// merely out of reach for the moment.
 inline bool IsLostFile(const absl::Status& status) {
-  // EIO is Unknown, and what is no regular file InvalidArgument.
+  // EIO arrives as Unknown, and a path that is not a regular file as InvalidArgument.
   return absl::IsNotFound(status) || absl::IsDataLoss(status) || absl::IsUnknown(status) ||
          absl::IsInvalidArgument(status);
 }

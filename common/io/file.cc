@@ -219,7 +219,8 @@ absl::Status MakePrivateFolder(const Path& path) {
   RETURN_IF_ERROR(MakeFolder(path));
   if (chmod(path.c_str(), 0700) == 0) return absl::OkStatus();
   const int cause = errno;
-  return absl::ErrnoToStatus(cause, absl::StrCat("cannot close the folder ", path.string()));
+  return absl::ErrnoToStatus(cause,
+                             absl::StrCat("cannot make the folder ", path.string(), " private"));
 }
 
 absl::Status MakeSubfolder(const Path& path) {

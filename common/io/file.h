@@ -17,7 +17,7 @@ using Path = std::filesystem::path;
 // Takes the next bytes of a stream.
 using ByteSink = absl::FunctionRef<absl::Status(std::string_view)>;
 
-// Owns a descriptor, which child processes do not inherit. Reads are thread-safe.
+// Owns a file descriptor, which child processes do not inherit. Reads are thread-safe.
 class File {
  public:
   enum class Lock : uint8_t { kNone, kShared, kExclusive };
@@ -30,13 +30,14 @@ class File {
 
   // `flags` are those of open(2).
   static absl::StatusOr<File> Open(const Path& path, int flags);
-  // Refuses all but regular files, since a pipe or a device might never end.
+  // Opens a regular file. It refuses anything else, since a pipe or a device might never end.
   static absl::StatusOr<File> OpenToRead(const Path& path);
-  // A nameless file that holds `content`.
+  // Creates a file in memory that has no name and holds `content`.
   static absl::StatusOr<File> InMemory(std::string_view content);
 
   int descriptor() const { return descriptor_; }
-  // A path by which this user's processes can open it while this object lives, even with no name.
+  // A path by which this user's processes can open the file while this object lives, even if the
+  // file has no name.
   Path Alias() const;
   absl::StatusOr<int64_t> Size() const;
 
@@ -45,16 +46,18 @@ class File {
   // Passes `size` bytes to `sink`, at most 1 MiB at a time.
   absl::Status Stream(int64_t offset, int64_t size, ByteSink sink) const;
   absl::Status StreamAll(ByteSink sink) const;
-  // The whole file; InvalidArgument if it has more than `limit` bytes.
+  // Returns the whole content, or InvalidArgument if it has more than `limit` bytes.
   absl::StatusOr<std::string> ReadAll(int64_t limit) const;
   absl::Status WriteAt(int64_t offset, std::string_view bytes) const;
-  // Makes what was written durable; for a folder, its entries.
+  // Makes what was written durable. For a folder, it makes the folder's entries durable.
   absl::Status Sync() const;
 
-  // Advisory locks, which end with this object or its process. Lock::kNone unlocks.
+  // Takes an advisory lock on the whole file, which ends with this object or its process.
+  // Lock::kNone unlocks.
   absl::Status WaitForLock(Lock lock) const;
-  // The lock that someone else holds.
+  // The kind of lock that another File holds on the same file, in this process or another.
   Lock LockOfOthers() const;
+  // As WaitForLock, but returns false instead of waiting.
   bool TryLock(Lock lock) const;
 
  private:
@@ -64,7 +67,7 @@ class File {
   std::string name_;
 };
 
-// A file that appears under its name whole and durable, or not at all.
+// Writes a file so that it appears under its name complete and durable, or not at all.
 class AtomicFile {
  public:
   static absl::StatusOr<AtomicFile> Create(const Path& path);
@@ -72,11 +75,12 @@ class AtomicFile {
   // Removes what was written, unless it was committed.
   ~AtomicFile();
 
-  // Removes what crashed writers left in `folder`. Those at work keep their files.
+  // Removes the drafts that crashed writers left in `folder`. Drafts of live writers are kept.
   static void RemoveLeftovers(const Path& folder);
 
   absl::Status Append(std::string_view bytes);
   absl::Status WriteAt(int64_t offset, std::string_view bytes);
+  // Makes the content durable, and then gives it its name, replacing any earlier file.
   absl::Status Commit();
 
  private:
@@ -89,31 +93,35 @@ class AtomicFile {
   int64_t appended_ = 0;
 };
 
+// Returns a file's content, or InvalidArgument if it has more than `limit` bytes.
 absl::StatusOr<std::string> ReadFile(const Path& path, int64_t limit);
+// Writes a file as an AtomicFile.
 absl::Status WriteFile(const Path& path, std::string_view content);
+// Makes a folder and any missing parents. The folder may exist already.
 absl::Status MakeFolder(const Path& path);
-// The same, and closed to other users if it is new.
+// As MakeFolder, but a new folder is closed to other users.
 absl::Status MakePrivateFolder(const Path& path);
-// Like MakeFolder, in a parent that must exist already.
+// As MakeFolder, but the parent must exist already.
 absl::Status MakeSubfolder(const Path& path);
 absl::Status SyncFolder(const Path& path);
 absl::Status Rename(const Path& from, const Path& to);
 bool Exists(const Path& path);
-// The room on a folder's disk.
+// The free space on a folder's disk, or 0 if it cannot be found out.
 int64_t FreeBytes(const Path& folder);
-// Follows all links in `path`. InvalidArgument if that leads out of `root`, which must have none.
+// Resolves all symbolic links in `path`, and returns InvalidArgument if the result lies outside
+// `root`. `root` must itself be free of links.
 absl::StatusOr<Path> ResolveWithin(const Path& root, const Path& path);
-// Removes a file or a folder with its content, as far as it can.
+// Removes a file, or a folder with its content. Errors are ignored.
 void Remove(const Path& path);
 
-// Makes a daemon's state folder and holds its lock for the life of the result.
-// FailedPrecondition if another daemon has it.
+// Makes a daemon's state folder, and locks it for as long as the returned file lives. Returns
+// FailedPrecondition if another daemon has locked it.
 absl::StatusOr<File> ClaimStateFolder(const Path& folder);
-// Whether a daemon holds the folder.
+// Whether a daemon has locked the state folder.
 bool IsClaimed(const Path& folder);
 
-// Lets this process and its children open as many files as the system allows. A model may have one
-// for each tensor.
+// Raises the limit on open files to the system's maximum, for this process and its children. A
+// model may have a file for each tensor.
 void AllowManyOpenFiles();
 
 // 16 random hexadecimal digits.

@@ -7,7 +7,8 @@
 namespace lockstep {
 namespace {
 
-// The parser does not recurse, but copying and printing a value do.
+// Whether `value` is nested at most `depth` deep. The parser does not recurse, but copying and
+// printing a value do, and could overflow the stack.
 bool FitsIn(const Json& value, int depth) {
   const auto fits = [&](const Json& part) { return FitsIn(part, depth - 1); };
   return !value.is_structured() || (depth > 0 && std::all_of(value.begin(), value.end(), fits));

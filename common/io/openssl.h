@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-// Call before any digest or connection. By default OpenSSL frees its state as the program exits,
-// while gRPC's threads may still be closing a connection.
+// Initialises OpenSSL; call it before any digest or connection. By default OpenSSL would free its
+// state at exit, while gRPC's threads may still be closing a connection.
 inline void StartOpenSsl() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }
 
 }  // namespace lockstep

@@ -28,7 +28,7 @@ namespace {
   sigprocmask(SIG_SETMASK, &none, nullptr);
   const int count = static_cast<int>(descriptors.size());
   for (int target = 0; target < count; ++target) dup2(descriptors[target].descriptor(), target);
-  // Ours close on exec. These are the ones that our own parent left open.
+  // Our own descriptors close on exec. This closes those that our parent left open for us.
   for (int other = count; other < 1024; ++other) close(other);
   execv(arguments[0], arguments);
   _exit(127);
@@ -44,7 +44,7 @@ absl::StatusOr<Subprocess> Subprocess::Start(const Options& options) {
   }
   arguments.push_back(nullptr);
 
-  // Copies above all targets, so that placing one cannot overwrite another.
+  // The copies have numbers above all targets, so that placing one cannot overwrite another.
   std::vector<File> descriptors;
   for (const int source : options.descriptors) {
     const int copy = fcntl(source, F_DUPFD_CLOEXEC, static_cast<int>(options.descriptors.size()));

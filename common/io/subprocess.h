@@ -13,15 +13,16 @@
 
 namespace lockstep {
 
-// A child process in a session of its own, where a terminal's Ctrl-C does not reach it.
+// A child process. It is detached from the terminal, so Ctrl-C does not reach it.
 class Subprocess {
  public:
   struct Options {
-    // The first is the program's path.
+    // The command line, which starts with the program's path.
     std::vector<std::string> arguments;
     // The child's descriptor i is a copy of our `descriptors[i]`. It inherits no others.
     std::vector<int> descriptors;
-    // What the child gets when the thread that started it ends, however that happens; 0 for none.
+    // The signal that the child gets when the thread that started it ends, however that happens; 0
+    // for none.
     int orphan_signal = SIGKILL;
   };
 
@@ -36,14 +37,17 @@ class Subprocess {
 
   pid_t pid() const { return pid_; }
   void Signal(int signal) const;
+  // Lets the child outlive this object.
   void Disown() { pid_ = 0; }
 
-  // How the child ended: OK for exit code 0, else "exited with code 3" or "was killed by ...".
+  // Returns how the child ended, or nothing while it runs. The status is OK for exit code 0, and
+  // otherwise says "exited with code 3" or "was killed by ...".
   const std::optional<absl::Status>& Poll();
+  // As Poll, but blocks until the child has ended.
   const absl::Status& Wait();
-  // -1 unless the child has exited by itself.
+  // The child's exit code, or -1 unless it has exited by itself.
   int exit_code() const { return exit_code_; }
-  // 0 unless a signal has killed it.
+  // The signal that killed the child, or 0 if none did.
   int fatal_signal() const { return fatal_signal_; }
 
  private:
@@ -59,8 +63,9 @@ class Subprocess {
 // The path of another of Lockstep's programs, which are installed in one folder.
 absl::StatusOr<std::string> SiblingProgram(std::string_view name);
 
-// Runs a program to its end with `input` on its standard input, and returns its standard output.
-// The error of a failed program quotes its standard error. Kills it once it is no longer wanted.
+// Runs a program to its end with `input` on its standard input, and returns its standard output. If
+// the program fails, the error quotes its standard error. The program is killed as soon as
+// `is_wanted` returns false.
 absl::StatusOr<std::string> RunProgram(std::vector<std::string> arguments, std::string_view input,
                                        absl::FunctionRef<bool()> is_wanted);
 

@@ -18,7 +18,8 @@ namespace {
 
 namespace hooks = grpc::experimental;
 
-// gRPC's own call credentials refuse a loopback connection that has no TLS.
+// Adds the token to each call. gRPC's own call credentials would refuse a loopback connection that
+// has no TLS.
 class Bearer final : public hooks::Interceptor {
  public:
   explicit Bearer(const std::string& header) : header_(header) {}

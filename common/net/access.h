@@ -10,26 +10,28 @@
 
 namespace lockstep {
 
-// As the flags of the same names give it.
+// The values of the flags with the same names.
 struct Access {
   std::string coordinator;
   bool tls = false;
   std::string tls_ca;
   std::string tls_server_name;
   std::string token_file;
-  // From LOCKSTEP_TOKEN.
+  // The secret in the environment variable LOCKSTEP_TOKEN.
   std::string token;
   bool insecure = false;
 };
 
-// A connection of its own, which sends the token with each call, notices a silent peer and
-// reconnects promptly. InvalidArgument if the settings are wrong, or would expose the token.
+// Opens a connection that shares no socket with another. It sends the token with each call, notices
+// a silent peer and reconnects promptly. Returns InvalidArgument if the settings are wrong, or
+// would send the token over the network unencrypted.
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Access& access);
 
-// gRPC's reason why the coordinator is out of reach, with what to change if it tells of TLS.
+// Turns gRPC's `reason` why the coordinator is unreachable into a message for the user. If the
+// reason points at TLS, the message says which flag to change.
 std::string ExplainUnreachable(const Access& access, std::string_view reason);
 
-// The secret in a file, without the space around it.
+// Returns the secret in a file, without the whitespace around it.
 absl::StatusOr<std::string> ReadTokenFile(const Path& path);
 
 }  // namespace lockstep

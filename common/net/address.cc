@@ -16,7 +16,7 @@
 namespace lockstep {
 namespace {
 
-// Empty for all but IP addresses.
+// Returns an IP address as text, or an empty string for any other kind of address.
 std::string Numeric(const sockaddr* address) {
   std::array<char, NI_MAXHOST> text = {};
   if (address == nullptr || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
@@ -60,7 +60,8 @@ absl::StatusOr<std::string> AddressOfInterface(const std::string& name) {
   std::string best;
   for (; entry != nullptr; entry = entry->ifa_next) {
     const std::string text = Numeric(entry->ifa_addr);
-    // A link-local address means nothing to another host without its own interface.
+    // Another host cannot use a link-local address without knowing which of its own interfaces
+    // leads to it.
     if (text.empty() || text.starts_with("fe80:")) continue;
     names.insert(entry->ifa_name);
     if (entry->ifa_name != name) continue;

@@ -12,7 +12,7 @@ struct HostPort {
   int port = 0;
 };
 
-// The error starts with `flag`.
+// Parses HOST:PORT. An error starts with `flag`, the name of the flag that gave the address.
 absl::StatusOr<HostPort> ParseHostPort(std::string_view flag, std::string_view address);
 
 // Whether only this host can reach HOST:PORT or unix:PATH.

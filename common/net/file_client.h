@@ -26,13 +26,14 @@ class FileClient {
  public:
   explicit FileClient(const std::shared_ptr<grpc::Channel>& channel) : stub_(channel) {}
 
-  // Sends the file unless the coordinator has it. `go_on` is asked before each chunk; its error
-  // ends the transfer.
+  // Sends the file unless the coordinator already has it. `go_on` is called before each chunk, and
+  // an error from it ends the transfer.
   absl::Status Upload(const Path& path, const std::string& digest,
                       absl::FunctionRef<absl::Status()> go_on);
 
-  // Passes the file's bytes to `sink`, unchecked. An error from `sink` ends the transfer. The
-  // request's offset moves along, so repeating a call that broke off goes on from there.
+  // Passes the file's bytes to `sink`, without checking their digest. An error from `sink` ends the
+  // transfer. The request's offset advances with the bytes, so repeating an interrupted call
+  // continues it.
   absl::Status Download(grpc::ClientContext& context, v1::DownloadFileRequest& request,
                         ByteSink sink);
 

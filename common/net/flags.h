@@ -13,7 +13,7 @@
 
 namespace lockstep {
 
-// Returns --coordinator.
+// Adds the flags that fill in `access`, and returns the option --coordinator.
 inline CLI::Option* AddAccessFlags(CLI::App& app, Access& access, const char* coordinator_help) {
   CLI::Option* address = app.add_option("--coordinator", access.coordinator, coordinator_help)
                              ->envname("LOCKSTEP_COORDINATOR");
@@ -25,11 +25,11 @@ inline CLI::Option* AddAccessFlags(CLI::App& app, Access& access, const char* co
                  "The name in the coordinator's certificate, if that is not its HOST")
       ->envname("LOCKSTEP_TLS_SERVER_NAME");
   app.add_option("--token-file", access.token_file,
-                 "Holds the token; without it, LOCKSTEP_TOKEN does")
+                 "The file that holds the token; by default it is read from LOCKSTEP_TOKEN")
       ->envname("LOCKSTEP_TOKEN_FILE");
-  app.add_flag("--insecure", access.insecure, "Allow plain text beyond this host");
+  app.add_flag("--insecure", access.insecure, "Allow unencrypted traffic with other hosts");
   if (const char* token = std::getenv("LOCKSTEP_TOKEN")) access.token = token;
-  // Child processes have no use for it.
+  // Child processes must not inherit the secret.
   unsetenv("LOCKSTEP_TOKEN");
   return address;
 }
@@ -40,18 +40,20 @@ inline void AddLogFlag(CLI::App& app, LogFormat& format) {
          [&format](const std::string& name) {
            format = name == "json" ? LogFormat::kJson : LogFormat::kText;
          },
-         "text by default; json writes an object a line")
+         "text by default; json writes one object on each line")
       ->check(CLI::IsMember({"text", "json"}));
 }
 
-// For the daemons of a local cluster, which the variables of a remote one must not reach.
+// Removes the variables for TLS and tokens from the environment. They are meant for a remote
+// cluster, and the daemons of a local one must not inherit them.
 inline void ForgetAccessVariables() {
   for (const char* name :
        {"LOCKSTEP_TLS", "LOCKSTEP_TLS_CA", "LOCKSTEP_TLS_SERVER_NAME", "LOCKSTEP_TOKEN_FILE"})
     unsetenv(name);
 }
 
-// Reads "90s", "12h" or "30d" into `target`, which holds an absl::Duration.
+// Adds a flag that takes a time such as "90s", "12h" or "30d". `target` is an absl::Duration, or an
+// optional one.
 template <typename Target>
 CLI::Option* AddDurationFlag(CLI::App& app, const char* name, Target& target, const char* help) {
   const auto read = [name, &target](const std::string& given) {

@@ -1,4 +1,4 @@
-// The terms between a worker and its coordinator.
+// The protocol version and the time limits that a worker and its coordinator agree on.
 #pragma once
 
 #include <chrono>
@@ -10,12 +10,14 @@ namespace lockstep {
 // Rises with every change to the WorkerService that an earlier worker could not follow.
 inline constexpr int kWorkerProtocol = 2;
 
-// The two give each other up after this much silence, unless the coordinator states another time.
+// A worker and its coordinator give each other up after this much silence, unless the coordinator's
+// --lease states another time.
 inline constexpr absl::Duration kDefaultLease = absl::Seconds(10);
-// Heartbeats are most of a large cluster's calls. With fewer, a worker would outlast less silence.
+// Heartbeats are most of a large cluster's calls, so there should be few. But the fewer there are,
+// the shorter the outage that a worker is sure to survive.
 inline constexpr int kHeartbeatsPerLease = 5;
 
-// A rank that loads or saves for longer has stalled.
+// A rank that takes longer than this to load or save its state has stalled.
 inline constexpr absl::Duration kTransferLimit = absl::Hours(2);
 
 // A clock for deadlines, which setting the date does not move. Its origin is arbitrary.

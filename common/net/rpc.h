@@ -23,8 +23,8 @@ inline grpc::Status ToRpc(const absl::Status& status) {
           std::string(status.message().substr(0, 2000))};
 }
 
-// Whether a call may have failed only because the coordinator was away. One that shuts down cancels
-// its calls.
+// Whether an error is transient: the call may have failed only because the coordinator was
+// unreachable. That includes Cancelled, since a coordinator that shuts down cancels its calls.
 inline bool IsPassing(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
          absl::IsCancelled(status);

@@ -7,6 +7,7 @@
 
 namespace lockstep {
 
+// Returns a failure whose text is shortened and made valid UTF-8, so that it can always be sent.
 inline v1::Failure MakeFailure(v1::Failure::Kind kind, std::string_view text) {
   constexpr size_t kMaxBytes = 2500;
   v1::Failure failure;
@@ -15,7 +16,7 @@ inline v1::Failure MakeFailure(v1::Failure::Kind kind, std::string_view text) {
   return failure;
 }
 
-// The service ended a sound attempt.
+// The failure of an attempt that the service ended although nothing was wrong with it.
 inline v1::Failure Interruption(std::string_view text) {
   return MakeFailure(v1::Failure::INTERRUPTION, text);
 }

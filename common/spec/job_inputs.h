@@ -12,16 +12,18 @@
 
 namespace lockstep {
 
-// The files on this host behind the paths of a job. Their locations last as long as it does.
+// Finds the files on this host that the paths of a job stand for. Their locations stay valid for as
+// long as this object lives.
 class JobInputs {
  public:
-  // Adds those that `run` reads of `input`, which lies at `location`. Unless `root` is empty, no
-  // link may lead out of it. Work that takes long ends when `is_wanted` says no.
+  // Adds the files that `run` reads from `input`, which lies at `location`. A folder of images is
+  // packed into one file. Unless `root` is empty, no symbolic link may lead out of that folder.
+  // Long work is cancelled when `is_wanted` returns false.
   absl::Status Add(
       const v1::JobSpec& run, const InputPath& input, const Path& location, const Path& root = {},
       const std::function<bool()>& is_wanted = [] { return true; });
 
-  // By path and member.
+  // The files, sorted by path and member.
   std::vector<v1::LocalFile> files() const;
   const std::vector<std::string>& warnings() const { return warnings_; }
 

@@ -18,12 +18,12 @@ namespace {
 constexpr int kMaxCandidates = 100;
 constexpr size_t kMaxNameBytes = 200;
 
-// `job` with each top-level field of `changes` replaced whole.
+// Returns `job` with each top-level field that `changes` sets replaced whole.
 v1::JobSpec Replace(v1::JobSpec job, const v1::JobSpec& changes) {
   std::vector<const google::protobuf::FieldDescriptor*> fields;
   v1::JobSpec::GetReflection()->ListFields(changes, &fields);
   for (const auto* field : fields) v1::JobSpec::GetReflection()->ClearField(&job, field);
-  // These two state the same thing.
+  // `cut.data` and `micro_batch_size` state the same thing, so changing one drops the other.
   if (changes.cut().has_data()) job.clear_micro_batch_size();
   if (changes.has_micro_batch_size()) job.mutable_cut()->clear_data();
   job.MergeFrom(changes);
@@ -49,8 +49,8 @@ std::vector<v1::JobSpec> Expand(v1::JobSpec job) {
   return runs;
 }
 
-// Makes every run start from the weights of the recorded candidate, if there is one, and take its
-// batches. That candidate stands for the script, whose ranks and cut are its own affair.
+// If a candidate is recorded, makes every run start from the weights in its trace and take the
+// trace's batches.
 absl::Status FollowRecording(const v1::JobSpec& job, std::vector<v1::JobSpec>& runs,
                              std::vector<std::string>& warnings) {
   if (job.has_recorded() || job.compare().reference().has_recorded())
@@ -86,7 +86,8 @@ absl::Status FollowRecording(const v1::JobSpec& job, std::vector<v1::JobSpec>& r
   return absl::OkStatus();
 }
 
-// A recorded candidate is read on one rank, and checked against the reference's job.
+// Gives a recorded candidate the reference's spec, against which its trace is checked. It trains
+// nothing, and one rank reads the trace.
 void MirrorReference(std::vector<v1::JobSpec>& runs) {
   for (v1::JobSpec& run : runs) {
     if (!run.has_recorded()) continue;
@@ -109,9 +110,11 @@ absl::Status CheckName(std::string_view field, const std::string& name) {
 absl::Status CheckLabels(const v1::JobSpec& job) {
   constexpr size_t kMaxLabels = 256;
   constexpr size_t kMaxLabelBytes = 64 << 10;
-  if (job.labels().size() > kMaxLabels) return BadInput("labels has more than ", kMaxLabels);
+  if (job.labels().size() > kMaxLabels)
+    return BadInput("labels has more than ", kMaxLabels, " entries");
   for (const auto& [key, value] : job.labels()) {
-    if (key.size() + value.size() > kMaxLabelBytes) return BadInput("labels: one is over 64 KiB");
+    if (key.size() + value.size() > kMaxLabelBytes)
+      return BadInput("labels: a label is larger than 64 KiB");
   }
   return absl::OkStatus();
 }
@@ -132,8 +135,8 @@ absl::Status CheckRunNames(const std::vector<v1::JobSpec>& runs) {
   return absl::OkStatus();
 }
 
-// Fills in `cut.data` with the fewest tiles that fill every mesh. A mesh that is too large for
-// its batch is left for CheckRun to name.
+// Fills in `cut.data` with the fewest micro-batches that keep every run's mesh busy. If a mesh is
+// too large for its batch, CheckRun reports that later.
 void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
   int64_t tiles = 1;
   for (const v1::JobSpec& run : runs) {
@@ -146,7 +149,8 @@ void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
   }
 }
 
-// A job's `min_mesh` may exceed some of its meshes, such as the reference's, but not all.
+// On each axis, `min_mesh` may exceed some of the job's meshes, such as the reference's, but not
+// all of them.
 absl::Status CheckMinMesh(const std::vector<v1::JobSpec>& runs) {
   for (const v1::JobSpec& run : runs) {
     const auto least = AxesOf(MinMesh(run));
@@ -175,12 +179,13 @@ void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compar
     if (!rounding.empty() && compare.require() == v1::Compare::IDENTICAL) {
       warnings.push_back(absl::StrCat(
           runs[i].name(), " rounds differently from the reference (", absl::StrJoin(rounding, ", "),
-          "), so it will hardly be identical, as compare.require asks"));
+          "), so it is unlikely to be identical, which compare.require asks for"));
     }
   }
   const auto is_alone = [](const v1::JobSpec& run) { return RankCount(run.mesh()) == 1; };
   if (std::ranges::any_of(runs, &v1::JobSpec::has_audit) && std::ranges::all_of(runs, is_alone))
-    warnings.emplace_back("audit: one rank has no second device, so it finds only passing faults");
+    warnings.emplace_back(
+        "audit: one rank has no second device, so the audit finds only transient faults");
 }
 
 }  // namespace

@@ -10,21 +10,24 @@
 namespace lockstep {
 
 struct JobPlan {
-  // Named, resolved and checked. In a comparison the reference is first.
+  // The runs, each named, checked and with its defaults filled in. In a comparison the reference is
+  // first.
   std::vector<v1::JobSpec> runs;
   std::vector<std::string> warnings;
 };
 
-// InvalidArgument names the run and the field. A run has a seed if the job has one.
+// Expands a job into its runs. An InvalidArgument error names the run and the field. The runs have
+// a seed only if the job has one.
 absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job);
 
-// The fields because of which two runs are different trainings.
+// The names of the fields that make two resolved runs different trainings.
 std::vector<std::string> TaskDifferences(const v1::JobSpec& a, const v1::JobSpec& b);
 
-// The fields because of which two correct runs may round differently.
+// The names of the fields that may make two correct, resolved runs round differently.
 std::vector<std::string> RoundingDifferences(const v1::JobSpec& a, const v1::JobSpec& b);
 
-// For a candidate whose `cut.data` is not the reference's, in a model where that matters.
+// The warning for a candidate whose `cut.data` differs from the reference's, in a model whose
+// result depends on it. `dependence` says why it does.
 std::string CutDependenceWarning(const std::string& run, const std::string& dependence);
 
 }  // namespace lockstep

@@ -13,18 +13,18 @@ inline bool IsFinal(v1::State state) {
   return state == v1::SUCCEEDED || state == v1::FAILED || state == v1::CANCELLED;
 }
 
-// Of a job that names none.
+// The team of a job that names none.
 inline constexpr char kDefaultTeam[] = "default";
 
-// That of its current attempt, or else the one that it asks for.
+// The mesh of the run's current attempt, or else the mesh that its spec asks for.
 inline const v1::MeshShape& MeshOf(const v1::Run& run) {
   return run.has_mesh() ? run.mesh() : run.spec().mesh();
 }
 
-// Whether the run has checkpoints.
+// Whether the run saves checkpoints. Probes and recorded candidates do not.
 inline bool Saves(const v1::Run& run) { return !run.has_probe() && !run.spec().has_recorded(); }
 
-// The index of the run with this name; 0 if the name is empty.
+// Returns the index of the run with this name, or 0 if the name is empty.
 inline absl::StatusOr<int> FindRun(const v1::Job& job, std::string_view name) {
   std::string names;
   for (int index = 0; index < job.runs_size(); ++index) {

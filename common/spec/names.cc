@@ -18,7 +18,7 @@ absl::Status CheckPlainName(std::string_view what, std::string_view name) {
   if (!name.empty() && name.size() <= kMaxBytes && std::ranges::all_of(name, is_plain))
     return absl::OkStatus();
   return BadInput(what, " is \"", absl::Utf8SafeCHexEscape(name.substr(0, 2 * kMaxBytes)),
-                  "\"; use 1 to ", kMaxBytes, " ASCII letters, digits and signs of ._@-");
+                  "\"; use 1 to ", kMaxBytes, " ASCII letters, digits and characters of ._@-");
 }
 
 std::optional<RootPath> AsRootPath(std::string_view path) {

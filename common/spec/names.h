@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// `what` is the start of the error, such as "the team".
+// Checks that `name` has 1 to 63 ASCII letters, digits and characters of "._@-". The error starts
+// with `what`, such as "the team".
 absl::Status CheckPlainName(std::string_view what, std::string_view name);
 
 // A job's path of the form root://NAME/BELOW.
@@ -18,10 +19,10 @@ struct RootPath {
   std::string below;
 };
 
-// Nothing for the path of a file that is uploaded.
+// Splits a path in a data root. Returns nothing for any other path, which names a file to upload.
 std::optional<RootPath> AsRootPath(std::string_view path);
 
-// OK for such a path too.
+// Checks that a root:// path names a valid root and stays within it. Any other path is OK.
 absl::Status CheckRootPath(std::string_view path);
 
 }  // namespace lockstep

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// "the backward of aten::silu in model.layers.0.mlp (model.py:12)".
+// For example, "the backward of aten::silu in model.layers.0.mlp (model.py:12)".
 inline std::string OperatorText(const v1::Difference::Operator& op) {
   using Operator = v1::Difference::Operator;
   return absl::StrCat(op.pass() == Operator::BACKWARD    ? "the backward of "

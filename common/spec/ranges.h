@@ -23,7 +23,7 @@ inline absl::Status CheckBetween(std::string_view field, double value, double lo
 
 inline absl::Status CheckNotNegative(std::string_view field, double value) {
   if (std::isfinite(value) && value >= 0) return absl::OkStatus();
-  return BadInput(field, " is ", value, "; it must be a finite number from 0");
+  return BadInput(field, " is ", value, "; it must be a finite number, at least 0");
 }
 
 inline absl::Status CheckPositive(std::string_view field, double value) {

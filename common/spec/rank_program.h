@@ -1,4 +1,4 @@
-// The questions that `lockstep-rank` answers without training. It lies beside the caller.
+// Asks the program `lockstep-rank` the questions that it answers without training.
 #pragma once
 
 #include <string>
@@ -9,13 +9,14 @@
 
 namespace lockstep {
 
-// Unavailable if it is not installed.
+// Returns the program's path, which is beside the running program, or Unavailable if it is not
+// installed.
 absl::StatusOr<std::string> RankProgram();
 
 absl::StatusOr<v1::HostDevices> AskForDevices();
 
-// Checks each run against its model and data; InvalidArgument says what is wrong with one. The plan
-// has the engine's warnings and, if the task asks for an estimate, the runs.
+// Checks each run against its model and data. InvalidArgument says what is wrong with a run. The
+// plan has the engine's warnings, and also the runs if the task asks for an estimate.
 absl::StatusOr<v1::Plan> CheckWithEngine(
     const v1::CheckTask& task, absl::FunctionRef<bool()> is_wanted = [] { return true; });
 

@@ -18,7 +18,7 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxBatchSize = 1 << 24;
 constexpr int kMaxSequenceLength = 1 << 24;
 
-int TilesOfMicroBatches(const v1::JobSpec& run) {
+int MicroBatchCount(const v1::JobSpec& run) {
   return (run.batch_size() - 1) / run.micro_batch_size() + 1;
 }
 
@@ -232,14 +232,14 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
   const std::string axes = absl::StrCat("mesh.replicate × mesh.shard is ", ranks);
   if (ranks > run.batch_size()) {
     return BadInput(axes, ", so cut.data must be at least that, but batch_size ", run.batch_size(),
-                    " fills at most that many tiles; use 1 to ", run.batch_size(),
+                    " fills at most that many micro-batches; use 1 to ", run.batch_size(),
                     " ranks, or a larger batch");
   }
   std::string cut = absl::StrCat("cut.data ", tiles);
   if (run.has_micro_batch_size()) {
     RETURN_IF_ERROR(CheckRange("micro_batch_size", run.micro_batch_size(), 1, run.batch_size()));
     absl::StrAppend(&cut, " (micro_batch_size ", run.micro_batch_size(), ")");
-    if (tiles != TilesOfMicroBatches(run)) {
+    if (tiles != MicroBatchCount(run)) {
       return BadInput(cut, ": the two disagree for batch_size ", run.batch_size(), "; keep one");
     }
   }
@@ -345,7 +345,7 @@ void FillDefaults(v1::JobSpec& run) {
   if (!run.cut().has_spatial_dim() && run.cut().spatial() > 1)
     run.mutable_cut()->set_spatial_dim(2);
   if (!run.cut().has_data() && run.micro_batch_size() > 0) {
-    run.mutable_cut()->set_data(TilesOfMicroBatches(run));
+    run.mutable_cut()->set_data(MicroBatchCount(run));
   }
 }
 

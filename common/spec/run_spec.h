@@ -1,4 +1,5 @@
-// The meaning of a resolved JobSpec: one run, with every default filled in.
+// The defaults and rules of one run. A run's JobSpec is called resolved once its defaults are
+// filled in.
 #pragma once
 
 #include <set>
@@ -16,37 +17,39 @@ namespace lockstep {
 
 inline constexpr int kLeastPriority = -1000;
 
-// Fills in every default but the seed, the device and `cut.data`, which depend on other things, and
-// those of recovery, which have functions below.
+// Fills in the run's defaults. It leaves out the seed, the device and the default `cut.data`, which
+// depend on more than this run, and the recovery settings, which have the functions below.
 void FillDefaults(v1::JobSpec& run);
 
-// Checks all that needs no file. InvalidArgument names the field.
+// Checks everything about a resolved run that needs no file. InvalidArgument names the field.
 absl::Status CheckRun(const v1::JobSpec& run);
 
+// The run's recovery settings, or their defaults.
 int CheckpointsToKeep(const v1::JobSpec& run);
 int MaxAttempts(const v1::JobSpec& run);
 absl::Duration StepTimeout(const v1::JobSpec& run);
-// An axis on which it exceeds the run's mesh does not shrink.
+// The size to which each axis may shrink. An axis on which it exceeds the run's mesh does not
+// shrink.
 v1::MeshShape MinMesh(const v1::JobSpec& run);
 
-// With 1 for each axis that is not given.
+// Returns `mesh` with 1 for each axis that it does not state.
 v1::MeshShape WithAllAxes(v1::MeshShape mesh);
 
-// The names and sizes, outermost first.
+// The names and sizes of the axes, outermost first.
 std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh);
 
-// "cut.data 4, cut.tensor 2".
+// For example, "cut.data 4, cut.tensor 2".
 std::string CutText(const v1::Cut& cut);
 
 int RankCount(const v1::MeshShape& mesh);
 
-// "replicate=2,shard=3", or "1 rank".
+// For example, "replicate=2,shard=3" or "1 rank".
 std::string MeshText(const v1::MeshShape& mesh);
 
-// "fp32".
+// For example, "fp32".
 std::string PrecisionText(v1::JobSpec::Precision precision);
 
-// Whether a text file of this name holds a JSON object a line.
+// Whether a text file of this name holds one JSON object on each line.
 bool IsJsonLines(std::string_view path);
 
 // The names of the data roots that the run reads from.

@@ -12,9 +12,9 @@ inline bool ComparesCrops(const v1::Loss& loss) {
   return loss.has_swav() || loss.has_simclr() || loss.has_barlow_twins();
 }
 
+// The parts of FillDefaults and CheckRun that concern vision. InvalidArgument names the field.
 void FillVisionDefaults(v1::JobSpec& run);
 
-// InvalidArgument names the field.
 absl::Status CheckRegNet(const v1::Model& model);
 absl::Status CheckVision(const v1::JobSpec& run);
 

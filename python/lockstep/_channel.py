@@ -14,7 +14,10 @@ class _Bearer(
     grpc.UnaryStreamClientInterceptor,
     grpc.StreamUnaryClientInterceptor,
 ):
-    """gRPC's own call credentials refuse a loopback connection that has no TLS."""
+    """Adds the token to each call.
+
+    gRPC's own call credentials would refuse a loopback connection that has no TLS.
+    """
 
     def __init__(self, token: str) -> None:
         self._header = ("authorization", f"Bearer {token}")

@@ -1,11 +1,11 @@
-"""Packs a folder of images as the coordinator takes it."""
+"""Packs a folder of images into the zip file that a job's `data.images` uploads."""
 
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_MAX_DEPTH = 16  # It also ends a circle of links.
+_MAX_DEPTH = 16  # The limit also ends a cycle of symbolic links.
 
 
 def _files(folder: Path, depth: int = 0) -> Iterator[Path]:
@@ -28,7 +28,11 @@ def _is_image(path: Path) -> bool:
 
 
 def pack(folder: Path, target: Path) -> None:
-    """Hidden files are left out, and with a warning all that is no JPEG or PNG in a class."""
+    """Writes the images below `folder` to the zip file `target`.
+
+    Hidden files are left out. So, with a warning, is every file that is not a JPEG or PNG within
+    the folder of a class.
+    """
     files = set(_files(folder))
     images = {path for path in files if path.parent != folder and _is_image(path)}
     if not images:

@@ -22,7 +22,8 @@ def _messages(line: bytes) -> Messages:
         isinstance(message, dict) and "role" in message for message in messages
     ):
         raise ValueError('it must be {"messages": [{"role": ..., "content": ...}, ...]}')
-    # A template would print these as nothing or as "None", or mask a misspelt role's answer.
+    # A template would print missing content as nothing or as "None", and the answer of a misspelt
+    # role would not become a target.
     for number, message in enumerate(messages, 1):
         role = str(message["role"])
         if role != role.strip().lower():
@@ -72,14 +73,14 @@ def write_chat(
     sequence_length: int,
     truncate: bool = False,
 ) -> int:
-    """Writes a padded row for each conversation, and returns their number.
+    """Writes one padded row for each conversation, and returns the number of rows.
 
     Args:
         source: JSON Lines, each line `{"messages": [{"role": ..., "content": ...}, ...]}`.
         tokenizer: A Transformers tokenizer with a chat template.
         path: The safetensors file to write, with `input_ids`, `labels` and `attention_mask`.
-        sequence_length: The tokens in a row.
-        truncate: Cuts longer conversations short, which are otherwise an error.
+        sequence_length: The number of tokens in a row.
+        truncate: Shortens a longer conversation to `sequence_length`. Otherwise it is an error.
     """
     rows = []
     with open(source, "rb") as lines:

@@ -37,7 +37,7 @@ _MODEL_FILES = (
 
 
 def _as_duration(value: object) -> object:
-    """A job file may give seconds, or a time such as `1h30m`."""
+    """Converts seconds, or a time such as `1h30m`, to the JSON form of a Duration."""
     text, part = str(value).replace(" ", ""), r"(\d+(?:\.\d+)?)(ms|s|m|h|$)"
     if not re.fullmatch(f"(?:{part})+", text):
         return value
@@ -45,7 +45,10 @@ def _as_duration(value: object) -> object:
 
 
 def _as_proto_json(value: object, message: Descriptor) -> object:
-    """A job file may spell enum values in lower case, and `{relu: {}}` as `relu`."""
+    """Converts the content of a job file to the JSON form of `message`.
+
+    A job file may spell enum values in lower case, and `{relu: {}}` as `relu`.
+    """
     if message.full_name == "google.protobuf.Duration":
         return _as_duration(value)
     if (
@@ -74,9 +77,11 @@ def _chunks(path: Path) -> Iterator[bytes]:
 
 
 class Client:
-    """Connects to `HOST:PORT`. `jobs_stub`, `files_stub` and `admin_stub` are the generated stubs.
+    """A connection to the coordinator at `address`, which is `HOST:PORT`.
 
-    The other arguments are the command line's flags, and default to the same `LOCKSTEP_` variables.
+    The keyword arguments correspond to the command line's flags, and default to the same
+    `LOCKSTEP_` environment variables. For calls that have no method here, `jobs_stub`,
+    `files_stub` and `admin_stub` are the generated gRPC stubs.
     """
 
     def __init__(
@@ -146,7 +151,11 @@ class Client:
         run: str = "",
         allow_other_numerics: bool = False,
     ) -> Job:
-        """Queues a finished job again, to go on from its last checkpoint up to `steps` in all."""
+        """Queues a finished job again, so that it continues from its last checkpoint.
+
+        `steps` is the new total number of steps. `mesh` replaces the mesh, in a comparison that of
+        the run named `run`.
+        """
         request = api.ResumeJobRequest(
             id=job_id,
             mesh=None if mesh is None else MeshShape(**mesh),
@@ -159,11 +168,15 @@ class Client:
         return job
 
     def get(self, job_id: str) -> Job:
+        """Returns the current state of a job."""
         job: Job = self.jobs_stub.GetJob(api.GetJobRequest(id=job_id), timeout=_CALL_SECONDS)
         return job
 
     def watch(self, job_id: str) -> Iterator[Job]:
-        """Yields the job at each change, until it is final. It rides out a restart of a minute."""
+        """Yields the job at each change, until it is final.
+
+        It keeps trying for a minute if the coordinator becomes unreachable, as in a restart.
+        """
         limit = None
         while True:
             try:
@@ -190,32 +203,38 @@ class Client:
         return self.wait(job_id)
 
     def delete(self, job_id: str) -> None:
+        """Removes a finished job, and those of its files that no other job uses."""
         self.jobs_stub.DeleteJob(api.DeleteJobRequest(id=job_id), timeout=_CALL_SECONDS)
 
     def jobs(
         self, states: Iterable[str] = (), team: str = "", labels: Mapping[str, str] | None = None
     ) -> list[Job]:
-        """Newest first, those in any of the `states` that have all of the `labels`."""
+        """Lists, newest first, the jobs that are in any of `states` and have all of `labels`."""
         request = api.ListJobsRequest(
             states=[state.upper() for state in states], team=team, labels=labels
         )
         return self._all(self.jobs_stub.ListJobs, request, "jobs")
 
     def metrics(self, job_id: str, run: str = "") -> list[StepMetrics]:
+        """Returns the metrics of each step of a run, by default of the job's first run."""
         request = api.ListMetricsRequest(id=job_id, run=run)
         return self._all(self.jobs_stub.ListMetrics, request, "metrics")
 
     def logs(self, job_id: str) -> list[LogLine]:
+        """Returns the lines that the job's ranks have written."""
         return self._all(self.jobs_stub.ListLogs, api.ListLogsRequest(id=job_id), "lines")
 
     def events(self, job_id: str) -> list[Event]:
+        """Returns what has happened to the job, in order."""
         return self._all(self.jobs_stub.ListEvents, api.ListEventsRequest(id=job_id), "events")
 
     def checkpoints(self, job_id: str, run: str = "") -> list[api.CheckpointSummary]:
+        """Lists the checkpoints of a run, by default of the job's first run."""
         request = api.ListCheckpointsRequest(id=job_id, run=run)
         return self._all(self.jobs_stub.ListCheckpoints, request, "checkpoints")
 
     def workers(self) -> list[api.Worker]:
+        """Lists the connected workers."""
         return self._all(self.jobs_stub.ListWorkers, api.ListWorkersRequest(), "workers")
 
     @staticmethod

@@ -12,7 +12,10 @@ LossFunction = Callable[..., torch.Tensor]
 
 
 class _WithLoss(torch.nn.Module):
-    """Shares the model's own tables of children and tensors, so their names gain no prefix."""
+    """Wraps a model so that its forward returns the loss.
+
+    It shares the model's own tables of children and tensors, so that their names gain no prefix.
+    """
 
     def __init__(self, model: torch.nn.Module, loss: LossFunction) -> None:
         super().__init__()
@@ -50,20 +53,20 @@ def export(
     *,
     loss: LossFunction | None = None,
 ) -> None:
-    """Saves `model` in training mode, for batches of any size.
+    """Saves `model` and its loss as an archive, in training mode and for batches of any size.
 
     Args:
-        model: Its modes are put back afterwards. An export of the job goes into it with
-            `load_state_dict`.
+        model: The model to train. Its train and eval modes are restored afterwards. The weights
+            that the job exports can be loaded into it with `load_state_dict`.
         example: A batch of at least two samples, named as the tensors in the job's data.
-        path: The archive, which should end in `.pt2`.
+        path: The archive to write, whose name should end in `.pt2`.
         loss: Called as `loss(model, **example)`. By default the model is called with the example,
-            and gives the loss itself, as its first output or as `loss`.
+            and must return the loss: alone, as its first output, or under the key `loss`.
     """
     rows = {name: len(tensor) if tensor.dim() else 0 for name, tensor in example.items()}
     if len(set(rows.values())) != 1 or min(rows.values()) < 2:
         raise ValueError(f"the example's tensors need the same number of rows, at least 2: {rows}")
-    # Export would take one tensor under two names for one input.
+    # Without copies, torch.export would treat a tensor that has two names as a single input.
     batch = {name: tensor.clone() for name, tensor in example.items()}
     modes = {module: module.training for module in model.modules()}
     model.train()

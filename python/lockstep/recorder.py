@@ -79,7 +79,7 @@ def _are_equal(one: Batch, other: Batch) -> bool:
 
 
 def _joined(batches: list[Batch]) -> Batch:
-    """Pads a language model's batches on the right, which changes no loss."""
+    """Concatenates batches. A language model's are padded on the right, which changes no loss."""
     joined = {}
     for name in batches[0]:
         parts = [batch[name] for batch in batches]
@@ -96,14 +96,20 @@ def _joined(batches: list[Batch]) -> Batch:
 
 
 class Recorder:
-    """Writes a trace that a job's candidate `{recorded: FOLDER}` names.
+    """Writes a trace of a training script, which a job names as the candidate `{recorded: FOLDER}`.
 
-    Make it on every rank, once the model is wrapped and has its optimizer, and call `batch` before
-    each forward. The trace is whole after every step. After `steps` steps it does nothing more.
+    Create it on every rank, once the model is wrapped and has its optimizer, and call `batch`
+    before each training forward. The trace is complete and usable after every step.
 
     While it records a model in fp64, the script's casts to fp32 give fp64, and torch.compile is
-    passed over. An fp16 script gives its GradScaler as `scaler`, so that skipped steps are left
-    out.
+    bypassed.
+
+    Args:
+        folder: The folder to write the trace to. Only rank 0 writes.
+        model: The model, which may be wrapped by DDP, `fully_shard` or `torch.compile`.
+        optimizer: The model's optimizer. Each of its steps ends a step of the trace.
+        steps: The number of steps to record, from 1 to 20. Later steps are left alone.
+        scaler: An fp16 script's GradScaler, so that the steps that it skips are left out.
     """
 
     def __init__(
@@ -144,7 +150,7 @@ class Recorder:
 
         self._is_recording = True
         self._widening = ExitStack()
-        # An optimizer's hooks cannot be removed while it runs them, so these stay.
+        # An optimizer's hooks cannot be removed while it runs them, so these stay registered.
         optimizer.register_step_pre_hook(lambda *_: self._before_update())
         optimizer.register_step_post_hook(lambda *_: self._after_update())
         leaves = [module for module in model.modules() if next(module.children(), None) is None]
@@ -155,7 +161,7 @@ class Recorder:
     def batch(
         self, tensors: Mapping[str, torch.Tensor] | None = None, /, **named: torch.Tensor
     ) -> None:
-        """Takes this rank's next micro-batch, named as the job's model takes it."""
+        """Records this rank's next micro-batch, with its tensors named as the model's inputs."""
         if not self._is_recording:
             return
         batch = {
@@ -192,7 +198,8 @@ class Recorder:
         }
         if isinstance(output, torch.Tensor) and output.requires_grad:
             self._dtypes.add(output.dtype)
-        # A data loader draws between forwards, and only the model within them.
+        # A data loader draws its random numbers between forwards, so any drawn since `batch` are
+        # the model's.
         self._trace["draws_random_numbers"] |= self._random_state != self._current_random_state()
 
     def _write_initial_state(self, model: torch.nn.Module) -> None:
