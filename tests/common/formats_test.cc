@@ -1,0 +1,226 @@
+#include <zip.h>
+
+#include "absl/strings/str_cat.h"
+#include "common/formats/image_folder.h"
+#include "common/formats/manifest.h"
+#include "common/formats/model_folder.h"
+#include "common/formats/safetensors.h"
+#include "common/formats/stripe.h"
+#include "common/io/json.h"
+#include "tests/common/support.h"
+
+namespace lockstep {
+namespace {
+
+// A safetensors file as its specification lays it out, with zeros for the tensors' bytes.
+std::string SafetensorsBytes(const std::string& header, size_t data_bytes) {
+  std::string bytes;
+  for (int shift = 0; shift < 64; shift += 8) bytes += static_cast<char>(header.size() >> shift);
+  return bytes + header + std::string(data_bytes, '\0');
+}
+
+absl::StatusOr<StoredTensors> HeaderOf(const std::string& bytes) {
+  return ReadSafetensorsHeader(File::InMemory(bytes).value());
+}
+
+TEST(SafetensorsTest, ReadsTheSpecifiedLayout) {
+  const std::string header = R"({"__metadata__": {"format": "pt"},
+    "w": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [8, 20]},
+    "scalar": {"dtype": "I64", "shape": [], "data_offsets": [0, 8]},
+    "empty": {"dtype": "F32", "shape": [0, 5], "data_offsets": [20, 20]}})";
+  const StoredTensors tensors = HeaderOf(SafetensorsBytes(header, 20)).value();
+  ASSERT_EQ(tensors.size(), 3);
+  EXPECT_EQ(tensors.at("w").dtype, "BF16");
+  EXPECT_THAT(tensors.at("w").shape, ElementsAre(2, 3));
+  EXPECT_EQ(tensors.at("w").offset, 8 + header.size() + 8);
+  EXPECT_EQ(tensors.at("scalar").bytes(), 8);
+  EXPECT_EQ(tensors.at("empty").bytes(), 0);
+}
+
+TEST(SafetensorsTest, WritesTheSpecifiedLayout) {
+  StoredTensors tensors = {{"b", {"F32", {2, 3}}}, {"a", {"U8", {5}}}};
+  const std::string bytes = LayOutSafetensors(tensors);
+  EXPECT_EQ(bytes, SafetensorsBytes(bytes.substr(8), 0));
+  EXPECT_EQ(bytes.size() % 8, 0);
+  EXPECT_EQ(Json::parse(bytes.substr(8)).dump(), Json::parse(R"({"__metadata__": {"format": "pt"},
+    "a": {"dtype": "U8", "shape": [5], "data_offsets": [0, 5]},
+    "b": {"dtype": "F32", "shape": [2, 3], "data_offsets": [5, 29]}})")
+                                                     .dump());
+  EXPECT_EQ(tensors.at("b").offset, bytes.size() + 5);
+}
+
+TEST(SafetensorsTest, RefusesAWrongFileWithTheCause) {
+  const auto with_entry = [](const char* entry, size_t data_bytes = 8) {
+    return SafetensorsBytes(absl::StrCat(R"({"w": )", entry, "}"), data_bytes);
+  };
+  const char* good = R"({"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})";
+  ASSERT_EQ(HeaderOf(with_entry(good)).status(), absl::OkStatus());
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"", "is empty or truncated"},
+      {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
+      {"<!doctype html>", "is not a safetensors file"},
+      {with_entry(good).substr(0, 20), "truncated within its header"},
+      {with_entry(good, 5), "tensor w: ends 3 bytes past the end"},
+      {SafetensorsBytes("[]", 0), "expected a JSON object"},
+      {with_entry("3"), "has no dtype"},
+      {with_entry(R"({"dtype": "F32", "data_offsets": [0, 8]})"), "has no list `shape`"},
+      {with_entry(R"({"dtype": "F4", "shape": [2], "data_offsets": [0, 1]})"),
+       "unsupported dtype F4"},
+      {with_entry(R"({"dtype": "F32", "shape": [-2], "data_offsets": [0, 8]})"), "whole numbers"},
+      {with_entry(R"({"dtype": "F32", "shape": [3], "data_offsets": [0, 8]})"), "the 12 bytes"},
+      {with_entry(R"({"dtype": "F32", "shape": [2], "data_offsets": [8]})"), "do not span"},
+      {with_entry(R"({"dtype": "F32", "shape": [4294967296, 4294967296], "data_offsets": [0, 0]})"),
+       "impossible shape"},
+  };
+  for (const auto& [bytes, words] : cases) EXPECT_THAT(HeaderOf(bytes).status(), IsRefused(words));
+}
+
+// Each stripe is columns [begin, begin + width) of a matrix with three rows.
+TEST(StripeTest, AgreesWithPickingColumnsOneByOne) {
+  for (const Stripe stripe : {Stripe{5, 0, 2}, {5, 2, 3}, {5, 4, 1}, {5, 0, 5}}) {
+    std::vector<int64_t> picked;
+    for (int64_t index = 0; index < 15; ++index) {
+      ASSERT_EQ(stripe.Before(index), std::ssize(picked));
+      if (index % 5 >= stripe.begin && index % 5 < stripe.begin + stripe.width)
+        picked.push_back(index);
+    }
+    for (int64_t first = 0; first <= std::ssize(picked); ++first) {
+      for (int64_t end = first; end <= std::ssize(picked); ++end) {
+        std::vector<int64_t> spanned;
+        for (const Stripe::Span span : stripe.Spans(first, end - first)) {
+          ASSERT_EQ(span.in_slice, first + std::ssize(spanned));
+          for (int64_t i = 0; i < span.length; ++i) spanned.push_back(span.in_tensor + i);
+        }
+        ASSERT_EQ(spanned, std::vector(picked.begin() + first, picked.begin() + end));
+      }
+    }
+  }
+}
+
+// A manifest of one 3 × 4 tensor, with a shard for each of `pieces`.
+v1::Checkpoint ManifestWith(const std::vector<std::string>& pieces) {
+  auto manifest = Proto<v1::Checkpoint>(
+      R"(format_version: 1 tensors { name: "w" dtype: "F32" shape: [3, 4] })");
+  for (const std::string& piece : pieces) {
+    v1::Checkpoint::Shard& shard = *manifest.add_shards();
+    shard.set_digest(std::string(64, 'a'));
+    *shard.add_pieces() = Proto<v1::Checkpoint::Piece>("tensor: 'w' " + piece);
+  }
+  return manifest;
+}
+
+constexpr char kFirstColumn[] = "stripe { period: 4 begin: 0 width: 1 } length: 3";
+
+TEST(ManifestTest, AcceptsPiecesThatCoverATensorInAnyOrder) {
+  EXPECT_EQ(CheckManifest(ManifestWith({"length: 12"})), absl::OkStatus());
+  EXPECT_EQ(CheckManifest(ManifestWith({"offset: 5 length: 7", "length: 5"})), absl::OkStatus());
+  EXPECT_EQ(CheckManifest(
+                ManifestWith({"stripe { period: 4 begin: 1 width: 3 } offset: 4 length: 5",
+                              kFirstColumn, "stripe { period: 4 begin: 1 width: 3 } length: 4"})),
+            absl::OkStatus());
+  EXPECT_EQ(TensorBytes(ManifestWith({})), 48);
+}
+
+TEST(ManifestTest, RefusesGapsAndOverlaps) {
+  const std::vector<std::vector<std::string>> cases = {
+      {},
+      {"length: 11"},
+      {"length: 13"},
+      {"length: 12", "length: 12"},
+      {"length: 5", "offset: 6 length: 6"},
+      {"length: 7", "offset: 5 length: 5"},
+      {kFirstColumn},
+      {kFirstColumn, "stripe { period: 4 begin: 2 width: 2 } length: 6"},
+      {kFirstColumn, "stripe { period: 2 begin: 1 width: 1 } length: 6"},
+      {"stripe { period: 0 width: 4 } length: 12"},
+      {"stripe { period: 5 width: 5 } length: 10"},
+  };
+  for (const std::vector<std::string>& pieces : cases) {
+    EXPECT_THAT(CheckManifest(ManifestWith(pieces)),
+                FailsWith(absl::StatusCode::kDataLoss, "cover w exactly once"))
+        << testing::PrintToString(pieces);
+  }
+}
+
+TEST(ManifestTest, RefusesALaterVersionAWrongDigestAndAStrayPiece) {
+  v1::Checkpoint manifest = ManifestWith({"length: 12", "length: 1"});
+  manifest.mutable_shards(1)->mutable_pieces(0)->set_tensor("stray");
+  EXPECT_THAT(CheckManifest(manifest), FailsWith(absl::StatusCode::kDataLoss, "stray"));
+  manifest.mutable_shards(0)->set_digest("../beside");
+  EXPECT_THAT(CheckManifest(manifest), IsRefused("a digest is"));
+  manifest.set_format_version(2);
+  EXPECT_THAT(CheckManifest(manifest),
+              FailsWith(absl::StatusCode::kFailedPrecondition, "upgrade Lockstep"));
+}
+
+using ModelFolderTest = FolderTest;
+
+TEST_F(ModelFolderTest, OnlyTheConfigCompanionsAndSafetensorsTravel) {
+  for (const char* name : {"config.json", "tokenizer.json", "model-00001-of-00002.safetensors",
+                           "model.safetensors.index.json", "pytorch_model.bin", "README.md"})
+    Put(name);
+  EXPECT_THAT(ListModelFolder(folder_, /*with_weights=*/false).value(),
+              UnorderedElementsAre("config.json", "tokenizer.json"));
+  EXPECT_THAT(
+      ListModelFolder(folder_, /*with_weights=*/true).value(),
+      UnorderedElementsAre("config.json", "tokenizer.json", "model-00001-of-00002.safetensors",
+                           "model.safetensors.index.json"));
+}
+
+TEST_F(ModelFolderTest, AShardedExportNeedsAShardBesideItsManifest) {
+  Put("checkpoint.json");
+  EXPECT_THAT(ListWeights(folder_).status(), IsRefused("has no model.safetensors"));
+  Put("model.safetensors");
+  EXPECT_THAT(ListWeights(folder_).value(), ElementsAre("model.safetensors"));
+  Put("shard-00000.safetensors");
+  EXPECT_THAT(ListWeights(folder_).value(),
+              UnorderedElementsAre("checkpoint.json", "shard-00000.safetensors"));
+}
+
+class ImageFolderTest : public FolderTest {
+ protected:
+  absl::StatusOr<File> Pack(const char* name, const Path& bounds = {}) {
+    return PackImages(folder_ / name, bounds, [] { return true; }, warnings_);
+  }
+
+  std::vector<std::string> warnings_;
+};
+
+TEST_F(ImageFolderTest, PacksTheImagesOfEachClassInOrder) {
+  for (const char* name : {"dog/b.PNG", "cat/deep/a.jpeg", "cat/.hidden.png", "__MACOSX/cat/a.png",
+                           "cat/notes.txt", "loose.png"})
+    Put(Path("photos") / name, name);
+  const File pack = Pack("photos").value();
+  const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(
+      zip_open(pack.Alias().c_str(), ZIP_RDONLY, nullptr), zip_discard);
+  ASSERT_NE(archive, nullptr);
+  std::vector<std::string> names;
+  for (zip_int64_t i = 0; i < zip_get_num_entries(archive.get(), 0); ++i)
+    names.emplace_back(zip_get_name(archive.get(), i, 0));
+  EXPECT_THAT(names, ElementsAre("images/cat/deep/a.jpeg", "images/dog/b.PNG"));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("left out 2 files")));
+}
+
+TEST_F(ImageFolderTest, TheBytesDependOnNeitherTimesNorPermissions) {
+  Put("one/cat/a.png", "pixels");
+  const Path copy = Put("two/cat/a.png", "pixels");
+  last_write_time(copy, last_write_time(copy) - std::chrono::hours(1000));
+  permissions(copy, std::filesystem::perms::owner_read);
+  EXPECT_EQ(Pack("one")->ReadAll(1000).value(), Pack("two")->ReadAll(1000).value());
+}
+
+TEST_F(ImageFolderTest, RefusesAWrongFolder) {
+  EXPECT_THAT(Pack("none").status(), IsRefused("cannot read the folder"));
+  Put("flat/a.png");
+  EXPECT_THAT(Pack("flat").status(), IsRefused("has no folder of images"));
+  Put("empty/cat/notes.txt");
+  EXPECT_THAT(Pack("empty").status(), IsRefused("cat has no JPEG or PNG file"));
+  create_directory_symlink(folder_ / "cycle/cat", Put("cycle/cat/a.png").parent_path() / "again");
+  EXPECT_THAT(Pack("cycle").status(), IsRefused("nested more than 16 deep"));
+  create_symlink(folder_ / "flat/a.png", Put("linked/cat/a.png").parent_path() / "b.png");
+  EXPECT_EQ(Pack("linked").status(), absl::OkStatus());
+  EXPECT_THAT(Pack("linked", folder_ / "linked").status(), IsRefused("leads out of"));
+}
+
+}  // namespace
+}  // namespace lockstep
