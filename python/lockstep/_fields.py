@@ -11,16 +11,17 @@ _TRACE_FILES = ("trace.json", "initial.safetensors", "batches.safetensors", "ske
 
 
 def _paths(message: Message) -> Iterator[tuple[str, int]]:
+    """Yields each path that is set in `message`, at any depth, with its `FieldRole.Input`."""
     for field, content in message.ListFields():
-        values = content if field.is_repeated else [content]
-        if nested := field.message_type:
-            if nested.file is JobSpec.DESCRIPTOR.file and not nested.GetOptions().map_entry:
-                for value in values:
-                    yield from _paths(value)
-            continue
+        # A repeated field holds a sequence of such values.
+        values = [content] if isinstance(content, str | Message) else content
         kind = field.GetOptions().Extensions[job_spec_pb2.input]
+        nested = field.message_type
         if kind not in (FieldRole.INPUT_UNSPECIFIED, FieldRole.NOT_A_PATH):
             yield from ((path, kind) for path in values if path)
+        elif nested and nested.file.name == field.file.name and not nested.GetOptions().map_entry:
+            for value in values:
+                yield from _paths(value)
 
 
 def uploads(spec: JobSpec) -> dict[str, int]:
