@@ -2,7 +2,7 @@
 #include "common/daemon/daemon.h"
 #include "common/net/flags.h"
 #include "common/version.h"
-#include "coordinator/server.h"
+#include "coordinator/api/server.h"
 
 int main(int argc, char** argv) {
   CLI::App app("Lockstep's coordinator: keeps the jobs and places them on workers.");

@@ -10,9 +10,8 @@ cc_test(
     copts = TEST_COPTS,
     deps = [
         "//common/spec",
-        "//coordinator:placement",
-        "//coordinator:recovery",
-        "//coordinator:verdict",
+        "//coordinator/cluster",
+        "//coordinator/verdict",
         "@env//:gtest",
     ],
 )
@@ -24,7 +23,7 @@ cc_test(
     copts = TEST_COPTS,
     deps = [
         "//common/spec",
-        "//coordinator:scheduler",
+        "//coordinator/cluster",
         "@env//:absl",
         "@env//:gtest",
     ],
@@ -35,7 +34,7 @@ cc_library(
     testonly = True,
     hdrs = ["simulated_premises.h"],
     deps = [
-        "//coordinator:premises",
+        "//coordinator/cluster",
         "@env//:absl",
     ],
 )
@@ -49,8 +48,8 @@ cc_library(
         ":simulated_premises",
         "//common/net",
         "//common/spec",
-        "//coordinator:cluster",
-        "//coordinator:database",
+        "//coordinator/cluster",
+        "//coordinator/store",
     ],
 )
 
@@ -61,7 +60,7 @@ cc_test(
     copts = TEST_COPTS,
     deps = [
         ":simulation",
-        "//coordinator:schema",
+        "//coordinator/store",
         "@env//:absl",
         "@env//:gtest",
     ],

@@ -1,8 +1,8 @@
 // The coordinator's pure functions: placement, recovery and verdicts.
 #include "common/spec/run_spec.h"
-#include "coordinator/placement.h"
-#include "coordinator/recovery.h"
-#include "coordinator/verdict.h"
+#include "coordinator/cluster/placement.h"
+#include "coordinator/cluster/recovery.h"
+#include "coordinator/verdict/differences.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 

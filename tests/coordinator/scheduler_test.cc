@@ -1,4 +1,4 @@
-#include "coordinator/scheduler.h"
+#include "coordinator/cluster/scheduler.h"
 
 #include <random>
 #include <set>

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "coordinator/premises.h"
+#include "coordinator/cluster/environment.h"
 
 namespace lockstep {
 

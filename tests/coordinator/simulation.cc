@@ -10,7 +10,7 @@
 #include "common/spec/failure.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
-#include "coordinator/cluster.h"
+#include "coordinator/cluster/cluster.h"
 #include "tests/coordinator/simulated_premises.h"
 
 namespace lockstep {

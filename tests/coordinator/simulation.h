@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "coordinator/database.h"
+#include "coordinator/store/database.h"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "absl/log/globals.h"
-#include "coordinator/schema.h"
+#include "coordinator/store/schema.h"
 #include "gtest/gtest.h"
 
 namespace lockstep {

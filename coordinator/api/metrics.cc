@@ -1,0 +1,197 @@
+#include "coordinator/api/metrics.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "common/daemon/scrape.h"
+#include "common/net/lease.h"
+#include "common/proto_time.h"
+#include "common/spec/job_state.h"
+#include "common/status.h"
+#include "prometheus/counter.h"
+#include "prometheus/histogram.h"
+
+namespace lockstep {
+namespace {
+
+namespace hooks = grpc::experimental;
+
+class CallMeter final : public hooks::ServerInterceptorFactoryInterface {
+ public:
+  explicit CallMeter(prometheus::Registry& registry)
+      : counts_(prometheus::BuildCounter()
+                    .Name("lockstep_rpcs_total")
+                    .Help("Calls that have ended.")
+                    .Register(registry)),
+        times_(prometheus::BuildHistogram()
+                   .Name("lockstep_rpc_seconds")
+                   .Help("The time that unary calls took.")
+                   .Register(registry)) {}
+
+  hooks::Interceptor* CreateServerInterceptor(hooks::ServerRpcInfo* call) override {
+    // A caller can name any method, and must not add a series by that.
+    const std::string_view path = call->method() == nullptr ? "" : call->method();
+    const auto* method = google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
+        absl::StrReplaceAll(absl::StripPrefix(path, "/"), {{"/", "."}}));
+    return method == nullptr ? nullptr : new Call(*this, *method);
+  }
+
+ private:
+  class Call final : public hooks::Interceptor {
+   public:
+    Call(CallMeter& meter, const google::protobuf::MethodDescriptor& method)
+        : meter_(meter), method_(method) {}
+
+    void Intercept(hooks::InterceptorBatchMethods* batch) override {
+      if (batch->QueryInterceptionHookPoint(hooks::InterceptionHookPoints::PRE_SEND_STATUS))
+        meter_.Count(method_, FromRpc(batch->GetSendStatus()).code(), SteadyNow() - start_);
+      batch->Proceed();
+    }
+
+   private:
+    CallMeter& meter_;
+    const google::protobuf::MethodDescriptor& method_;
+    const absl::Time start_ = SteadyNow();
+  };
+
+  void Count(const google::protobuf::MethodDescriptor& method, absl::StatusCode code,
+             absl::Duration time) {
+    const std::string name(method.name());
+    counts_.Add({{"method", name}, {"code", absl::StatusCodeToString(code)}}).Increment();
+    if (method.client_streaming() || method.server_streaming()) return;
+    times_.Add({{"method", name}}, bounds_).Observe(absl::ToDoubleSeconds(time));
+  }
+
+  const prometheus::Histogram::BucketBoundaries bounds_ = {0.001, 0.005, 0.02, 0.1, 0.5, 2, 10};
+  prometheus::Family<prometheus::Counter>& counts_;
+  prometheus::Family<prometheus::Histogram>& times_;
+};
+
+void AddWorkers(const std::vector<v1::Worker>& workers, Scrape& scrape) {
+  std::map<std::string, int> states = {{"ready", 0}, {"cordoned", 0}, {"draining", 0}};
+  std::map<std::string, int> slots = {{"busy", 0}, {"free", 0}, {"withheld", 0}};
+  int quarantined = 0;
+  for (const v1::Worker& worker : workers) {
+    ++states[worker.draining() ? "draining" : worker.cordoned() ? "cordoned" : "ready"];
+    const int idle = worker.slots() - worker.busy_slots();
+    const int withheld = worker.draining() || worker.cordoned()
+                             ? idle
+                             : std::min(idle, worker.quarantined_slots_size());
+    slots["busy"] += worker.busy_slots();
+    slots["withheld"] += withheld;
+    slots["free"] += idle - withheld;
+    quarantined += worker.quarantined_slots_size();
+    if (!worker.has_free_disk_bytes()) continue;
+    scrape.Gauge("lockstep_worker_disk_free_bytes", "In a worker's state folder.",
+                 static_cast<double>(worker.free_disk_bytes()), {{"worker", worker.name()}});
+  }
+  for (const auto& [state, count] : states)
+    scrape.Gauge("lockstep_workers", "Connected workers.", count, {{"state", state}});
+  for (const auto& [state, count] : slots)
+    scrape.Gauge("lockstep_slots", "Of the connected workers.", count, {{"state", state}});
+  scrape.Gauge("lockstep_quarantined_slots", "Slots whose ranks kept failing.", quarantined);
+}
+
+// What is needed of the unfinished jobs, so that the turn at the cluster is short.
+struct Activity {
+  struct Running {
+    prometheus::Labels labels;
+    v1::StepMetrics latest;
+    int checkpoint_step;
+  };
+
+  std::vector<Running> runs;
+  std::map<std::string, absl::Duration> longest_waits;
+};
+
+Activity ActivityOf(const std::list<ActiveJob>& jobs) {
+  Activity activity;
+  const absl::Time now = absl::Now();
+  for (const ActiveJob& active : jobs) {
+    const v1::Job& job = active.job;
+    absl::Duration& longest = activity.longest_waits[job.team()];
+    for (const v1::Run& run : job.runs()) {
+      if (run.has_waiting_since())
+        longest = std::max(longest, now - FromProto(run.waiting_since()));
+      if (run.state() != v1::RUNNING) continue;
+      activity.runs.push_back({{{"job_id", job.id()}, {"run", run.name()}, {"team", job.team()}},
+                               run.latest(),
+                               run.checkpoint_step()});
+    }
+  }
+  return activity;
+}
+
+void AddActivity(const Activity& activity, Scrape& scrape) {
+  for (const auto& [team, wait] : activity.longest_waits) {
+    scrape.Gauge("lockstep_longest_wait_seconds", "Of a team's runs that wait for slots.",
+                 absl::ToDoubleSeconds(wait), {{"team", team}});
+  }
+  for (const auto& [labels, latest, checkpoint_step] : activity.runs) {
+    scrape.Gauge("lockstep_run_step", "The last finished step.", latest.step(), labels);
+    scrape.Gauge("lockstep_run_checkpoint_step", "Of the newest checkpoint.", checkpoint_step,
+                 labels);
+    if (!latest.has_loss()) continue;
+    scrape.Gauge("lockstep_run_loss", "Of the last finished step.", latest.loss(), labels);
+    scrape.Gauge("lockstep_run_step_seconds", "Of the last finished step.", latest.step_seconds(),
+                 labels);
+  }
+}
+
+absl::Status AddStored(JobStore& store, Scrape& scrape) {
+  ASSIGN_OR_RETURN(auto counts, store.CountJobs());
+  std::set<std::string> teams = {kDefaultTeam};
+  for (const auto& [key, count] : counts) teams.insert(key.first);
+  for (const std::string& team : teams) {
+    for (const v1::State state :
+         {v1::QUEUED, v1::RUNNING, v1::SUCCEEDED, v1::FAILED, v1::CANCELLED}) {
+      scrape.Gauge("lockstep_jobs", "Stored jobs.", static_cast<double>(counts[{team, state}]),
+                   {{"team", team}, {"state", absl::AsciiStrToLower(v1::State_Name(state))}});
+    }
+  }
+  // Each starts at 0, as a rate misses the rise with which a series begins.
+  std::map<v1::Event::Kind, int64_t> events = store.CountEvents();
+  for (int number = 1; number <= v1::Event::Kind_MAX; ++number) {
+    const auto kind = static_cast<v1::Event::Kind>(number);
+    scrape.Counter("lockstep_events_total", "As `lockstep events` shows them.",
+                   static_cast<double>(events[kind]),
+                   {{"kind", absl::AsciiStrToLower(v1::Event::Kind_Name(kind))}});
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::unique_ptr<hooks::ServerInterceptorFactoryInterface> MeterCalls(
+    prometheus::Registry& registry) {
+  return std::make_unique<CallMeter>(registry);
+}
+
+absl::StatusOr<HttpServer::Response> MetricsPage(Parts& parts, const prometheus::Registry& calls) {
+  Scrape scrape;
+  const std::vector<v1::Worker> workers = parts.cluster->Workers();
+  AddWorkers(workers, scrape);
+  const Activity activity = ActivityOf(parts.cluster->jobs());
+  AddActivity(activity, scrape);
+  RETURN_IF_ERROR(AddStored(parts.store, scrape));
+  const std::vector<v1::Team> teams = parts.cluster->ListTeams();
+  for (const v1::Team& team : teams) {
+    const prometheus::Labels labels = {{"team", team.name()}};
+    scrape.Gauge("lockstep_team_busy_slots", "Held by a team's runs.", team.busy_slots(), labels);
+    if (team.has_quota())
+      scrape.Gauge("lockstep_team_quota_slots", "The most that they may hold.", team.quota(),
+                   labels);
+  }
+  const int64_t lost = parts.cluster->leases_lost();
+  scrape.Counter("lockstep_leases_lost_total", "Workers that fell silent.",
+                 static_cast<double>(lost));
+  scrape.Gauge("lockstep_disk_free_bytes", "The least of the state and checkpoint folders'.",
+               static_cast<double>(parts.storage.FreeBytes()));
+  if (parts.certificate != nullptr) {
+    scrape.Gauge("lockstep_certificate_expiry_timestamp_seconds", "Of the TLS certificate.",
+                 static_cast<double>(absl::ToUnixSeconds(parts.certificate->expiry())));
+  }
+  return scrape.Finish(&calls);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,206 @@
+#include "coordinator/api/server.h"
+
+#include <fcntl.h>
+
+#include <array>
+#include <iostream>
+#include <thread>
+
+#include "absl/log/log.h"
+#include "absl/strings/match.h"
+#include "absl/synchronization/notification.h"
+#include "common/daemon/daemon.h"
+#include "common/formats/state_folder.h"
+#include "common/net/address.h"
+#include "common/net/lease.h"
+#include "common/net/rpc.h"
+#include "common/status.h"
+#include "coordinator/api/admin_service.h"
+#include "coordinator/api/file_service.h"
+#include "coordinator/api/job_service.h"
+#include "coordinator/api/maintenance.h"
+#include "coordinator/api/metrics.h"
+#include "coordinator/api/pages.h"
+#include "coordinator/api/worker_services.h"
+#include "coordinator/store/schema.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
+
+namespace lockstep {
+namespace {
+
+absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
+    const std::string& address, std::span<const std::unique_ptr<grpc::Service>> services,
+    Certificate* certificate, prometheus::Registry& calls) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort(
+      address,
+      certificate != nullptr ? certificate->GrpcCredentials() : grpc::InsecureServerCredentials(),
+      &port);
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> meters;
+  meters.push_back(MeterCalls(calls));
+  builder.experimental().SetInterceptorCreators(std::move(meters));
+  // With fewer, threads start and end with nearly every heartbeat of a large cluster.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 16);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
+  for (const auto& service : services) builder.RegisterService(service.get());
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server == nullptr) {
+    return absl::UnavailableError(absl::StrCat(
+        "cannot listen on ", address, "; the port may be taken, or the address not this host's"));
+  }
+  const bool is_tcp = !absl::StartsWith(address, "unix:");
+  std::cout << "listening on "
+            << (is_tcp ? absl::StrCat(address.substr(0, address.rfind(':') + 1), port) : address)
+            << '\n'
+            << std::flush;
+  return server;
+}
+
+absl::Status CheckExposure(const CoordinatorOptions& options) {
+  if (!absl::StrContains(options.listen, ':'))
+    return ParseHostPort("--listen", options.listen).status();
+  if (!options.http.empty()) RETURN_IF_ERROR(ParseHostPort("--http", options.http).status());
+  const bool has_tls = !options.tls_cert.empty();
+  const bool has_tokens = !options.admin_token_file.empty();
+  for (const std::string& address : {options.listen, options.http}) {
+    if (address.empty() || (has_tls && has_tokens) || IsLocalAddress(address)) continue;
+    LOG_IF(WARNING, options.insecure) << address << " is open to other hosts without "
+                                      << (has_tls      ? "tokens"
+                                          : has_tokens ? "TLS"
+                                                       : "TLS or tokens");
+    if (options.insecure) continue;
+    return BadInput("other hosts can reach ", address, "; give ",
+                    has_tls ? "" : "--tls-cert and --tls-key", has_tls || has_tokens ? "" : " and ",
+                    has_tokens ? "" : "--admin-token-file",
+                    ", or --insecure on a network that you trust");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(const CoordinatorOptions& options,
+                                                     JobStore& store, Rendezvous& rendezvous) {
+  // Several coordinators may use one shared folder.
+  ASSIGN_OR_RETURN(const std::string id, store.ClusterId());
+  const bool has_folder = !options.checkpoint_dir.empty();
+  ASSIGN_OR_RETURN(const std::set<std::string> folders, store.FoldersInUse());
+  return Storage::Open({.state = options.state_dir,
+                        .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
+                        .is_shared = has_folder || !options.users_file.empty(),
+                        .upload_grace = options.upload_grace},
+                       folders, store.shared(), rendezvous);
+}
+
+// On a thread of its own, so that a slow chore holds up neither the leases nor another chore.
+std::jthread Every(absl::Duration period, const absl::Notification& stop,
+                   std::function<void()> chore) {
+  return std::jthread([period, &stop, chore = std::move(chore)] {
+    while (!stop.WaitForNotificationWithTimeout(period)) chore();
+  });
+}
+
+// Serves until a signal comes, or the last user of a local cluster has gone.
+absl::Status Run(const CoordinatorOptions& options, Parts& parts, Certificate* certificate,
+                 const File& users) {
+  prometheus::Registry calls;
+  const std::array services = {MakeJobService(parts), MakeFileService(parts),
+                               MakeAdminService(parts), MakeWorkerService(parts),
+                               MakeRendezvousService(parts)};
+  ASSIGN_OR_RETURN(const auto server, Listen(options.listen, services, certificate, calls));
+  const absl::Duration lease = absl::Seconds(options.lease_seconds);
+  std::atomic<int64_t> ticked = absl::ToUnixNanos(SteadyNow());
+  const auto since_tick = [&] { return SteadyNow() - absl::FromUnixNanos(ticked); };
+  const auto answer = [&](const HttpServer::Request& request) -> HttpServer::Response {
+    const bool is_ready = !parts.is_closing && since_tick() < lease;
+    if (request.path == "/healthz" || (request.path == "/readyz" && is_ready))
+      return {.body = "ok\n"};
+    if (request.path == "/readyz") return {503, "the coordinator is stopping, or is held up\n"};
+    return AnswerPage(request, parts, calls, !parts.gate.asks_for_tokens() && !options.insecure);
+  };
+  const absl::StatusOr<std::unique_ptr<HttpServer>> pages =
+      options.http.empty() ? nullptr : HttpServer::Start(options.http, certificate, answer);
+  absl::Notification stop;
+  const std::jthread reloader = Every(absl::Seconds(1), stop, [&] {
+    if (certificate != nullptr) certificate->Reload();
+    parts.gate.Reload();
+  });
+  const absl::Duration tenth = parts.retention.value_or(absl::InfiniteDuration()) / 10;
+  const std::jthread collector =
+      Every(std::clamp(tenth, absl::Seconds(1), absl::Hours(1)), stop, [&] {
+        const absl::Status status = CollectGarbage({}, parts).status();
+        LOG_IF(WARNING, !status.ok()) << "cannot collect garbage: " << status.message();
+      });
+
+  const bool has_users = !options.users_file.empty();
+  while (pages.ok() && WaitForStopSignal(absl::Milliseconds(has_users ? 20 : 100)) == 0) {
+    if (has_users && users.TryLock(File::Lock::kExclusive)) break;
+    if (since_tick() < std::min(lease / 10, absl::Milliseconds(500))) continue;
+    parts.cluster->Tick();
+    ticked = absl::ToUnixNanos(SteadyNow());
+  }
+  parts.is_closing = true;
+  stop.Notify();
+  server->Shutdown(absl::ToChronoTime(absl::Now()));
+  return pages.status();
+}
+
+}  // namespace
+
+absl::Status ServeCoordinator(const CoordinatorOptions& options) {
+  RETURN_IF_ERROR(CheckExposure(options));
+  std::unique_ptr<Certificate> certificate;
+  if (!options.tls_cert.empty()) {
+    ASSIGN_OR_RETURN(certificate, Certificate::Load(options.tls_cert, options.tls_key));
+  }
+  // Declared first, so that a new user waits for its lock until the state folder is free.
+  File users;
+  if (!options.users_file.empty()) {
+    ASSIGN_OR_RETURN(users, File::Open(options.users_file, O_RDWR));
+  }
+  const Path state = options.state_dir;
+  if (Exists(state / kBackupFile))
+    return BadInput(state.string(), " is a backup; `lockstep restore` makes a state folder of it");
+  ASSIGN_OR_RETURN(const File claim, ClaimStateFolder(state));
+  ASSIGN_OR_RETURN(Database database, Database::Open(state / kDatabaseFile));
+  RETURN_IF_ERROR(Migrate(database));
+  JobStore store(database, Reserve(state / "reserve"));
+  Gate gate(store.shared(),
+            {options.admin_token_file, options.worker_token_file, options.calls_per_second});
+  RETURN_IF_ERROR(gate.Load());
+  if (!gate.asks_for_tokens() && !options.insecure && !gate.List().empty()) {
+    return BadInput(state.string(), " has tokens, and without --admin-token-file nobody would be ",
+                    "asked for one; give that flag, or --insecure");
+  }
+  Rendezvous rendezvous;
+  ASSIGN_OR_RETURN(const std::unique_ptr<Storage> storage, OpenStorage(options, store, rendezvous));
+  Feeds feeds;
+  SharedCluster cluster(
+      store, *storage, feeds,
+      {.lease = absl::Seconds(options.lease_seconds), .adopts = options.users_file.empty()});
+  RETURN_IF_ERROR(cluster->Recover());
+  ASSIGN_OR_RETURN(const std::set<std::string> in_use, store.FoldersInUse());
+  storage->Sweep(in_use);
+
+  Checks checks(feeds);
+  Parts parts = {store,
+                 *storage,
+                 rendezvous,
+                 gate,
+                 feeds,
+                 cluster,
+                 checks,
+                 certificate.get(),
+                 options.retention,
+                 options.max_upload_bytes};
+  return Run(options, parts, certificate.get(), users);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,192 @@
+#include "coordinator/cluster/admission.h"
+
+#include <algorithm>
+
+#include "absl/random/random.h"
+#include "common/spec/job_plan.h"
+#include "common/spec/job_state.h"
+#include "common/spec/names.h"
+#include "common/spec/run_spec.h"
+#include "common/status.h"
+#include "coordinator/verdict/verdicts.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "google/protobuf/util/time_util.h"
+
+namespace lockstep {
+namespace {
+
+using google::protobuf::util::MessageDifferencer;
+
+constexpr size_t kMaxRequestIdBytes = 128;
+constexpr size_t kMaxJobBytes = 2 << 20;
+
+absl::Status CheckRequestId(const std::string& id) {
+  if (id.size() <= kMaxRequestIdBytes) return absl::OkStatus();
+  return BadInput("request_id is longer than ", kMaxRequestIdBytes, " bytes");
+}
+
+std::string TeamOf(const v1::CreateJobRequest& request) {
+  return request.team().empty() ? kDefaultTeam : request.team();
+}
+
+absl::Status CheckInputs(const v1::JobSpec& run,
+                         const google::protobuf::RepeatedPtrField<v1::InputFile>& inputs) {
+  for (const InputPath& wanted : InputPaths(run)) {
+    const bool is_uploaded = std::ranges::count(inputs, wanted.path, &v1::InputFile::path) > 0;
+    if (is_uploaded != AsRootPath(wanted.path).has_value()) continue;
+    return BadInput(wanted.field, ": inputs has ", is_uploaded ? "an" : "no",
+                    " entry with the path ", wanted.path);
+  }
+  for (const v1::InputFile& input : inputs) {
+    const std::string& member = input.member();
+    if (member == "." || member == ".." || member.find_first_of({'/', '\0'}) != std::string::npos)
+      return BadInput("inputs: a member of ", input.path(), " is a path; give a file's name");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChangeMesh(const v1::MeshShape& mesh, v1::Run& run) {
+  *run.mutable_spec()->mutable_mesh() = WithAllAxes(mesh);
+  RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(run.spec())));
+  if (run.most_stages() == 0 || mesh.pipeline() <= run.most_stages()) return absl::OkStatus();
+  return BadInput("mesh.pipeline is ", mesh.pipeline(),
+                  ", but a stage needs a unit of its own; use 1 to ", run.most_stages());
+}
+
+absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
+  RETURN_IF_ERROR(CheckRange("steps", steps, 1, kMaxSteps));
+  if (steps < run.checkpoint_step()) {
+    return BadInput("steps is ", steps, ", but run ", run.name(), " has a checkpoint of step ",
+                    run.checkpoint_step(), "; give the new total");
+  }
+  v1::JobSpec& spec = *run.mutable_spec();
+  // With no step to add, the run only checks its last checkpoint, and makes it again if it is
+  // damaged.
+  run.set_state(v1::QUEUED);
+  if (steps == spec.steps()) return absl::OkStatus();
+  const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
+  if (schedule.decay() > v1::Optimizer::Schedule::CONSTANT && !schedule.has_total_steps() &&
+      run.checkpoint_step() > schedule.warmup_steps()) {
+    job.add_warnings(
+        absl::StrCat("after step ", run.checkpoint_step(), " the learning rate of run ", run.name(),
+                     " decays towards step ", steps, " instead of ", spec.steps(),
+                     "; state optimizer.schedule.total_steps to keep a schedule across resumes"));
+  }
+  spec.set_steps(steps);
+  return absl::OkStatus();
+}
+
+void Requeue(v1::Run& run) {
+  run.set_state(v1::QUEUED);
+  run.clear_fingerprint();
+  run.clear_failed_attempts();
+  run.clear_interruption();
+  run.clear_too_few_ranks();
+  run.clear_median_step_seconds();
+  run.clear_peak_memory_bytes();
+  run.clear_peak_tensor_bytes();
+}
+
+}  // namespace
+
+std::string RequestKey(const v1::CreateJobRequest& request) {
+  const std::string& id = request.request_id();
+  // Keys that were stored before there were teams are bare.
+  const bool is_bare = TeamOf(request) == kDefaultTeam && id.find('\n') == std::string::npos;
+  return id.empty() || is_bare ? id : absl::StrCat(TeamOf(request), "\n", id);
+}
+
+absl::Status MissingInput(const v1::InputFile& input, const absl::Status& found) {
+  absl::Status status = Within("inputs: " + input.path(), found);
+  if (!absl::IsNotFound(status)) return status;
+  return absl::FailedPreconditionError(absl::StrCat(status.message(), "; upload it first"));
+}
+
+absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
+  RETURN_IF_ERROR(CheckPlainName("the team", TeamOf(request)));
+  if (!request.worker().empty() && !request.rank_workers().empty())
+    return BadInput("worker and rank_workers exclude each other");
+  RETURN_IF_ERROR(CheckRequestId(request.request_id()));
+  const absl::Status too_large = BadInput("the job with its resolved runs is larger than 2 MiB");
+  if (request.ByteSizeLong() > kMaxJobBytes) return too_large;
+  v1::JobSpec seeded = request.spec();
+  // A picked seed is short, so that people can copy it into a job file.
+  if (!seeded.has_seed()) seeded.set_seed(absl::Uniform<uint32_t>(absl::BitGen()));
+  ASSIGN_OR_RETURN(const JobPlan plan, PlanJob(seeded));
+
+  v1::Job job;
+  job.set_name(seeded.name());
+  job.set_state(v1::QUEUED);
+  job.set_seed(seeded.seed());
+  job.set_worker(request.worker());
+  job.set_team(TeamOf(request));
+  *job.mutable_rank_workers() = request.rank_workers();
+  job.mutable_warnings()->Assign(plan.warnings.begin(), plan.warnings.end());
+  *job.mutable_spec() = request.spec();
+  *job.mutable_inputs() = request.inputs();
+  *job.mutable_create_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
+  for (const v1::JobSpec& spec : plan.runs) {
+    v1::Run& run = *job.add_runs();
+    run.set_name(spec.name());
+    run.set_state(v1::QUEUED);
+    run.set_step(0);
+    run.set_attempts(0);
+    *run.mutable_spec() = spec;
+  }
+  if (job.ByteSizeLong() > kMaxJobBytes) return too_large;
+  for (const v1::JobSpec& spec : plan.runs) RETURN_IF_ERROR(CheckInputs(spec, job.inputs()));
+  return job;
+}
+
+bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
+  v1::CreateJobRequest first;
+  first.set_request_id(request.request_id());
+  first.set_worker(job.worker());
+  if (job.team() != TeamOf(request)) return false;
+  first.set_team(request.team());
+  *first.mutable_rank_workers() = job.rank_workers();
+  *first.mutable_spec() = job.spec();
+  *first.mutable_inputs() = job.inputs();
+  return MessageDifferencer::Equals(first, request);
+}
+
+absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request) {
+  RETURN_IF_ERROR(CheckRequestId(request.request_id()));
+  if (!request.has_mesh() && !request.run().empty())
+    return BadInput("run only says whose mesh changes; give a mesh too, or leave it out");
+  if (request.has_mesh() && request.run().empty() && job.runs_size() > 1)
+    return BadInput(job.id(), " is a comparison; say with --run whose mesh changes");
+  // A job that did not succeed may lack only a verdict.
+  bool has_work = job.state() != v1::SUCCEEDED;
+  ForgetVerdicts(job);
+  ASSIGN_OR_RETURN(const int chosen, FindRun(job, request.run()));
+  for (v1::Run& run : *job.mutable_runs()) {
+    if (request.has_steps()) RETURN_IF_ERROR(ChangeSteps(request.steps(), run, job));
+    if (request.allow_other_numerics()) run.clear_numerics();
+    if (run.state() == v1::SUCCEEDED) continue;
+    Requeue(run);
+    has_work = true;
+  }
+  v1::Run& run = *job.mutable_runs(chosen);
+  if (!has_work || (request.has_mesh() && run.state() == v1::SUCCEEDED)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("run ", run.name(), " has taken all of its ", run.spec().steps(),
+                     " steps; to train on, give a larger total with --steps"));
+  }
+  if (request.has_mesh()) RETURN_IF_ERROR(ChangeMesh(request.mesh(), run));
+  if (request.has_mesh() && run.spec().reduction() == v1::JobSpec::NATIVE)
+    job.add_warnings(
+        absl::StrCat("run ", run.name(), " reduces natively, so its bits change with its mesh"));
+  if (request.allow_other_numerics())
+    job.add_warnings(
+        "the job was resumed under any numerics, so its bits may differ from an undisturbed run's");
+  job.set_state(v1::QUEUED);
+  job.set_worker(request.worker());
+  if (!request.worker().empty()) job.clear_rank_workers();
+  job.clear_error();
+  job.clear_end_time();
+  job.clear_cancel_requested();
+  return job;
+}
+
+}  // namespace lockstep

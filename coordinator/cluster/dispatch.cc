@@ -1,0 +1,146 @@
+#include "coordinator/cluster/dispatch.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/spec/job_plan.h"
+#include "common/spec/run_spec.h"
+#include "coordinator/cluster/recovery.h"
+
+namespace lockstep {
+
+namespace {
+
+// The ranks of a tensor group lie `spatial` apart.
+int BlockOf(const v1::MeshShape& mesh) {
+  return mesh.tensor() > 1 ? mesh.tensor() * mesh.spatial() : 1;
+}
+
+}  // namespace
+
+Demand DemandOf(const v1::Job& job, const v1::Run& run) {
+  Demand demand;
+  demand.ranks = RankCount(run.spec().mesh());
+  demand.block = BlockOf(run.spec().mesh());
+  demand.device = run.spec().device();
+  demand.data_roots = DataRoots(run.spec());
+  demand.workers.insert(job.rank_workers().begin(), job.rank_workers().end());
+  demand.has_one_rank_a_worker = !demand.workers.empty();
+  if (!job.worker().empty()) demand.workers = {job.worker()};
+  for (const v1::Run& other : job.runs()) {
+    if (other.spec().device() != demand.device) continue;
+    demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
+    if (!other.numerics().empty()) demand.numerics = other.numerics();
+  }
+  return demand;
+}
+
+Dispatch ChooseLargest(const v1::Run& run, Demand demand, int most,
+                       std::span<const WorkerView> workers) {
+  int slots = std::min(most, Capacity(demand, workers));
+  for (; const std::optional<v1::MeshShape> mesh = LargestMesh(run, slots);
+       slots = demand.ranks - 1) {
+    demand.ranks = demand.largest_ranks = RankCount(*mesh);
+    demand.block = BlockOf(*mesh);
+    Placement placement = Place(demand, workers);
+    if (!placement.slots.empty()) return {*mesh, std::move(placement)};
+  }
+  demand.ranks = demand.largest_ranks = FewestRanks(run);
+  demand.block = BlockOf(LargestMesh(run, demand.ranks).value_or(v1::MeshShape()));
+  return {{}, {{}, Place(demand, workers).reason}};
+}
+
+void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
+                  const Dispatch& dispatch, std::span<const WorkerView> workers) {
+  v1::Job& job = active.job;
+  v1::Run& run = *job.mutable_runs(index);
+  const v1::Worker& first = workers[dispatch.placement.slots[0].worker].worker;
+  if (!run.spec().device()) {
+    for (v1::Run& other : *job.mutable_runs()) {
+      if (!other.spec().device()) other.mutable_spec()->set_device(first.device());
+    }
+  }
+  // Only a resume that allows other numerics leaves a run with steps and none.
+  if (run.numerics().empty() && step > 0) {
+    job.add_warnings(absl::StrCat("after step ", step, ", run ", run.name(),
+                                  " was allowed other numerics, and has: ", first.numerics()));
+  }
+  const std::string split =
+      absl::StrCat("the workers have too few slots each to hold the tensor ", "axis of run ",
+                   run.name(), ", so it crosses between them");
+  if (dispatch.placement.splits_blocks && !run.has_probe() &&
+      std::ranges::count(job.warnings(), split) == 0)
+    job.add_warnings(split);
+  job.set_state(v1::RUNNING);
+  run.set_state(v1::RUNNING);
+  run.set_attempts(run.attempts() + 1);
+  run.set_numerics(first.numerics());
+  run.set_step(step);
+  run.set_checkpoint_step(step);
+  *run.mutable_mesh() = dispatch.mesh;
+  run.clear_waiting_reason();
+  run.clear_waiting_since();
+  run.clear_step_split();
+  run.clear_rank_workers();
+
+  v1::AttemptRecord& attempt = *active.record.add_attempts();
+  attempt.set_id(id);
+  attempt.set_run(index);
+  attempt.set_start_step(step);
+  std::vector<std::string> names;
+  for (const Placement::Slot& slot : dispatch.placement.slots) {
+    const WorkerView& view = workers[slot.worker];
+    if (names.empty() || names.back() != view.worker.name()) {
+      names.push_back(view.worker.name());
+      v1::AttemptRecord::Part& part = *attempt.add_parts();
+      part.set_lease_id(view.lease);
+      *part.mutable_worker() = view.worker;
+    }
+    v1::Assignment::Rank& rank = *attempt.mutable_parts()->rbegin()->add_ranks();
+    rank.set_rank(run.rank_workers_size());
+    rank.set_slot(slot.slot);
+    run.add_rank_workers(view.worker.name());
+  }
+  active.Note(v1::Event::ATTEMPT_STARTED,
+              absl::StrCat("from step ", step, " with ", MeshText(run.mesh()), " on ",
+                           absl::StrJoin(names, ", ")),
+              &run);
+}
+
+v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& attempt,
+                            const v1::AttemptRecord::Part& part) {
+  const v1::Job& job = active.job;
+  const v1::Run& run = job.runs(attempt.run());
+  v1::Assignment assignment;
+  assignment.set_attempt_id(attempt.id());
+  assignment.set_job_id(job.id());
+  assignment.set_run_name(run.name());
+  *assignment.mutable_spec() = run.spec();
+  *assignment.mutable_spec()->mutable_mesh() = run.mesh();
+  for (const InputPath& wanted : InputPaths(run.spec())) {
+    for (const v1::InputFile& input : job.inputs()) {
+      if (input.path() == wanted.path) *assignment.add_inputs() = input;
+    }
+  }
+  *assignment.mutable_ranks() = part.ranks();
+  for (const v1::AttemptRecord::Part& each : attempt.parts())
+    assignment.add_ranks_by_worker(each.ranks_size());
+  const bool spans_workers = attempt.parts_size() > 1;
+  assignment.set_served_rendezvous(spans_workers);
+  assignment.set_address(spans_workers ? part.worker().address() : "127.0.0.1");
+  assignment.set_observe(job.runs_size() > 1);
+  // Distances are needed only where two runs may differ by rounding.
+  const auto rounds_otherwise = [&](const v1::Run& other) {
+    return !other.has_probe() && &other != &job.runs(0) && (attempt.run() == 0 || &other == &run) &&
+           !RoundingDifferences(job.runs(0).spec(), other.spec()).empty();
+  };
+  assignment.set_sketch(std::ranges::any_of(job.runs(), rounds_otherwise));
+  if (run.has_probe()) *assignment.mutable_probe() = run.probe();
+  assignment.set_stop(active.stopping() || attempt.has_failure());
+  assignment.set_pause(!attempt.pause_reason().empty());
+  assignment.set_start_step(attempt.start_step());
+  return assignment;
+}
+
+}  // namespace lockstep

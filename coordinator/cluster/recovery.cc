@@ -1,0 +1,113 @@
+#include "coordinator/cluster/recovery.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/spec/run_spec.h"
+
+namespace lockstep {
+namespace {
+
+// In the order in which axes are kept.
+using Sizes = std::array<int, 5>;
+
+Sizes SizesOf(const v1::MeshShape& mesh) {
+  return {mesh.shard(), mesh.tensor(), mesh.spatial(), mesh.pipeline(), mesh.replicate()};
+}
+
+Sizes LeastSizes(const v1::Run& run) {
+  Sizes least = SizesOf(MinMesh(run.spec()));
+  std::ranges::transform(least, SizesOf(run.spec().mesh()), least.begin(), std::ranges::min);
+  return least;
+}
+
+struct Search {
+  void Try(size_t axis, int ranks) {
+    if (axis == sizes.size()) {
+      if (ranks > best_ranks) std::tie(best, best_ranks) = std::pair(sizes, ranks);
+      return;
+    }
+    for (sizes[axis] = std::min(most[axis], slots / ranks);
+         sizes[axis] >= least[axis] && best_ranks < slots; --sizes[axis]) {
+      Try(axis + 1, ranks * sizes[axis]);
+    }
+  }
+
+  Sizes least;
+  Sizes most;
+  int slots;
+  Sizes sizes = {};
+  Sizes best = {};
+  int best_ranks = 0;
+};
+
+}  // namespace
+
+std::optional<v1::MeshShape> LargestMesh(const v1::Run& run, int slots) {
+  if (slots >= RankCount(run.spec().mesh())) return run.spec().mesh();
+  Search search = {LeastSizes(run), SizesOf(run.spec().mesh()), slots};
+  search.Try(0, 1);
+  if (search.best_ranks <= run.too_few_ranks()) return std::nullopt;
+  v1::MeshShape mesh;
+  mesh.set_shard(search.best[0]);
+  mesh.set_tensor(search.best[1]);
+  mesh.set_spatial(search.best[2]);
+  mesh.set_pipeline(search.best[3]);
+  mesh.set_replicate(search.best[4]);
+  return mesh;
+}
+
+int FewestRanks(const v1::Run& run) {
+  int ranks = 1;
+  for (const int size : LeastSizes(run)) ranks *= size;
+  ranks = std::max(ranks, run.too_few_ranks() + 1);
+  while (!LargestMesh(run, ranks)) ++ranks;
+  return ranks;
+}
+
+std::pair<const v1::AttemptRecord::Part*, int> PlaceOf(const v1::AttemptRecord& attempt, int rank) {
+  for (const v1::AttemptRecord::Part& part : attempt.parts()) {
+    const auto found = std::ranges::find(part.ranks(), rank, &v1::Assignment::Rank::rank);
+    if (found != part.ranks().end()) return {&part, found->slot()};
+  }
+  return {nullptr, 0};
+}
+
+v1::Failure ExplainStall(const v1::AttemptRecord& attempt) {
+  std::vector<v1::Position> all(attempt.positions().begin(), attempt.positions().end());
+  std::erase_if(all, [&](const v1::Position& at) { return !PlaceOf(attempt, at.rank()).first; });
+  // A rank that does not answer or whose GPU hangs is the likeliest cause, and then one that waits
+  // for nothing.
+  const auto innocence = [](const v1::Position& at) {
+    return at.silent() || at.gpu_hangs() ? 0 : at.collective().empty() ? 1 : 2;
+  };
+  std::ranges::sort(all, {}, [&](const auto& at) { return std::pair(innocence(at), at.rank()); });
+  v1::Failure failure = attempt.failure();
+  if (all.empty()) return failure;
+
+  const v1::Position& first = all[0];
+  const int step = std::ranges::max(all, {}, &v1::Position::step).step();
+  std::string text =
+      absl::StrCat(step == 0 ? "before its first step" : absl::StrCat("in step ", step), " (",
+                   failure.text(), ")");
+  if (innocence(first) == 2) {
+    text = absl::StrCat("the ranks cannot reach one another ", text);
+  } else {
+    const char* what = first.silent()      ? " stalled "
+                       : first.gpu_hangs() ? " has a GPU that hung "
+                                           : " was still at work ";
+    text = absl::StrCat("rank ", first.rank(), " on worker ",
+                        PlaceOf(attempt, first.rank()).first->worker().name(), what, text);
+  }
+  // A step that is too long for its deadline says nothing against a slot.
+  if (innocence(first) == 0) failure.set_rank(first.rank());
+  const auto waiting = std::ranges::find(all, 2, innocence);
+  if (waiting != all.end())
+    absl::StrAppend(&text, "; rank ", waiting->rank(), " waits in ", waiting->collective());
+  failure.set_text(text);
+  return failure;
+}
+
+}  // namespace lockstep

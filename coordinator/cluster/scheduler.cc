@@ -1,0 +1,257 @@
+#include "coordinator/cluster/scheduler.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
+#include "common/text.h"
+#include "coordinator/cluster/recovery.h"
+
+namespace lockstep {
+namespace {
+
+bool IsShrunk(const v1::Run& run) {
+  return run.state() == v1::RUNNING && Saves(run) &&
+         RankCount(run.mesh()) < RankCount(run.spec().mesh());
+}
+
+// One walk down the order.
+class Scheduler {
+ public:
+  Scheduler(std::list<ActiveJob>& jobs, std::vector<WorkerView> workers,
+            const std::map<std::string, v1::Team>& teams, Starter start)
+      : workers_(std::move(workers)), teams_(teams), start_(start) {
+    std::map<std::string_view, size_t> by_lease;
+    for (const WorkerView& view : workers_) {
+      by_lease[view.lease] = owners_.size();
+      std::vector<int>& owners = owners_.emplace_back(view.worker.slots(), kTaken);
+      for (const int slot : view.free_slots) owners[slot] = kFree;
+    }
+    for (ActiveJob& active : jobs) {
+      for (int index = 0; index < active.record.attempts_size(); ++index)
+        AddHolder(active, index, by_lease);
+    }
+  }
+
+  void Serve(ActiveJob& active) {
+    const size_t first = passed_;
+    while (passed_ < holders_.size() && holders_[passed_].active == &active) ++passed_;
+    // The slots of a job that is ending for good are within everybody's reach.
+    if (active.stopping()) return;
+    for (Holder& holder : std::span(holders_).subspan(first, passed_ - first)) {
+      holder.is_ahead = true;
+      ahead_[active.job.team()] += holder.ranks;
+      refusals_.clear();
+    }
+    for (size_t own = first; own < passed_; ++own) PlanNextAttempt(holders_[own]);
+    for (int index = 0; index < active.job.runs_size() && !active.stopping(); ++index) {
+      if (active.job.runs(index).state() == v1::QUEUED) active.Wait(index, Admit(active, index));
+    }
+  }
+
+ private:
+  // In place of a holder's index.
+  static constexpr int kFree = -1;
+  static constexpr int kTaken = -2;
+
+  // An attempt that had slots as the walk began.
+  struct Holder {
+    ActiveJob* active;
+    int attempt;
+    int ranks;
+    bool is_ending;
+    // Of the job that is being served.
+    bool is_ahead = false;
+    // Its slots count as free in the placement that is being tried.
+    bool yields = false;
+
+    v1::AttemptRecord& record() const { return *active->record.mutable_attempts(attempt); }
+  };
+
+  void AddHolder(ActiveJob& active, int index, const std::map<std::string_view, size_t>& by_lease) {
+    const v1::AttemptRecord& attempt = active.record.attempts(index);
+    int ranks = 0;
+    for (const v1::AttemptRecord::Part& part : attempt.parts()) {
+      ranks += part.ranks_size();
+      const auto worker = by_lease.find(part.lease_id());
+      if (worker == by_lease.end()) continue;
+      for (const v1::Assignment::Rank& rank : part.ranks()) {
+        int& owner = owners_[worker->second][rank.slot()];
+        if (owner == kFree) owner = static_cast<int>(holders_.size());
+      }
+    }
+    held_[active.job.team()] += ranks;
+    holders_.push_back(
+        {&active, index, ranks,
+         active.stopping() || attempt.has_failure() || !attempt.pause_reason().empty()});
+  }
+
+  // The workers as they would be without the holders that are `gone`.
+  std::span<const WorkerView> Without(absl::FunctionRef<bool(const Holder&)> gone) {
+    for (size_t worker = 0; worker < workers_.size(); ++worker) {
+      std::vector<int>& free = workers_[worker].free_slots;
+      free.clear();
+      for (int slot = 0; slot < std::ssize(owners_[worker]); ++slot) {
+        const int owner = owners_[worker][slot];
+        if (owner == kFree || (owner >= 0 && gone(holders_[owner]))) free.push_back(slot);
+      }
+    }
+    return workers_;
+  }
+
+  std::span<const WorkerView> Idle() {
+    return Without([](const Holder&) { return false; });
+  }
+
+  int QuotaOf(const std::string& team) const {
+    const auto found = teams_.find(team);
+    return found != teams_.end() && found->second.has_quota() ? found->second.quota() : INT32_MAX;
+  }
+
+  // Keeps slots from all later runs, and counts `ranks` more against the team.
+  void Take(const Placement& placement, const std::string& team, int ranks) {
+    for (const auto [worker, slot] : placement.slots) owners_[worker][slot] = kTaken;
+    held_[team] += ranks;
+    ahead_[team] += ranks;
+    refusals_.clear();
+  }
+
+  // Keeps for an attempt that ends the slots that its run will want, and ends one that could grow.
+  void PlanNextAttempt(Holder& own) {
+    const v1::Job& job = own.active->job;
+    const v1::Run& run = own.active->RunOf(own.record());
+    if (!own.is_ending && !IsShrunk(run)) return;
+    const Dispatch next = ChooseLargest(
+        run, DemandOf(job, run), QuotaOf(job.team()) - (ahead_[job.team()] - own.ranks),
+        Without([&](const Holder& holder) { return !holder.is_ahead || &holder == &own; }));
+    const int more = static_cast<int>(next.placement.slots.size()) - own.ranks;
+    if (!own.is_ending && more <= 0) return;
+    own.active->Pause(own.record(), "there are slots to grow to " + MeshText(next.mesh));
+    Take(next.placement, job.team(), std::max(more, 0));
+  }
+
+  // A run starts on the mesh that it asks for, and after an interruption on the largest that fits.
+  static Dispatch Choose(const v1::Run& run, const Demand& demand, int most,
+                         std::span<const WorkerView> workers) {
+    if (run.interruption().empty()) return {run.spec().mesh(), Place(demand, workers)};
+    return ChooseLargest(run, demand, most, workers);
+  }
+
+  // Starts a queued run, or returns why it waits.
+  std::string Admit(ActiveJob& active, int index) {
+    const std::string team = active.job.team();
+    const v1::Run& run = active.job.runs(index);
+    const Demand demand = DemandOf(active.job, run);
+    const bool is_fresh = run.interruption().empty();
+    const int least = is_fresh ? demand.ranks : FewestRanks(run);
+    const int room = QuotaOf(team) - ahead_[team];
+    if (least > room) {
+      return absl::StrCat("needs ", Counted(least, "slot"), "; team ", team, " has a quota of ",
+                          QuotaOf(team),
+                          least > QuotaOf(team) ? ", which an admin can raise"
+                                                : absl::StrCat(", and holds ", ahead_[team]));
+    }
+    if (const auto known = refusals_.find(demand); is_fresh && known != refusals_.end())
+      return known->second;
+    const Dispatch best =
+        Choose(run, demand, room, Without([](const Holder& holder) { return !holder.is_ahead; }));
+    const int ranks = static_cast<int>(best.placement.slots.size());
+    if (ranks == 0) {
+      std::string reason = Choose(run, demand, room, Idle()).placement.reason;
+      if (is_fresh) refusals_[demand] = reason;
+      return reason;
+    }
+
+    Dispatch dispatch = Choose(run, demand, ranks, Idle());
+    if (std::ssize(dispatch.placement.slots) < ranks || held_[team] > QuotaOf(team) - ranks)
+      return MakeRoom(active, run, demand, ranks);
+    const absl::Status started = start_(active, index, dispatch, workers_);
+    if (started.ok()) Take(dispatch.placement, team, ranks);
+    return std::string(started.message());
+  }
+
+  // Pauses as few of the later runs as will do, for a run that fits if all of them go.
+  std::string MakeRoom(const ActiveJob& active, const v1::Run& run, const Demand& demand,
+                       int ranks) {
+    const std::string& team = active.job.team();
+    std::vector<Holder*> later;
+    for (Holder& holder : holders_ | std::views::reverse) {
+      holder.yields = false;
+      if (!holder.is_ahead) later.push_back(&holder);
+    }
+    std::ranges::stable_partition(later, &Holder::is_ending);
+
+    const auto pause = [&](Holder& holder) {
+      const int gap = active.job.spec().priority() - holder.active->job.spec().priority();
+      const bool is_known = holder.active->job.team() == team;
+      holder.active->Pause(
+          holder.record(),
+          absl::StrCat("it makes room for ", is_known ? active.job.id() : "another team's job",
+                       ", which has ", gap > 0 ? "a higher priority" : "waited longer"));
+      holder.is_ending = true;
+    };
+    int excess = held_[team] - (QuotaOf(team) - ranks);
+    for (Holder* holder : later) {
+      if (excess <= 0 || holder->active->job.team() != team) continue;
+      excess -= holder->ranks;
+      holder->yields = true;
+      pause(*holder);
+    }
+
+    // More of them can only help, so the fewest that do are found by halving.
+    const auto place_without = [&](size_t count) {
+      std::vector<bool> goes(holders_.size());
+      for (const Holder* holder : std::span(later).first(count))
+        goes[holder - holders_.data()] = true;
+      const auto workers = Without(
+          [&](const Holder& holder) { return holder.yields || goes[&holder - holders_.data()]; });
+      return Choose(run, demand, ranks, workers).placement;
+    };
+    const auto counts = std::views::iota(size_t{0}, later.size());
+    const auto enough = std::ranges::partition_point(
+        counts, [&](size_t count) { return std::ssize(place_without(count).slots) < ranks; });
+    const Placement placement = place_without(enough - counts.begin());
+    for (const auto [worker, slot] : placement.slots) {
+      if (owners_[worker][slot] >= 0) pause(holders_[owners_[worker][slot]]);
+    }
+    Take(placement, team, ranks);
+    return "its slots are being cleared, as the runs on them save and step aside";
+  }
+
+  std::vector<WorkerView> workers_;
+  const std::map<std::string, v1::Team>& teams_;
+  const Starter start_;
+  std::vector<Holder> holders_;  // In the jobs' order.
+  size_t passed_ = 0;
+  std::vector<std::vector<int>> owners_;  // By worker and slot.
+  // By team, the slots of all of its attempts, and of those ahead. Both include what was taken.
+  std::map<std::string, int> held_;
+  std::map<std::string, int> ahead_;
+  // Spares a long queue of like jobs the same search.
+  std::map<Demand, std::string> refusals_;
+};
+
+}  // namespace
+
+bool IsAhead(const ActiveJob& a, const ActiveJob& b) {
+  return std::pair(-a.job.spec().priority(), a.record.turn()) <
+         std::pair(-b.job.spec().priority(), b.record.turn());
+}
+
+bool WantsSlots(const std::list<ActiveJob>& jobs) {
+  return std::ranges::any_of(jobs, [](const ActiveJob& active) {
+    return std::ranges::any_of(active.job.runs(), [](const v1::Run& run) {
+      return run.state() == v1::QUEUED || IsShrunk(run);
+    });
+  });
+}
+
+void Schedule(std::list<ActiveJob>& jobs, std::vector<WorkerView> workers,
+              const std::map<std::string, v1::Team>& teams, Starter start) {
+  Scheduler scheduler(jobs, std::move(workers), teams, start);
+  for (ActiveJob& active : jobs) scheduler.Serve(active);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+load("//tools:unity.bzl", "unity_library")
+
+# What outlives a restart: the SQLite database, the uploaded files and the checkpoints' shards.
+unity_library(
+    name = "store",
+    visibility = [
+        "//coordinator:__subpackages__",
+        "//tests/coordinator:__subpackages__",
+    ],
+    deps = [
+        "//common",
+        "//common/formats",
+        "//common/io",
+        "//common/spec",
+        "//proto:admin_service",
+        "//proto:job_service",
+        "//proto:job_spec",
+        "//proto:record",
+        "@env//:absl",
+        "@env//:protobuf",
+        "@env//:sqlite",
+    ],
+)

@@ -1,0 +1,181 @@
+#include "coordinator/store/schema.h"
+
+#include <array>
+#include <vector>
+
+#include "common/formats/manifest.h"
+#include "common/proto_time.h"
+#include "common/spec/job_state.h"
+#include "common/status.h"
+#include "lockstep/v1/job_service.pb.h"
+
+namespace lockstep {
+namespace {
+
+using Blob = Database::Blob;
+
+absl::StatusOr<std::vector<v1::Job>> AllJobs(Database& database) {
+  std::vector<v1::Job> jobs;
+  RETURN_IF_ERROR(database.Query("SELECT message FROM jobs", {}, [&](const Database::Row& row) {
+    return row.Parse(0, jobs.emplace_back());
+  }));
+  return jobs;
+}
+
+// Each BLOB is a serialised lockstep.v1 message.
+absl::Status ToVersion1(Database& database) {
+  return database.Script(R"sql(
+    CREATE TABLE jobs (
+      position INTEGER PRIMARY KEY AUTOINCREMENT,
+      id TEXT NOT NULL UNIQUE,
+      request_id TEXT UNIQUE,
+      finished INTEGER NOT NULL,
+      message BLOB);
+    CREATE INDEX unfinished_jobs ON jobs (position) WHERE finished = 0;
+    CREATE TABLE files (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      digest TEXT NOT NULL,
+      PRIMARY KEY (job, digest));
+    CREATE INDEX files_by_digest ON files (digest);
+    CREATE TABLE metrics (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, step INTEGER, seconds REAL, message BLOB,
+      PRIMARY KEY (job, run, step));
+    CREATE TABLE observations (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, step INTEGER, message BLOB,
+      PRIMARY KEY (job, run, step));
+    CREATE TABLE checkpoints (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, step INTEGER, message BLOB,
+      PRIMARY KEY (job, run, step));
+    CREATE TABLE memory (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, stage INTEGER, message BLOB, PRIMARY KEY (job, run, stage));
+    CREATE TABLE logs (
+      position INTEGER PRIMARY KEY AUTOINCREMENT,
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      message BLOB);
+    CREATE INDEX logs_by_job ON logs (job, position);
+  )sql");
+}
+
+// A run of version 1 has a checkpoint, of its last step, if it succeeded.
+absl::Status SummariseCheckpoints(Database& database, v1::Job& job) {
+  for (int index = 0; index < job.runs_size(); ++index) {
+    v1::Run& run = *job.mutable_runs(index);
+    if (run.attempts() > 0) *run.mutable_mesh() = run.spec().mesh();
+    // It has no record of its attempt, so it starts again.
+    if (run.state() == v1::RUNNING) run.set_state(v1::QUEUED);
+    v1::Checkpoint checkpoint;
+    RETURN_IF_ERROR(database.Query(
+        "SELECT message FROM checkpoints WHERE job = ? AND run = ?", {job.id(), index},
+        [&](const Database::Row& row) { return row.Parse(0, checkpoint); }));
+    run.set_checkpoint_step(checkpoint.step());
+    checkpoint.set_id(absl::StrCat(job.id(), ".", index));
+    v1::CheckpointSummary summary;
+    summary.set_step(checkpoint.step());
+    summary.set_size_bytes(TensorBytes(checkpoint));
+    summary.set_attempt(run.attempts());
+    *summary.mutable_mesh() = run.mesh();
+    *summary.mutable_create_time() = job.end_time();
+    RETURN_IF_ERROR(database.Execute(
+        "UPDATE checkpoints SET message = ?, summary = ? WHERE job = ? AND run = ?",
+        {Blob{checkpoint.SerializeAsString()}, Blob{summary.SerializeAsString()}, job.id(),
+         index}));
+  }
+  return database.Execute("UPDATE jobs SET message = ? WHERE id = ?",
+                          {Blob{job.SerializeAsString()}, job.id()});
+}
+
+// A checkpoint of version 1 has no folder. Its shards stay among the job's `files`.
+absl::Status ToVersion2(Database& database) {
+  RETURN_IF_ERROR(database.Script(R"sql(
+    ALTER TABLE jobs ADD COLUMN record BLOB;
+    ALTER TABLE checkpoints ADD COLUMN summary BLOB;
+    ALTER TABLE checkpoints ADD COLUMN folder TEXT NOT NULL DEFAULT '';
+    ALTER TABLE checkpoints ADD COLUMN damaged INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE shards (
+      job TEXT, run INTEGER, step INTEGER, digest TEXT, checkpoint TEXT, folder TEXT,
+      PRIMARY KEY (job, run, step, digest),
+      FOREIGN KEY (job, run, step) REFERENCES checkpoints ON DELETE CASCADE) WITHOUT ROWID;
+    CREATE INDEX shards_by_digest ON shards (digest);
+    CREATE TABLE parts (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, step INTEGER, rank INTEGER, message BLOB,
+      PRIMARY KEY (job, run, step, rank));
+    CREATE TABLE events (
+      position INTEGER PRIMARY KEY,
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      message BLOB);
+    CREATE INDEX events_by_job ON events (job, position);
+    CREATE TABLE traces (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, rank INTEGER, message BLOB,
+      PRIMARY KEY (job, run, rank));
+    CREATE TABLE workers (name TEXT PRIMARY KEY, message BLOB);
+    CREATE TABLE cluster (id TEXT NOT NULL);
+    INSERT INTO cluster VALUES (lower(hex(randomblob(8))));
+  )sql"));
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, AllJobs(database));
+  for (v1::Job& job : jobs) RETURN_IF_ERROR(SummariseCheckpoints(database, job));
+  return absl::OkStatus();
+}
+
+// Earlier jobs go to the default team. Times are microseconds since 1970.
+absl::Status ToVersion3(Database& database) {
+  RETURN_IF_ERROR(database.Script(R"sql(
+    ALTER TABLE jobs ADD COLUMN team TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD COLUMN state INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN ended INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX jobs_by_team ON jobs (team, state);
+    CREATE TABLE labels (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      key TEXT, value TEXT, PRIMARY KEY (job, key)) WITHOUT ROWID;
+    CREATE TABLE timelines (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, rank INTEGER, message BLOB,
+      PRIMARY KEY (job, run, rank));
+    CREATE TABLE teams (name TEXT PRIMARY KEY, message BLOB);
+    CREATE TABLE tokens (name TEXT PRIMARY KEY, digest TEXT NOT NULL, message BLOB);
+    CREATE TABLE promises (
+      digest TEXT, team TEXT, count INTEGER NOT NULL, time INTEGER NOT NULL,
+      PRIMARY KEY (digest, team)) WITHOUT ROWID;
+  )sql"));
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, AllJobs(database));
+  for (v1::Job& job : jobs) {
+    job.set_team(kDefaultTeam);
+    RETURN_IF_ERROR(database.Execute(
+        "UPDATE jobs SET team = ?, state = ?, ended = ?, message = ? WHERE id = ?",
+        {job.team(), int64_t{job.state()}, absl::ToUnixMicros(FromProto(job.end_time())),
+         Blob{job.SerializeAsString()}, job.id()}));
+    for (const auto& [key, value] : job.spec().labels())
+      RETURN_IF_ERROR(
+          database.Execute("INSERT INTO labels VALUES (?, ?, ?)", {job.id(), key, value}));
+  }
+  return absl::OkStatus();
+}
+
+constexpr std::array kMigrations = {ToVersion1, ToVersion2, ToVersion3};
+
+}  // namespace
+
+absl::Status Migrate(Database& database) {
+  size_t version = 0;
+  RETURN_IF_ERROR(database.Query("PRAGMA user_version", {}, [&](const Database::Row& row) {
+    version = row.Integer(0);
+    return absl::OkStatus();
+  }));
+  if (version == kMigrations.size()) return absl::OkStatus();
+  if (version > kMigrations.size()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        database.path().string(), " has schema version ", version,
+        ", and this release reads version ", kMigrations.size(), "; upgrade Lockstep"));
+  }
+  return database.Transaction([&] {
+    while (version < kMigrations.size()) RETURN_IF_ERROR(kMigrations.at(version++)(database));
+    return database.Script(absl::StrCat("PRAGMA user_version = ", version).c_str());
+  });
+}
+
+}  // namespace lockstep

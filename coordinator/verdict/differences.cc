@@ -1,0 +1,165 @@
+#include "coordinator/verdict/differences.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/spec/sketched_steps.h"
+#include "common/status.h"
+
+namespace lockstep {
+namespace {
+
+using Key = Observed::Key;
+
+absl::Status Seek(int step, std::initializer_list<Observed*> runs) {
+  for (Observed* run : runs) RETURN_IF_ERROR(run->Seek(step));
+  return absl::OkStatus();
+}
+
+// A script's trace has no batch, loss or buffer, and need not have the optimizer's state.
+bool IsRecorded(const Observed& script, const Key& key) {
+  return key.first == v1::GRADIENT ? script.Has(key.first) : script.Has(key);
+}
+
+}  // namespace
+
+v1::Difference DifferenceAt(int step, const Observed& reference, const Observed& candidate,
+                            const Key& key) {
+  v1::Difference difference;
+  difference.set_step(step);
+  difference.set_phase(key.first);
+  difference.set_tensor(key.second);
+  if (candidate.Has(key) && reference.Norm(key) > 0)
+    difference.set_ratio(candidate.Norm(key) / reference.Norm(key));
+  const bool is_number = key.first == v1::LOSS || key.first == v1::NORM;
+  if (is_number || !(reference.Sketch(key).empty() && candidate.Sketch(key).empty()))
+    difference.set_distance(Distance(reference, candidate, key));
+  return difference;
+}
+
+absl::StatusOr<std::optional<v1::Difference>> FirstDifference(Observed reference,
+                                                              Observed candidate,
+                                                              std::optional<v1::Phase> only) {
+  for (int step = 0;; ++step) {
+    RETURN_IF_ERROR(Seek(step, {&reference, &candidate}));
+    if (reference.ended() && candidate.ended()) return std::nullopt;
+    for (const Key& key : KeysOf(reference, candidate)) {
+      if (key.first == only.value_or(key.first) && !HaveEqualBits(reference, candidate, key))
+        return DifferenceAt(step, reference, candidate, key);
+    }
+  }
+}
+
+absl::StatusOr<Agreement> CompareTwins(Observed reference, Observed candidate, bool is_recorded,
+                                       std::optional<Observed> nudged) {
+  constexpr double kMargin = 1e3;
+  double tolerance = kTwinTolerance;
+  Agreement agreement;
+  agreement.twin.set_steps(0);
+  agreement.twin.set_worst_distance(0);
+  for (int step = 0; step <= kTwinSteps; ++step) {
+    RETURN_IF_ERROR(Seek(step, {&reference, &candidate}));
+    if (reference.ended() || candidate.ended()) break;
+    if (nudged) {
+      RETURN_IF_ERROR(nudged->Seek(step));
+      for (const Key& key : reference.keys())
+        tolerance = std::max(tolerance, kMargin * Distance(reference, *nudged, key));
+    }
+    double worst = 0;
+    for (const Key& key : KeysOf(reference, candidate)) {
+      if (is_recorded && !IsRecorded(candidate, key)) continue;
+      const double distance = Distance(reference, candidate, key);
+      worst = std::max(worst, distance);
+      if (distance <= tolerance) continue;
+      agreement.difference = DifferenceAt(step, reference, candidate, key);
+      return agreement;
+    }
+    agreement.is_chaotic = worst > kTwinTolerance;
+    if (agreement.is_chaotic) break;
+    agreement.twin.set_steps(step);
+    agreement.twin.set_worst_distance(std::max(worst, agreement.twin.worst_distance()));
+  }
+  return agreement;
+}
+
+absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(Observed twin,
+                                                                   Observed reference,
+                                                                   Observed script, double floor) {
+  constexpr double kMargin = 30;
+  // A kink that the script's rounding crosses and ours does not makes the two part ways at once, so
+  // only the first steps are judged.
+  constexpr int kSteps = 3;
+  double drift = 0;
+  for (int step = 1; step <= kSteps; ++step) {
+    RETURN_IF_ERROR(Seek(step, {&twin, &reference, &script}));
+    if (twin.ended() || script.ended() || !reference.Has(v1::GRADIENT)) break;
+    std::vector<Key> keys = KeysOf(twin, script);
+    std::erase_if(keys, [](const Key& key) { return key.first != v1::GRADIENT; });
+    for (const Key& key : keys) drift = std::max(drift, Distance(twin, reference, key));
+    for (const Key& key : keys) {
+      if (Distance(twin, script, key) > std::max(floor, kMargin * drift))
+        return DifferenceAt(step, twin, script, key);
+    }
+    // What the script has drifted itself may grow in the next step.
+    for (const Key& key : keys) drift = std::max(drift, Distance(twin, script, key));
+  }
+  return std::nullopt;
+}
+
+std::optional<v1::Difference> PlainDifference(const Observed& reference, const Observed& script) {
+  const bool is_scaled =
+      std::abs(std::log(ConstantRatio(reference, script, 0.1).value_or(1))) > 0.3;
+  for (const Key& key : reference.keys()) {
+    if (key.first != v1::GRADIENT || reference.Norm(key) < 1e-3 * reference.Norm(v1::GRADIENT))
+      continue;
+    if (is_scaled || !script.Has(key)) return DifferenceAt(1, reference, script, key);
+  }
+  return std::nullopt;
+}
+
+std::optional<double> ConstantRatio(const Observed& reference, const Observed& candidate,
+                                    double spread) {
+  const double ratio = candidate.Norm(v1::GRADIENT) / reference.Norm(v1::GRADIENT);
+  if (!std::isfinite(ratio) || ratio == 0 || std::abs(std::log(ratio)) < 2 * spread)
+    return std::nullopt;
+  int tensors = 0;
+  for (const Key& key : reference.keys()) {
+    if (key.first != v1::GRADIENT || reference.Norm(key) < 1e-3 * reference.Norm(v1::GRADIENT))
+      continue;
+    if (std::abs(candidate.Norm(key) / reference.Norm(key) / ratio - 1) > spread)
+      return std::nullopt;
+    ++tensors;
+  }
+  return tensors > 1 ? std::optional(ratio) : std::nullopt;
+}
+
+absl::StatusOr<v1::Distances> MeasureDistances(Observed reference, Observed candidate, int steps) {
+  v1::Distances table;
+  table.set_are_lower_bounds(true);
+  std::map<Key, int> rows;
+  for (int step = 1; step <= steps; ++step) {
+    if (!IsSketched(step, steps)) continue;
+    RETURN_IF_ERROR(Seek(step, {&reference, &candidate}));
+    if (reference.ended() || candidate.ended()) break;
+    table.add_steps(step);
+    for (v1::Distances::Row& row : *table.mutable_rows()) row.add_distances(-1);
+    for (const Key& key : KeysOf(reference, candidate)) {
+      if (key.first != v1::GRADIENT && key.first != v1::PARAMETER) continue;
+      if (rows.try_emplace(key, table.rows_size()).second) {
+        v1::Distances::Row& row = *table.add_rows();
+        row.set_phase(key.first);
+        row.set_tensor(key.second);
+        row.mutable_distances()->Resize(table.steps_size(), -1);
+      }
+      if (!reference.Sketch(key).empty() && !candidate.Sketch(key).empty())
+        table.set_are_lower_bounds(false);
+      const double least = HaveEqualBits(reference, candidate, key) ? 0 : 1e-18;
+      table.mutable_rows(rows[key])->set_distances(
+          table.steps_size() - 1,
+          static_cast<float>(std::clamp(Distance(reference, candidate, key), least, 1e30)));
+    }
+  }
+  return table;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,92 @@
+#include "coordinator/verdict/observation_reader.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "common/status.h"
+
+namespace lockstep {
+
+absl::Status Observed::Seek(int step) {
+  // A step leaves out its subjects if they are those of the one before.
+  while (step_ < step) RETURN_IF_ERROR(ReadNext());
+  return absl::OkStatus();
+}
+
+absl::Status Observed::ReadNext() {
+  ASSIGN_OR_RETURN(std::optional<v1::Observation> next, source_(++step_));
+  current_ = std::move(next).value_or(v1::Observation());
+  if (ended() || !current_.subjects().empty()) {
+    keys_.clear();
+    index_.clear();
+    for (const auto& subject : current_.subjects()) {
+      const Key& key = keys_.emplace_back(subject.phase(), subject.tensor());
+      index_.emplace(key, keys_.size() - 1);
+    }
+  }
+  const auto count = std::ssize(keys_);
+  if (count != current_.fingerprints_size() || count != current_.norms_size() ||
+      (count != current_.sketches_size() && !current_.sketches().empty())) {
+    return absl::DataLossError(absl::StrCat("the observation of step ", step_, " is damaged"));
+  }
+  phase_norms_.clear();
+  for (int i = 0; i < count; ++i)
+    phase_norms_[keys_[i].first] += current_.norms(i) * current_.norms(i);
+  for (auto& [phase, norm] : phase_norms_) norm = std::sqrt(norm);
+  clip_factor_ = clip_norm_ > 0 ? std::min(1.0, clip_norm_ / (Norm(v1::NORM) + 1e-6)) : 1;
+  return absl::OkStatus();
+}
+
+double Observed::Norm(const Key& key) const {
+  return Has(key) ? FactorOf(key.first) * current_.norms(index_.at(key)) : 0;
+}
+
+double Observed::Norm(v1::Phase phase) const {
+  return Has(phase) ? FactorOf(phase) * phase_norms_.at(phase) : 0;
+}
+
+std::vector<double> Observed::Sketch(const Key& key) const {
+  std::vector<double> sums;
+  if (!Has(key) || current_.sketches().empty()) return sums;
+  for (const double sum : current_.sketches(index_.at(key)).sums())
+    sums.push_back(FactorOf(key.first) * sum);
+  return sums;
+}
+
+std::vector<uint64_t> Observed::RankFingerprints(v1::Phase phase) const {
+  for (const auto& entry : current_.by_rank()) {
+    if (entry.phase() == phase) return {entry.fingerprints().begin(), entry.fingerprints().end()};
+  }
+  return {};
+}
+
+std::vector<Observed::Key> KeysOf(const Observed& reference, const Observed& candidate) {
+  std::vector<Observed::Key> keys = reference.keys();
+  std::ranges::copy_if(candidate.keys(), std::back_inserter(keys),
+                       [&](const Observed::Key& key) { return !reference.Has(key); });
+  std::ranges::stable_sort(keys, {}, &Observed::Key::first);
+  return keys;
+}
+
+bool HaveEqualBits(const Observed& one, const Observed& other, const Observed::Key& key) {
+  return one.Has(key) && other.Has(key) && one.Fingerprint(key) == other.Fingerprint(key);
+}
+
+double ScaleOf(const Observed& reference, const Observed::Key& key) {
+  return reference.Norm(key) + 1e-3 * reference.Norm(key.first);
+}
+
+double Distance(const Observed& reference, const Observed& candidate, const Observed::Key& key) {
+  if (HaveEqualBits(reference, candidate, key) && reference.Fingerprint(key) != 0) return 0;
+  const std::vector<double> ours = reference.Sketch(key);
+  const std::vector<double> theirs = candidate.Sketch(key);
+  double squares = 0;
+  for (size_t i = 0; i < std::min(ours.size(), theirs.size()); ++i)
+    squares += (theirs[i] - ours[i]) * (theirs[i] - ours[i]);
+  const double apart = std::abs(candidate.Norm(key) - reference.Norm(key));
+  if (!std::isfinite(squares + apart)) return std::numeric_limits<double>::infinity();
+  return squares + apart == 0 ? 0 : std::max(std::sqrt(squares), apart) / ScaleOf(reference, key);
+}
+
+}  // namespace lockstep
