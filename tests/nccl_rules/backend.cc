@@ -1,5 +1,5 @@
-// Linking this makes CPU ranks take the code that NCCL takes, over Gloo and with real values. It
-// keeps NCCL's rules at their least convenient:
+// Linking this file makes CPU ranks take the engine's code paths for NCCL, while Gloo moves real
+// values. The backend does the least convenient thing that NCCL's rules allow:
 //
 //   - Messages have no tags, and a send blocks until it is received.
 //   - Tensors must be dense, and of a dtype that NCCL has.
@@ -24,7 +24,8 @@ using Gloo = std::shared_ptr<c10d::Backend>;
 
 constexpr int kPoison = 0xFF;
 
-// Ranks may be threads.
+// The rank's transfers that have not run yet. They are thread-local because tests run ranks as
+// threads.
 thread_local std::deque<std::function<void()>> queued;
 thread_local int64_t finished = 0;
 
@@ -111,7 +112,8 @@ class StrictBackend final : public c10d::Backend {
   }
 
  private:
-  // As in NCCL, even an empty message meets its peer's.
+  // Exchanges the messages after checking their sizes. As in NCCL, even an empty message must be
+  // matched by its peer.
   void Swap(const Tensors& outputs, const Tensors& inputs) const {
     const at::Tensor announced = at::empty({size_}, at::kLong);
     Tensors sizes;
@@ -145,7 +147,8 @@ class StrictBackend final : public c10d::Backend {
   Gloo gloo_;
 };
 
-// A GPU goes on with its transfers while its host waits for another host, so these run them first.
+// The host's backend. A real GPU goes on with its transfers while its host waits for another host,
+// so each call here first runs the transfers that are queued.
 class HostBackend final : public c10d::Backend {
  public:
   explicit HostBackend(Gloo gloo)

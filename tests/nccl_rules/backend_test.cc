@@ -1,4 +1,4 @@
-// The backend must catch what it is there for.
+// Checks that the strict backend catches the mistakes that it exists to catch.
 #include <ATen/ops/full.h>
 
 #include "gtest/gtest.h"
@@ -26,6 +26,18 @@ TEST(NcclRulesTest, Int16CanBeMovedButNotAdded) {
     mesh.world().Broadcast(values.fill_(mesh.rank()), 2).Wait();
     EXPECT_EQ(values.sum().item<int>(), 6);
     EXPECT_THROW(mesh.world().AllReduce(values).Wait(), CommunicationError);
+  });
+}
+
+TEST(NcclRulesTest, AnAllToAllMovesInt16AndATransposedTensor) {
+  OnMesh({{"all", 2}}, [](const Mesh& mesh) {
+    const at::Tensor shorts = at::full({3}, mesh.rank() == 0 ? 7 : 0, at::kShort);
+    const at::Tensor reals = at::full({3, 2}, 0.0).t();
+    if (mesh.rank() == 1) reals[0].fill_(1);
+    mesh.world().AllToAll(/*receive=*/{shorts, reals}, /*send=*/{reals, shorts}).Wait();
+    EXPECT_EQ(shorts.sum().item<int>(), 21);
+    EXPECT_EQ(reals[0].sum().item<float>(), 3);
+    EXPECT_EQ(reals[1].sum().item<float>(), 0);
   });
 }
 

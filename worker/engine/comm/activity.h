@@ -10,20 +10,23 @@
 
 namespace lockstep {
 
-// What a rank is doing, for a thread that watches it. Thread-safe.
+// What a rank is doing. The training thread keeps it up to date, and another thread reads it to
+// detect and explain a stall. Thread-safe.
 class Activity {
  public:
   struct State {
     int step = 0;
-    // Rises whenever the rank gets on. Negative while no deadline applies.
+    // A counter that rises whenever the rank makes progress. It is negative while no deadline
+    // applies.
     int64_t progress = -1;
-    // The collective that it waits for; empty if there is none.
+    // The collective that the rank is waiting for, or empty if there is none.
     std::string collective;
-    // For how long its device has been in one piece of its own work.
+    // How long the rank's GPU has been in one piece of work that needs no other rank.
     double device_busy_seconds = 0;
   };
 
-  // Names a collective for as long as the rank waits for it. `activity` may be null.
+  // While this object lives, the state names `collective` as the one that the rank is waiting for.
+  // `activity` may be null.
   class Waiting {
    public:
     Waiting(Activity* activity, std::string collective) : activity_(activity) {
@@ -39,19 +42,21 @@ class Activity {
     std::string outer_;
   };
 
+  // Records that the rank has made progress, and is in `step`.
   void Advance(int step) {
     const std::lock_guard lock(mutex_);
     state_.step = step;
     state_.progress = ++count_;
   }
 
-  // Until the next Advance.
+  // Suspends the deadline for progress until the next call of Advance.
   void LiftDeadline() {
     const std::lock_guard lock(mutex_);
     state_.progress = -1;
   }
 
-  // A GPU lags behind the host. `correct` changes a state of the host's into that of the device.
+  // A GPU runs behind the host that queues its work. From this call on, `state()` passes the host's
+  // state through `correct`, which changes it to describe the GPU.
   void FollowDevice(std::function<void(State&)> correct) {
     const std::lock_guard lock(mutex_);
     correct_ = std::move(correct);

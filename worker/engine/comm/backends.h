@@ -1,4 +1,5 @@
-// Joins the collectives of a device to the engine, which is compiled once for all builds.
+// Lets a build register a device's communication backend, such as NCCL, as the program loads. The
+// rest of the engine is therefore compiled once for both the CPU and the CUDA build.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -15,25 +16,27 @@ class Store;
 
 namespace lockstep {
 
-// What a Communicator is made of.
+// The two backends of a Communicator. They may be the same one.
 struct Backends {
-  // For the tensors of the model.
+  // Carries the model's tensors.
   std::shared_ptr<c10d::Backend> device;
-  // For what the host reads, such as counts and shapes.
+  // Carries values that the host reads, such as counts and shapes.
   std::shared_ptr<c10d::Backend> host;
 };
 
-// Collective. `gloo` is the group's Gloo backend, and `store` has keys of its own.
+// Makes the backends of a new group. All its members call it together. `gloo` is the group's Gloo
+// backend, and the keys in `store` belong to this call alone.
 using BackendMaker = Backends (*)(const std::shared_ptr<c10d::Backend>& gloo,
                                   const c10::intrusive_ptr<c10d::Store>& store, c10::Device device,
                                   std::chrono::milliseconds timeout);
 
-// Null where Gloo carries everything. The CUDA build sets that of CUDA as the program loads.
+// The maker that is registered for a device type. It is null if Gloo carries everything.
 inline BackendMaker& BackendMakerOf(c10::DeviceType type) {
   static std::array<BackendMaker, c10::COMPILE_TIME_MAX_DEVICE_TYPES> makers = {};
   return makers.at(static_cast<size_t>(type));
 }
 
+// Converts LibTorch's pointer to a shared_ptr, whose users need not include the backend's header.
 template <typename Backend>
 std::shared_ptr<c10d::Backend> Shared(const c10::intrusive_ptr<Backend>& backend) {
   return {backend.get(), [backend](c10d::Backend*) {}};

@@ -16,16 +16,19 @@
 namespace lockstep {
 namespace {
 
-// So few members add up integers in one exchange, where Gloo's ring takes two for each of them.
+// A group of at most this size adds up integers in a single exchange. Gloo's ring would take two
+// exchanges for each member.
 constexpr int kMostToSumDirectly = 8;
 
-// The work keeps its tensors alive.
+// Returns a function that waits for `work`, which keeps its tensors alive meanwhile.
 std::function<void()> Waiter(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] { work->wait(); };
 }
 
+// Runs `action`, and turns the backend's errors into CommunicationError. Errors of this rank's own
+// memory or device pass unchanged.
 template <typename Action>
-auto Guarded(const Action& action) {
+auto TranslatingErrors(const Action& action) {
   try {
     return action();
   } catch (const c10::OutOfMemoryError&) {
@@ -51,10 +54,10 @@ template <typename Launch>
 Transfer Communicator::Start(const char* kind, Launch launch) {
   ++collectives_;
   const Span span(kCommunication, Label(kind));
-  return Transfer([await = Guarded(launch), activity = activity_, label = Label(kind)] {
+  return Transfer([await = TranslatingErrors(launch), activity = activity_, label = Label(kind)] {
     const Activity::Waiting waiting(activity, label);
     const Span wait(kWaiting, "wait for " + label, label);
-    Guarded(await);
+    TranslatingErrors(await);
   });
 }
 
@@ -73,7 +76,7 @@ Communicator::Communicator(std::shared_ptr<c10d::Backend> backend,
       activity_(activity),
       rank_(backend_->getRank()),
       size_(backend_->getSize()) {
-  if (backend_ == host_) messenger_->MeetNeighbours();
+  if (backend_ == host_) messenger_->OpenMailboxes();
 }
 
 Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
@@ -86,6 +89,16 @@ Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at:
   return Exchange("all-to-all", std::move(receive), std::move(send), backend_ == host_);
 }
 
+Transfer Communicator::AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send) {
+  for (auto* tensors : {&receive, &send}) {
+    tensors->at(rank_) = at::Tensor();
+    for (at::Tensor& tensor : *tensors) {
+      if (tensor.defined()) tensor = BytesOf(tensor);
+    }
+  }
+  return AllToAll(std::move(receive), std::move(send), at::kByte);
+}
+
 Transfer Communicator::AllToAllOnHost(std::vector<at::Tensor> receive,
                                       std::vector<at::Tensor> send) {
   return Exchange("all-to-all", std::move(receive), std::move(send), /*is_on_host=*/true);
@@ -95,7 +108,8 @@ Transfer Communicator::Exchange(const char* kind, std::vector<at::Tensor> receiv
                                 std::vector<at::Tensor> send, bool is_on_host) {
   if (size_ == 1) return {};
   receive.at(rank_) = send.at(rank_) = at::Tensor();
-  // Gloo's own collectives copy through staging buffers; its messages go straight to their place.
+  // Gloo's collectives copy through staging buffers, while point-to-point messages go straight to
+  // their destination.
   if (is_on_host) return Start(kind, [&] { return messenger_->Exchange(receive, send); });
   const at::Tensor nothing = at::empty({0}, at::TensorOptions(at::kByte).device(device_));
   for (auto* tensors : {&receive, &send}) {

@@ -24,13 +24,15 @@ class CommunicationError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A transfer that is under way. Its tensors must be left alone until Wait returns.
+// A transfer that is under way. The caller must not write its inputs or touch its outputs until
+// Wait returns.
 class [[nodiscard]] Transfer {
  public:
   Transfer() = default;
   explicit Transfer(std::function<void()> wait) : wait_(std::move(wait)) {}
 
-  // On a GPU, where transfers have a stream of their own, only the compute stream waits.
+  // Blocks until the transfer is done; a second call does nothing. On a GPU, where transfers have a
+  // stream of their own, the compute stream waits and the host goes on.
   void Wait();
 
  private:
@@ -38,53 +40,61 @@ class [[nodiscard]] Transfer {
 };
 
 // The collectives of one group of ranks, over Gloo or NCCL. All members must start the same
-// collectives in the same order, on contiguous tensors. Failures throw CommunicationError.
+// collectives in the same order, and tensors must be contiguous unless a method says otherwise.
+// Failures throw CommunicationError.
 class Communicator {
  public:
-  // A group of one.
+  // Makes a group whose only member is the caller.
   Communicator() = default;
-  // `host` is Gloo, for what the host reads. `backend` carries the tensors on `device`: it is
-  // `host` itself, or else is used by NCCL's rules. `activity`, which may be null, is told of each
-  // wait, in the group called `name`.
+  // `host` is a Gloo backend, for values that the host reads. `backend` carries the tensors on
+  // `device`. It is either `host` itself, or a backend that is used as NCCL requires. `activity`,
+  // which may be null, is told of each wait, with `name` as the group's name.
   Communicator(std::shared_ptr<c10d::Backend> backend, std::shared_ptr<c10d::Backend> host,
                at::Device device, std::string name, Activity* activity);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  // How many it has started.
+  // The number of collectives that this member has started.
   int64_t collectives() const { return collectives_; }
-  // A number for each member's host. Empty if that is not known.
+  // For each member, a number that identifies its host. Empty if the hosts are not known.
   const std::vector<int>& hosts() const { return hosts_; }
   void set_hosts(std::vector<int> hosts) { hosts_ = std::move(hosts); }
 
   // Sends `send[i]` to member i, and fills `receive[i]` from it. An undefined tensor stands for no
-  // message, and the caller's own entries are ignored. All tensors have the given dtype.
+  // message, and the caller's own entries are ignored. The tensors may have any dtypes and memory
+  // formats, provided that they are dense. Each travels as the bytes in its memory, so the two ends
+  // of a message must agree in dtype and strides.
+  Transfer AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send);
+  // An all-to-all of contiguous tensors, which throws unless all of them have the given dtype.
   Transfer AllToAll(std::vector<at::Tensor> receive, std::vector<at::Tensor> send,
                     at::ScalarType dtype);
-  // The same for tensors that the host reads. It does not wait for a GPU.
+  // An all-to-all of CPU tensors that the host reads. It never waits for a GPU.
   Transfer AllToAllOnHost(std::vector<at::Tensor> receive, std::vector<at::Tensor> send);
 
   // Gives all members the values that `root` has.
   Transfer Broadcast(const at::Tensor& values, int root);
 
-  // `whole` is 1-D, with an equal block for each member; the caller's block fills the others'.
+  // All-gathers in place. `whole` is 1-D and has a block of equal size for each member. The caller
+  // provides its own block, and receives the others.
   Transfer AllGather(const at::Tensor& whole);
 
-  // These two add in an order that depends on the backend and the group.
+  // These two collectives add in an order that depends on the backend and the group, so the bits of
+  // a floating-point result change with the mesh.
   Transfer AllReduce(const at::Tensor& values);
   Transfer ReduceScatter(const at::Tensor& block, const at::Tensor& whole);
 
-  // Adds up the members' numbers, modulo 2^64, and blocks until that is done. It does not wait for
-  // a GPU.
+  // Replaces `numbers` with their sums over all members, modulo 2^64, and blocks until that is
+  // done. It never waits for a GPU.
   void SumIntegers(std::span<int64_t> numbers);
 
-  // On a GPU, this is where the host waits for all that it has queued.
+  // Returns `values` in the host's memory. For a GPU tensor the host blocks until the work that it
+  // has queued is done, and that time is accounted as waiting.
   static at::Tensor ToHost(const at::Tensor& values);
 
  private:
-  // Of the last collective that was started.
+  // The name of the collective that was started last, for profiles and reports of a stall.
   std::string Label(const char* kind) const;
-  // `launch` gives a function that waits.
+  // Starts a collective by calling `launch`, which returns a function that waits for its end.
   template <typename Launch>
   Transfer Start(const char* kind, Launch launch);
   // Sends and receives as AllToAll does, for a collective of any `kind`.

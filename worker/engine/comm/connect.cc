@@ -12,6 +12,7 @@ namespace {
 
 using Store = c10::intrusive_ptr<c10d::Store>;
 
+// Presents SharedKeys as the store through which LibTorch's backends connect.
 class KeysStore final : public c10d::Store {
  public:
   explicit KeysStore(SharedKeys keys) : keys_(std::move(keys)) {}
@@ -33,7 +34,7 @@ class KeysStore final : public c10d::Store {
 
   int64_t add(const std::string& key, int64_t value) override { return keys_.add(key, value); }
 
-  // NCCL's monitor calls it every second, for as long as the group lives.
+  // NCCL's monitor calls this every second for as long as the group lives, so it should not wait.
   bool check(const std::vector<std::string>& keys) override {
     return std::ranges::all_of(keys, [&](const auto& key) {
       return keys_.has ? keys_.has(key) : keys_.get(key).has_value();
@@ -47,7 +48,7 @@ class KeysStore final : public c10d::Store {
     for (const std::string& key : keys) Await(key, timeout);
   }
 
-  // Neither backend calls these two.
+  // Neither Gloo nor NCCL calls these two methods.
   bool deleteKey(const std::string& /*key*/) override { TORCH_CHECK(false, "keys are kept"); }
   int64_t getNumKeys() override { TORCH_CHECK(false, "keys are not counted"); }
 
@@ -71,8 +72,9 @@ std::shared_ptr<c10d::Backend> MakeGloo(const Store& store, int rank, int size,
   return Shared(c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options));
 }
 
-Connector Connect(const Store& store, c10::Device device, const std::string& address, Watch watch) {
-  store->setTimeout(watch.timeout);
+Connector Connect(const Store& store, c10::Device device, const std::string& address,
+                  WaitOptions waits) {
+  store->setTimeout(waits.timeout);
   return [=](const std::string& name, int rank, int size) {
     try {
       const auto keys = [&](const std::string& prefix) -> Store {
@@ -80,11 +82,11 @@ Connector Connect(const Store& store, c10::Device device, const std::string& add
       };
       const BackendMaker make = BackendMakerOf(device.type());
       TORCH_CHECK(make != nullptr || device.is_cpu(), "this build has no backend for ", device);
-      const auto gloo = MakeGloo(keys(name), rank, size, address, watch.timeout);
+      const auto gloo = MakeGloo(keys(name), rank, size, address, waits.timeout);
       const Backends backends = make == nullptr
                                     ? Backends{gloo, gloo}
-                                    : make(gloo, keys(name + " on GPUs"), device, watch.timeout);
-      return Communicator(backends.device, backends.host, device, name, watch.activity);
+                                    : make(gloo, keys(name + " on GPUs"), device, waits.timeout);
+      return Communicator(backends.device, backends.host, device, name, waits.activity);
     } catch (const c10::Error& error) {
       throw CommunicationError(error.what_without_backtrace());
     } catch (const std::exception& error) {
@@ -96,13 +98,13 @@ Connector Connect(const Store& store, c10::Device device, const std::string& add
 }  // namespace
 
 Connector ConnectThroughFile(const std::string& file, int ranks, c10::Device device,
-                             const std::string& address, Watch watch) {
-  return Connect(c10::make_intrusive<c10d::FileStore>(file, ranks), device, address, watch);
+                             const std::string& address, WaitOptions waits) {
+  return Connect(c10::make_intrusive<c10d::FileStore>(file, ranks), device, address, waits);
 }
 
 Connector ConnectThroughKeys(SharedKeys keys, c10::Device device, const std::string& address,
-                             Watch watch) {
-  return Connect(c10::make_intrusive<KeysStore>(std::move(keys)), device, address, watch);
+                             WaitOptions waits) {
+  return Connect(c10::make_intrusive<KeysStore>(std::move(keys)), device, address, waits);
 }
 
 }  // namespace lockstep

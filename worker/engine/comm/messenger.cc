@@ -15,41 +15,43 @@
 namespace lockstep {
 namespace {
 
-// A file's device and inode, or zeros.
-using Identity = std::array<uint64_t, 2>;
+// A file's device and inode, or zeros if it cannot be found.
+using FileIdentity = std::array<uint64_t, 2>;
 
-Identity IdentityOf(const char* path) {
+FileIdentity IdentityOf(const char* path) {
   struct stat facts = {};
-  return stat(path, &facts) == 0 ? Identity{facts.st_dev, facts.st_ino} : Identity{};
+  return stat(path, &facts) == 0 ? FileIdentity{facts.st_dev, facts.st_ino} : FileIdentity{};
 }
 
-// Members with networks of their own count as being on other hosts.
-struct Host {
-  static Host Own() {
-    Host host;
+// Identifies a host by its boot id and namespaces. Processes in different network or process
+// namespaces count as being on different hosts.
+struct HostIdentity {
+  static HostIdentity Own() {
+    HostIdentity host;
     std::ifstream("/proc/sys/kernel/random/boot_id").read(host.boot.data(), host.boot.size());
     host.processes = IdentityOf("/proc/self/ns/pid");
     host.network = IdentityOf("/proc/self/ns/net");
     return host;
   }
 
-  bool operator==(const Host&) const = default;
+  bool operator==(const HostIdentity&) const = default;
 
   std::array<char, 40> boot = {};
-  Identity processes = {};
-  Identity network = {};
+  FileIdentity processes = {};
+  FileIdentity network = {};
 };
 
-// What a member tells the others. Its file has room for a mailbox with each later member.
-struct Card {
-  Host host = Host::Own();
+// What a member tells the others about itself. Its file in memory has room for a mailbox to each
+// member of higher rank.
+struct MemberInfo {
+  HostIdentity host = HostIdentity::Own();
   std::array<char, 64> path = {};
-  Identity file = {};
+  FileIdentity file = {};
 };
 
-// Sends each member its element of `outgoing`, and returns theirs.
+// Sends each member its element of `outgoing`, and returns the element that each has sent.
 template <typename Plain>
-std::vector<Plain> Swap(Messenger& messenger, std::vector<Plain> outgoing) {
+std::vector<Plain> ExchangeValues(Messenger& messenger, std::vector<Plain> outgoing) {
   std::vector<Plain> incoming = outgoing;
   const auto rows = [](std::vector<Plain>& all) {
     return at::from_blob(all.data(), {std::ssize(all), sizeof(Plain)}, at::kByte).unbind();
@@ -63,8 +65,9 @@ std::vector<Plain> Swap(Messenger& messenger, std::vector<Plain> outgoing) {
 Messenger::Messenger(std::shared_ptr<c10d::Backend> gloo)
     : gloo_(std::move(gloo)), mailboxes_(gloo_->getSize()) {}
 
-void Messenger::MeetNeighbours() {
-  // Under Yama, only this lets the other ranks of the same worker in.
+void Messenger::OpenMailboxes() {
+  // Under the Yama security module, the worker's other ranks may access this process's memory only
+  // if it names their common parent.
   prctl(PR_SET_PTRACER, getppid());
   const int rank = gloo_->getRank();
   const int size = gloo_->getSize();
@@ -72,15 +75,15 @@ void Messenger::MeetNeighbours() {
   TORCH_CHECK(own_file.ok(), own_file.status().message());
   TORCH_CHECK(ftruncate(own_file->descriptor(), size * Mailbox::kBytes) == 0,
               "cannot make a file in memory");
-  Card own;
+  MemberInfo own;
   own_file->Alias().string().copy(own.path.data(), own.path.size() - 1);
   own.file = IdentityOf(own.path.data());
-  const std::vector<Card> cards = Swap(*this, std::vector(size, own));
+  const std::vector<MemberInfo> members = ExchangeValues(*this, std::vector(size, own));
 
   std::vector<std::shared_ptr<Mailbox>> mailboxes(size);
   for (int member = 0; member < size; ++member) {
-    const Card& owner = cards[std::min(rank, member)];
-    if (member == rank || cards[member].host != own.host ||
+    const MemberInfo& owner = members[std::min(rank, member)];
+    if (member == rank || members[member].host != own.host ||
         IdentityOf(owner.path.data()) != owner.file)
       continue;
     if (const absl::StatusOr<File> file = File::Open(owner.path.data(), O_RDWR); file.ok()) {
@@ -92,13 +95,13 @@ void Messenger::MeetNeighbours() {
   const auto keep_where_both = [&](const auto& holds) {
     std::vector<int> here(size);
     for (int i = 0; i < size; ++i) here[i] = mailboxes[i] != nullptr && holds(*mailboxes[i]);
-    const std::vector<int> there = Swap(*this, here);
+    const std::vector<int> there = ExchangeValues(*this, here);
     for (int i = 0; i < size; ++i) {
       if (here[i] == 0 || there[i] == 0) mailboxes[i] = nullptr;
     }
   };
   keep_where_both([](const Mailbox& /*exists*/) { return true; });
-  keep_where_both([](const Mailbox& mailbox) { return mailbox.Reaches(); });
+  keep_where_both([](const Mailbox& mailbox) { return mailbox.CanAccessPeer(); });
   mailboxes_ = std::move(mailboxes);
 }
 
@@ -118,7 +121,7 @@ std::function<void()> Messenger::Exchange(const std::vector<at::Tensor>& receive
       waits.emplace_back([work] { work->wait(); });
     }
   };
-  // Receiving comes first, so that members who wait at once share the copying.
+  // Receives are waited for first, so that members that wait at the same time share the copying.
   for (int distance = 1; distance < size; ++distance)
     start((gloo_->getRank() + size - distance) % size, /*is_outgoing=*/false);
   for (int distance = 1; distance < size; ++distance)

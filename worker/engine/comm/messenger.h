@@ -14,22 +14,25 @@ namespace lockstep {
 
 class Mailbox;
 
-// Messages between the members of a Gloo group: through a Mailbox within a host, and else by Gloo.
+// Sends point-to-point messages between the members of a Gloo group. Members on the same host use a
+// Mailbox where they can, and all others use Gloo.
 class Messenger {
  public:
   explicit Messenger(std::shared_ptr<c10d::Backend> gloo);
 
-  // Collective. Finds the members with which the kernel lets this one share a Mailbox.
-  void MeetNeighbours();
+  // Opens a Mailbox to each member on this host whose memory the kernel lets this process access.
+  // All members must call it together. Until then, every message goes through Gloo.
+  void OpenMailboxes();
 
-  // Starts what Communicator::AllToAll does, and returns a function that waits for its end.
+  // Starts the sends and receives of an all-to-all, and returns a function that waits for all of
+  // them. The arguments are those of Communicator::AllToAll.
   std::function<void()> Exchange(const std::vector<at::Tensor>& receive,
                                  const std::vector<at::Tensor>& send);
 
  private:
   std::shared_ptr<c10d::Backend> gloo_;
   int exchanges_ = 0;
-  // By member; null for those that only Gloo reaches.
+  // The mailbox to each member, or null for a member that only Gloo reaches.
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 };
 

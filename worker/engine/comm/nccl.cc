@@ -1,3 +1,4 @@
+// Registers NCCL as the backend of CUDA devices when the program loads.
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "worker/engine/comm/backends.h"

@@ -1,4 +1,4 @@
-// Accounts for the time of the thread that trains.
+// Divides the training thread's time into compute, communication, data loading and waiting.
 #pragma once
 
 #include <array>
@@ -15,26 +15,28 @@ namespace lockstep {
 
 enum Effort : uint8_t { kCompute, kCommunication, kData, kWaiting };
 
-// Seconds, by Effort.
+// The seconds spent in each TimeCategory.
 using Efforts = std::array<double, 4>;
 
-// A sequence of pieces of work, each of which lasts until the next begins.
+// Measures a sequence of intervals, each of which lasts until the next one begins.
 class Timeline {
  public:
   virtual ~Timeline() = default;
 
-  // `collective` is empty unless the piece waits for other ranks.
+  // Begins an interval. `collective` names what it waits for, or is empty if it needs no other
+  // rank.
   virtual void Begin(Effort effort, std::string_view collective) noexcept = 0;
-  // The time since the last call.
+  // Returns the time that was measured since the last call.
   virtual Efforts Take() = 0;
 };
 
-// Sends this thread's spans to a timeline, or with null to the host's clock. Returns the one
-// before.
+// Makes this thread's TimedScopes report to `timeline`, or to the host's clock if that is null.
+// Returns the timeline that was in use before.
 Timeline* UseTimeline(Timeline* timeline);
 
-// While one exists, its thread's time goes to its effort, but for that of spans within it. Time
-// outside all of them is compute. A profile shows it by its name.
+// While a TimedScope lives, its thread's time counts towards its category, except for the time in
+// scopes nested within it. Time outside all scopes counts as compute. A profile shows the scope
+// under `name`.
 class Span {
  public:
   Span(Effort effort, std::string_view name, std::string collective = "");
@@ -44,7 +46,7 @@ class Span {
  private:
   friend Efforts TakeEfforts();
 
-  // Begins a piece of the innermost span.
+  // Begins a new interval for the innermost scope.
   static void Resume();
 
   Effort effort_;
@@ -53,7 +55,7 @@ class Span {
   std::unique_ptr<at::RecordFunction> record_;
 };
 
-// This thread's time since the last call.
+// Returns how this thread has spent its time since the last call.
 Efforts TakeEfforts();
 
 }  // namespace lockstep

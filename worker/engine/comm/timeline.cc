@@ -15,7 +15,7 @@ void DeviceTimeline::Begin(Effort effort, std::string_view collective) noexcept 
   try {
     spare_.back().record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
   } catch (const c10::Error&) {
-    // Only an error that stays with the device fails this call, so the next operator reports it.
+    // Only a sticky device error fails this call, so the next operator will report it.
     return;
   }
   if (intervals_.size() <= 1) since_ = Clock::now();
@@ -41,11 +41,11 @@ Efforts DeviceTimeline::Take() {
 void DeviceTimeline::Correct(Activity::State& state) {
   const std::lock_guard lock(mutex_);
   try {
-    // A thread's first call would make a context on device 0.
+    // Without the guard, a thread's first CUDA call would create a context on device 0.
     const c10::DeviceGuard guard(device_);
     CatchUp();
   } catch (const c10::Error&) {
-    // The thread that trains reports it.
+    // The training thread will meet the same error, and report it.
     return;
   }
   if (intervals_.size() <= 1) return;

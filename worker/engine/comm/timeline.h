@@ -16,8 +16,8 @@
 
 namespace lockstep {
 
-// Where a GPU stands in the work that the host has queued for it, and where its time went. Events
-// on the compute stream divide that work into intervals. Thread-safe.
+// Tracks how far a GPU has come in the work that the host has queued, and how it spent its time.
+// Events on the compute stream divide that work into intervals. Thread-safe.
 class DeviceTimeline final : public Timeline {
  public:
   explicit DeviceTimeline(c10::Device device) : device_(device) {}
@@ -26,7 +26,8 @@ class DeviceTimeline final : public Timeline {
   // Returns the times of the intervals that the device has finished since the last call.
   Efforts Take() override;
 
-  // For Activity::FollowDevice. A device with nothing left to do leaves the state as it is.
+  // Changes `state` to describe what the GPU is doing, for Activity::FollowDevice. If the GPU has
+  // no work left, the state stays as it is.
   void Correct(Activity::State& state);
 
  private:
@@ -36,13 +37,13 @@ class DeviceTimeline final : public Timeline {
     std::string collective;
   };
 
-  // Drops the intervals that are finished, so that the first is the one that the device is in.
+  // Adds up and drops the finished intervals, so that the GPU is in the first one that is left.
   void CatchUp();
 
   c10::Device device_;
   std::mutex mutex_;
   std::deque<Interval> intervals_;
-  // When the device was first seen in the first interval, with work behind it.
+  // When the GPU was first seen in the first interval with more work queued behind it.
   std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();
   std::vector<c10::Event> spare_;
   Efforts seconds_ = {};
