@@ -15,6 +15,10 @@ namespace {
 constexpr size_t kMaxLineBytes = 64 << 20;
 constexpr size_t kMaxCharacterBytes = 4;
 
+std::string WithLineFeeds(std::string_view text) {
+  return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+}
+
 absl::Status PassDocument(std::string_view line, const std::string& field, PassageSink sink) {
   if (absl::StripAsciiWhitespace(line).empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Json object, ParseJsonObject(line));
@@ -38,14 +42,15 @@ absl::Status ReadPlainText(const File& file, PassageSink sink) {
     size_t usable = utf8_range::SpanStructurallyValid(pending);
     const size_t zero = pending.find('\0');
     if (zero < usable || pending.size() - usable >= (is_last ? 1 : kMaxCharacterBytes)) {
-      return BadInput("line ",
-                      line + std::count(pending.data(), &pending[std::min(zero, usable)], '\n'),
+      const std::string valid = WithLineFeeds({pending.data(), std::min(zero, usable)});
+      return BadInput("line ", line + std::ranges::count(valid, '\n'),
                       ": this is not UTF-8 text; save the file as UTF-8");
     }
+    // A CR at the end waits for the next read, which may begin with the LF of a CRLF.
     if (!is_last && usable > 0 && pending[usable - 1] == '\r') --usable;
     std::string_view raw = std::string_view(pending).substr(0, usable);
     if (usable > 0 && std::exchange(at_start, false)) raw = absl::StripPrefix(raw, "\xEF\xBB\xBF");
-    const std::string text = absl::StrReplaceAll(raw, {{"\r\n", "\n"}, {"\r", "\n"}});
+    const std::string text = WithLineFeeds(raw);
     line += std::ranges::count(text, '\n');
     pending.erase(0, usable);
     return sink(text, is_last);
