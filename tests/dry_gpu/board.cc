@@ -51,7 +51,8 @@ struct Queue {
 struct Group {
   int size;
   uint64_t joined, in_collectives;
-  // By member: its queue, and a bit for each member that it has asked to send to or receive from.
+  // For each member: the index of its queue, and a bit for each peer that it has asked to send to
+  // or to receive from.
   std::array<int, kMostMembers> queues;
   std::array<std::array<uint64_t, kMostMembers>, 2> connections;
 };
@@ -98,7 +99,7 @@ std::string Describe(const Call& call) {
                      call.communicator);
 }
 
-// The board, while this process holds its lock.
+// Gives access to the board, and holds its lock meanwhile.
 class Locked {
  public:
   Locked() {
@@ -118,7 +119,7 @@ class Locked {
     return board_.queues[board_.groups[communicator].queues[member]];
   }
 
-  // The members that a call needs.
+  // The other members that must take part in a call.
   std::vector<int> PeersOf(const Call& call) const {
     if (call.is_message()) return {call.peer};
     std::vector<int> peers;
@@ -129,7 +130,7 @@ class Locked {
     return peers;
   }
 
-  // Null unless that member is running it.
+  // Returns the member's matching call, or null if the member is not running one.
   Entry* Counterpart(const Call& call, int member) {
     for (Entry* entry : QueueOf(call.communicator, member).Running()) {
       const Call& other = entry->call;
@@ -145,7 +146,8 @@ class Locked {
     return nullptr;
   }
 
-  // Ends all that can end, starting from one process.
+  // Ends every call that can end, starting from the queue of one process, and then looks for a
+  // deadlock.
   void Advance(Queue& first) {
     std::set<Queue*> changed = {&first};
     std::set<Queue*> seen;

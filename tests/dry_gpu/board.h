@@ -1,6 +1,7 @@
-// The NCCL calls of all ranks, in memory that they share. A process runs its groups of calls one at
-// a time, in the order in which it made them, as a GPU with room for one NCCL kernel would. A call
-// ends when its counterparts are in the groups that the other processes are running.
+// The board holds the NCCL calls of all ranks, in memory that they share. A process runs its groups
+// of calls one at a time and in the order in which it made them, as would a GPU with room for only
+// one NCCL kernel. A call ends once its counterparts are in the groups that the other processes are
+// running.
 #pragma once
 
 #include <cstdint>
@@ -17,32 +18,35 @@ struct Call {
   Kind kind = kSend;
   int dtype = 0;
   int communicator = 0;
-  // Places within the communicator.
+  // The ranks of the caller and of its peer within the communicator.
   int rank = 0;
   int peer = 0;
-  // Of one rank's block. A stall is no call of NCCL, and this is the Now at which it ends.
+  // The size of one rank's block. For a stall, which is an injected delay and not an NCCL call, it
+  // is the value of Now() at which the stall ends.
   int64_t bytes = 0;
 };
 
-// Nanoseconds, alike in all processes.
+// The time in nanoseconds, on a clock that all processes share.
 int64_t Now();
 
 int NewCommunicator();
-// False if another member has the same GPU of the same host, which NCCL refuses.
+// Adds this process to a communicator. Returns false if another member uses the same GPU of the
+// same host, which NCCL refuses.
 bool Join(int communicator, int rank, int size, int device);
 bool HaveAllJoined(int communicator);
 bool IsOnOtherHost(int communicator, int member);
 
-// NCCL makes a connection at its first use, for which the hosts at both ends must have asked.
-// Asks for that of a call, and says whether it stands.
+// Asks for the connection that `call` needs, and returns whether it is established. NCCL makes a
+// connection at its first use, once the hosts at both ends have asked for it.
 bool Connect(const Call& call);
 
-// Queues a group, and returns how many this process has queued. A mismatch or a deadlock is a
-// finding.
+// Queues a group of calls, and returns how many groups this process has queued. A mismatch or a
+// deadlock is a finding.
 int64_t Push(std::span<const Call> group);
 // How many of this process's groups have ended.
 int64_t Finished();
-// The call of this process that waits for a live rank with nothing queued; empty if there is none.
+// Describes a call of this process that waits for a live rank which has nothing queued. Returns an
+// empty string if there is no such call.
 std::string Unanswered();
 
 }  // namespace lockstep::dry_gpu

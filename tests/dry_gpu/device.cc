@@ -20,7 +20,7 @@ struct Configuration {
   cudaStream_t stream;
 };
 
-// The arguments of one launch may be results of another.
+// This is a stack, as computing the arguments of one launch may launch other kernels.
 thread_local std::vector<Configuration> configurations;
 
 cudaDeviceProp Properties() {
@@ -65,7 +65,7 @@ void LoadSpy() {
 
 }  // namespace
 
-// What each function does that LibTorch imports and no file here defines.
+// Stands in for every CUDA function that LibTorch imports and that no file here defines.
 STAND_IN int DryGpuSucceed() { return 0; }
 
 STAND_IN cudaError_t cudaGetDeviceCount(int* count) {

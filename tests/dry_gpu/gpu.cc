@@ -63,7 +63,8 @@ bool IsReached(const Mark& mark) {
 cudaError_t Launch(CUstream_st& stream) {
   if (stream.device != this_thread().device) return Fail(cudaErrorInvalidResourceHandle);
   if (gpu().capture != nullptr && gpu().capture->thread == gettid() && stream.capture == nullptr)
-    Find("broken capture", "work on another stream would run once, and never be replayed");
+    Find("broken capture",
+         "work on another stream would run once, and not when the graph is launched");
   ++stream.end.clock[&stream];
   this_thread().launched = &stream;
   if (stream.capture != nullptr) {

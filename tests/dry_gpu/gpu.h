@@ -1,4 +1,4 @@
-// What the stand-ins of one process share. All of it needs the Lock.
+// The state that the stand-ins of one process share. All of it must be used under a Lock.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,7 +14,7 @@
 
 namespace lockstep::dry_gpu {
 
-// For each stream, how many of its pieces of work are known to come before some moment.
+// A vector clock: for each stream, how many of its pieces of work are known to precede some moment.
 using Clock = std::map<const CUstream_st*, int64_t>;
 
 // A point in a stream.
@@ -22,11 +22,12 @@ struct Mark {
   int64_t KnownOf(const CUstream_st* stream) const {
     return clock.contains(stream) ? clock.at(stream) : 0;
   }
-  // Moves it behind `other`.
+  // Moves this point so that it comes after `other`.
   void Follow(const Mark& other);
 
   Clock clock;
-  // Kernels take no time, so it is reached once so many of the process's NCCL groups have ended.
+  // Kernels take no time, so the point is reached once this many of the process's NCCL groups have
+  // ended.
   int64_t groups = 0;
 };
 
@@ -50,12 +51,12 @@ struct CUstream_st {
 
 namespace lockstep::dry_gpu {
 
-// Of one step.
+// What the process has done in one step.
 struct Counts {
   int64_t launches = 0;
   int64_t waits = 0;
   int64_t graph_launches = 0;
-  // Of NCCL's messages, as against its collectives.
+  // This counts only the connections for point-to-point messages, not those for collectives.
   int64_t new_connections = 0;
   int64_t bytes_between_hosts = 0;
   std::map<std::string, int64_t> launches_by_operator = {};
@@ -66,12 +67,12 @@ struct Gpu {
   // The default stream of each device that has a context.
   std::map<int, CUstream_st> default_streams;
   CUgraph_st* capture = nullptr;
-  // What the host has seen to be over.
+  // The latest point that the host has seen the device reach.
   Mark seen;
   int64_t groups = 0;
   // When the host learned of the end of each group.
   std::vector<int64_t> ends = {0};
-  // An error that stays with the device.
+  // A sticky error, which every later call returns.
   cudaError_t broken = cudaSuccess;
   int64_t reserved_bytes = 0;
   int64_t peak_reserved_bytes = 0;
@@ -84,9 +85,9 @@ class Lock : public std::unique_lock<std::mutex> {
  public:
   Lock() : unique_lock(gpu().mutex) {}
 
-  // Lets go while it waits. A long wait for a rank that has queued nothing is a finding.
+  // Waits with the lock released. A long wait for a rank that has queued nothing is a finding.
   void Await(const std::function<bool()>& is_over);
-  // It takes a copy, as other threads may move the mark meanwhile.
+  // Waits until a mark is reached. The mark is copied, as other threads may move it meanwhile.
   cudaError_t AwaitMark(Mark awaited);
 };
 
@@ -94,7 +95,7 @@ struct ThisThread {
   int device = 0;
   cudaError_t error = cudaSuccess;
   cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
-  // Of its last launch, until the spy takes it.
+  // The stream of the thread's last launch, until the spy takes it.
   CUstream_st* launched = nullptr;
 };
 
@@ -103,14 +104,16 @@ ThisThread& this_thread();
 // Keeps an error for cudaGetLastError, and returns it.
 cudaError_t Fail(cudaError_t error);
 
-// Any of CUDA's names for the default stream make the context of the thread's device.
+// Resolves a stream handle, which may be any of CUDA's names for the default stream. It also
+// creates the context of the thread's device.
 CUstream_st& StreamOf(cudaStream_t stream);
 
 bool IsReached(const Mark& mark);
 
 // Queues a piece of work.
 cudaError_t Launch(CUstream_st& stream);
-// Makes the stream wait for a group of calls, which a capture only keeps.
+// Makes the stream wait for a group of NCCL calls. During a capture, the group is only stored in
+// the graph.
 void QueueGroup(CUstream_st& stream, const std::vector<Call>& group);
 
 // A call that CUDA forbids to a thread during a capture is a finding.

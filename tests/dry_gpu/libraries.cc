@@ -1,5 +1,5 @@
-// cuBLAS and cuDNN. These take only the leading parameters that they use, so their libraries'
-// headers stay out. A handle points to its stream, and 0 is success.
+// Stand-ins for cuBLAS and cuDNN. Each declares only the leading parameters that it uses, so the
+// libraries' headers must not be included. A handle points to its stream, and 0 means success.
 #include <algorithm>
 
 #include "tests/dry_gpu/gpu.h"
@@ -39,7 +39,7 @@ struct Descriptor {
   int64_t engine = 0;
 };
 
-// Of cudnnBackendAttributeName_t.
+// These are values of cudnnBackendAttributeName_t.
 constexpr int kHeuristicResults = 202;
 constexpr int kPlanEngineConfig = 401;
 constexpr int kPlanWorkspaceSize = 402;

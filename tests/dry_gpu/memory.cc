@@ -142,7 +142,7 @@ STAND_IN cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes,
   CUstream_st& stream = StreamOf(handle);
   // LibTorch waits for any other copy with the host, and that wait fails as it would on a GPU.
   if (stream.capture != nullptr && !IsOfDevice(from) && BlockAround(from, bytes) != nullptr)
-    Find("broken capture", "each replay would copy from the same pinned memory");
+    Find("broken capture", "each launch would copy from the same pinned memory");
   const cudaError_t error = Launch(stream);
   for (const Access access : {Access{from, bytes, false}, Access{to, bytes, true}}) {
     if (!IsOfDevice(access.begin)) continue;

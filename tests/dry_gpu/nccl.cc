@@ -1,4 +1,4 @@
-// NCCL, which moves no data. Its calls go to the board.
+// Stand-ins for NCCL, which move no data. They put their calls on the board of board.h.
 #include <nccl.h>
 
 #include <algorithm>

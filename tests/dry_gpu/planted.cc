@@ -1,4 +1,4 @@
-// Makes one mistake that the dry GPU must find: planted FAULT RANK FILE, on two ranks.
+// Makes one mistake that the dry GPU must find. Run it on two ranks as: planted FAULT RANK FILE.
 #include <ATen/ops/zeros.h>
 
 #include <iostream>

@@ -8,7 +8,7 @@
 namespace lockstep::dry_gpu {
 namespace {
 
-// A transfer is checked against so many of the kernels' latest accesses.
+// A transfer is checked against this many of the latest accesses by kernels.
 constexpr size_t kRemembered = 256;
 
 struct Past {

@@ -14,7 +14,8 @@ struct Access {
   bool is_transfer = false;
 };
 
-// Of the last piece of work in the stream. It needs the Lock.
+// Records an access by the stream's last piece of work, and reports any race that it causes. The
+// caller must hold a Lock.
 void Touch(const CUstream_st& stream, Access access);
 
 }  // namespace lockstep::dry_gpu

@@ -63,7 +63,7 @@ void DryGpuBeginStep(int step) {
   WriteCounts(std::exchange(last_step, step), BusySeconds() - last_start);
   last_start = BusySeconds();
   Strike(step);
-  // The other threads then meet the error first.
+  // With "idle_ecc" this thread pauses, so that the other threads meet the error first.
   const int64_t until = Now() + 1'000'000'000;
   if (gpu().broken != cudaSuccess && settings().fault == "idle_ecc")
     lock.Await([&] { return Now() > until; });

@@ -1,4 +1,5 @@
-// How a test sets the dry GPU up, and how the dry GPU tells of a fault.
+// How a test configures the dry GPU, and how the dry GPU reports a finding: a mistake that it has
+// detected in the program under test.
 #pragma once
 
 #include <cstdint>
@@ -10,31 +11,33 @@
 
 namespace lockstep::dry_gpu {
 
-// Each is read from the variable of its name in capitals, after DRY_GPU_.
+// Each field is read from an environment variable: DRY_GPU_ followed by its name in capitals.
 struct Settings {
-  // For the ranks' shared state, the findings and the counts. All ranks of a job need the same.
+  // The folder for the ranks' shared state, the findings and the counts. All ranks of a job must
+  // use the same one.
   std::string folder;
+  // The number of GPUs, and the memory of each.
   int count = 8;
   int64_t mib = 80 << 10;
-  // Of the convolution algorithm that cuDNN prefers. Its second choice needs none.
+  // The workspace of the convolution algorithm that cuDNN prefers. Its second choice needs none.
   int64_t workspace_mib = 1;
   // The seconds after which a wait for a rank that has queued nothing is a finding.
   int patience = 600;
-  // "ecc", "idle_ecc", "assert" or "hang" strike one process, in `fault_step`. "slow" adds a second
-  // to each step.
+  // The fault to inject. "ecc", "idle_ecc", "assert" and "hang" hit one process, in `fault_step`.
+  // "slow" adds a second to each step.
   std::string fault;
   int fault_step = 0;
-  // The NCCL_HOSTID of the processes that it may strike; empty for all.
+  // The NCCL_HOSTID of the processes that the fault may hit, or empty for all.
   std::string fault_host;
   // With 0, operators are not watched, which leaves the host's time as it is on a real GPU.
   int watch = 1;
-  // From NCCL_HOSTID.
+  // This field is read from NCCL_HOSTID.
   std::string host;
 };
 
 const Settings& settings();
 
-// Adds a line to the file `findings`, and ends the process.
+// Reports a finding: appends a line to the file `findings`, and ends the process.
 [[noreturn]] void Find(std::string_view kind, std::string_view text);
 
 // Adds a line to a file of the folder.

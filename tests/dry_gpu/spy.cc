@@ -24,7 +24,8 @@ struct Running final : at::ObserverContext {
   std::vector<Extent> inputs;
 };
 
-// A step whose count of targets read as 0 would be skipped.
+// Device memory reads as zeros, and a step with no targets would be skipped. So a count that is
+// read within the scope of this name is made to read as 1.
 constexpr std::string_view kCounting = "count the targets";
 thread_local bool is_counting = false;
 

@@ -1,4 +1,4 @@
-// Streams, events, and the capture and replay of graphs.
+// Streams, events, and the capture and launch of graphs.
 #include <unistd.h>
 
 #include <algorithm>

@@ -12,6 +12,7 @@
 namespace lockstep {
 namespace {
 
+// The sequence of random numbers for one crop.
 class Draws {
  public:
   Draws(RandomKey key, int number)
@@ -33,6 +34,8 @@ at::Tensor Middle(const at::Tensor& image, int64_t height, int64_t width) {
       .narrow(2, (image.size(2) - width) / 2, width);
 }
 
+// Chooses the part of the image that a crop shows: a random one if the crop has a scale, as
+// torchvision's RandomResizedCrop does, and otherwise the square in the middle.
 at::Tensor Region(const at::Tensor& image, const v1::Data::Crop& crop, Draws& draws) {
   constexpr int kTries = 10;
   const int64_t side = std::min(image.size(1), image.size(2));
@@ -59,7 +62,7 @@ at::Tensor Blend(const at::Tensor& x, const at::Tensor& other, double factor) {
   return x.mul(factor).add(other, 1 - factor).clamp(0, 1);
 }
 
-// Turns the hue of HSV by a share of the circle.
+// Rotates the hue, as HSV defines it, by `share` of a full turn.
 at::Tensor TurnHue(const at::Tensor& x, double share) {
   const auto [value, largest] = x.max(0, /*keepdim=*/true);
   const at::Tensor chroma = value.sub(x.amin(0, /*keepdim=*/true));
@@ -85,7 +88,7 @@ at::Tensor Jitter(at::Tensor x, const v1::Data::Augment::ColorJitter& spec, Draw
   return x;
 }
 
-// The kernel reaches three deviations, and the edges repeat.
+// A Gaussian blur whose kernel extends to three standard deviations. The edge pixels are repeated.
 at::Tensor Blur(const at::Tensor& x, double sigma) {
   const auto reach = static_cast<int64_t>(std::ceil(3 * sigma));
   const at::Tensor kernel =

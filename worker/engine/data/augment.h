@@ -7,8 +7,9 @@
 
 namespace lockstep {
 
-// One view of an image of 3 × height × width bytes, as standardised floats. All that is random in
-// it follows from `key` and from the view's `number` within its sample.
+// Crops, resizes and augments an image of 3 × height × width bytes, and returns it as standardised
+// floats. Every random choice is a function of `key` and of `number`, which counts the crops of one
+// sample.
 at::Tensor MakeCrop(const at::Tensor& image, const v1::Data& spec, const v1::Data::Crop& crop,
                     RandomKey key, int number);
 

@@ -50,7 +50,8 @@ absl::StatusOr<at::Tensor> DecodeJpeg(std::string_view text) {
   const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
   const std::unique_ptr<void, decltype(&tj3Destroy)> decoder(tj3Init(TJINIT_DECOMPRESS),
                                                              tj3Destroy);
-  // Cameras and editors cause many warnings. Only some mean that pixels are lost.
+  // Files from cameras and editors cause many harmless warnings. Only the warnings that mean lost
+  // pixels count as errors.
   const auto check = [&](int result) {
     const std::string_view message = tj3GetErrorStr(decoder.get());
     const bool loses_pixels =
@@ -63,16 +64,16 @@ absl::StatusOr<at::Tensor> DecodeJpeg(std::string_view text) {
   tj3Set(decoder.get(), TJPARAM_SCANLIMIT, 500);
   RETURN_IF_ERROR(check(tj3DecompressHeader(decoder.get(), bytes, text.size())));
   const int space = tj3Get(decoder.get(), TJPARAM_COLORSPACE);
-  const bool is_ink = space == TJCS_CMYK || space == TJCS_YCCK;
+  const bool is_cmyk = space == TJCS_CMYK || space == TJCS_YCCK;
   const int height = tj3Get(decoder.get(), TJPARAM_JPEGHEIGHT);
   if (height < 1) return BadInput("it is a JPEG with no image");
   ASSIGN_OR_RETURN(at::Tensor pixels,
-                   NewPixels(height, tj3Get(decoder.get(), TJPARAM_JPEGWIDTH), is_ink ? 4 : 3));
+                   NewPixels(height, tj3Get(decoder.get(), TJPARAM_JPEGWIDTH), is_cmyk ? 4 : 3));
   RETURN_IF_ERROR(
       check(tj3Decompress8(decoder.get(), bytes, text.size(), pixels.data_ptr<uint8_t>(), 0,
-                           is_ink ? TJPF_CMYK : TJPF_RGB)));
-  // Inks are stored inverted.
-  if (is_ink)
+                           is_cmyk ? TJPF_CMYK : TJPF_RGB)));
+  // A JPEG stores its CMYK channels inverted.
+  if (is_cmyk)
     pixels = pixels.narrow(2, 0, 3).div(255).mul(pixels.narrow(2, 3, 1)).round().to(at::kByte);
   return Upright(pixels, bytes, text.size());
 }

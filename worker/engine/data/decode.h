@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-// A JPEG or PNG file, whatever its name, as 3 × height × width bytes of RGB. Alpha is dropped, and
-// a JPEG is turned as its EXIF orientation says. InvalidArgument says what is wrong with it.
+// Decodes the bytes of a JPEG or PNG file into 3 × height × width bytes of RGB. Alpha is dropped,
+// and a JPEG is turned upright as its EXIF orientation says. InvalidArgument says what is wrong
+// with the file.
 absl::StatusOr<at::Tensor> DecodeImage(std::string_view bytes);
 
 }  // namespace lockstep

@@ -25,10 +25,11 @@ class Images {
   const std::vector<std::string>& classes() const { return classes_; }
   int64_t ClassOf(int64_t index) const { return labels_[index]; }
 
-  // Decodes every image, on all cores. The error names the first that fails.
+  // Checks that every image can be decoded, using all cores. The error names the first that cannot.
   absl::Status Verify() const;
 
-  // For each entry of `crops`, a tensor of count × 3 × size × size.
+  // Decodes an image and makes its crops. For each entry of the spec's `crops`, the result has a
+  // tensor of count × 3 × size × size.
   absl::StatusOr<std::vector<at::Tensor>> Crops(int64_t index, RandomKey key) const;
 
  private:

@@ -10,12 +10,12 @@ int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed
   constexpr uint64_t kRounds = 12;
   auto index = static_cast<uint64_t>(position % samples);
   if (!seed) return static_cast<int64_t>(index);
-  // A training step's counter never has its top bit set.
+  // The top bit of the counter keeps these random numbers apart from those of any training step.
   const RandomKey key = {*seed, uint64_t{1} << 63 | static_cast<uint64_t>(position / samples)};
   const int half = (std::bit_width(static_cast<uint64_t>(samples)) + 1) / 2;
   const uint64_t mask = (uint64_t{1} << half) - 1;
-  // A Feistel network permutes the numbers below a power of four. Repeating it until the result is
-  // a sample permutes the samples.
+  // A Feistel network permutes the numbers below a power of four. Applying it again until the
+  // result is a valid index, known as cycle walking, permutes the samples.
   do {
     for (uint64_t round = 0; round < kRounds; ++round) {
       const uint64_t right = index & mask;

@@ -5,8 +5,10 @@
 
 namespace lockstep {
 
-// The sample at `position` of the endless sequence in which epochs follow one another. With a seed,
-// each epoch is a new permutation of the `samples`, which takes no memory.
+// Training reads an endless sequence of samples, in which one epoch follows another. Returns the
+// index of the sample at `position` in that sequence, for a data set of size `samples`. With a
+// seed, each epoch is a new permutation, which is computed without being stored. Without one, each
+// epoch is in the data's own order.
 int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed);
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ namespace {
 
 using Table = std::map<std::string, Array>;
 
-const Input* Find(const std::vector<Input>& wanted, std::string_view name) {
+const Input* FindInput(const std::vector<Input>& wanted, std::string_view name) {
   const auto found = std::ranges::find(wanted, name, &Input::name);
   return found == wanted.end() ? nullptr : &*found;
 }
@@ -28,7 +28,7 @@ std::string Names(const std::vector<Input>& wanted) {
 
 absl::StatusOr<Table> OpenTokens(TextSource source, const std::vector<Input>& wanted,
                                  const Inputs& inputs, const TextWork& work) {
-  const Input* ids = Find(wanted, "input_ids");
+  const Input* ids = FindInput(wanted, "input_ids");
   if (ids == nullptr)
     return BadInput("the model takes ", Names(wanted), ", not input_ids; give `tensors`");
   Array tokens;
@@ -46,7 +46,7 @@ absl::StatusOr<Table> OpenTokens(TextSource source, const std::vector<Input>& wa
   }
   tokens.stored.shape = {tokens.stored.elements() / length, length};
   Table table = {{"input_ids", tokens}};
-  if (Find(wanted, "labels") != nullptr) table["labels"] = tokens;
+  if (FindInput(wanted, "labels") != nullptr) table["labels"] = tokens;
   return table;
 }
 
@@ -55,7 +55,7 @@ absl::StatusOr<Table> OpenTensors(const v1::Data& spec, const std::vector<Input>
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(spec.tensors()));
   ASSIGN_OR_RETURN(Table table, OpenSafetensors(file));
   for (const auto& [name, array] : table) {
-    if (Find(wanted, name) == nullptr) {
+    if (FindInput(wanted, name) == nullptr) {
       return BadInput(file.name, " has a tensor ", name, ", but the model takes ", Names(wanted));
     }
     if (array.stored.shape.empty() || array.stored.elements() == 0) {
@@ -135,7 +135,8 @@ absl::Status CheckTable(const Table& table, const v1::Data& spec,
                       ", which does not go with ", wanted[0].name, "'s ",
                       ShapeText(first->stored.shape));
     }
-    // Text was checked as it was tokenised, and tokens are their own labels.
+    // Text needs no check here, as its ids were checked while it was tokenised. The labels of a
+    // file of tokens are those same tokens.
     if (spec.has_tensors() || (spec.has_tokens() && input.name == "input_ids")) {
       RETURN_IF_ERROR(Within(where, CheckElements(array, input)));
     }
@@ -174,7 +175,8 @@ Samples Samples::Synthetic(int64_t count, uint64_t seed, const std::vector<Input
   for (size_t i = 0; i < wanted.size(); ++i) {
     const Distribution classes = {Distribution::kIntegers, 0,
                                   static_cast<double>(wanted[i].elements.most) + 1};
-    // No other use of a seed has the two top bits of its counter set.
+    // Setting the top two bits of the counter keeps these numbers apart from all other uses of a
+    // seed.
     const RandomKey key = {seed, uint64_t{3} << 62 | i};
     Column column = {{},
                      wanted[i].dtype,
@@ -260,7 +262,8 @@ absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows, uint64_t seed
     }
   }
   for (int64_t row = 0; images_ && row < std::ssize(rows); ++row) {
-    // No other use of a seed has the second bit of its counter set, and the first clear.
+    // Setting only the second-highest bit of the counter keeps these numbers apart from all other
+    // uses of a seed.
     const RandomKey key = {seed, uint64_t{1} << 62 | static_cast<uint64_t>(position + row)};
     RETURN_IF_ERROR(ReadImage(rows[row], key, row, batch));
   }

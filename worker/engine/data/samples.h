@@ -15,42 +15,47 @@
 
 namespace lockstep {
 
-// A tensor for each input of a graph; undefined for an optional one that the data lacks.
+// One tensor for each input of a graph. It is undefined for an optional input that the data lacks.
 using Batch = std::vector<at::Tensor>;
 
-// A table with a row a sample, which stays in its file.
+// A data set, as a table with a row for each sample and a column for each input of the model. Rows
+// are read or generated on demand, so the table is never in memory.
 class Samples {
  public:
-  // Checks the whole file against what the model takes. InvalidArgument names the field, which
-  // starts with `field`, and the file. `source.ids` is filled in here.
+  // Opens the tokens, text or tensors that `source.spec` names, and checks the whole file against
+  // `wanted`, the model's inputs. The caller need not set `source.ids`. InvalidArgument names the
+  // file and the job's field, whose path starts with `field`.
   static absl::StatusOr<Samples> Open(const std::string& field, TextSource source,
                                       const std::vector<Input>& wanted, const Inputs& inputs,
                                       const TextWork& work);
 
-  // `count` samples that are drawn, a column for each of `wanted`, with the row shapes given.
+  // Makes `count` random samples. Each input in `wanted` gets a column, whose rows have the
+  // corresponding shape in `shapes`.
   static Samples Synthetic(int64_t count, uint64_t seed, const std::vector<Input>& wanted,
                            const std::vector<std::vector<int64_t>>& shapes);
 
-  // The crops go to the model's float inputs in order, and the class to its integer input.
+  // Makes a sample of each image. Its crops go to the model's float inputs in order, and its class
+  // to the integer input.
   static absl::StatusOr<Samples> OfImages(const v1::Data& spec,
                                           std::shared_ptr<const Images> images,
                                           const std::vector<Input>& wanted);
 
-  // Null for other data.
+  // The images behind the samples, or null if the data is of another kind.
   const Images* images() const { return images_.get(); }
   int64_t size() const { return size_; }
 
-  // On the CPU, with the dtypes that the model takes. Images are augmented by `seed` and by their
-  // places in the endless sequence of samples, which begin at `position`. Thread-safe.
+  // Reads the given rows into CPU tensors of the dtypes that the model takes. `position` is the
+  // place of the first row in the endless sequence of samples (see order.h). An image's
+  // augmentation is a function of its place and of `seed`. Thread-safe.
   absl::StatusOr<Batch> Read(std::span<const int64_t> rows, uint64_t seed, int64_t position) const;
-  // A batch of meta tensors.
+  // Returns meta tensors with the shapes and dtypes of a batch of `rows` samples.
   Batch Shapes(int64_t rows) const;
 
  private:
   struct Column {
-    Array array;  // With the rows as its first dim.
+    Array array;  // Its first dim counts the samples.
     at::ScalarType dtype;
-    // In place of the array's file.
+    // If this is set, the values are drawn at random and the array has no file.
     std::optional<std::pair<RandomKey, Distribution>> drawn = {};
   };
 

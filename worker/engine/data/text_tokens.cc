@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// Nothing stands for the tokenizer that takes each byte as a token.
+// Returns no tokenizer for `tokenizer: bytes`, where each byte is its own token.
 absl::StatusOr<std::optional<Tokenizer>> OpenTokenizer(const TextSource& source,
                                                        const Inputs& inputs) {
   if (source.spec.tokenizer() == v1::Data::BYTES) return std::nullopt;
@@ -67,13 +67,14 @@ absl::StatusOr<int64_t> Tokenise(const TextSource& source, const Inputs& inputs,
   return count;
 }
 
+// Opens the file of tokens, after writing it if no other rank has.
 absl::StatusOr<File> Store(const TextSource& source, const Inputs& inputs, const InputFile& text,
                            const Path& folder) {
   Digester name;
   name.Add(source.spec.SerializeAsString());
   const std::string path = folder / ("tokens-" + name.Finish());
-  ASSIGN_OR_RETURN(const File turn, File::Open(path + ".lock", O_RDWR | O_CREAT));
-  RETURN_IF_ERROR(turn.WaitForLock(File::Lock::kExclusive));
+  ASSIGN_OR_RETURN(const File lock, File::Open(path + ".lock", O_RDWR | O_CREAT));
+  RETURN_IF_ERROR(lock.WaitForLock(File::Lock::kExclusive));
   if (!std::filesystem::exists(path)) {
     ASSIGN_OR_RETURN(AtomicFile store, AtomicFile::Create(path));
     RETURN_IF_ERROR(Tokenise(source, inputs, text, TextWork::kStore, &store).status());

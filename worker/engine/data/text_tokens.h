@@ -9,26 +9,35 @@
 
 namespace lockstep {
 
-// How much of a text's tokenising is wanted. The whole file is checked in any case.
+// How much of a text to tokenise. The whole file is checked to be well-formed in any case.
 struct TextWork {
   enum Kind : uint8_t {
-    kCheck,  // Only far enough to know that there is a sample.
+    // Tokenises only enough to know that there is one sample.
+    kCheck,
+    // Tokenises everything, but keeps only the number of tokens.
     kCount,
-    kStore,  // Into a file in `folder`, which the ranks of a host share and the first one writes.
+    // Stores the tokens in a file in `folder`. The ranks of a host share the file, and the first to
+    // arrive writes it.
+    kStore,
   };
 
   Kind kind = kCheck;
   Path folder = {};
 };
 
+// A job's data, with what tokenising needs to know about the model.
 struct TextSource {
   v1::Data spec;
+  // The input folder that holds tokenizer.json.
   std::string model_folder;
+  // The token ids that the model accepts.
   Bounds ids;
+  // The model's eos_token_id, which ends each document of a JSON Lines file.
   std::optional<int64_t> end_token;
 };
 
-// The tokens of `source.spec.text`. They can be read only if they were stored.
+// Tokenises the file `source.spec.text`, and returns the ids as a 1-D array. The array can be read
+// only if `work` is kStore; otherwise it has a shape but no file.
 absl::StatusOr<Array> TokensOfText(const TextSource& source, const Inputs& inputs,
                                    const TextWork& work);
 

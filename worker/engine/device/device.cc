@@ -33,14 +33,15 @@ int64_t StatusBytes(std::string_view key) {
 }
 
 std::string CpuNumerics() {
-  // MKL picks its kernels by the vendor too, and these variables steer MKL and oneDNN.
+  // MKL chooses its kernels by the processor's vendor as well as by its instruction set.
   std::string text =
       absl::StrCat(ProcField("/proc/cpuinfo", "vendor_id"), " ", at::get_cpu_capability());
-  // Those two libraries may use more of the processor than LibTorch's own kernels do.
+  // MKL and oneDNN may use instructions that LibTorch's own kernels do not.
   const std::set<std::string> flags = absl::StrSplit(ProcField("/proc/cpuinfo", "flags"), ' ');
   for (const char* flag : {"avx512f", "amx_tile"}) {
     if (flags.contains(flag)) absl::StrAppend(&text, " ", flag);
   }
+  // These variables change which kernels MKL and oneDNN choose.
   for (const char* name : {"MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA",
                            "ONEDNN_DEFAULT_FPMATH_MODE"}) {
     if (const char* value = std::getenv(name)) absl::StrAppend(&text, ", ", name, "=", value);

@@ -1,4 +1,5 @@
-// The processor of this rank, and the settings of the process that keep its bits repeatable.
+// The device that a rank computes on, and the process-wide settings that make its results
+// repeatable bit for bit.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -9,21 +10,27 @@
 
 namespace lockstep {
 
-// Raise it with every change to the bits that a job gives.
+// Part of the numerics identity. Raise it with every change to the bits that a job gives.
 inline constexpr int kNumericsVersion = 3;
 
-// The numerics identity of this host's CPU and of each GPU.
+// Describes this host's CPU and each of its GPUs by their numerics identities. Devices with the
+// same identity give the same bits.
 v1::HostDevices DescribeDevices();
 
-// Call once, before the first tensor is made.
+// Sets the process up for deterministic results with `threads` threads, and returns its device.
+// `slot` is the GPU's index, and is ignored on the CPU. Call it once, before the first tensor is
+// made.
 c10::Device OpenDevice(v1::Device kind, int slot, int threads);
 
-// When a workspace does not fit, LibTorch takes another of cuDNN's algorithms, with other bits.
-// Throws c10::OutOfMemoryError if the process has survived any failed allocation on its GPU.
+// Throws c10::OutOfMemoryError if any allocation has failed on the GPU, even one that the process
+// survived. When a convolution's workspace does not fit, LibTorch silently falls back to another
+// cuDNN algorithm, which gives other bits.
 void CheckNoFallback(c10::Device device);
 
 struct MemoryUse {
-  int64_t total_bytes = 0;  // Resident on CPU, and reserved on a GPU.
+  // The process's resident memory on the CPU, or what LibTorch has reserved on a GPU.
+  int64_t total_bytes = 0;
+  // The part that tensors hold.
   int64_t tensor_bytes = 0;
 };
 

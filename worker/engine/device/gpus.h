@@ -1,4 +1,4 @@
-// All that the rank asks of the CUDA runtime.
+// Everything that a rank asks of the CUDA runtime, behind an interface that needs no CUDA header.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 
 namespace lockstep {
 
+// The statistics of LibTorch's allocator for one GPU.
 struct GpuBytes {
   int64_t peak_allocated = 0;
   int64_t peak_reserved = 0;
@@ -19,29 +20,31 @@ struct GpuBytes {
   int64_t failures = 0;
 };
 
-// This class itself stands for a build without CUDA, which has no GPUs.
+// The host's GPUs. This base class is the implementation for a build without CUDA: it finds no GPU,
+// and the methods that need one throw.
 class Gpus {
  public:
   virtual ~Gpus() = default;
 
-  // For each visible GPU, its model and the libraries and settings on which its bits depend. If
-  // there is none, the error says why.
+  // Describes each visible GPU by its model, and by the libraries and settings on which its bits
+  // depend. If there is no GPU, the error says why.
   virtual absl::StatusOr<std::vector<std::string>> Describe() const;
 
-  // The newest CUDA that the driver supports, and NCCL's version.
+  // Names the newest CUDA version that the driver supports, and NCCL's version.
   virtual std::string DescribeSoftware() const { return ""; }
 
-  // Makes a GPU the current one, and turns off all that would make its results vary.
+  // Makes a GPU the current one, and turns off every feature that would make its results vary.
   virtual void Select(int index) const;
 
-  // Records the kernels that `work` queues as a CUDA graph, without running them, and returns a
-  // function that queues them all. The graph's pool keeps the memory of `work` while that lives.
+  // Captures the kernels that `work` queues as a CUDA graph, without running them, and returns a
+  // function that launches the graph. The memory that `work` used stays in the graph's pool for as
+  // long as that function exists.
   virtual std::function<void()> Record(const std::function<void()>& work) const;
 
   virtual GpuBytes Memory(int index) const;
 };
 
-// The CUDA build sets it as the program loads.
+// The implementation in use. The CUDA build replaces it as the program loads.
 const Gpus*& HostGpus();
 
 }  // namespace lockstep

@@ -14,13 +14,14 @@
 #include "absl/strings/str_cat.h"
 #include "worker/engine/device/gpus.h"
 
-// The one call of NVRTC, whose headers are a package of their own.
+// This is the only function of NVRTC that we call. Declaring it here saves installing the package
+// with NVRTC's headers.
 extern "C" int nvrtcVersion(int* major, int* minor);
 
 namespace lockstep {
 namespace {
 
-// Each makes LibTorch, cuBLAS or cuDNN choose other kernels.
+// Each of these variables makes LibTorch, cuBLAS or cuDNN choose other kernels.
 constexpr std::array kSteeringVariables = {"CUBLASLT_WORKSPACE_SIZE",
                                            "CUBLAS_EMULATE_DOUBLE_PRECISION",
                                            "CUBLAS_EMULATE_SINGLE_PRECISION",
@@ -34,7 +35,7 @@ constexpr std::array kSteeringVariables = {"CUBLASLT_WORKSPACE_SIZE",
                                            "TORCH_CUDNN_V8_API_DISABLED",
                                            "TORCH_LINALG_PREFER_CUSOLVER"};
 
-// Those of the libraries that are loaded, which may be newer than their headers.
+// Gives the versions of the libraries that are loaded, which may be newer than their headers.
 std::string DescribeLibraries() {
   int runtime = 0;
   C10_CUDA_CHECK(cudaRuntimeGetVersion(&runtime));
@@ -84,7 +85,7 @@ absl::StatusOr<std::vector<std::string>> CudaGpus::Describe() const {
 }
 
 std::string CudaGpus::DescribeSoftware() const {
-  // Each stays 0 if the library has no answer.
+  // A version stays 0 if its library cannot report it.
   int driver = 0;
   int nccl = 0;
   cudaDriverGetVersion(&driver);
@@ -99,7 +100,7 @@ void CudaGpus::Select(int index) const {
   // LibTorch gives cuBLAS a workspace for each stream, which makes it repeat its bits. This
   // variable would change the workspace's size, and LibTorch would parse it anew for every product.
   unsetenv("CUBLAS_WORKSPACE_CONFIG");
-  // Either would override the settings below.
+  // Either of these two variables could turn TF32 on in spite of the settings below.
   unsetenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE");
   setenv("NVIDIA_TF32_OVERRIDE", "0", /*replace=*/1);
   at::Context& context = at::globalContext();
@@ -113,14 +114,16 @@ void CudaGpus::Select(int index) const {
 }
 
 std::function<void()> CudaGpus::Record(const std::function<void()>& work) const {
-  // The graph has a pool of its own, which can use only the memory that the common one gives up.
+  // The graph allocates from a private pool, so the common pool must first release its unused
+  // memory.
   c10::cuda::device_synchronize();
   c10::cuda::CUDACachingAllocator::emptyCache();
   const auto graph = std::make_shared<at::cuda::CUDAGraph>();
-  // The default stream cannot be recorded. Each other one costs a workspace, so there is only one.
+  // The default stream cannot be captured. Every other stream costs a cuBLAS workspace, so all
+  // captures share one.
   static const c10::cuda::CUDAStream kStream = c10::cuda::getStreamFromPool();
   const c10::cuda::CUDAStreamGuard guard(kStream);
-  // Other threads go on pinning input and watching NCCL.
+  // The capture is thread-local, since other threads go on pinning input and monitoring NCCL.
   graph->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
   try {
     work();

@@ -12,19 +12,20 @@
 
 namespace lockstep {
 
-// A row-major array in a file, which is read a range at a time.
+// A row-major array that stays in its file, and is read one range of elements at a time.
 struct Array {
   InputFile input;
   StoredTensor stored;
 
-  // Elements [first, first + count) as a 1-D CPU tensor of the stored dtype.
+  // Reads elements [first, first + count) as a 1-D CPU tensor of the stored dtype.
   absl::StatusOr<at::Tensor> Read(int64_t first, int64_t count) const;
 };
 
-// The tensors of a safetensors file. Errors name the file.
+// Reads the header of a safetensors file, and returns its tensors by name. Errors name the file.
 absl::StatusOr<std::map<std::string, Array>> OpenSafetensors(const InputFile& input);
 
-// Between safetensors' names and LibTorch's types.
+// These convert between the dtype names of safetensors, such as "F32", and LibTorch's types.
+// InvalidArgument means that the dtype is not supported.
 absl::StatusOr<at::ScalarType> ScalarTypeOf(std::string_view dtype);
 absl::StatusOr<std::string> DtypeName(at::ScalarType type);
 

@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-// Gives elements [first, first + count) in row-major order, as a 1-D CPU tensor of any dtype.
+// Reads elements [first, first + count) of some tensor, counted in row-major order. The result is a
+// 1-D CPU tensor, which may have any dtype.
 using ElementReader = std::function<absl::StatusOr<at::Tensor>(int64_t first, int64_t count)>;
 
 }  // namespace lockstep

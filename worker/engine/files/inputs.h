@@ -11,19 +11,20 @@
 
 namespace lockstep {
 
-// An open input of the job.
+// An input file of the job, open for reading.
 struct InputFile {
-  std::string name;  // As the user knows it.
+  std::string name;  // The path as the user wrote it, for messages.
   std::shared_ptr<const File> file;
 
-  // Errors name the file.
+  // Parses the file as a JSON object. Errors name the file.
   absl::StatusOr<Json> ReadJson() const;
 };
 
-// Finds the paths of a job's spec on this host.
+// Maps the paths that a job's spec names to the files that hold their content on this host.
 class Inputs {
  public:
-  // `member` is a file's name within the folder `path`, or empty if `path` is the file.
+  // Records that an input lies at `location`. If `path` is a folder, `member` is the name of a file
+  // within it. If `path` is a file, `member` is empty.
   void Add(const std::string& path, const std::string& member, const Path& location) {
     locations_[{path, member}] = location;
   }
@@ -32,6 +33,7 @@ class Inputs {
     return locations_.contains({path, member});
   }
 
+  // Returns InvalidArgument if no such input was added.
   absl::StatusOr<InputFile> Open(const std::string& path, const std::string& member = "") const;
 
  private:

@@ -15,8 +15,9 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kMaxHeaderBytes = 1 << 16;
 
-// The header is a Python dict. This finds what stands between `open` and `close` after a key.
-std::string_view Entry(std::string_view header, std::string_view key, char open, char close) {
+// The header is a Python dict. Returns the text between `open` and `close` in the value of `key`,
+// or an empty string if there is none.
+std::string_view HeaderValue(std::string_view header, std::string_view key, char open, char close) {
   const size_t at = header.find(absl::StrCat("'", key, "':"));
   if (at == std::string_view::npos) return "";
   const std::string_view rest =
@@ -52,9 +53,9 @@ absl::StatusOr<StoredTensor> ReadNpyHeader(const File& file) {
 
   StoredTensor array;
   array.offset = static_cast<int64_t>(prefix + length);
-  ASSIGN_OR_RETURN(array.dtype, IntegerDtype(Entry(header, "descr", '\'', '\'')));
+  ASSIGN_OR_RETURN(array.dtype, IntegerDtype(HeaderValue(header, "descr", '\'', '\'')));
   for (const std::string_view dim :
-       absl::StrSplit(Entry(header, "shape", '(', ')'), ',', absl::SkipWhitespace())) {
+       absl::StrSplit(HeaderValue(header, "shape", '(', ')'), ',', absl::SkipWhitespace())) {
     if (!absl::SimpleAtoi(dim, &array.shape.emplace_back()))
       return BadInput("its shape is damaged");
   }

@@ -9,6 +9,7 @@
 namespace lockstep {
 namespace {
 
+// Consecutive elements of a tensor's stripe, and the shard that stores them.
 struct Piece {
   Stripe stripe;
   int64_t offset = 0;  // Within the stripe.
@@ -16,6 +17,7 @@ struct Piece {
   int shard = 0;
 };
 
+// Opens each shard when it is first needed, and keeps it open.
 class Shards {
  public:
   explicit Shards(ShardOpener open) : open_(std::move(open)) {}
@@ -74,7 +76,7 @@ absl::StatusOr<at::Tensor> ReadPieces(const std::shared_ptr<Shards>& shards,
 absl::StatusOr<v1::Checkpoint> ReadManifest(const InputFile& file) {
   ASSIGN_OR_RETURN(const Json json, file.ReadJson());
   v1::Checkpoint manifest;
-  // A later format is then refused by its version.
+  // Unknown fields are ignored, so that a newer format is refused for its version number.
   google::protobuf::util::JsonParseOptions options;
   options.ignore_unknown_fields = true;
   RETURN_IF_ERROR(Within(
@@ -103,7 +105,8 @@ absl::StatusOr<std::map<std::string, SavedTensor>> OpenSharded(const Inputs& inp
   ASSIGN_OR_RETURN(const v1::Checkpoint manifest, ReadManifest(file));
   const auto open = [inputs, folder](int index) { return inputs.Open(folder, ShardFile(index)); };
   std::map<std::string, SavedTensor> tensors = OpenCheckpoint(manifest, open);
-  // A job is checked before it reads a weight, so what is wrong with the files must show now.
+  // A job is checked at submission without reading any weight, so a missing piece must be found
+  // here.
   Shards shards(open);
   std::map<std::string, std::vector<Piece>> pieces = PiecesOf(manifest);
   for (const v1::Checkpoint::Tensor& tensor : manifest.tensors()) {

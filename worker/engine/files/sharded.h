@@ -1,3 +1,4 @@
+// Reads tensors from the shards of a checkpoint or of a sharded export.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,7 +16,7 @@ namespace lockstep {
 
 // A whole tensor that stays on disk, in one file or in pieces.
 struct SavedTensor {
-  std::string file;  // As the user knows it.
+  std::string file;  // The path as the user wrote it, for messages.
   StoredTensor stored;
   ElementReader read;
 };
@@ -23,10 +24,12 @@ struct SavedTensor {
 // Opens a checkpoint's shard by its index in the manifest.
 using ShardOpener = std::function<absl::StatusOr<InputFile>(int index)>;
 
-// All tensors of a checked manifest. A shard is opened when a read first needs it. Not thread-safe.
+// Returns all tensors of a manifest that has passed CheckManifest, by name. A shard is opened when
+// a read first needs it. The tensors share the open shards, so their readers are not thread-safe.
 std::map<std::string, SavedTensor> OpenCheckpoint(const v1::Checkpoint& manifest, ShardOpener open);
 
-// The model's tensors in a sharded export. A read touches only the pieces that it needs.
+// Returns the model's tensors in the sharded export `folder`, without optimizer state. It checks at
+// once that the shards hold every piece. A later read touches only the pieces that it needs.
 absl::StatusOr<std::map<std::string, SavedTensor>> OpenSharded(const Inputs& inputs,
                                                                const std::string& folder);
 

@@ -13,20 +13,22 @@ struct zip;
 
 namespace lockstep {
 
-// The zip file of a .pt2 archive or of images. Names leave out its one top folder. Entries must be
-// stored without compression, as PyTorch stores them, so none can be larger than the file. Not
-// thread-safe.
+// A zip file that holds a .pt2 archive or a folder of images. All entries lie in one top folder,
+// which their names here leave out. Entries must be stored without compression, as PyTorch stores
+// them, so none can be larger than the file. Not thread-safe.
 class Zip {
  public:
-  // Errors advise to make the file with `writer`.
+  // `writer` names the tool that should have written the file, for the advice in error messages.
   static absl::StatusOr<Zip> Open(const File& file, std::string_view writer);
 
   std::vector<std::string> Names() const;
   bool Has(const std::string& name) const;
+  // Returns InvalidArgument if the entry is missing or compressed.
   absl::StatusOr<int64_t> Size(const std::string& name) const;
+  // Reads exactly `size` bytes of an entry, from `offset` on.
   absl::Status ReadAt(const std::string& name, int64_t offset, int64_t size,
                       void* destination) const;
-  // At most 1 GiB.
+  // Reads a whole entry. One that is larger than 1 GiB is refused.
   absl::StatusOr<std::string> ReadAll(const std::string& name) const;
   absl::StatusOr<Json> ReadJson(const std::string& name) const;
 

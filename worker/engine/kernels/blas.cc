@@ -1,7 +1,7 @@
-// Takes LibTorch's fp32 matrix products from MKL where ours is the faster: on AMD's processors with
-// AVX-512, which MKL leaves unused. The loader binds LibTorch's calls to these definitions, so they
-// serve every operator, forward and backward. The numerics identity names both the vendor and the
-// instruction set.
+// Replaces MKL's fp32 matrix product with ours where ours is faster: on AMD processors with
+// AVX-512, which MKL leaves unused. The loader binds LibTorch's calls to the definition here, so it
+// serves every operator, forward and backward. The choice is safe for repeatability, because the
+// numerics identity names both the vendor and the instruction set.
 #include <ATen/Parallel.h>
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "worker/engine/kernels/product.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are those of BLAS.
-// MKL has each routine under several names.
+// MKL exports each routine under several names, so its own sgemm_ can still be called by this one.
 extern "C" void sgemm(const char*, const char*, const int*, const int*, const int*, const float*,
                       const float*, const int*, const float*, const int*, const float*, float*,
                       const int*);
@@ -17,7 +17,7 @@ extern "C" void sgemm(const char*, const char*, const int*, const int*, const in
 namespace lockstep {
 namespace {
 
-// Below it, packing costs more than it gains.
+// If a side of the product is shorter than this, packing costs more than it gains.
 constexpr int kLeastSide = 16;
 
 MatrixView ViewOf(const float* data, char transposition, int stride) {
@@ -25,7 +25,7 @@ MatrixView ViewOf(const float* data, char transposition, int stride) {
   return {data, is_plain ? stride : 1, is_plain ? 1 : stride};
 }
 
-// The parts' borders change no bit.
+// Splits the result among LibTorch's threads. Where it is split changes no bit.
 void MultiplyInParallel(const Product& whole) {
   constexpr int64_t kStep = 192;
   const bool by_rows = whole.rows > whole.columns;
@@ -43,7 +43,8 @@ void MultiplyInParallel(const Product& whole) {
 
 }  // namespace
 
-// BLAS is column-major, so ours is the transposed product: of b and a.
+// BLAS is column-major and Multiply is row-major, so this computes the transposed product, with `b`
+// on the left and `a` on the right.
 extern "C" void sgemm_(const char* how_a, const char* how_b, const int* m, const int* n,
                        const int* k, const float* alpha, const float* a, const int* stride_a,
                        const float* b, const int* stride_b, const float* beta, float* c,

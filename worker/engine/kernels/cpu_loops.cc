@@ -49,8 +49,8 @@ VECTORISED uint64_t SumOfHashes(const Bits* values, int64_t size, int64_t first)
   return sum;
 }
 
-// Adds elements [begin, end) of a block, of which `values` has the first. `sums` has two rounds of
-// the sketch's, so that no index wraps.
+// Adds elements [begin, end) of a block to a sketch. `values` points to element `begin`. `sums` is
+// twice as long as a sketch, so that no index has to wrap around.
 template <typename Real>
 VECTORISED void SketchBlock(const Real* values, int64_t block, int begin, int end, double* sums) {
   double* const turned = sums + SketchWord(block, 2) % kSketchSize;

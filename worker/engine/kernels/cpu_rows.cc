@@ -1,3 +1,4 @@
+// Runs the kernels of rows.h on the CPU, with vector instructions as the lanes.
 #include <array>
 #include <limits>
 
@@ -8,7 +9,7 @@ namespace lockstep {
 namespace {
 
 struct CpuLanes {
-  // No kernel writes what another element of the row reads.
+  // The iterations are independent, as no kernel writes what another element of the row reads.
   template <typename Body>
   void Each(int64_t size, Body body) const {
 #pragma omp simd
@@ -40,7 +41,7 @@ struct CpuLanes {
   }
 
   template <typename Term, typename Join>
-  float Fold(int64_t size, float start, Term term, Join join) const {
+  float Reduce(int64_t size, float start, Term term, Join join) const {
     std::array<float, kLanes> lanes;
     lanes.fill(start);
     int64_t first = 0;
@@ -55,20 +56,20 @@ struct CpuLanes {
 
   template <typename Term, typename... In>
   float Sum(int64_t size, Term term, const In*... in) const {
-    return Fold(
+    return Reduce(
         size, 0, [&](int64_t i) { return term(Load(in[i])...); },
         [](float a, float b) { return a + b; });
   }
 
   template <typename Term, typename... In>
   float Max(int64_t size, Term term, const In*... in) const {
-    return Fold(
+    return Reduce(
         size, std::numeric_limits<float>::lowest(), [&](int64_t i) { return term(Load(in[i])...); },
         [](float a, float b) { return b > a ? b : a; });
   }
 };
 
-// By value, so that the compiler knows that no store changes the kernel's own fields.
+// The kernel is passed by value, so that the compiler knows that no store changes its fields.
 template <typename Kernel>
 VECTORISED void Run(const Kernel kernel, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; ++row) kernel(CpuLanes(), row);

@@ -24,42 +24,46 @@ namespace {
 
 using at::Tensor;
 
-// The arguments of a call, by their names in the schema.
+// The arguments of a call of an operator, which can be looked up by their names in its schema.
 struct Call {
   const c10::IValue& operator[](std::string_view name) const {
     return values[schema.argumentIndexWithName(name).value()];
   }
-  bool Names(std::string_view part) const { return schema.name().find(part) != std::string::npos; }
-  // Of a list that has one number for all dims, or one for each.
+  bool NameContains(std::string_view part) const {
+    return schema.name().find(part) != std::string::npos;
+  }
+  // The value for `dim` of a list argument, which has either one number for all dims or one for
+  // each.
   int64_t At(std::string_view name, int64_t dim) const {
     const std::vector<int64_t> list = (*this)[name].toIntVector();
     return list.at(list.size() == 1 ? 0 : dim);
   }
-  // The operator's spatial dims, which are its tensors' last.
-  int64_t Dims() const { return Names("3d") ? 3 : Names("2d") ? 2 : 1; }
+  // The number of spatial dims, which are the last dims of the operator's tensors.
+  int64_t Dims() const { return NameContains("3d") ? 3 : NameContains("2d") ? 2 : 1; }
 
   const c10::FunctionSchema& schema;
   c10::ArrayRef<c10::IValue> values;
 };
 
-// One spatial dim of an operator that is linear, and works on each dim apart.
+// One spatial dim of an operator that is linear, and treats each dim separately.
 struct Axis {
   Tensor Range(int64_t size) const { return at::arange(size, reals.dtype(at::kLong)); }
 
-  int64_t dim;  // Among the spatial ones.
+  int64_t dim;  // Counted among the spatial dims.
   int64_t inputs;
   int64_t outputs;
   at::TensorOptions reals;
 };
 
-// Output o of an axis is the sum over k of weights[k][o] × input[indices[k][o]].
+// The filter taps along one axis: output o is the sum over k of weights[k][o] ×
+// input[indices[k][o]]. Undefined weights are all 1.
 struct Taps {
   Tensor indices;
   Tensor weights;
 };
 
-// Each output is the sum of the inputs [begin, end), of which there are at most `most`, over
-// `divisor`.
+// The taps for outputs that are each the sum of the inputs [begin, end), divided by `divisor`. No
+// window has more than `most` inputs.
 Taps Windows(const Axis& axis, const Tensor& begin, const Tensor& end, int64_t most,
              const Tensor& divisor) {
   const Tensor indices = begin.add(axis.Range(most).unsqueeze(1));
@@ -94,28 +98,29 @@ Taps Padding(const Call& call, const Axis& axis) {
   const int64_t at = 2 * (call.Dims() - 1 - axis.dim);
   const std::array sides = {call.At("padding", at), call.At("padding", at + 1)};
   const Tensor places = axis.Range(axis.inputs).to(at::kDouble).unsqueeze(0);
-  const Tensor padded = call.Names("reflection") ? at::reflection_pad1d(places, sides)
-                                                 : at::replication_pad1d(places, sides);
+  const Tensor padded = call.NameContains("reflection") ? at::reflection_pad1d(places, sides)
+                                                        : at::replication_pad1d(places, sides);
   return {padded.to(at::kLong), {}};
 }
 
-// Asks the device's own forward kernel for its taps. An output reads at most `most` consecutive
-// inputs, so a comb with that period shows one tap: its weight and, with teeth that rise, its
-// place.
+// Finds the taps by running the device's own forward kernel on probes. An output reads at most
+// `most` consecutive inputs, so a comb with a 1 at every `most`-th input shows the weight of
+// exactly one tap. A second comb, whose teeth have the heights 0, 1, 2 and so on, shows which tooth
+// that tap has read.
 Taps Interpolation(const Call& call, const Axis& axis) {
   // The scales are the last arguments.
   const auto scale = call.values[call.values.size() - call.Dims() + axis.dim].toOptional<double>();
-  const bool is_cubic = call.Names("cubic");
+  const bool is_cubic = call.NameContains("cubic");
   int64_t most = is_cubic ? 4 : 2;
   auto* forward =
       is_cubic ? at::_ops::upsample_bicubic2d::call : at::_ops::upsample_bilinear2d::call;
-  if (call.Names("_aa")) {
+  if (call.NameContains("_aa")) {
     const int64_t shrinking = axis.inputs / std::max<int64_t>(axis.outputs - 1, 1);
     most *= std::max(shrinking, scale ? std::lround(1 / *scale) : 0) + 2;
     forward =
         is_cubic ? at::_ops::_upsample_bicubic2d_aa::call : at::_ops::_upsample_bilinear2d_aa::call;
   }
-  // Past this, fp32 could not tell the teeth apart.
+  // On a longer axis, fp32 could not tell the heights of the teeth apart.
   const at::TensorOptions reals =
       axis.inputs < 1 << 21 ? axis.reals : axis.reals.dtype(at::kDouble);
   const Tensor phases = axis.Range(most).unsqueeze(1);
@@ -123,7 +128,8 @@ Taps Interpolation(const Call& call, const Axis& axis) {
   const Tensor combs = places.remainder(most).eq(phases).to(reals);
   const Tensor probes =
       at::cat({combs, combs.mul(places.floor_divide(most))}).view({1, 2 * most, 1, axis.inputs});
-  // Some kernels only copy a tensor whose sizes all stay, so the probe's height follows suit.
+  // Some kernels merely copy their input if no size changes. The probe must take the same path as
+  // the real call, so its height changes only if a size of that call does.
   const bool all_stay = call["grad_output"].toTensor().sizes() == call["input_size"].toIntVector();
   const Tensor seen = forward(probes, c10::fromIntArrayRefSlow({all_stay ? 1 : 2, axis.outputs}),
                               call["align_corners"].toBool(), {}, scale)[0]
@@ -135,11 +141,11 @@ Taps Interpolation(const Call& call, const Axis& axis) {
           weights.to(axis.reals)};
 }
 
-// The transpose of the taps, one dim after another.
+// Computes the input's gradient by applying the transpose of the taps to one dim after another.
 template <Taps (*kTapsOf)(const Call&, const Axis&)>
 Tensor TapsBackward(const Call& call) {
   const Tensor& arriving = call["grad_output"].toTensor();
-  const bool interpolates = call.Names("upsample");
+  const bool interpolates = call.NameContains("upsample");
   const std::vector<int64_t> shape =
       interpolates ? call["input_size"].toIntVector() : call["self"].toTensor().sizes().vec();
   if (arriving.numel() == 0) return at::zeros(shape, arriving.options());
@@ -212,10 +218,10 @@ struct NoWarnings final : c10::WarningHandler {
 }  // namespace
 
 void InstallDeterministicKernels(c10::DispatchKey key) {
-  // LibTorch warns of any kernel that takes another's place.
+  // LibTorch warns whenever a kernel replaces another.
   NoWarnings silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  // The kernels stay for as long as their library.
+  // Kernels stay registered only while their library exists, so the libraries are never destroyed.
   static auto& libraries = *new std::map<c10::DispatchKey, torch::Library>;
   const auto [entry, is_new] =
       libraries.try_emplace(key, torch::Library::IMPL, "aten", key, __FILE__, __LINE__);

@@ -2,17 +2,18 @@
 
 #include "worker/engine/kernels/formulas.h"
 
-// A sum of non-negative doubles with no rounding, and so with no order: a fixed-point number that
-// spans their whole range, in 32-bit digits. Two sums add digit by digit. The digits are kept in
-// words of 64 bits, which leaves room for 2^31 terms without a carry.
+// An exact sum of non-negative doubles. As it never rounds, the order of its terms does not matter.
+// It is a fixed-point number that covers the whole range of a double, in 32-bit digits, and two
+// sums are added digit by digit. Each digit is kept in a 64-bit word, which leaves room for 2^31
+// terms without a carry.
 namespace lockstep {
 
 inline constexpr int kSumWords = 68;
-// The last two words count these.
+// The last two words count the terms that were infinite and those that were NaN.
 inline constexpr int kInfinitiesWord = kSumWords - 2;
 inline constexpr int kNansWord = kSumWords - 1;
 
-// Calls `add(word, amount)` for each word that the term raises.
+// Splits `term` into digits, and calls `add(word, amount)` for each word that it contributes to.
 template <typename Add>
 LOCKSTEP_FORMULA void SplitIntoWords(double term, Add add) {
   const auto bits = BitsAs<uint64_t>(term);
@@ -28,6 +29,7 @@ LOCKSTEP_FORMULA void SplitIntoWords(double term, Add add) {
   add(word + 2, static_cast<uint32_t>(high >> 32));
 }
 
+// Converts an exact sum to a double.
 LOCKSTEP_FORMULA double ValueOfWords(const int64_t* words) {
   if (words[kNansWord] > 0) return NAN;
   if (words[kInfinitiesWord] > 0) return INFINITY;

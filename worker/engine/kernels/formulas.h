@@ -14,9 +14,11 @@
 
 namespace lockstep {
 
-// Norms add squares in blocks of this many elements, and shards begin on block borders.
+// A norm adds its squares in blocks of this many elements. Every shard begins at a multiple of it,
+// so the blocks are the same on every mesh.
 inline constexpr int64_t kBlock = 256;
-// Within a block, element i goes to sum i mod kLanes, and the sums are folded in halves.
+// Within a block, element i is added to partial sum i mod kLanes. The upper half of the partial
+// sums is then added to the lower half, until one sum is left.
 inline constexpr int kLanes = 32;
 
 template <typename To, typename From>
@@ -26,7 +28,8 @@ LOCKSTEP_FORMULA To BitsAs(From from) {
   return to;
 }
 
-// Names one random operation. An element's value is a function of this and its global index.
+// Identifies one random tensor. An element's value is a function of this key and of the element's
+// index in the whole tensor.
 struct RandomKey {
   uint64_t seed = 0;
   uint64_t counter = 0;
@@ -45,7 +48,7 @@ struct Distribution {
   double b = 1;
 };
 
-// The random bits of elements 4g to 4g + 3.
+// The random bits of one group g of four elements, those from 4g to 4g + 3.
 struct RandomWords {
   uint32_t w0, w1, w2, w3;
 };
@@ -67,12 +70,14 @@ LOCKSTEP_FORMULA RandomWords Philox(RandomKey key, uint64_t group) {
   return x;
 }
 
-// In [0, 1), and exact in fp32, so that runs of either precision draw the same numbers.
+// Returns a uniform number in [0, 1). It is exact in fp32, so that fp32 and fp64 runs draw the same
+// numbers.
 LOCKSTEP_FORMULA double UnitUniform(uint32_t word) {
   return static_cast<int32_t>(word >> 8) * 0x1p-24;
 }
 
-// ln x for a normal positive x, to about 1e-11: the series of 2 atanh((m - 1) / (m + 1)).
+// Returns ln x to about 1e-11, for a positive x that is not subnormal. It sums the series of 2
+// atanh((m - 1) / (m + 1)) for the mantissa m.
 LOCKSTEP_FORMULA double Logarithm(double x) {
   constexpr uint64_t kRootOfHalf = 0x3FE6A09E667F3BCD;
   const auto bits = BitsAs<uint64_t>(x);
@@ -84,7 +89,7 @@ LOCKSTEP_FORMULA double Logarithm(double x) {
   return 2 * s * series + static_cast<int32_t>(exponent) * 0.6931471805599453;
 }
 
-// cos 2πt, to about 1e-11, for t = word / 2^32.
+// Returns cos 2πt to about 1e-11, where t = word / 2^32.
 LOCKSTEP_FORMULA double CosineOfTurn(uint32_t word) {
   const double angle = (0.25 - std::fabs(static_cast<int32_t>(word) * 0x1p-32)) * 6.283185307179586;
   double series = 1;
@@ -94,7 +99,8 @@ LOCKSTEP_FORMULA double CosineOfTurn(uint32_t word) {
   return angle * series;
 }
 
-// The value of an element from the words of its pair. Normals are by Box and Muller.
+// Returns an element's random value. Elements come in pairs, which share the words `even` and
+// `odd`; `is_odd` selects one of the two. Normal values use the Box-Muller transform.
 template <Distribution::Kind kKind>
 LOCKSTEP_FORMULA double Draw(const Distribution& of, uint32_t even, uint32_t odd, bool is_odd) {
   const uint32_t own = is_odd ? odd : even;
@@ -111,8 +117,8 @@ LOCKSTEP_FORMULA double Draw(const Distribution& of, uint32_t even, uint32_t odd
   }
 }
 
-// An element's term of a fingerprint. For a given index it is one-to-one in the bits, so a change
-// of one element always shows. The mixing is SplitMix64's.
+// Returns the term that an element adds to a fingerprint. For a given index, different bits give
+// different terms, so a change to a single element always shows. The mixing is that of SplitMix64.
 LOCKSTEP_FORMULA uint64_t HashElement(uint64_t index, uint64_t bits) {
   uint64_t x = bits ^ ((index + 1) * 0x9E3779B97F4A7C15);
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
@@ -120,10 +126,13 @@ LOCKSTEP_FORMULA uint64_t HashElement(uint64_t index, uint64_t bits) {
   return x ^ (x >> 31);
 }
 
-// A sketch has this many sums. Each block of as many elements adds one element to each: element i,
-// negated if bit i of the block's words 0 and 1 is set, goes to sum (i + word 2) mod kSketchSize.
+// A sketch is a random projection of a tensor onto this many sums, from which the distance between
+// two tensors can be estimated. The tensor is divided into blocks of as many elements, and each
+// block adds one element to each sum. Element i of a block goes to sum (i + word 2) mod
+// kSketchSize, and is negated if bit i of words 0 and 1 is set.
 inline constexpr int kSketchSize = 128;
 
+// Returns word 0, 1 or 2 of a block's pseudo-random bits.
 LOCKSTEP_FORMULA uint64_t SketchWord(uint64_t block, int word) {
   return HashElement(3 * block + word, 0);
 }

@@ -20,7 +20,7 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// The rows of the kernel span the last dim of `like`.
+// Runs `kernel` on the device of `like`, whose last dim gives the width of a row.
 void RunRows(const Tensor& like, int64_t rows, const RowKernel& kernel) {
   if (const GpuKernels* gpu = GpuKernelsOf(like.device().type()))
     return gpu->RunRows(kernel, rows, like.size(-1));
@@ -79,7 +79,8 @@ struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
 };
 
 struct FusedRotation : torch::autograd::Function<FusedRotation> {
-  // Projections and attention both keep a position's heads together.
+  // The result keeps the heads of a position together in memory, as the projections before it and
+  // the attention after it both do.
   static Tensor Turn(const Tensor& x, const Tensor& cosines, const Tensor& sines, float direction) {
     const Tensor in = x.transpose(1, 2).contiguous();
     Tensor out = at::empty_strided(x.sizes(), in.transpose(1, 2).strides(), x.options());
@@ -128,10 +129,10 @@ struct FusedSwiGlu : torch::autograd::Function<FusedSwiGlu> {
   }
 };
 
-struct FusedTotalAndPick : torch::autograd::Function<FusedTotalAndPick> {
+struct FusedLogSumExpAndPick : torch::autograd::Function<FusedLogSumExpAndPick> {
   static variable_list forward(AutogradContext* context, const Tensor& logits, const Tensor& picks,
                                bool is_shifted) {
-    // First, as it checks their range.
+    // The gather comes first, because it checks that the picks are in range.
     Tensor picked =
         logits.gather(1, picks.unsqueeze(1)).squeeze(1).to(at::kFloat, false, /*copy=*/true);
     const Tensor peaks = at::empty_like(picked);
@@ -165,7 +166,8 @@ struct FusedTotalAndPick : torch::autograd::Function<FusedTotalAndPick> {
 
 Tensor RmsNorm(const Tensor& x, const Tensor& weight, double epsilon) {
   const Tensor wide = x.to(weight.scalar_type());
-  TORCH_CHECK(weight.sizes() == at::IntArrayRef{x.size(-1)}, "the weight does not fit");
+  TORCH_CHECK(weight.sizes() == at::IntArrayRef{x.size(-1)},
+              "an RMS norm needs a 1-D weight as long as the last dim of its input");
   if (!HasKernel(wide, false)) return at::rms_norm(wide, weight.sizes(), weight, epsilon);
   return FusedRmsNorm::apply(wide.contiguous(), weight.contiguous(), epsilon);
 }
@@ -174,7 +176,7 @@ Tensor Rotate(const Tensor& x, const Tensor& cosines, const Tensor& sines) {
   TORCH_CHECK(x.dim() == 4 && cosines.dim() == 2 && cosines.size(1) == x.size(3) &&
                   (cosines.size(0) == x.size(2) || cosines.size(0) == x.size(0) * x.size(2)) &&
                   2 * sines.numel() == cosines.numel() && sines.dtype() == cosines.dtype(),
-              "the angles do not fit");
+              "the tables of a rotary embedding do not match the shape of its input");
   const bool stays_narrow = x.scalar_type() == at::kBFloat16 && cosines.scalar_type() == at::kFloat;
   const Tensor in = stays_narrow ? x : x.to(cosines.scalar_type());
   if (HasKernel(in, true))
@@ -196,10 +198,10 @@ Tensor SwiGlu(const Tensor& gate, const Tensor& up) {
 std::pair<Tensor, Tensor> TotalAndPick(const Tensor& logits, const Tensor& picks, bool is_shifted) {
   TORCH_CHECK(logits.dim() == 2 && picks.scalar_type() == at::kLong &&
                   picks.sizes() == logits.sizes().slice(0, 1),
-              "each row needs one class");
+              "a cross-entropy needs 2-D logits, and one int64 class for each row");
   if (HasKernel(logits, true)) {
     const variable_list both =
-        FusedTotalAndPick::apply(logits.contiguous(), picks.contiguous(), is_shifted);
+        FusedLogSumExpAndPick::apply(logits.contiguous(), picks.contiguous(), is_shifted);
     return {both[0], both[1]};
   }
   const Tensor wide = logits.to(at::toOpMathType(logits.scalar_type()));

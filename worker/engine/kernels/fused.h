@@ -1,6 +1,6 @@
-// Operators that take fewer passes over memory than autograd's own formulas. In fp32, and in bf16
-// where they take it, they run the kernels of rows.h and have no second derivative. In other types
-// they are composed of stock operators.
+// Fused, differentiable operators, which take fewer passes over memory than the stock operators
+// that they replace. In fp32, and for most of them in bf16, they run the kernels of rows.h and have
+// no second derivative. In other types they are composed of stock operators.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,20 +9,23 @@
 
 namespace lockstep {
 
-// aten::rms_norm over the last dim, in the weight's type.
+// Computes aten::rms_norm over the last dim, in the weight's dtype.
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon);
 
-// Rotary position embedding of [samples, heads, positions, size]: turns each pair (i, i + size /
-// 2). `cosines` is [positions, size] with two equal halves, or has such rows for each sample in
-// turn, and `sines` is one such half. A bf16 `x` gives bf16, and any other the type of the tables.
+// Applies the rotary position embedding to `x`, of the shape [samples, heads, positions, size], by
+// rotating each pair of elements i and i + size/2. `cosines` has the shape [positions, size], or
+// [samples × positions, size] if the samples' positions differ, and its two halves are equal.
+// `sines` has the same rows and is half as wide. A bf16 `x` with fp32 tables gives bf16. Otherwise
+// the result has the tables' dtype.
 at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cosines, const at::Tensor& sines);
 
-// silu(gate) × up.
+// Computes silu(gate) × up.
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up);
 
-// For each row of logits, its log-sum-exp and its element number `picks`, in fp32 or wider. It
-// keeps nothing of their size but the logits themselves. With `is_shifted`, both results lack one
-// constant of the row, so that their difference is rounded less.
+// Returns each row's log-sum-exp and its logit at the index in `picks`, in fp32 or wider. Their
+// difference is the cross-entropy. Backward keeps nothing as large as the logits, except the logits
+// themselves. With `is_shifted`, the same constant is subtracted from both results of a row, so
+// that their difference has a smaller rounding error.
 std::pair<at::Tensor, at::Tensor> TotalAndPick(const at::Tensor& logits, const at::Tensor& picks,
                                                bool is_shifted);
 

@@ -17,7 +17,7 @@ namespace {
 
 using Arguments = std::vector<c10::IValue>;
 
-// Null for a tensor on the CPU.
+// Returns the kernels for the tensor's GPU, or null if the tensor is on the CPU.
 const GpuKernels* GpuOf(const at::Tensor& tensor) {
   const GpuKernels* kernels = GpuKernelsOf(tensor.device().type());
   TORCH_CHECK(kernels != nullptr || tensor.is_cpu(), "this build has no kernels for ",
@@ -58,28 +58,30 @@ std::vector<Stripe::Span> SpansOf(const Portion& portion) {
   return portion.stripe->Spans(portion.first, size);
 }
 
-// What a profile shows as a kernel's inputs.
+// Returns the tensors that a profile shows as the kernel's inputs.
 Arguments ArgumentsOf(std::span<const Portion> portions) {
   Arguments arguments;
   for (const Portion& portion : portions) arguments.emplace_back(portion.values);
   return arguments;
 }
 
-// Rounding may carry a draw up to the bound that it must stay below.
+// Keeps uniform values below their exclusive upper bound, which rounding may have reached.
 void KeepBelow(const at::Tensor& out, double bound) {
   const at::TensorOptions options = out.options().device(at::kCPU);
   const at::Tensor down = at::full({}, -std::numeric_limits<double>::infinity(), options);
   out.clamp_max_(at::full({}, bound, options).nextafter(down).item());
 }
 
-// Calls `visit(at, index, count)` for each stretch that is consecutive in the tensor of which
-// `stripes` take a slice.
+// Splits elements [index, index + count) of the slice that `stripes` select into ranges that are
+// consecutive in the whole tensor. For each range it calls `visit` with its offset in the output,
+// which starts from `at`, its index in the whole tensor and its length.
 template <typename Visit>
-void EachStretch(std::span<const Stripe> stripes, int64_t at, int64_t index, int64_t count,
-                 const Visit& visit) {
+void ForEachRange(std::span<const Stripe> stripes, int64_t at, int64_t index, int64_t count,
+                  const Visit& visit) {
   if (stripes.empty()) return visit(at, index, count);
   for (const Stripe::Span span : stripes[0].Spans(index, count))
-    EachStretch(stripes.subspan(1), at + span.in_slice - index, span.in_tensor, span.length, visit);
+    ForEachRange(stripes.subspan(1), at + span.in_slice - index, span.in_tensor, span.length,
+                 visit);
 }
 
 void FillReals(const at::Tensor& out, int64_t first, RandomKey key, Distribution of,
@@ -89,7 +91,7 @@ void FillReals(const at::Tensor& out, int64_t first, RandomKey key, Distribution
     return gpu->FillRandom(SegmentOf({out, first, stripe(0)}), MapOf(stripe(1)), key, of);
   }
   WithReals(out, [&](auto* values) {
-    EachStretch(stripes, 0, 0, out.numel(), [&](int64_t at, int64_t index, int64_t count) {
+    ForEachRange(stripes, 0, 0, out.numel(), [&](int64_t at, int64_t index, int64_t count) {
       CpuLoops().FillRandom(values + at, count, first + index, key, of);
     });
   });
@@ -123,7 +125,7 @@ void FillRandom(const at::Tensor& out, int64_t first, RandomKey key, Distributio
                 std::span<const Stripe> stripes) {
   TORCH_CHECK(of.kind != Distribution::kIntegers || (of.a < of.b && of.b - of.a <= 0x1p32),
               "random integers need a range of 1 to 2^32 values");
-  TORCH_CHECK(stripes.size() <= 2, "a random tensor is cut along at most two dims");
+  TORCH_CHECK(stripes.size() <= 2, "a random tensor can be sliced along at most two dims");
   if (!HasValues(out)) return;
   // LibTorch rounds an fp64 to 16 bits by way of fp32 too.
   const at::ScalarType wide = out.is_floating_point() ? at::kFloat : at::kDouble;

@@ -13,12 +13,12 @@ namespace lockstep {
 namespace {
 
 constexpr int kWidth = 16;  // Floats in a register.
-// A tile of the result fills 24 of the 32 registers.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = 4;
-constexpr int kTileColumns = kTileVectors * kWidth;
-// A block of the right matrix stays in the second cache, and a tile's rows of the left in the
-// first.
+// The micro-kernel keeps its part of the result in 24 of the 32 registers.
+constexpr int kMicroRows = 6;
+constexpr int kMicroVectors = 4;
+constexpr int kMicroColumns = kMicroVectors * kWidth;
+// A block of the right matrix stays in the L2 cache, and the micro-kernel's rows of the left matrix
+// stay in the L1 cache.
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockColumns = 256;
 constexpr int64_t kBlockRows = 48;
@@ -28,7 +28,7 @@ struct Buffers {
   alignas(64) std::array<float, kBlockDepth * kBlockRows> left;
 };
 
-// Of the first `count` floats of a register; any number will do.
+// Returns the mask for the first `count` floats of a register. `count` may be out of range.
 __mmask16 FirstOf(int64_t count) { return (1U << std::clamp<int64_t>(count, 0, kWidth)) - 1; }
 
 AVX512 inline void Transpose(__m512 (&rows)[kWidth]) {
@@ -47,10 +47,10 @@ AVX512 inline void Transpose(__m512 (&rows)[kWidth]) {
   }
 }
 
-// Copies `depth` × `columns` into panels of kTileColumns, each of them row-major and padded with 0.
+// Copies `depth` × `columns` floats into row-major panels of kMicroColumns, padded with zeros.
 AVX512 void PackRight(MatrixView from, int64_t depth, int64_t columns, float* to) {
   const auto place = [&](int64_t k, int64_t column) {
-    return to + (column / kTileColumns * depth + k) * kTileColumns + column % kTileColumns;
+    return to + (column / kMicroColumns * depth + k) * kMicroColumns + column % kMicroColumns;
   };
   if (from.column_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
@@ -78,7 +78,8 @@ AVX512 void PackRight(MatrixView from, int64_t depth, int64_t columns, float* to
   }
 }
 
-// Brings the columns of a column-major block close together, where they share no set of the cache.
+// Copies the columns of a column-major block next to one another, so that they do not compete for
+// the same cache set.
 AVX512 MatrixView PackLeft(MatrixView from, int64_t rows, int64_t depth, float* to) {
   for (int64_t k = 0; k < depth; ++k) {
     for (int64_t i = 0; i < rows; i += kWidth) {
@@ -90,21 +91,21 @@ AVX512 MatrixView PackLeft(MatrixView from, int64_t rows, int64_t depth, float* 
   return {to, 1, kBlockRows};
 }
 
-// Memory that is soon to be packed, as kBlockDepth runs of `length` floats. While a tile is
-// multiplied, one cache line of each run is fetched.
-struct Ahead {
+// Memory that is about to be packed, as kBlockDepth ranges of `length` floats. Each call of the
+// micro-kernel prefetches one cache line of every range.
+struct Prefetch {
   const float* data = nullptr;
   int64_t stride = 0;
   int64_t length = 0;
 };
 
-// Its runs lie along the dim whose stride is 1.
-Ahead AheadOf(MatrixView block, int64_t rows, int64_t columns) {
-  return block.column_stride == 1 ? Ahead{block.data, block.row_stride, columns}
-                                  : Ahead{block.data, block.column_stride, rows};
+// The ranges lie along the dim whose stride is 1.
+Prefetch PrefetchOf(MatrixView block, int64_t rows, int64_t columns) {
+  return block.column_stride == 1 ? Prefetch{block.data, block.row_stride, columns}
+                                  : Prefetch{block.data, block.column_stride, rows};
 }
 
-struct Tile {
+struct MicroProduct {
   MatrixView left;
   const float* panel;
   int64_t depth;
@@ -113,28 +114,28 @@ struct Tile {
   int64_t columns;
   float factor;
   bool adds;
-  Ahead ahead;
+  Prefetch ahead;
 };
 
 template <int kRows, int kVectors>
-AVX512 void MultiplyTile(const Tile& tile) {
+AVX512 void MicroKernel(const MicroProduct& micro) {
   __m512 sums[kRows][kVectors];
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
       sums[i][j] = _mm512_setzero_ps();
-      __builtin_prefetch(tile.result + i * tile.result_stride + j * kWidth, 1);
+      __builtin_prefetch(micro.result + i * micro.result_stride + j * kWidth, 1);
     }
   }
-  const float* left = tile.left.data;
-  const float* right = tile.panel;
-  const int64_t down = tile.left.row_stride;
-  const int64_t across = tile.left.column_stride;
-  const float* ahead = tile.ahead.data;
-  const int64_t onwards = tile.ahead.stride;
+  const float* left = micro.left.data;
+  const float* right = micro.panel;
+  const int64_t down = micro.left.row_stride;
+  const int64_t across = micro.left.column_stride;
+  const float* ahead = micro.ahead.data;
+  const int64_t onwards = micro.ahead.stride;
 #pragma GCC unroll 2
-  for (int64_t k = tile.depth; k > 0; --k, left += across, right += kTileColumns) {
+  for (int64_t k = micro.depth; k > 0; --k, left += across, right += kMicroColumns) {
     __builtin_prefetch(ahead, 0, 2);
     ahead += onwards;
     __m512 row[kVectors];
@@ -147,23 +148,23 @@ AVX512 void MultiplyTile(const Tile& tile) {
       for (int j = 0; j < kVectors; ++j) sums[i][j] = _mm512_fmadd_ps(element, row[j], sums[i][j]);
     }
   }
-  const __m512 factor = _mm512_set1_ps(tile.factor);
+  const __m512 factor = _mm512_set1_ps(micro.factor);
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
-      float* place = tile.result + i * tile.result_stride + j * kWidth;
-      const __mmask16 mask = FirstOf(tile.columns - j * kWidth);
+      float* place = micro.result + i * micro.result_stride + j * kWidth;
+      const __mmask16 mask = FirstOf(micro.columns - j * kWidth);
       const __m512 sum = sums[i][j] * factor;
       _mm512_mask_storeu_ps(place, mask,
-                            tile.adds ? _mm512_maskz_loadu_ps(mask, place) + sum : sum);
+                            micro.adds ? _mm512_maskz_loadu_ps(mask, place) + sum : sum);
     }
   }
 }
 
 template <int kRows>
-constexpr std::array kByVectors = {MultiplyTile<kRows, 1>, MultiplyTile<kRows, 2>,
-                                   MultiplyTile<kRows, 3>, MultiplyTile<kRows, 4>};
+constexpr std::array kByVectors = {MicroKernel<kRows, 1>, MicroKernel<kRows, 2>,
+                                   MicroKernel<kRows, 3>, MicroKernel<kRows, 4>};
 constexpr std::array kByRows = {kByVectors<1>, kByVectors<2>, kByVectors<3>,
                                 kByVectors<4>, kByVectors<5>, kByVectors<6>};
 
@@ -172,14 +173,14 @@ MatrixView From(MatrixView matrix, int64_t row, int64_t column) {
   return matrix;
 }
 
-// For a product that is no larger than a block, and whose right matrix is packed.
-void MultiplyBlock(const Product& block, Ahead& next_left, Ahead& next_right) {
-  for (int64_t i = 0; i < block.rows; i += kTileRows) {
-    const auto& kernels = kByRows[std::min<int64_t>(kTileRows, block.rows - i) - 1];
-    for (int64_t j = 0; j < block.columns; j += kTileColumns) {
-      const int64_t columns = std::min<int64_t>(kTileColumns, block.columns - j);
-      Ahead& next = next_left.length > 0 ? next_left : next_right;
-      const Ahead ahead = next.length > 0 ? next : Ahead{block.right.data};
+// Computes a product that is no larger than one block, and whose right matrix is packed already.
+void MultiplyBlock(const Product& block, Prefetch& next_left, Prefetch& next_right) {
+  for (int64_t i = 0; i < block.rows; i += kMicroRows) {
+    const auto& kernels = kByRows[std::min<int64_t>(kMicroRows, block.rows - i) - 1];
+    for (int64_t j = 0; j < block.columns; j += kMicroColumns) {
+      const int64_t columns = std::min<int64_t>(kMicroColumns, block.columns - j);
+      Prefetch& next = next_left.length > 0 ? next_left : next_right;
+      const Prefetch ahead = next.length > 0 ? next : Prefetch{block.right.data};
       if (next.length > 0) next = {next.data + kWidth, next.stride, next.length - kWidth};
       kernels[(columns - 1) / kWidth]({From(block.left, i, 0), block.right.data + j * block.depth,
                                        block.depth, block.result + i * block.result_stride + j,
@@ -205,19 +206,19 @@ void Multiply(const Product& product) {
       PackRight(From(product.right, k, j), block.depth, block.columns, buffers->right.data());
       const int64_t next_k = k + kBlockDepth < product.depth ? k + kBlockDepth : 0;
       const int64_t next_j = next_k > 0 ? j : j + kBlockColumns;
-      Ahead next_right;
+      Prefetch next_right;
       if (next_j < product.columns)
-        next_right = AheadOf(From(product.right, next_k, next_j), kBlockDepth, kBlockColumns);
+        next_right = PrefetchOf(From(product.right, next_k, next_j), kBlockDepth, kBlockColumns);
       for (int64_t i = 0; i < product.rows; i += kBlockRows) {
         block.rows = std::min(kBlockRows, product.rows - i);
         block.left = From(product.left, i, k);
-        Ahead next_left;
+        Prefetch next_left;
         if (block.left.column_stride != 1) {
           block.left = PackLeft(block.left, block.rows, block.depth, buffers->left.data());
           const bool is_last = i + kBlockRows >= product.rows;
           next_left =
-              AheadOf(From(product.left, is_last ? 0 : i + kBlockRows, is_last ? next_k : k),
-                      kBlockRows, kBlockDepth);
+              PrefetchOf(From(product.left, is_last ? 0 : i + kBlockRows, is_last ? next_k : k),
+                         kBlockRows, kBlockDepth);
         }
         block.result = product.result + i * product.result_stride + j;
         MultiplyBlock(block, next_left, next_right);

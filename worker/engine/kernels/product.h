@@ -1,4 +1,4 @@
-// The product of fp32 matrices on one thread of a processor with AVX-512.
+// Multiplies fp32 matrices on one thread of a processor with AVX-512.
 #pragma once
 
 #include <cstdint>
@@ -12,24 +12,28 @@ struct MatrixView {
   int64_t column_stride;
 };
 
+// Describes result = factor × left × right, where `left` is rows × depth and `right` is depth ×
+// columns.
 struct Product {
   int64_t rows;
   int64_t columns;
-  int64_t depth;  // Above 0.
+  int64_t depth;  // Must be positive.
   MatrixView left;
   MatrixView right;
-  // Row-major.
+  // The result is row-major.
   float* result;
   int64_t result_stride;
   float factor = 1;
-  // Whether the product, times the factor, is added to what `result` has.
+  // Whether the scaled product is added to `result`, in place of overwriting it.
   bool adds = false;
 };
 
+// Whether this processor has the instructions that Multiply needs.
 bool CanMultiply();
 
-// Each element adds its terms in order, in runs of 256 that each start from 0. So its bits follow
-// from its row and column alone, and not from shapes, strides or alignment.
+// Computes the product. Each element adds its terms in order, in groups of 256 that each start from
+// 0. Its bits therefore depend only on its row of `left` and its column of `right`, and not on
+// shapes, strides or alignment.
 void Multiply(const Product& product);
 
 }  // namespace lockstep

@@ -1,4 +1,5 @@
-// Joins the kernels of a device to the engine, which is compiled once for all builds.
+// Lets a build register a device's kernels as the program loads. The rest of the engine is
+// therefore compiled once for both the CPU and the CUDA build.
 #pragma once
 
 #include <c10/core/DeviceType.h>
@@ -9,7 +10,7 @@
 
 namespace lockstep {
 
-// Null for the CPU. The CUDA build sets that of CUDA as the program loads.
+// The kernels that are registered for a device type. The entry of the CPU is null.
 inline const GpuKernels*& GpuKernelsOf(c10::DeviceType type) {
   static std::array<const GpuKernels*, c10::COMPILE_TIME_MAX_DEVICE_TYPES> kernels = {};
   return kernels.at(static_cast<size_t>(type));

@@ -1,14 +1,16 @@
-// Fused kernels that work a row at a time, written once for the CPU and the GPU. Like the other
-// formulas, they give the same bits everywhere. Each is a functor whose `lanes` share out a row:
+// Fused kernels that work one row at a time, written once for the CPU and the GPU. Like the code in
+// formulas.h, they give the same bits everywhere. Each kernel is a functor that is called for a row
+// with `lanes`: the vector lanes or GPU threads that share the row's work. `lanes` offers:
 //
 //   Map(size, out, f, in...)        out[i] = f(i, in[i]...), computed in fp32.
-//   MapTwo(size, a, b, f, in...)    The same, where f gives a Two.
-//   Sum(size, f, in...), Max(...)   Of f(in[i]...). Term i goes to lane i mod kLanes, and the lanes
-//                                   are folded in halves.
-//   Once(f)                         Calls f for the whole row.
-//   Split(count, size, f)           Calls f(lanes, k) for `count` parts, which map `size` elements.
+//   MapTwo(size, a, b, f, in...)    Like Map, where f returns a Two with a[i] and b[i].
+//   Sum(size, f, in...), Max(...)   The sum or maximum of f(in[i]...), in the fixed order that
+//                                   formulas.h describes at kLanes.
+//   Once(f)                         Calls f once for the whole row.
+//   Split(count, size, f)           Calls f(lanes, k) for each of `count` parts of the row. Each
+//                                   part may map `size` elements, but may not call Sum or Max.
 //
-// A map may read what an earlier one wrote only if a Sum or a Max lies between them.
+// A Map may read what an earlier Map wrote only if a Sum or a Max lies between them.
 #pragma once
 
 #include <variant>
@@ -25,19 +27,19 @@ LOCKSTEP_FORMULA float Load(float value) { return value; }
 LOCKSTEP_FORMULA float Load(Bf16 value) { return BitsAs<float>(uint32_t{value.bits} << 16); }
 LOCKSTEP_FORMULA void Store(float value, float& place) { place = value; }
 
-// To the nearest, and of two to the even one.
+// Rounds to the nearest bf16, with ties to even.
 LOCKSTEP_FORMULA void Store(float value, Bf16& place) {
   const auto bits = BitsAs<uint32_t>(value);
   place.bits = value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-// e^x for x up to 0, within 2 units of the last place. Below -87 it is 0.
+// Returns e^x for x ≤ 0, within 2 units in the last place. For x below -87 it returns 0.
 LOCKSTEP_FORMULA float Exponential(float x) {
-  // Adding it rounds to an integer, which is left in the lowest bits.
+  // Adding this constant rounds a float to an integer, and leaves that integer in the lowest bits.
   constexpr float kRounder = 0x1.8p23F;
   const float shifted = x * 1.44269504F + kRounder;
   const float halvings = shifted - kRounder;
-  // ln 2 in two parts, of which the first multiplies exactly.
+  // ln 2 is split into two parts, so that the product with the first part is exact.
   const float rest = x - halvings * 0.693359375F + halvings * 2.12194440e-4F;
   float series = 1.0F / 5040;
   series = series * rest + 1.0F / 720;
@@ -59,6 +61,7 @@ struct Two {
   float second;
 };
 
+// Computes the RMS norm of each row, and saves the row's scale for the backward.
 struct RmsNormRows {
   const float* x;
   const float* weight;
@@ -79,7 +82,8 @@ struct RmsNormRows {
   }
 };
 
-// A "row" is kGroup of the tensor's, and adds up their terms of the weight's gradient.
+// Computes the gradients of an RMS norm. Each call handles a group of kGroup rows, and adds up
+// their terms of the weight's gradient. In all gradient kernels, `of_x` is the gradient of `x`.
 struct RmsNormGradientRows {
   static constexpr int64_t kGroup = 16;
 
@@ -88,7 +92,7 @@ struct RmsNormGradientRows {
   const float* weight;
   const float* scales;
   float* of_x;
-  float* of_weight;  // By group.
+  float* of_weight;  // One row for each group.
   int64_t rows;
   int64_t width;
 
@@ -114,7 +118,7 @@ struct RmsNormGradientRows {
   }
 };
 
-// Turns each pair (i, i + half) of x, which is laid out as [samples, positions, heads, 2 × half].
+// Rotates each pair (i, i + half) of x, which is laid out as [samples, positions, heads, 2 × half].
 // A row is one position of one sample.
 template <typename Real>
 struct RotationRows {
@@ -122,10 +126,10 @@ struct RotationRows {
   const float* cosines;  // [angles, 2 × half], of which the first half is read.
   const float* sines;    // [angles, half].
   Real* y;
-  int64_t angles;  // The positions of one sample, or of all.
+  int64_t angles;  // The tables' rows: the positions of one sample, or of all samples.
   int64_t heads;
   int64_t half;
-  float direction;
+  float direction;  // 1 in the forward, and -1 in the backward.
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
@@ -179,7 +183,8 @@ struct SwiGluGradientRows {
   }
 };
 
-// For each row of logits, its greatest and the logarithm of the sum of e^(logit - greatest).
+// For each row, writes the largest logit to `peaks`, and ln Σ e^(logit - peak) to `rests`. Their
+// sum is the row's log-sum-exp.
 template <typename Real>
 struct LogSumExpRows {
   const Real* logits;
@@ -199,7 +204,8 @@ struct LogSumExpRows {
   }
 };
 
-// The gradient of logits, from those of each row's log-sum-exp and of its logit number `picks`.
+// Computes the gradient of the logits from two gradients for each row: that of its log-sum-exp, and
+// that of its logit at the index in `picks`.
 template <typename Real>
 struct LogitGradientRows {
   const Real* logits;

@@ -1,4 +1,4 @@
-// Parameters are gathered and their gradients summed in flat vectors, called buckets.
+// Parameters are all-gathered, and their gradients summed, in flat vectors called buckets.
 #pragma once
 
 #include <cstdint>
@@ -7,27 +7,31 @@
 
 namespace lockstep {
 
-// How a parameter is used. Only parameters that agree in all of it share a bucket, so a tied weight
-// has one of its own.
+// How a parameter is used. Only parameters that agree in every field share a bucket, so a tied
+// weight gets a bucket of its own.
 struct Usage {
   auto operator<=>(const Usage&) const = default;
 
-  std::vector<int> units;  // That read it, in rising order.
-  // The units during which it is whole: those, and the others of its gather group.
+  // The units that read the parameter, in rising order.
+  std::vector<int> units;
+  // The units during which the parameter is held whole: those that read it, and any others that are
+  // all-gathered together with them.
   std::vector<int> held;
   bool trainable = true;
-  // Whether it stays whole from a forward to its backward.
+  // Whether the parameter stays whole from a forward to its backward.
   bool stays = false;
-  // Whether it is gathered in the 16-bit type of autocast.
+  // Whether the parameter is all-gathered in the 16-bit type of autocast.
   bool is_narrow = false;
 };
 
+// One parameter, by its index in the graph's state, with its size and usage.
 struct ParameterUse {
   int parameter = 0;
   int64_t elements = 0;
   Usage usage;
 };
 
+// Parameters of the same usage, laid out one after another in a flat vector.
 struct Bucket : Usage {
   struct Member {
     int parameter = 0;
@@ -36,11 +40,12 @@ struct Bucket : Usage {
   };
 
   std::vector<Member> members = {};
-  // With padding, which gives every rank a whole number of blocks.
+  // The bucket's length, padded so that each rank's shard is a multiple of kBlock.
   int64_t elements = 0;
 };
 
-// A bucket has at most `capacity` elements before its last padding, or one member.
+// Puts the parameters into buckets that will be sharded over `ranks` ranks. A bucket has at most
+// `capacity` elements before its final padding, unless it has only one member.
 std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ranks,
                                 int64_t capacity = INT64_MAX);
 

@@ -8,15 +8,18 @@ int64_t PartStart(int64_t total, int64_t parts, int64_t index) {
   return index * (total / parts) + std::min(index, total % parts);
 }
 
-TileRange Deal::TilesOfTeam(int team) const { return PartOf(tiles, teams(), team); }
+TileRange Deal::TilesOfReductionGroup(int group) const {
+  return PartOf(tiles, reduction_groups(), group);
+}
 
 int Deal::Rounds(int rank) const {
-  return (TilesOfTeam(TeamOf(rank)).size() + team_size() - 1) / team_size();
+  return (TilesOfReductionGroup(ReductionGroupOf(rank)).size() + reduction_group_size() - 1) /
+         reduction_group_size();
 }
 
 std::optional<int> Deal::TileOf(int rank, int round) const {
-  const TileRange range = TilesOfTeam(TeamOf(rank));
-  const int tile = range.begin + round * team_size() + rank % team_size();
+  const TileRange range = TilesOfReductionGroup(ReductionGroupOf(rank));
+  const int tile = range.begin + round * reduction_group_size() + rank % reduction_group_size();
   return tile < range.end ? std::optional(tile) : std::nullopt;
 }
 
@@ -29,9 +32,10 @@ std::vector<int> Deal::TilesOf(int rank) const {
 }
 
 int Deal::RankOf(int tile) const {
-  int team = 0;
-  while (TilesOfTeam(team).end <= tile) ++team;
-  return team * team_size() + (tile - TilesOfTeam(team).begin) % team_size();
+  int group = 0;
+  while (TilesOfReductionGroup(group).end <= tile) ++group;
+  return group * reduction_group_size() +
+         (tile - TilesOfReductionGroup(group).begin) % reduction_group_size();
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// Cutting units into stages, and playing their schedules through.
+// Divides a model's units among pipeline stages, and simulates the stages' schedules.
 #pragma once
 
 #include <optional>
@@ -9,13 +9,16 @@
 
 namespace lockstep {
 
-// The borders of `stages` stages whose most costly one costs least. A stage may begin only at a
-// unit that is `open`. Nothing if too few are.
+// Divides units with the given `costs` into `stages` consecutive stages, so that the costliest
+// stage costs as little as possible. A stage may begin at unit u only if `may_begin[u]` is set.
+// Returns the first unit of each stage followed by the number of units, or nothing if there are too
+// few places to begin.
 std::optional<std::vector<int>> BalanceStages(std::span<const double> costs,
-                                              const std::vector<bool>& open, int stages);
+                                              const std::vector<bool>& may_begin, int stages);
 
-// The share of the time in which the stages wait, if a backward costs two forwards and messages
-// nothing. An exchange waits for both of its stages. Nothing if they deadlock.
+// Simulates the stages' lists of actions, and returns the fraction of the time that the stages
+// spend waiting, or nothing if they deadlock. `costs` has the cost of each unit's forward. A
+// backward costs twice that. A transfer takes no time, but waits for both of its stages.
 std::optional<double> IdleShare(std::span<const std::vector<Action>> stages,
                                 std::span<const double> costs);
 

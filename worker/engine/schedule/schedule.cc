@@ -29,17 +29,17 @@ class Scheduler {
     }
   }
 
-  std::vector<Action> Run() {
+  std::vector<Action> Build() {
     const std::vector<Action> computes = Computes();
     for (size_t i = 0; i < computes.size(); ++i) {
       const auto next =
           std::span(computes).subspan(i + 1, std::min<size_t>(2, computes.size() - i - 1));
-      Gather(computes[i]);
-      if (pace_.prefetches && !next.empty()) Gather(next[0]);
+      AllGather(computes[i]);
+      if (pace_.prefetches && !next.empty()) AllGather(next[0]);
       Compute(computes[i], next);
       Free(computes[i], next);
       const std::vector<Action> due = std::exchange(deferred_, {});
-      if (computes[i].kind == Action::kBackward) Scatter(computes[i]);
+      if (computes[i].kind == Action::kBackward) ReduceScatter(computes[i]);
       for (const Action& action : due) Finish(action);
     }
     while (!deferred_.empty()) {
@@ -50,6 +50,7 @@ class Scheduler {
   }
 
  private:
+  // Lists the forwards and backwards alone. In a pipeline their order is 1F1B.
   std::vector<Action> Computes() const {
     const bool has_backward = pass_ == Pass::kForwardAndBackward;
     const int width = pace_.couples_tiles && has_backward ? rounds_ : 1;
@@ -66,38 +67,39 @@ class Scheduler {
     return computes;
   }
 
-  // A stage that alternates sends to a neighbour while that neighbour sends to it, so each takes
-  // the other's message in the same exchange.
+  // Adds a forward or a backward with its pipeline transfers. In the steady state of 1F1B two
+  // neighbours send to each other at once, so a send is joined with the following receive.
   void Compute(const Action& compute, std::span<const Action> next) {
-    const auto cross = [&](const Action& of, Action::Kind kind) {
+    const auto transfer = [&](const Action& of, Action::Kind kind) {
       for (int i = 0; i < of.rounds; ++i) actions_.push_back({kind, of.round + i});
     };
     const auto receive = [&](const Action& of) {
       const bool is_forward = of.kind == Action::kForward;
-      if (is_forward ? MeetsEarlier(of) : MeetsLater(of))
-        cross(of, is_forward ? Action::kReceiveValues : Action::kReceiveGradients);
+      if (is_forward ? IsAtEarlierBoundary(of) : IsAtLaterBoundary(of))
+        transfer(of, is_forward ? Action::kReceiveValues : Action::kReceiveGradients);
     };
     if (!std::exchange(has_received_, false)) receive(compute);
     actions_.push_back(compute);
     const bool is_forward = compute.kind == Action::kForward;
-    if (!(is_forward ? MeetsLater(compute) : MeetsEarlier(compute))) return;
-    cross(compute, is_forward ? Action::kSendValues : Action::kSendGradients);
+    if (!(is_forward ? IsAtLaterBoundary(compute) : IsAtEarlierBoundary(compute))) return;
+    transfer(compute, is_forward ? Action::kSendValues : Action::kSendGradients);
     if (next.empty() || next[0].kind == compute.kind || compute.rounds > 1) return;
-    // With fewer rounds than stages, the neighbour takes all values before its first backward.
+    // If there are fewer rounds than stages, the next stage takes all values before its first
+    // backward, and has no gradient to send yet.
     if (is_forward && compute.round < LaterStages()) return;
     has_received_ = actions_.back().joins_next = true;
     receive(next[0]);
   }
 
   int LaterStages() const { return stage_.count() - 1 - stage_.index(); }
-  bool MeetsEarlier(const Action& compute) const {
+  bool IsAtEarlierBoundary(const Action& compute) const {
     return compute.unit == stage_.begin() && !stage_.is_first();
   }
-  bool MeetsLater(const Action& compute) const {
+  bool IsAtLaterBoundary(const Action& compute) const {
     return compute.unit + 1 == stage_.end() && !stage_.is_last();
   }
 
-  void Gather(const Action& compute) {
+  void AllGather(const Action& compute) {
     for (const int bucket : needs_[compute.unit]) {
       if ((deal_.shard == 1 && !buckets_[bucket].is_narrow) || gathered_[bucket]) continue;
       gathered_[bucket] = true;
@@ -105,8 +107,8 @@ class Scheduler {
     }
   }
 
-  // A prefetch would gather again at once what one of the `next` two computes needs, so that is
-  // kept.
+  // Frees the buckets that `compute` has used. A bucket stays if one of the `next` two computes
+  // needs it so soon that it would be all-gathered again at once.
   void Free(const Action& compute, std::span<const Action> next) {
     const bool awaits_backward =
         compute.kind == Action::kForward && pass_ == Pass::kForwardAndBackward;
@@ -123,20 +125,21 @@ class Scheduler {
     }
   }
 
-  void Scatter(const Action& backward) {
+  void ReduceScatter(const Action& backward) {
     for (const int bucket : needs_[backward.unit]) {
       if (!buckets_[bucket].trainable ||
           !std::ranges::binary_search(buckets_[bucket].units, backward.unit))
         continue;
       for (int round = backward.round; round < backward.round + backward.rounds; ++round) {
         actions_.push_back({Action::kScatter, round, backward.unit, bucket});
-        Follow(
+        FinishOrDefer(
             {pace_.relays_in_teams ? Action::kRelay : Action::kFold, round, backward.unit, bucket},
-            deal_.team_size() > 1);
+            deal_.reduction_group_size() > 1);
       }
     }
   }
 
+  // Adds one action of a gradient sum, and schedules the action that follows from it.
   void Finish(const Action& action) {
     actions_.push_back(action);
     if (action.kind == Action::kRelay) {
@@ -154,14 +157,15 @@ class Scheduler {
       tied_.insert(action.bucket);
       return;
     }
-    Follow({.kind = pace_.relays_across_teams ? Action::kRelay : Action::kSpread,
-            .round = action.round,
-            .bucket = action.bucket},
-           deal_.teams() > 1);
+    FinishOrDefer({.kind = pace_.relays_across_teams ? Action::kRelay : Action::kSpread,
+                   .round = action.round,
+                   .bucket = action.bucket},
+                  deal_.reduction_groups() > 1);
   }
 
-  // An action that awaits a transfer comes after the next compute, which hides the transfer.
-  void Follow(const Action& action, bool awaits_transfer) {
+  // Defers an action that waits for a transfer until after the next compute, so that the transfer
+  // overlaps with that compute.
+  void FinishOrDefer(const Action& action, bool awaits_transfer) {
     awaits_transfer ? deferred_.push_back(action) : Finish(action);
   }
 
@@ -173,8 +177,8 @@ class Scheduler {
   int rounds_;
   std::vector<std::vector<int>> needs_;  // The buckets that are whole during each unit.
   std::vector<bool> gathered_;
-  bool has_received_ = false;  // For the next compute.
-  std::set<int> tied_;
+  bool has_received_ = false;  // Whether the next compute's receive is in the list already.
+  std::set<int> tied_;         // The buckets that other stages hold too.
   std::vector<Action> deferred_;
   std::vector<Action> actions_;
 };
@@ -189,7 +193,7 @@ std::vector<int> Stage::HoldersOf(const Bucket& bucket) const {
 
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
                              int rank, Pass pass, Pace pace) {
-  return Scheduler(buckets, stage, deal, rank, pass, pace).Run();
+  return Scheduler(buckets, stage, deal, rank, pass, pace).Build();
 }
 
 }  // namespace lockstep

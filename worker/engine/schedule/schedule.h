@@ -1,4 +1,5 @@
-// What a rank does in a step, and in which order. It is a pure function, and needs no tensor.
+// Lists what a rank does in a step, in order. The list is a pure function of the job and the rank,
+// so the executor can run it and `lockstep plan` can price it without any tensor.
 #pragma once
 
 #include <algorithm>
@@ -11,18 +12,32 @@
 
 namespace lockstep {
 
+// One entry of a schedule.
 struct Action {
   enum Kind : uint8_t {
-    kGather,    // Starts to assemble a bucket's parameters.
-    kFree,      // Drops the assembled parameters.
-    kForward,   // Runs a unit on the round's tile, once its parameters are there.
-    kBackward,  // The same, backwards.
-    kScatter,   // Starts to send a unit's gradient of a bucket to its owners in the team.
-    kRelay,     // Starts the hop between hosts of a scatter or, with no unit, of a combine.
-    kFold,      // Adds what that brought to the team's partial sums.
-    kCombine,   // Starts to send the partial sums of a bucket to their owners among the teams.
-    kSpread,    // Adds what that brought, and starts to share the total with the replicas.
-    // The tile's values from the stage before and to the next, and their gradients the other way.
+    // Starts the all-gather of a bucket's parameters.
+    kGather,
+    // Frees a bucket's all-gathered parameters.
+    kFree,
+    // Runs a unit on the round's micro-batch, once its parameters have arrived.
+    kForward,
+    // Runs the unit's backward for that micro-batch.
+    kBackward,
+    // Starts to reduce-scatter one unit's gradient of a bucket within the reduction group.
+    kScatter,
+    // Starts the second hop of a reduce-scatter, which is_pipeline_transfer between hosts. It
+    // continues a
+    // kReduceScatter, or a kReduceAcrossGroups if the action has no unit.
+    kRelay,
+    // Waits for a kReduceScatter, and adds what has arrived to the group's partial tree sums.
+    kFold,
+    // Starts to reduce-scatter a bucket's partial sums across all reduction groups.
+    kCombine,
+    // Waits for a kReduceAcrossGroups, completes the tree sum, and starts to all-gather the total
+    // among the replicas of the shard.
+    kSpread,
+    // The pipeline transfers. A micro-batch's values come from the previous stage and go to the
+    // next, and their gradients travel the other way.
     kReceiveValues,
     kSendValues,
     kReceiveGradients,
@@ -30,26 +45,30 @@ struct Action {
   };
 
   Kind kind = kForward;
+  // The round of the Deal, which selects the rank's micro-batch.
   int round = 0;
+  // The unit and the bucket that the action concerns, or -1 where it concerns none.
   int unit = -1;
   int bucket = -1;
-  // A forward or a backward takes the tiles of this many rounds together.
+  // A forward or a backward runs the micro-batches of this many rounds together, as a tile group.
   int rounds = 1;
-  // Whether a send goes in one exchange with the next action, a receive from the same neighbour.
+  // Whether this send forms one exchange with the next action, a receive from the same neighbour.
   bool joins_next = false;
 
-  bool crosses() const { return kind >= kReceiveValues; }
+  bool is_pipeline_transfer() const { return kind >= kReceiveValues; }
   bool sends() const { return kind == kSendValues || kind == kSendGradients; }
-  // Of an action that crosses: whether its neighbour is the next stage.
+  // Whether the other end of a pipeline transfer is the next stage, and not the previous one.
   bool faces_later() const { return kind == kSendValues || kind == kReceiveGradients; }
 };
 
 struct Pace {
-  // Whether gathers run one unit ahead of the compute.
+  // Whether all-gathers run one unit ahead of the compute.
   bool prefetches = true;
-  // Whether operators join the data tiles, so that a rank's tiles must all advance together.
+  // Whether an operator, such as synchronised batch norm, couples the micro-batches. All of a
+  // rank's micro-batches must then advance together.
   bool couples_tiles = false;
-  // Whether scatters, and combines, take two hops.
+  // Whether the reduce-scatters within a reduction group, and those across groups, take two hops:
+  // first within each host and then between hosts.
   bool relays_in_teams = false;
   bool relays_across_teams = false;
 };
@@ -59,32 +78,39 @@ enum class Pass : uint8_t { kForwardOnly, kForwardAndBackward };
 // A rank's place in the pipeline. With no pipeline there is one stage.
 class Stage {
  public:
-  // `borders` are the first unit of each stage, and then the number of units.
-  Stage(std::vector<int> borders, int index) : borders_(std::move(borders)), index_(index) {}
+  // `boundaries` holds the first unit of each stage, and then the number of units.
+  Stage(std::vector<int> boundaries, int index)
+      : boundaries_(std::move(boundaries)), index_(index) {}
 
   int index() const { return index_; }
-  int count() const { return static_cast<int>(borders_.size()) - 1; }
-  int begin() const { return borders_[index_]; }
-  int end() const { return borders_[index_ + 1]; }
+  int count() const { return static_cast<int>(boundaries_.size()) - 1; }
+  // This stage runs the units [begin, end).
+  int begin() const { return boundaries_[index_]; }
+  int end() const { return boundaries_[index_ + 1]; }
   bool is_first() const { return index_ == 0; }
   bool is_last() const { return index_ + 1 == count(); }
   bool Has(int unit) const { return unit >= begin() && unit < end(); }
   int StageOf(int unit) const {
-    return static_cast<int>(std::ranges::upper_bound(borders_, unit) - borders_.begin()) - 1;
+    return static_cast<int>(std::ranges::upper_bound(boundaries_, unit) - boundaries_.begin()) - 1;
   }
-  // The stages that hold a bucket: those that read it, or else the first.
+  // The stages that keep a copy of a bucket: those with a unit that reads it, or the first stage if
+  // no unit does.
   std::vector<int> HoldersOf(const Bucket& bucket) const;
 
  private:
-  std::vector<int> borders_;
+  std::vector<int> boundaries_;
   int index_;
 };
 
-// `rank` is within the deal. Every member of a team gets the same list, and skips the compute of a
-// round in which it has no tile. Sums run one unit behind the compute. Unless tiles are coupled, a
-// stage runs a forward for each later stage, and from then on a forward and a backward in turn, so
-// it never holds more tiles than there are stages. Neighbours list their exchanges in one order,
-// and each blocks both of them.
+// Returns the actions of one step for `rank`, which counts among the ranks of `deal`.
+//
+// All members of a reduction group get the same list, and a member skips the compute of a round in
+// which it has no micro-batch. Gradient sums run one unit behind the compute.
+//
+// Unless micro-batches are coupled, a pipeline follows 1F1B: a stage runs one forward for each
+// later stage, and then a forward and a backward in turn. It therefore never holds more
+// micro-batches than there are stages. An exchange blocks both of its stages, so neighbours list
+// their exchanges in the same order.
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
                              int rank, Pass pass, Pace pace = {});
 

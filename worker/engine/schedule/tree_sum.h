@@ -1,5 +1,6 @@
-// The one order of every sum across tiles: a binary tree over the tile index, split at the largest
-// power of two below the length. Whoever holds two sibling subtrees may add them.
+// The tree sum, which fixes the order of every sum across tiles. It is a binary tree over the tile
+// index, in which each range is split at the largest power of two below its length. Any rank that
+// holds the sums of two sibling subtrees may add them, and the result has the same bits.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ struct TileRange {
   bool operator==(const TileRange&) const = default;
 };
 
-// Folds the terms of consecutive tiles as they come, with `left += right`. For a range that starts
+// Adds the terms of consecutive tiles as they arrive, with `left += right`. For a range that starts
 // at tile 0 it holds at most ⌊log₂ tiles⌋ + 1 partial sums.
 template <typename Term>
 class TreeSum {
@@ -28,9 +29,10 @@ class TreeSum {
     Term sum;
   };
 
+  // `tiles` is the number of tiles in the whole tree, of which this object may see only a range.
   explicit TreeSum(int tiles) : tiles_(tiles) {}
 
-  // `tiles` is a subtree that begins where the last one ended.
+  // Adds the sum over `tiles`, which must be a subtree that begins where the last one ended.
   void Add(TileRange tiles, Term sum) {
     stack_.push_back({tiles, std::move(sum)});
     while (stack_.size() > 1 && AreSiblings(stack_.end()[-2].tiles, stack_.back().tiles)) {
@@ -44,7 +46,8 @@ class TreeSum {
   void Add(int tile, Term term) { Add({tile, tile + 1}, std::move(term)); }
 
   const std::vector<Subtree>& subtrees() const { return stack_; }
-  // The largest subtrees of what was added, which is one once all tiles are in. Leaves it empty.
+  // Returns the sums of the largest complete subtrees, and leaves this object empty. Once all tiles
+  // have been added, there is exactly one.
   std::vector<Subtree> Take() { return std::exchange(stack_, {}); }
 
  private:

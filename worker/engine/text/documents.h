@@ -1,4 +1,4 @@
-// Streams the documents of a text file, in memory that does not grow with it.
+// Streams the documents of a text file, in an amount of memory that does not grow with the file.
 #pragma once
 
 #include <string>
@@ -10,13 +10,15 @@
 
 namespace lockstep {
 
-// Takes the next part of a document, as whole UTF-8 characters.
+// Receives the next passage of a document. A passage never ends within a UTF-8 character.
 using PassageSink = absl::FunctionRef<absl::Status(std::string_view text, bool ends_document)>;
 
-// The file is one document. A byte-order mark is dropped, and CRLF and CR become LF.
+// Reads the file as one document. A byte-order mark is dropped, and CRLF and CR become LF. If the
+// file is not UTF-8 or has a zero byte, InvalidArgument names the line.
 absl::Status ReadPlainText(const File& file, PassageSink sink);
 
-// Each line that is not blank is a JSON object, with a document under the key `field`.
+// Reads a JSON Lines file. Each line that is not blank must be a JSON object with a document under
+// the key `field`. Each document comes as one passage, and errors name the line.
 absl::Status ReadJsonLines(const File& file, const std::string& field, PassageSink sink);
 
 }  // namespace lockstep

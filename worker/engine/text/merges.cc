@@ -13,7 +13,8 @@ constexpr size_t kRecentWords = 1 << 17;
 constexpr size_t kRecentWordBytes = 64;
 constexpr int32_t kNone = -1;
 
-// A vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and on, in order.
+// The character that stands for each byte in a byte-level vocabulary. A visible Latin-1 byte stands
+// for itself, and the other bytes take U+0100 and the following characters, in order.
 const std::array<std::string, 256> kSpellings = [] {
   std::array<std::string, 256> spellings;
   for (int byte = 0, next = 0x100; byte < 256; ++byte) {
@@ -87,7 +88,8 @@ TokenIds Merges::Compute(std::string_view word) const {
   if (const auto whole = whole_words_.find(spelt); whole != whole_words_.end())
     return {whole->second};
 
-  // The tokens form a linked list. The earliest merge goes first, and among equals the leftmost.
+  // The tokens form a linked list. The merge of the lowest rank is applied first, and where it fits
+  // in several places, in the leftmost.
   const auto size = static_cast<int32_t>(ids.size());
   std::vector<int32_t> before(size);
   std::vector<int32_t> after(size);

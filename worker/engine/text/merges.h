@@ -15,12 +15,15 @@ namespace lockstep {
 
 using TokenIds = std::vector<int32_t>;
 
-// Byte-pair encoding of single words, by the `model` of a byte-level tokenizer.json.
+// Encodes single words with byte-pair encoding, as the `model` section of a byte-level
+// tokenizer.json defines it. Not thread-safe.
 class Merges {
  public:
-  // May throw Json::exception if the model is malformed.
+  // Returns InvalidArgument for a feature that is not implemented, and may throw Json::exception if
+  // `model` is malformed.
   static absl::StatusOr<Merges> Read(const Json& model);
 
+  // Appends the tokens of `word` to `ids`.
   void Encode(std::string_view word, TokenIds& ids);
 
  private:
@@ -31,11 +34,13 @@ class Merges {
 
   TokenIds Compute(std::string_view word) const;
 
-  // -1 for a byte with no token, which is dropped.
+  // The token of each byte. It is -1 for a byte that has none, and such a byte is dropped.
   std::array<int32_t, 256> byte_ids_ = {};
   absl::flat_hash_map<std::pair<int32_t, int32_t>, Merge> merges_;
-  // The words that are taken whole, if the model says ignore_merges; in the vocabulary's spelling.
+  // If the model sets ignore_merges, this is its vocabulary, and a word in it becomes one token
+  // without any merging. Otherwise it is empty.
   absl::flat_hash_map<std::string, int32_t> whole_words_;
+  // A cache of the short words that were encoded recently.
   absl::flat_hash_map<std::string, TokenIds> recent_;
 };
 

@@ -27,7 +27,7 @@ struct Pattern::Compiled {
 };
 
 absl::StatusOr<Pattern> Pattern::Compile(const std::string& expression) {
-  // PCRE2's \s also takes U+180E, which the tokenizers library's does not.
+  // PCRE2's \s also matches U+180E, while that of the tokenizers library does not.
   const std::string exact = absl::StrReplaceAll(
       expression,
       {{R"(\\)", R"(\\)"}, {R"(\s)", R"(\p{White_Space})"}, {R"(\S)", R"(\P{White_Space})"}});

@@ -13,14 +13,16 @@
 namespace lockstep {
 namespace {
 
-// What follows may change the words in this many last bytes, or complete an added token there.
+// Text that has not arrived yet may change the words within this many bytes of the end, or complete
+// an added token there.
 constexpr size_t kUnsettledBytes = 1024;
 constexpr size_t kMaxWordBytes = 4 << 20;
 
-// The words of GPT-2, which a ByteLevel step splits unless it is told not to.
+// GPT-2's pattern for words, by which a ByteLevel step splits unless its use_regex is false.
 constexpr char kByteLevelWords[] =
     R"('(?:[stmd]|re|ve|ll)| ?(?:\p{L}+|\p{N}+|[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+)";
 
+// Normalises text to NFC.
 absl::StatusOr<std::string> Compose(std::string_view text) {
   utf8proc_uint8_t* result = nullptr;
   const utf8proc_ssize_t size =
@@ -67,7 +69,7 @@ absl::Status Tokenizer::ReadAddedTokens(const Json& tokens) {
                                       "(*MARK:", token.at("id").get<int32_t>(), ")"));
   }
   if (choices.empty()) return absl::OkStatus();
-  // The longest token wins where several start.
+  // Where several added tokens start at the same place, the longest wins.
   std::ranges::sort(choices, std::greater());
   const auto append = [](std::string* out, const auto& choice) { *out += choice.second; };
   ASSIGN_OR_RETURN(added_tokens_, Pattern::Compile(absl::StrJoin(choices, "|", append)));
@@ -170,7 +172,8 @@ absl::Status Tokenizer::EncodePlain(std::string_view raw, bool is_complete, Toke
   const std::string_view text = composes_ ? composed : raw;
   ASSIGN_OR_RETURN(std::vector<std::string_view> words, SplitIntoWords(text));
   if (!is_complete) {
-    // A pattern's choices within a run of spaces depend on where the run ends, up to two words on.
+    // How a pattern splits consecutive spaces depends on where they end, which may be up to two
+    // words later.
     const auto end_of = [&](std::string_view word) {
       return word.data() + word.size() - text.data();
     };

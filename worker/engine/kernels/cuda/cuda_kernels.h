@@ -6,10 +6,12 @@
 
 namespace lockstep {
 
-// It knows nothing of LibTorch, so one object serves every version of that.
+// Launches our kernels through the CUDA runtime. It does not use LibTorch, so the same object code
+// works with every version of LibTorch.
 class CudaKernels final : public GpuKernels {
  public:
-  // `stream` gives the current stream, and `check` throws unless a launch has succeeded.
+  // `stream` returns the current stream. `check` gets the result of each launch, and throws if that
+  // is an error.
   CudaKernels(cudaStream_t (*stream)(), void (*check)(cudaError_t))
       : stream_(stream), check_(check) {}
 

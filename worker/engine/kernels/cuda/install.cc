@@ -1,4 +1,5 @@
-// Gives the engine its CUDA kernels as the program loads.
+// Registers our CUDA kernels, and our deterministic replacements for LibTorch's, when the program
+// loads.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 

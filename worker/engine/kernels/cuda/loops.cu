@@ -1,5 +1,5 @@
-// The kernels that work on flat segments. A segment has a row of the grid, and blocks stride over
-// it.
+// The kernels that work on flat segments. Each segment gets one row of the grid, whose blocks
+// stride over its elements.
 #include <algorithm>
 
 #include "worker/engine/kernels/cuda/cuda_kernels.h"
@@ -16,12 +16,13 @@ struct Segments {
 };
 static_assert(sizeof(Segments) + 2 * sizeof(void*) <= 4096);
 
-// So many blocks fill an H100 once.
+// Returns the number of blocks for `threads` threads, but no more than fill an H100 once.
 unsigned BlocksFor(int64_t threads) {
   return static_cast<unsigned>(std::clamp<int64_t>((threads + kThreads - 1) / kThreads, 1, 1056));
 }
 
-// Calls `launch(batch, grid, first)` for each batch, with a thread for every `stride` elements.
+// Splits the segments into batches that fit in one launch, and calls `launch(batch, grid, first)`
+// for each. The grid has a thread for every `stride` elements.
 template <typename LaunchBatch>
 void InBatches(std::span<const Segment> segments, int64_t stride, LaunchBatch launch) {
   for (size_t first = 0; first < segments.size(); first += kSegmentsPerLaunch) {
@@ -50,7 +51,7 @@ __device__ uint64_t BitsAt(const Segment& segment, int64_t index) {
   return segment.element_bytes == 2 ? At<uint16_t>(segment, index) : At<uint8_t>(segment, index);
 }
 
-// Of an fp32 or fp64 element.
+// Returns the value of an fp32 or fp64 element from its bits.
 __device__ double ValueOf(const Segment& segment, uint64_t bits) {
   return segment.element_bytes == 8 ? BitsAs<double>(bits)
                                     : BitsAs<float>(static_cast<uint32_t>(bits));
@@ -77,8 +78,8 @@ __global__ void FillRandomKernel(Segment out, IndexMap outer, RandomKey key, Dis
   }
 }
 
-// A warp takes kBlock elements at a time. All sums but a block's own are of integers, so the order
-// of the atomics changes nothing.
+// A warp takes kBlock elements at a time, and adds their squares in a fixed order. All other sums
+// are of integers, so the order of the atomics does not matter.
 __global__ void MeasureKernel(const __grid_constant__ Segments batch, Word* fingerprints,
                               Word* words) {
   __shared__ Word own[kSumWords];
@@ -147,7 +148,7 @@ __global__ void ScaleKernel(const __grid_constant__ Segments batch, const double
   }
 }
 
-// A thread has four loads under way before it stores.
+// Each thread starts four loads before it stores, to hide their latency.
 __global__ void PackKernel(const __grid_constant__ Segments batch, float* flat) {
   const Segment segment = batch.items[blockIdx.y];
   for (int64_t begin = ThreadIndex(); begin < segment.size; begin += 4 * ThreadCount()) {

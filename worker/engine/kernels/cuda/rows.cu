@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// The terms of a sum that a block holds at a time.
+// The number of terms of a sum that a block holds in shared memory at a time.
 constexpr int kTile = 2048;
 
 template <typename Real, int kCount>
@@ -35,13 +35,15 @@ struct Count {
   static constexpr int kCount = kValue;
 };
 
-// Some of a block's threads, as the `lanes` of rows.h. Only a whole block can sum.
+// Some or all of a block's threads, which act as the `lanes` of rows.h. Sum and Max need the whole
+// block.
 struct Threads {
   int own;
   int count;
   float* terms;  // kTile of them, in shared memory.
 
-  // Calls `body(Count, i)` for this thread's vectors of a row. `arrays` are all that it touches.
+  // Calls `body(Count, i)` for each vector of a row that this thread handles. `arrays` must list
+  // every array that `body` touches, as their alignment decides the vectors' width.
   template <typename Body, typename... Real>
   LOCKSTEP_FORMULA void EachVector(int64_t size, Body body, const Real*... arrays) const {
     if (size % 4 == 0 && ((reinterpret_cast<uintptr_t>(arrays) % (4 * sizeof(Real)) == 0) && ...)) {
@@ -87,7 +89,7 @@ struct Threads {
       body(Threads{own % each, each, nullptr}, part);
   }
 
-  // All threads compute the terms, and the first warp joins them in the CPU's order.
+  // All threads compute the terms, and the first warp combines them in the same order as the CPU.
   template <typename Join, typename Term, typename... In>
   LOCKSTEP_FORMULA float Fold(int64_t size, float value, Join join, Term term,
                               const In*... in) const {
@@ -146,7 +148,7 @@ __global__ void RowsKernel(const Kernel kernel, int64_t rows) {
 
 void CudaKernels::RunRows(const RowKernel& kernel, int64_t rows, int64_t width) const {
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(rows, 1 << 20));
-  // A power of two, as Split needs.
+  // The number of threads is a power of two, which Split relies on.
   const unsigned threads =
       std::bit_ceil(static_cast<unsigned>(std::clamp<int64_t>(width / 4, kLanes, kThreads)));
   std::visit(
