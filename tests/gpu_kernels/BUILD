@@ -22,35 +22,27 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
-    name = "emulation",
-    testonly = True,
+cc_test(
+    name = "emulated_test",
+    size = "small",
     srcs = [
-        "emulation/kernels.cc",
+        "emulated.cc",
+        "emulation/cuda_runtime.h",
         "emulation/threads.cc",
     ],
-    hdrs = ["emulation/cuda_runtime.h"],
     copts = [
         "-fno-strict-aliasing",
         # A GPU faults on a vector load from an odd address.
         "-fsanitize=alignment",
         "-fsanitize-undefined-trap-on-error",
     ],
-    # A CUDA build links the real class too.
-    defines = ["CudaKernels=EmulatedKernels"],
     includes = ["emulation"],
-    deps = ["//worker/engine/kernels/cuda:sources"],
-)
-
-cc_test(
-    name = "emulated_test",
-    size = "small",
-    srcs = ["emulated.cc"],
-    copts = TEST_COPTS,
+    # A CUDA build links the real class too.
+    local_defines = ["CudaKernels=EmulatedKernels"],
     deps = [
         ":cases",
-        ":emulation",
         "//worker/engine/kernels:registry",
+        "//worker/engine/kernels/cuda:sources",
         "@env//:absl",
     ],
 )

@@ -1,4 +1,4 @@
-// Each GPU kernel against the CPU's.
+// Compares each GPU kernel with the CPU's.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
@@ -17,14 +17,21 @@ namespace {
 
 using Work = std::function<Tensors(at::Device)>;
 
+Tensors OnGpu(const Work& work) {
+  Tensors results;
+  WithGpuKernels([&](at::Device device) { results = work(device); });
+  return results;
+}
+
 void ExpectBitsOfCpu(const Work& work) {
   const Tensors wanted = work(at::kCPU);
-  const Tensors found = WithGpuKernels(work);
+  const Tensors found = OnGpu(work);
   for (size_t i = 0; i < wanted.size(); ++i)
     EXPECT_TRUE(found[i].cpu().equal(wanted[i])) << "result " << i;
 }
 
-// More than one launch takes, with an empty one, odd addresses, stripes and all dtypes in turn.
+// Returns more portions than one launch takes, with the dtypes in turn and a stripe on every other.
+// Each has one extra element at its start, which On drops.
 std::vector<Portion> ManyPortions(const std::vector<at::ScalarType>& dtypes) {
   std::vector<Portion> portions;
   for (int i = 0; i < kSegmentsPerLaunch + 5; ++i) {
@@ -35,6 +42,8 @@ std::vector<Portion> ManyPortions(const std::vector<at::ScalarType>& dtypes) {
   return portions;
 }
 
+// Copies the portions to `device` without their first element, so that their addresses are not
+// aligned for vectors and one of them is empty.
 std::vector<Portion> On(at::Device device, std::vector<Portion> portions) {
   for (Portion& portion : portions)
     portion.values =
@@ -53,10 +62,10 @@ TEST(GpuKernelsTest, RandomNumbers) {
     ExpectBitsOfCpu([&](at::Device device) {
       Tensors results;
       for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kBFloat16}) {
-        const size_t cuts = results.size();
+        const size_t stripe_count = results.size();
         FillRandom(
             results.emplace_back(at::empty({ManyElements()}, at::device(device).dtype(dtype))),
-            (1L << 33) + 3, {9, 4}, of, std::span(stripes).first(cuts));
+            (1L << 33) + 3, {9, 4}, of, std::span(stripes).first(stripe_count));
       }
       return results;
     });
@@ -85,7 +94,7 @@ TEST(GpuKernelsTest, Sketches) {
     AddSketches(On(device, portions), sums);
     return Tensors{sums};
   };
-  EXPECT_TRUE(WithGpuKernels(work)[0].allclose(work(at::kCPU)[0], 1e-10, 1e-8));
+  EXPECT_TRUE(OnGpu(work)[0].allclose(work(at::kCPU)[0], 1e-10, 1e-8));
 }
 
 TEST(GpuKernelsTest, Scaling) {
@@ -113,18 +122,19 @@ TEST(GpuKernelsTest, Packing) {
 }
 
 TEST(GpuKernelsTest, FusedOperators) {
-  // Rows that take vectors and rows that cannot, within one tile of terms and past it.
+  // Some widths allow vector loads and some do not. The last exceeds what shared memory holds.
   for (const int64_t width : {1, 7, 64, 1001, 4100}) {
-    for (const Case& of : Cases(width)) {
+    for (const OperatorCase& of : FusedCases(width)) {
       for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
         if (dtype == at::kBFloat16 && !of.takes_bf16) continue;
         const Work work = [&](at::Device device) {
           return Outcome(of, dtype, at::device(device).dtype(dtype));
         };
         const Tensors wanted = work(at::kCPU);
-        const Tensors found = WithGpuKernels(work);
+        const Tensors found = OnGpu(work);
         for (size_t i = 0; i < wanted.size(); ++i) {
-          // A stock operator adds up the groups of the norm's weight.
+          // The gradient of the norm's weight ends in a stock sum, whose order depends on the
+          // device.
           EXPECT_TRUE(of.name == "norm" && i == 1 ? found[i].cpu().allclose(wanted[i], 0, 1e-5)
                                                   : found[i].cpu().equal(wanted[i]))
               << of.name << " " << width << " " << dtype << " " << i;

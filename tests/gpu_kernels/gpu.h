@@ -1,18 +1,18 @@
-// Where the GPU kernels are tested: on a GPU, or from their source on the CPU.
+// What the tests of the GPU kernels run on. real.cc implements it with a GPU, and emulated.cc with
+// the kernels' source compiled for the CPU.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <c10/core/Device.h>
 
+#include <cstdint>
 #include <functional>
-#include <vector>
 
 namespace lockstep {
 
-// Runs `work` so that tensors on its device take the GPU kernels.
-std::vector<at::Tensor> WithGpuKernels(
-    const std::function<std::vector<at::Tensor>(at::Device)>& work);
+// Calls `work` with a device whose tensors go to the GPU kernels until the call returns.
+void WithGpuKernels(const std::function<void(c10::Device)>& work);
 
-// The elements of a large tensor. On a real GPU they are more than one grid takes at a time.
+// The size of a large tensor. On a real GPU it exceeds the number of threads in one grid.
 int64_t ManyElements();
 
 }  // namespace lockstep

@@ -3,12 +3,11 @@
 
 namespace lockstep {
 
-std::vector<at::Tensor> WithGpuKernels(
-    const std::function<std::vector<at::Tensor>(at::Device)>& work) {
+void WithGpuKernels(const std::function<void(c10::Device)>& work) {
   const auto gpus = HostGpus()->Describe();
   TORCH_CHECK(gpus.ok(), gpus.status().message());
   HostGpus()->Select(0);
-  return work({at::kCUDA, 0});
+  work({c10::kCUDA, 0});
 }
 
 int64_t ManyElements() { return 5'000'001; }

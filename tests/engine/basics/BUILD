@@ -1,104 +1,49 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
-load("//tests:defs.bzl", "TEST_COPTS")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:defs.bzl", "unity_test")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
-cc_test(
-    name = "arithmetic_test",
-    size = "small",
-    srcs = ["arithmetic_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        "//worker/engine/data",
-        "//worker/engine/kernels:formulas",
-        "@env//:gtest",
-    ],
-)
-
-cc_test(
-    name = "fused_test",
-    size = "small",
-    srcs = ["fused_test.cc"],
-    copts = TEST_COPTS,
+# The engine's lower layers, which need no model.
+unity_test(
+    name = "basics_test",
     deps = [
         ":fused_cases",
-        "//worker/engine/kernels:formulas",
-        "//worker/engine/kernels:product",
-        "@env//:gtest",
-        "@env//:torch",
-    ],
-)
-
-cc_test(
-    name = "kernels_test",
-    size = "small",
-    srcs = ["kernels_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        "//worker/engine/kernels",
-        "//worker/engine/kernels:formulas",
-        "@env//:gtest",
-        "@env//:torch",
-    ],
-)
-
-cc_test(
-    name = "mailbox_test",
-    size = "small",
-    srcs = ["mailbox_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        "//worker/engine/comm",
-        "@env//:gtest",
-        "@env//:torch",
-    ],
-)
-
-cc_test(
-    name = "schedule_test",
-    size = "small",
-    srcs = ["schedule_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        "//worker/engine/schedule",
-        "@env//:gtest",
-    ],
-)
-
-cc_test(
-    name = "deterministic_test",
-    size = "small",
-    srcs = ["deterministic_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        ":fused_cases",
-        "//worker/engine/kernels:deterministic",
-        "@env//:gtest",
-        "@env//:torch",
-    ],
-)
-
-cc_test(
-    name = "connect_test",
-    size = "small",
-    srcs = ["connect_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
+        ":test_files",
         "//worker/engine/comm",
         "//worker/engine/comm:backends",
-        "@env//:gtest",
+        "//worker/engine/data",
+        "//worker/engine/files",
+        "//worker/engine/kernels",
+        "//worker/engine/kernels:deterministic",
+        "//worker/engine/kernels:formulas",
+        "//worker/engine/kernels:product",
+        "//worker/engine/schedule",
+        "//worker/engine/text",
+        "@env//:absl",
         "@env//:torch",
+        "@env//:zip",
     ],
 )
 
 cc_library(
     name = "fused_cases",
     testonly = True,
-    srcs = ["fused_cases.cc"],
     hdrs = ["fused_cases.h"],
-    copts = TEST_COPTS,
     deps = [
         "//worker/engine/kernels",
+        "@env//:torch",
+    ],
+)
+
+cc_library(
+    name = "test_files",
+    testonly = True,
+    hdrs = ["test_files.h"],
+    deps = [
+        "//common/io",
+        "//worker/engine/files",
+        "@env//:absl",
+        "@env//:gtest",
         "@env//:torch",
     ],
 )

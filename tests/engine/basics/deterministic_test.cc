@@ -1,8 +1,26 @@
-// Our deterministic kernels, put in the place of the CPU's own, against those.
+// Installs our deterministic kernels for the CPU, and compares them with LibTorch's own.
 #include "worker/engine/kernels/deterministic.h"
 
-#include <ATen/Functions.h>
+#include <ATen/ops/_upsample_bicubic2d_aa.h>
+#include <ATen/ops/_upsample_bilinear2d_aa.h>
+#include <ATen/ops/adaptive_avg_pool2d.h>
+#include <ATen/ops/adaptive_avg_pool3d.h>
+#include <ATen/ops/adaptive_max_pool2d.h>
+#include <ATen/ops/adaptive_max_pool3d.h>
+#include <ATen/ops/avg_pool3d.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/fractional_max_pool2d.h>
+#include <ATen/ops/max_pool3d.h>
+#include <ATen/ops/pad.h>
+#include <ATen/ops/tensordot.h>
+#include <ATen/ops/upsample_bicubic2d.h>
+#include <ATen/ops/upsample_bilinear2d.h>
+#include <ATen/ops/upsample_linear1d.h>
+#include <ATen/ops/upsample_trilinear3d.h>
 
+#include <cstdlib>
+#include <iostream>
 #include <random>
 
 #include "gtest/gtest.h"
@@ -13,9 +31,10 @@ namespace {
 
 using Ints = std::vector<int64_t>;
 
-class Drawer {
+// Random shapes and arguments for each operator that we replace.
+class ReplacedOperatorCases {
  public:
-  Drawer() {
+  ReplacedOperatorCases() {
     for (int trial = 0; trial < 25; ++trial) {
       AddInterpolations(/*keeps_size=*/trial < 5);
       AddPools();
@@ -24,9 +43,9 @@ class Drawer {
     }
   }
 
-  const std::vector<Case>& cases() const { return cases_; }
-  // What each of those must equal while the stock kernels are in place.
-  const std::vector<Case>& stock() const { return stock_; }
+  const std::vector<OperatorCase>& cases() const { return cases_; }
+  // For each case, the reference to run while the stock kernels are still in place.
+  const std::vector<OperatorCase>& stock() const { return stock_; }
 
  private:
   int64_t Draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
@@ -129,25 +148,36 @@ class Drawer {
   }
 
   std::mt19937 random_{5};
-  std::vector<Case> cases_;
-  std::vector<Case> stock_;
+  std::vector<OperatorCase> cases_;
+  std::vector<OperatorCase> stock_;
 };
 
-TEST(DeterministicTest, ResultsAndGradientsAreThoseOfTheStockKernels) {
-  const Drawer drawer;
-  const std::vector<Case>& cases = drawer.cases();
+// Prints each difference, and returns whether there was none.
+bool OurKernelsMatchTheStockOnes() {
+  const ReplacedOperatorCases all;
+  const std::vector<OperatorCase>& cases = all.cases();
   std::vector<Tensors> stock;
-  for (const Case& of : drawer.stock()) stock.push_back(Outcome(of, at::kFloat, at::kDouble));
+  for (const OperatorCase& of : all.stock()) stock.push_back(Outcome(of, at::kFloat, at::kDouble));
   InstallDeterministicKernels(c10::DispatchKey::CPU);
+  int failures = 0;
   int other_bits = 0;
   for (size_t i = 0; i < cases.size(); ++i) {
     const Tensors ours = Outcome(cases[i], at::kFloat, at::kDouble);
-    for (size_t k = 0; k < ours.size(); ++k)
-      EXPECT_TRUE(ours[k].allclose(stock[i][k], 1e-11, 1e-11))
-          << i << " " << cases[i].name << " " << k;
+    for (size_t k = 0; k < ours.size(); ++k) {
+      if (ours[k].allclose(stock[i][k], 1e-11, 1e-11)) continue;
+      ++failures;
+      std::cerr << "case " << i << ", " << cases[i].name << ", differs in tensor " << k << "\n";
+    }
     if (cases[i].name.starts_with("adaptive") && !ours[0].equal(stock[i][0])) ++other_bits;
   }
-  EXPECT_GT(other_bits, 0) << "our kernels did not run";
+  if (other_bits == 0) std::cerr << "our kernels did not run\n";
+  return failures == 0 && other_bits > 0;
+}
+
+// The kernels cannot be uninstalled, so this runs in a new process, apart from the other tests.
+TEST(DeterministicTest, ResultsAndGradientsAreThoseOfTheStockKernels) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(std::_Exit(OurKernelsMatchTheStockOnes() ? 0 : 1), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

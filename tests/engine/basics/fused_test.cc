@@ -1,4 +1,4 @@
-// The fast kernels against stock operators in fp64.
+// Compares the fused kernels and the matrix product with stock operators in fp64.
 #include "worker/engine/kernels/fused.h"
 
 #include <ATen/Parallel.h>
@@ -8,6 +8,7 @@
 #include <functional>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "gtest/gtest.h"
 #include "tests/engine/basics/fused_cases.h"
 #include "worker/engine/kernels/product.h"
@@ -18,7 +19,7 @@ namespace {
 
 TEST(FusedTest, ResultsAndGradientsAreThoseOfStockOperators) {
   for (const int64_t width : {1, 7, 32, 101, 1000}) {
-    for (const Case& of : Cases(width)) {
+    for (const OperatorCase& of : FusedCases(width)) {
       for (const auto& [dtype, tolerance] : {std::pair{at::kFloat, 3e-6}, {at::kBFloat16, 4e-3}}) {
         if (dtype == at::kBFloat16 && !of.takes_bf16) continue;
         const Tensors fast = Outcome(of, dtype, dtype);
@@ -89,6 +90,7 @@ TEST(ProductTest, MatchesFp64InEveryLayoutAndAPartHasTheBitsOfTheWhole) {
 }
 
 TEST(ProductTest, LibTorchsProductsAreRightOnAnyNumberOfThreads) {
+  const absl::Cleanup restore = [before = at::get_num_threads()] { at::set_num_threads(before); };
   for (const int threads : {1, 3}) {
     at::set_num_threads(threads);
     for (const auto& [rows, columns] : {std::pair{500, 40}, {40, 500}, {3, 90}}) {

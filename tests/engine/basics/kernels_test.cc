@@ -6,7 +6,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <numbers>
+#include <numeric>
+#include <random>
 
 #include "gtest/gtest.h"
 #include "worker/engine/kernels/exact_sum.h"
@@ -75,6 +78,36 @@ TEST(RandomTest, ASliceHasTheValuesOfItsPlacesInTheWhole) {
   const at::Tensor slice = at::empty({2, 3, 2});
   FillRandom(slice.view(-1), 11, kKey, kNormal, std::array{Stripe{7, 4, 2}, Stripe{35, 7, 21}});
   EXPECT_TRUE(slice.equal(Drawn(11, 70, kNormal).view({2, 5, 7}).slice(1, 1, 4).slice(2, 4, 6)));
+}
+
+double ExactSum(const std::vector<double>& terms) {
+  std::array<int64_t, kSumWords> words = {};
+  for (const double term : terms)
+    SplitIntoWords(term, [&](int word, uint32_t amount) { words.at(word) += amount; });
+  return ValueOfWords(words.data());
+}
+
+TEST(ExactSumTest, KeepsEveryDouble) {
+  for (const double term : {0.0, 4.9e-324, 1e-310, 0.1, 1.0, 3e200, 1.7e308})
+    EXPECT_EQ(ExactSum({term}), term);
+  EXPECT_TRUE(std::isinf(ExactSum({1, INFINITY})));
+  EXPECT_TRUE(std::isnan(ExactSum({1, INFINITY, NAN})));
+}
+
+TEST(ExactSumTest, KeepsTermsThatRoundingWouldLose) {
+  std::vector<double> terms(1024, 0x1p-60);
+  terms.insert(terms.begin(), 1);
+  EXPECT_EQ(ExactSum(terms), 1 + 0x1p-50);
+}
+
+TEST(ExactSumTest, HasNoOrder) {
+  std::mt19937 random(3);
+  std::vector<double> terms(5000);
+  for (double& term : terms) term = std::lognormal_distribution<>(0, 8)(random);
+  const double first = ExactSum(terms);
+  EXPECT_DOUBLE_EQ(first, static_cast<double>(std::accumulate(terms.begin(), terms.end(), 0.0L)));
+  std::ranges::shuffle(terms, random);
+  EXPECT_EQ(ExactSum(terms), first);
 }
 
 TEST(NormTest, TakesInEachBlockAndTheShortLastOne) {

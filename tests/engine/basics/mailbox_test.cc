@@ -28,7 +28,7 @@ auto FailsWith(const char* text) {
 
 TEST(MailboxTest, EitherEndFinishesAMessageAlone) {
   const auto ends = MakeEnds();
-  ASSERT_TRUE(ends[0]->Reaches() && ends[1]->Reaches());
+  ASSERT_TRUE(ends[0]->CanAccessPeer() && ends[1]->CanAccessPeer());
   for (const int waiter : {0, 1}) {
     const at::Tensor place = at::zeros({100'000}, at::kLong);
     const std::array waits = {ends[0]->Send(at::arange(100'000)), ends[1]->Receive(place)};

@@ -49,19 +49,19 @@ TEST(TreeSumTest, AnySplitIntoRangesGivesTheOneTree) {
   }
 }
 
-struct Case {
+struct ScheduleCase {
   Deal deal;
   int units = 0;
   std::vector<Bucket> buckets;
   Pace pace;
 };
 
-Case RandomCase(int seed) {
+ScheduleCase RandomCase(int seed) {
   std::mt19937 random(seed);
   const auto draw = [&](int least, int most) {
     return std::uniform_int_distribution(least, most)(random);
   };
-  Case c;
+  ScheduleCase c;
   c.deal = {
       .replicate = draw(1, 4), .shard = draw(1, 4), .sharding = static_cast<Sharding>(draw(0, 2))};
   c.deal.tiles = c.deal.ranks() + draw(0, 12);
@@ -75,12 +75,12 @@ Case RandomCase(int seed) {
   c.buckets = MakeBuckets(uses, c.deal.ranks(), draw(0, 10000));
   c.pace = {.prefetches = draw(0, 1) > 0,
             .couples_tiles = draw(0, 1) > 0,
-            .relays_in_teams = draw(0, 1) > 0 && c.deal.team_size() > 1,
+            .relays_in_teams = draw(0, 1) > 0 && c.deal.reduction_group_size() > 1,
             .relays_across_teams = draw(0, 1) > 0};
   return c;
 }
 
-std::vector<Action> StepOf(const Case& c, int rank) {
+std::vector<Action> StepOf(const ScheduleCase& c, int rank) {
   return Schedule(c.buckets, Stage({0, c.units}, 0), c.deal, rank, Pass::kForwardAndBackward,
                   c.pace);
 }
@@ -103,7 +103,7 @@ TEST(DealTest, EveryTileHasOneRankAndEveryRankATile) {
 
 TEST(ScheduleTest, AUnitFindsItsParametersAndAtMostTheNextUnitsToo) {
   for (int seed = 0; seed < 300; ++seed) {
-    const Case c = RandomCase(seed);
+    const ScheduleCase c = RandomCase(seed);
     std::set<int> gathered;
     for (const Action& action : StepOf(c, 0)) {
       if (action.kind == Action::kGather) {
@@ -131,9 +131,9 @@ TEST(ScheduleTest, AUnitFindsItsParametersAndAtMostTheNextUnitsToo) {
   }
 }
 
-TEST(ScheduleTest, EveryUseIsFoldedInEveryRoundBeforeItsBucketIsCombined) {
+TEST(ScheduleTest, EveryUseIsAccumulatedInEveryRoundBeforeTheSumAcrossGroups) {
   for (int seed = 0; seed < 300; ++seed) {
-    const Case c = RandomCase(seed);
+    const ScheduleCase c = RandomCase(seed);
     std::map<std::pair<Action::Kind, int>, int> counts;
     for (const Action& action : StepOf(c, 0)) {
       ++counts[{action.kind, action.bucket}];
@@ -150,7 +150,7 @@ TEST(ScheduleTest, EveryUseIsFoldedInEveryRoundBeforeItsBucketIsCombined) {
 // Ranks that start their collectives in one order cannot deadlock.
 TEST(ScheduleTest, RanksThatShareAGroupStartItsCollectivesInOneOrder) {
   for (int seed = 0; seed < 300; ++seed) {
-    const Case c = RandomCase(seed);
+    const ScheduleCase c = RandomCase(seed);
     const auto collectives = [&](int rank, const std::set<Action::Kind>& kinds) {
       std::vector<std::tuple<Action::Kind, int, int>> list;
       for (const Action& action : StepOf(c, rank)) {
@@ -160,7 +160,7 @@ TEST(ScheduleTest, RanksThatShareAGroupStartItsCollectivesInOneOrder) {
     };
     const std::set across = {Action::kCombine, Action::kSpread};
     std::set along_shard = {Action::kGather, Action::kCombine};
-    if (c.deal.team_size() > 1) along_shard.insert({Action::kScatter, Action::kRelay});
+    if (c.deal.reduction_group_size() > 1) along_shard.insert({Action::kScatter, Action::kRelay});
     for (int rank = 1; rank < c.deal.ranks(); ++rank) {
       ASSERT_EQ(collectives(rank, across), collectives(0, across)) << seed;
       ASSERT_EQ(collectives(rank, along_shard),
@@ -180,31 +180,31 @@ TEST(PipelineTest, StagesAreBalancedAndBeginOnlyWhereTheyMay) {
 
 TEST(PipelineTest, NeighboursAgreeOnTheOrderOfTheirExchanges) {
   for (int seed = 0; seed < 300; ++seed) {
-    const Case c = RandomCase(seed);
-    std::vector<int> borders = {0};
+    const ScheduleCase c = RandomCase(seed);
+    std::vector<int> boundaries = {0};
     for (int unit = 1; unit <= c.units; ++unit) {
-      if (unit == c.units || (seed >> unit & 1) != 0) borders.push_back(unit);
+      if (unit == c.units || (seed >> unit & 1) != 0) boundaries.push_back(unit);
     }
     for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
       std::vector<std::vector<Action>> lists;
-      for (int stage = 0; stage + 1 < std::ssize(borders); ++stage)
+      for (int stage = 0; stage + 1 < std::ssize(boundaries); ++stage)
         lists.push_back(
-            Schedule(c.buckets, {borders, stage}, c.deal, seed % c.deal.ranks(), pass, c.pace));
+            Schedule(c.buckets, {boundaries, stage}, c.deal, seed % c.deal.ranks(), pass, c.pace));
       ASSERT_TRUE(IdleShare(lists, std::vector<double>(c.units, 1))) << seed;
     }
   }
 }
 
-TEST(PipelineTest, OneForwardOneBackwardBoundsTheTilesAndIdlesForItsRamps) {
+TEST(PipelineTest, OneForwardOneBackwardBoundsTheMicroBatchesAndHasTheUsualBubble) {
   for (int stages = 1; stages <= 5; ++stages) {
     for (int tiles = 1; tiles <= 9; ++tiles) {
-      std::vector<int> borders;
-      for (int stage = 0; stage <= stages; ++stage) borders.push_back(stage);
+      std::vector<int> boundaries;
+      for (int stage = 0; stage <= stages; ++stage) boundaries.push_back(stage);
       std::vector<std::vector<Action>> lists;
       for (int stage = 0; stage < stages; ++stage) {
         int held = 0;
-        for (const Action& action : lists.emplace_back(
-                 Schedule({}, {borders, stage}, {.tiles = tiles}, 0, Pass::kForwardAndBackward))) {
+        for (const Action& action : lists.emplace_back(Schedule(
+                 {}, {boundaries, stage}, {.tiles = tiles}, 0, Pass::kForwardAndBackward))) {
           held += action.kind == Action::kForward ? 1 : action.kind == Action::kBackward ? -1 : 0;
           ASSERT_LE(held, stages - stage);
         }

@@ -1,4 +1,5 @@
-// As much of CUDA C++ as our kernels use, for a C++ compiler. Blocks run one after another.
+// Emulates as much of CUDA C++ as our kernels use, so that a plain C++ compiler can build them.
+// Blocks run one after another.
 #pragma once
 
 #include <bit>

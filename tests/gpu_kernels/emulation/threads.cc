@@ -1,5 +1,5 @@
-// A block's threads are fibers, each of which runs until it meets a barrier. Blocks take them in
-// rising and in falling order by turns, so that a missing barrier changes the result.
+// Runs a block's threads as fibers, each until it meets a barrier. Even blocks run their threads in
+// rising order and odd blocks in falling order, so that a missing barrier changes the result.
 #include <cuda_runtime.h>
 #include <ucontext.h>
 
@@ -25,7 +25,8 @@ struct Fiber {
 std::array<Fiber, 1024> fibers;
 ucontext_t scheduler;
 const std::function<void()>* body = nullptr;
-// Until a kernel's first thread has met a barrier, the others run as plain calls.
+// If a block's first thread meets no barrier, its other threads run as plain calls, which is
+// faster.
 bool has_barriers = false;
 bool is_in_fiber = false;
 
@@ -53,7 +54,7 @@ void Resume(unsigned thread) {
   is_in_fiber = false;
 }
 
-// Lets them go on if all are at the barrier.
+// If all fibers in `party` are at the barrier, makes them ready and returns true.
 bool Release(std::span<Fiber> party, Fiber::State barrier) {
   if (std::ranges::count(party, barrier, &Fiber::state) < std::ssize(party)) return false;
   for (Fiber& fiber : party) fiber.state = Fiber::kReady;
