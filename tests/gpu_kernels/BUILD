@@ -25,6 +25,8 @@ cc_library(
 cc_test(
     name = "emulated_test",
     size = "small",
+    # Switching between the fibers takes most of a minute on a busy machine.
+    timeout = "moderate",
     srcs = [
         "emulated.cc",
         "emulation/cuda_runtime.h",
