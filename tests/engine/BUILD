@@ -24,5 +24,6 @@ cc_binary(
         "//worker/engine/archive",
         "//worker/engine/files",
         "//worker/engine/graph",
+        "//worker/engine/passes",
     ],
 )

@@ -7,12 +7,14 @@
 #include "worker/engine/files/array.h"
 #include "worker/engine/files/npy.h"
 #include "worker/engine/graph/flow.h"
+#include "worker/engine/passes/passes.h"
 
 namespace lockstep {
 namespace {
 
 absl::Status ReadArchive(const File& file) {
-  ASSIGN_OR_RETURN(const Model model, ImportArchive(file, at::kFloat));
+  ASSIGN_OR_RETURN(Model model, ImportArchive(file, at::kFloat));
+  RETURN_IF_ERROR(RunPasses(model));
   const Flow flow(model.graph);
   for (size_t i = 0; i < model.initial.size(); ++i) {
     const int64_t elements = model.graph.state[i].elements();

@@ -12,6 +12,7 @@ unity_library(
         "//worker/engine/graph",
         "//worker/engine/kernels",
         "//worker/engine/models",
+        "//worker/engine/ops",
         "@env//:absl",
         "@env//:torch",
     ],

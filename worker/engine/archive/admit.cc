@@ -1,11 +1,8 @@
 #include "worker/engine/archive/admit.h"
 
-#include <algorithm>
-#include <set>
-
 #include "absl/strings/strip.h"
 #include "common/status.h"
-#include "worker/engine/archive/emitter.h"
+#include "worker/engine/graph/editor.h"
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
@@ -24,24 +21,7 @@ bool IsZero(const Argument* number) {
   return number != nullptr && number->constant.isScalar() && number->constant.toScalar().equal(0);
 }
 
-// They use files, the terminal or the process's state, or replace or outrun a tensor's memory.
-bool ReachesOutside(std::string_view name) {
-  static const std::set<std::string_view> kNames = {"from_file",
-                                                    "_print",
-                                                    "_backward",
-                                                    "set",
-                                                    "set_",
-                                                    "set_data",
-                                                    "resize_",
-                                                    "resize_as_",
-                                                    "_resize_output_",
-                                                    "_reshape_alias",
-                                                    "_reshape_alias_copy",
-                                                    "record_stream",
-                                                    "requires_grad_"};
-  return kNames.contains(name) || name.starts_with("_cufft_") || name.ends_with("_unsafe");
-}
-
+// Makes the training flag of a norm or a random operator follow the mode, unless it is off.
 void FollowMode(Node& node) {
   // A norm with no running statistics uses the batch's in either mode.
   const Argument* statistics = FindArgument(node, "running_mean");
@@ -54,79 +34,85 @@ void FollowMode(Node& node) {
   }
 }
 
-bool DrawsNothing(const Node& node, std::string_view name) {
+// Whether a stock operator that LibTorch tags as random is switched off by its arguments.
+bool DrawsNothing(const Node& node) {
   return IsFalse(FindArgument(node, "train")) || IsFalse(FindArgument(node, "training")) ||
          IsZero(FindArgument(node, "dropout")) || IsZero(FindArgument(node, "dropout_p")) ||
-         (name.find("dropout") != std::string_view::npos && IsZero(FindArgument(node, "p")));
+         IsZero(FindArgument(node, node.op.traits().dropout_argument));
 }
 
-bool RewriteDropout(std::string_view name, Emitter& e) {
+// This and RewriteDraw append the nodes that replace `node`, or return false if they do not apply.
+bool RewriteDropout(std::string_view name, const Node& node, GraphEditor& editor) {
   const std::string_view base = absl::StripSuffix(name, "_");
+  const auto given = [&](std::string_view key) { return ArgumentNamed(node, key); };
   const auto dropout = [&](const Argument& input) {
-    return e.Call("lockstep::dropout",
-                  {input, e["p"], e["train"], Constant(base == "feature_dropout"), kKey});
+    return editor.Call("lockstep::dropout", {input, given("p"), given("train"),
+                                             Constant(base == "feature_dropout"), kKey});
   };
   if (base == "dropout" || base == "feature_dropout") {
-    const Argument& input = e.origin().arguments[0];
+    const Argument& input = node.arguments[0];
     const Argument dropped = dropout(input);
-    if (base != name) e.Call("aten::copy_", {input, dropped});
+    if (base != name) editor.Call("aten::copy_", {input, dropped});
   } else if (name == "native_dropout") {
-    const Argument scales = dropout(e.Call("aten::ones_like", {e["input"]}));
-    e.Call("aten::ne.Scalar", {scales, Constant(0)});
-    e.Yield(1);
-    e.Call("aten::mul.Tensor", {e["input"], scales});
+    const Argument scales = dropout(editor.Call("aten::ones_like", {given("input")}));
+    editor.Call("aten::ne.Scalar", {scales, Constant(0)});
+    editor.Yield(node.results.at(1));
+    editor.Call("aten::mul.Tensor", {given("input"), scales});
   } else if (name == "scaled_dot_product_attention") {
-    e.Call("lockstep::attention", {e["query"], e["key"], e["value"], e["attn_mask"], e["dropout_p"],
-                                   e["is_causal"], e["scale"], e["enable_gqa"], kTraining, kKey});
+    editor.Call("lockstep::attention", {given("query"), given("key"), given("value"),
+                                        given("attn_mask"), given("dropout_p"), given("is_causal"),
+                                        given("scale"), given("enable_gqa"), kTraining, kKey});
   } else {
     return false;
   }
-  e.Yield();
+  editor.Yield(node.results.at(0));
   return true;
 }
 
-// The tensor that a draw fills: its argument for an in-place operator, else a new one.
-Argument TargetOf(std::string_view name, Emitter& e) {
-  if (name.ends_with('_')) return e["self"];
+// Returns the tensor that a draw fills: the argument of an in-place operator, and else a new one.
+Argument TargetOf(std::string_view name, const Node& node, GraphEditor& editor) {
+  if (name.ends_with('_')) return ArgumentNamed(node, "self");
   NamedArguments options;
   for (const char* key : {"dtype", "device"}) {
-    if (const Argument* option = FindArgument(e.origin(), key)) options[key] = *option;
+    if (const Argument* option = FindArgument(node, key)) options[key] = *option;
   }
-  if (FindArgument(e.origin(), "self") != nullptr)
-    return e.Call("aten::empty_like", {e["self"]}, options);
-  return e.Call("aten::empty.memory_format", {e["size"]}, options);
+  if (FindArgument(node, "self") != nullptr)
+    return editor.Call("aten::empty_like", {ArgumentNamed(node, "self")}, options);
+  return editor.Call("aten::empty.memory_format", {ArgumentNamed(node, "size")}, options);
 }
 
-bool RewriteDraw(std::string_view name, Emitter& e) {
+bool RewriteDraw(std::string_view name, const Node& node, GraphEditor& editor) {
   const auto given = [&](const char* key, double usual) {
-    const Argument* argument = FindArgument(e.origin(), key);
+    const Argument* argument = FindArgument(node, key);
     return argument != nullptr ? *argument : Constant(usual);
   };
   const auto fill = [&](const Argument& target, Distribution::Kind kind, Argument a, Argument b) {
-    return e.Call("lockstep::fill_random_",
-                  {target, Constant(int64_t{kind}), std::move(a), std::move(b), kKey});
+    return editor.Call("lockstep::fill_random_",
+                       {target, Constant(int64_t{kind}), std::move(a), std::move(b), kKey});
   };
   const std::string_view base = absl::StripSuffix(absl::StripSuffix(name, "_"), "_like");
-  const std::string& overload = e.origin().op.schema().overload_name();
+  const std::string& overload = node.op.schema().overload_name();
   if (overload.find("out") != std::string::npos) return false;
   if (base == "rand" || base == "uniform") {
-    fill(TargetOf(name, e), Distribution::kUniform, given("from", 0), given("to", 1));
+    fill(TargetOf(name, node, editor), Distribution::kUniform, given("from", 0), given("to", 1));
   } else if (base == "randn" || name == "normal_" || name == "normal_functional" ||
              (name == "normal" && overload == "float_float")) {
-    fill(TargetOf(name, e), Distribution::kNormal, given("mean", 0), given("std", 1));
+    fill(TargetOf(name, node, editor), Distribution::kNormal, given("mean", 0), given("std", 1));
   } else if (base == "randint" && overload != "Tensor") {
-    fill(TargetOf(name, e), Distribution::kIntegers, given("low", 0), e["high"]);
+    fill(TargetOf(name, node, editor), Distribution::kIntegers, given("low", 0),
+         ArgumentNamed(node, "high"));
   } else if (base == "bernoulli") {
-    const Argument* p = FindArgument(e.origin(), "p");
-    const Argument unit =
-        e.Call("aten::empty_like", {e["self"]}, {{"dtype", Constant(at::kFloat)}});
+    const Argument* p = FindArgument(node, "p");
+    const Argument unit = editor.Call("aten::empty_like", {ArgumentNamed(node, "self")},
+                                      {{"dtype", Constant(at::kFloat)}});
     const Argument drawn = fill(unit, Distribution::kUniform, Constant(0), Constant(1));
-    const Argument hits = e.Call("aten::lt.Tensor", {drawn, p != nullptr ? *p : e["self"]});
-    e.Call("aten::copy_", {TargetOf(name, e), hits});
+    const Argument hits =
+        editor.Call("aten::lt.Tensor", {drawn, p != nullptr ? *p : ArgumentNamed(node, "self")});
+    editor.Call("aten::copy_", {TargetOf(name, node, editor), hits});
   } else {
     return false;
   }
-  e.Yield();
+  editor.Yield(node.results.at(0));
   return true;
 }
 
@@ -134,7 +120,7 @@ bool RewriteDraw(std::string_view name, Emitter& e) {
 
 absl::Status Admit(Node node, Graph& graph) {
   const std::string_view name = absl::StripPrefix(node.op.schema().name(), "aten::");
-  if (ReachesOutside(name)) {
+  if (node.op.traits().reaches_outside) {
     return BadInput(Describe(node),
                     " reaches outside its tensors, which an archive may not; remove it");
   }
@@ -145,18 +131,19 @@ absl::Status Admit(Node node, Graph& graph) {
   for (const char* flag : {"sparse", "sparse_grad"}) {
     if (Argument* is_sparse = FindArgument(node, flag)) *is_sparse = Constant(false);
   }
-  // CUDA's autocast would widen the softmax within it, and its backward would then fail.
-  if (name == "_safe_softmax") node.follows_autocast = false;
+  if (node.op.traits().autocast == OperatorTraits::Autocast::kSuspended)
+    node.follows_autocast = false;
+  GraphEditor editor(graph, NodeAttributes::Of(node));
   if (node.op.hasTag(at::Tag::nondeterministic_seeded)) {
-    Emitter emitter(graph, node);
-    if (RewriteDropout(name, emitter) || RewriteDraw(name, emitter)) return absl::OkStatus();
-    if (!DrawsNothing(node, name)) {
+    if (RewriteDropout(name, node, editor) || RewriteDraw(name, node, editor))
+      return absl::OkStatus();
+    if (!DrawsNothing(node)) {
       return BadInput(Describe(node),
                       " draws random numbers that would change with the mesh; build it ",
                       "from dropout, rand, randn, randint and bernoulli, or set its dropout to 0");
     }
   }
-  graph.nodes.push_back(std::move(node));
+  editor.Append(std::move(node));
   return absl::OkStatus();
 }
 

@@ -5,9 +5,10 @@
 
 namespace lockstep {
 
-// Appends a node of an archive to the graph. Its random numbers are made to come from our stream,
-// and its training flag to follow the mode. InvalidArgument if it reaches outside its tensors, or
-// draws in a way that the stream lacks.
+// Appends a node of an archive to the graph, rewritten so that its random numbers come from the
+// job's stream and its training flag follows the mode.
+//   InvalidArgument: the node reaches outside its tensors, or draws from a distribution that the
+//   stream does not offer.
 absl::Status Admit(Node node, Graph& graph);
 
 }  // namespace lockstep

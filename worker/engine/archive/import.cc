@@ -1,15 +1,10 @@
 #include "worker/engine/archive/import.h"
 
 #include <algorithm>
-#include <set>
 
 #include "common/status.h"
-#include "worker/engine/archive/fuse.h"
 #include "worker/engine/archive/interface.h"
-#include "worker/engine/archive/layouts.h"
-#include "worker/engine/archive/mean_loss.h"
-#include "worker/engine/archive/units.h"
-#include "worker/engine/graph/flow.h"
+#include "worker/engine/graph/editor.h"
 
 namespace lockstep {
 namespace {
@@ -32,30 +27,28 @@ absl::StatusOr<Json> ReadProgram(const Zip& zip) {
   return program;
 }
 
-void Redirect(ValueId from, ValueId to, std::vector<Argument>& arguments) {
-  for (Argument& argument : arguments) {
-    if (argument.value == from) argument.value = to;
-    Redirect(from, to, argument.items);
-  }
-}
-
-// Backward may need the buffer's old value, so the nodes read a copy of it.
-absl::Status WriteBack(ValueId buffer, const Argument& update, Graph& graph) {
-  ASSIGN_OR_RETURN(Node read, MakeNode("aten::clone", {Argument::Of(buffer)}));
-  ASSIGN_OR_RETURN(Node write, MakeNode("aten::copy_", {Argument::Of(buffer), update}));
-  read.results = {graph.NewValue()};
-  write.records_gradient = false;
-  const auto first = std::ranges::find_if(graph.nodes, [&](const Node& node) {
-    return std::ranges::count(ValuesOf(node), buffer) > 0;
+// Copies `update` into `buffer` as soon as it is computed. Backward may need the buffer's old
+// value, so the other nodes are made to read a copy of that.
+void WriteBack(ValueId buffer, const Argument& update, Graph& graph) {
+  const ValueId old_value = graph.NewValue();
+  GraphEditor editor(graph);
+  bool has_copy = false;
+  bool has_write = false;
+  const auto copy_once = [&] {
+    if (!std::exchange(has_copy, true))
+      editor.Append("aten::clone", {Argument::Of(buffer)}, {old_value});
+  };
+  const auto write_once = [&] {
+    if (!std::exchange(has_write, true))
+      editor.Append("aten::copy_", {Argument::Of(buffer), update}, {}).records_gradient = false;
+  };
+  editor.Rewrite([&](int /*index*/, Node node, GraphEditor& /*for_node*/) {
+    if (std::ranges::count(ValuesOf(node), buffer) > 0) copy_once();
+    ReplaceReads(node, [&](ValueId value) { return value == buffer ? old_value : value; });
+    if (std::ranges::count(editor.Append(std::move(node)).results, update.value) > 0) write_once();
   });
-  for (Node& node : std::span(first, graph.nodes.end()))
-    Redirect(buffer, read.results[0], node.arguments);
-  graph.nodes.insert(first, std::move(read));
-  const auto maker = std::ranges::find_if(graph.nodes, [&](const Node& node) {
-    return std::ranges::count(node.results, update.value) > 0;
-  });
-  graph.nodes.insert(maker == graph.nodes.end() ? maker : maker + 1, std::move(write));
-  return absl::OkStatus();
+  copy_once();
+  write_once();
 }
 
 // Finds the loss. A graph without in-place operators gives its buffers' new values as outputs.
@@ -65,8 +58,8 @@ absl::Status UseOutputs(const Json& module, const std::vector<Argument>& outputs
   for (size_t i = 0; i < specs.size(); ++i) {
     const Json& spec = specs.at(i);
     if (spec.contains("buffer_mutation")) {
-      RETURN_IF_ERROR(WriteBack(interface.state.at(spec["buffer_mutation"].at("buffer_name")),
-                                outputs.at(i), graph));
+      WriteBack(interface.state.at(spec["buffer_mutation"].at("buffer_name")), outputs.at(i),
+                graph);
     } else if (spec.contains("user_output") && graph.loss < 0) {
       const Json& argument = spec["user_output"].at("arg");
       const Json& tensors = module.at("graph").at("tensor_values");
@@ -88,114 +81,17 @@ absl::Status UseOutputs(const Json& module, const std::vector<Argument>& outputs
   return graph.loss < 0 ? BadInput("it has no output that could be the loss") : absl::OkStatus();
 }
 
-absl::Status FindWrittenBuffers(Graph& graph) {
-  const Aliases aliases(graph);
-  std::set<ValueId> parameters;
-  for (State& state : graph.state) {
-    const std::vector<int>& writers = aliases.Writers(state.value);
-    if (state.role == State::kParameter) parameters.insert(state.value);
-    if (writers.empty()) continue;
-    if (state.role == State::kParameter) {
-      return BadInput(Describe(graph.nodes[writers[0]]), " writes to the parameter ", state.name,
-                      "; write to a clone, or make it a buffer");
-    }
-    state.role = State::kWritten;
-  }
-  // A parameter shares its storage with the rest of its bucket.
-  for (const Node& node : graph.nodes) {
-    if (!node.op.schema().name().starts_with("aten::as_strided") ||
-        node.arguments[0].kind != Argument::kValue)
-      continue;
-    if (parameters.contains(aliases.Root(node.arguments[0].value))) {
-      return BadInput(Describe(node), " addresses a parameter's storage; apply it to a clone");
-    }
-  }
-  return absl::OkStatus();
-}
-
-// Keeps what the loss, its count, the buffers and the assertions need.
-void DropDeadNodes(Graph& graph) {
-  std::vector<ValueId> wanted = {graph.loss, graph.count.value_or(graph.loss)};
-  for (const State& state : graph.state) wanted.push_back(state.value);
-  const auto is_assertion = [](const Node& node) {
-    return node.op.schema().name().starts_with("aten::_assert");
-  };
-  for (const Node& node : graph.nodes) {
-    if (is_assertion(node)) std::ranges::copy(ValuesOf(node), std::back_inserter(wanted));
-  }
-  const std::vector<int> slice = Slice(graph, wanted);
-  std::vector<Node> nodes = std::exchange(graph.nodes, {});
-  for (int index = 0; index < std::ssize(nodes); ++index) {
-    if (is_assertion(nodes[index]) || std::ranges::binary_search(slice, index)) {
-      graph.nodes.push_back(std::move(nodes[index]));
-    }
-  }
-}
-
-// An input that indexes an embedding, or is the target of a loss, can be checked before training.
-void BoundInputs(Graph& graph, const RecordedShapes& shapes) {
-  static const std::set<std::string_view> kKeepElements = {"aten::view", "aten::reshape",
-                                                           "aten::flatten", "aten::to"};
-  std::map<ValueId, Input*> origins;
-  for (Input& input : graph.inputs) {
-    if (!c10::isFloatingType(input.dtype)) origins[input.value] = &input;
-  }
-  const Aliases aliases(graph);
-  const auto origin = [&](const Argument* argument) -> Input* {
-    const bool is_input = argument != nullptr && origins.contains(argument->value);
-    return is_input && aliases.Writers(argument->value).empty() ? origins[argument->value]
-                                                                : nullptr;
-  };
-  for (const Node& node : graph.nodes) {
-    const std::string& name = node.op.schema().name();
-    if (kKeepElements.contains(name) && !node.results.empty()) {
-      if (Input* input = origin(node.arguments.data())) origins[node.results[0]] = input;
-    }
-    if (name == "aten::embedding") {
-      const auto table = std::ranges::find(graph.state, node.arguments[0].value, &State::value);
-      Input* input = origin(FindArgument(node, "indices"));
-      if (input == nullptr || table == graph.state.end() || table->shape.empty()) continue;
-      input->elements = {0, std::min(input->elements.most, table->shape[0] - 1)};
-    }
-    const Argument* ignored = FindArgument(node, "ignore_index");
-    Input* input = origin(FindArgument(node, "target"));
-    if (input == nullptr || ignored == nullptr || ignored->constant != kIgnoredLabel) continue;
-    if (const int64_t classes = shapes.FixedSize(node.arguments[0].value, 1); classes > 0) {
-      input->elements = {0, std::min(input->elements.most, classes - 1)};
-      input->is_label = true;
-    }
-  }
-}
-
 absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const Zip zip, Zip::Open(file, "torch.export.save"));
   ASSIGN_OR_RETURN(const Json program, ReadProgram(zip));
   const Json& module = program.at("graph_module");
   Model model;
   Graph& graph = model.graph;
-  RecordedShapes shapes;
-  ASSIGN_OR_RETURN(const Interface interface, ReadInterface(zip, program, dtype, model, shapes));
-  ASSIGN_OR_RETURN(
-      const std::vector<Argument> outputs,
-      NodeReader(interface.precision, graph, shapes).Read(module.at("graph"), interface.scope));
+  ASSIGN_OR_RETURN(const Interface interface, ReadInterface(zip, program, dtype, model));
+  ASSIGN_OR_RETURN(const std::vector<Argument> outputs,
+                   NodeReader(interface.precision, graph, model.recorded_shapes)
+                       .Read(module.at("graph"), interface.scope));
   RETURN_IF_ERROR(UseOutputs(module, outputs, interface, graph));
-  RETURN_IF_ERROR(FindWrittenBuffers(graph));
-  DropDeadNodes(graph);
-  const auto makes_loss = [&](const Node& node) {
-    return std::ranges::count(node.results, graph.loss) > 0;
-  };
-  if (!shapes.IsFloating(graph.loss) || std::ranges::none_of(graph.nodes, makes_loss) ||
-      DataOnlySlice(graph, graph.loss)) {
-    return BadInput(
-        "its first output must be the loss, a float that is computed from the parameters");
-  }
-  model.loss_depends_on_cut = !SplitMeanLoss(graph, shapes);
-  BoundInputs(graph, shapes);
-  Fuse(graph, shapes);
-  DropDeadNodes(graph);
-  SettleLayouts(graph, shapes);
-  CutIntoUnits(graph);
-  model.recorded_shapes = std::bind_front(&RecordedShapes::ScaledTo, std::move(shapes));
   return model;
 }
 

@@ -6,9 +6,11 @@
 
 namespace lockstep {
 
-// The model in an archive of torch.export.save, with floats of `dtype`. The file is untrusted: no
-// pickle is read, and every size is checked against the bytes present. InvalidArgument names what
-// cannot be loaded, with the user's source line where the archive has it.
+// Reads the model in an archive of torch.export.save, with floats of `dtype`. The model has its
+// loss, and needs RunPasses before it can train.
+//
+// The file is untrusted: no pickle is read, and every size is checked against the bytes present.
+//   InvalidArgument: something cannot be loaded. The message has the user's source line, if known.
 absl::StatusOr<Model> ImportArchive(const File& file, at::ScalarType dtype);
 
 }  // namespace lockstep

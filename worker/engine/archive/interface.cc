@@ -5,11 +5,13 @@
 
 #include "common/status.h"
 #include "worker/engine/archive/payloads.h"
+#include "worker/engine/graph/editor.h"
 
 namespace lockstep {
 namespace {
 
-// A tree of Python containers lists its leaves in order. Each takes its nearest key, or `name`.
+// A tree of Python containers lists its leaves in order. Each leaf is named by the nearest key
+// above it, or else after `name`.
 void NameLeaves(const Json& tree, const std::string& name, std::vector<std::string>& names) {
   if (tree.at("type").is_null()) {
     names.push_back(name);
@@ -26,7 +28,7 @@ void NameLeaves(const Json& tree, const std::string& name, std::vector<std::stri
   }
 }
 
-// The names of forward's arguments, as the user wrote them.
+// Lists the names of forward's arguments, as the user wrote them.
 absl::StatusOr<std::vector<std::string>> ArgumentNames(const Json& module) {
   const Json& signature = module.at("module_call_graph").at(0).at("signature");
   ASSIGN_OR_RETURN(const Json parsed,
@@ -56,12 +58,8 @@ Bounds BoundsOf(const Json& size, const Json& ranges) {
 
 class InterfaceReader {
  public:
-  InterfaceReader(const Zip& zip, const Json& program, Model& model, RecordedShapes& shapes)
-      : zip_(zip),
-        program_(program),
-        module_(program.at("graph_module")),
-        model_(model),
-        shapes_(shapes) {}
+  InterfaceReader(const Zip& zip, const Json& program, Model& model)
+      : zip_(zip), program_(program), module_(program.at("graph_module")), model_(model) {}
 
   absl::StatusOr<Interface> Read(c10::ScalarType dtype) {
     interface_.precision.own = dtype;
@@ -107,17 +105,14 @@ class InterfaceReader {
     const std::string placeholder = argument["as_tensor"].at("name");
     const Json& meta = module_.at("graph").at("tensor_values").at(placeholder);
     ASSIGN_OR_RETURN(const c10::ScalarType type, ReadScalarType(meta.at("dtype")));
-    Input input = {.name = name,
-                   .value = model_.graph.NewValue(),
-                   .dtype = interface_.precision(type),
-                   .shape = {}};
+    Input input = {.name = name, .dtype = interface_.precision(type), .shape = {}};
     for (const Json& size : meta.at("sizes"))
       input.shape.push_back(BoundsOf(size, program_.at("range_constraints")));
     if (input.shape.empty())
       return BadInput("it has no dims, but each input needs a row for each sample");
-    interface_.scope[placeholder] = Argument::Of(input.value);
-    model_.graph.inputs.push_back(input);
-    return shapes_.Record(input.value, meta, interface_.precision);
+    const ValueId value = GraphEditor(model_.graph).AddInput(std::move(input));
+    interface_.scope[placeholder] = Argument::Of(value);
+    return RecordShape(value, meta, interface_.precision, model_.recorded_shapes);
   }
 
   absl::Status AgreeOnRows() {
@@ -147,24 +142,24 @@ class InterfaceReader {
     }
     std::vector<State>& all = model_.graph.state;
     // Tied tensors are the same view of the same bytes.
-    const auto [twin, is_new] = views_.try_emplace(
+    const auto [view, is_new] = views_.try_emplace(
         {payload.entry, payload.offset, payload.shape, payload.strides, is_parameter, is_saved},
         all.size());
     if (is_new) {
-      all.push_back(
-          {.name = name,
-           .value = model_.graph.NewValue(),
-           .role = is_parameter ? State::kParameter : State::kConstant,
-           .dtype = is_parameter ? interface_.precision.own : interface_.precision(payload.dtype),
-           .shape = payload.shape,
-           .requires_grad = is_parameter && payload.requires_grad,
-           .is_saved = is_saved});
+      GraphEditor(model_.graph)
+          .AddState({.name = name,
+                     .role = is_parameter ? State::kParameter : State::kConstant,
+                     .dtype = is_parameter ? interface_.precision.own
+                                           : interface_.precision(payload.dtype),
+                     .shape = payload.shape,
+                     .requires_grad = is_parameter && payload.requires_grad,
+                     .is_saved = is_saved});
       model_.initial.emplace_back(ReaderOf(zip_, std::move(payload)));
     } else {
-      all[twin->second].aliases.push_back(name);
+      all[view->second].aliases.push_back(name);
     }
-    interface_.state[name] = all[twin->second].value;
-    interface_.scope[spec.at("arg").at("name")] = Argument::Of(all[twin->second].value);
+    interface_.state[name] = all[view->second].value;
+    interface_.scope[spec.at("arg").at("name")] = Argument::Of(all[view->second].value);
     return absl::OkStatus();
   }
 
@@ -175,7 +170,6 @@ class InterfaceReader {
   const Json& program_;
   const Json& module_;
   Model& model_;
-  RecordedShapes& shapes_;
   Json weights_;
   Json constants_;
   std::map<View, size_t> views_;
@@ -185,8 +179,8 @@ class InterfaceReader {
 }  // namespace
 
 absl::StatusOr<Interface> ReadInterface(const Zip& zip, const Json& program, c10::ScalarType dtype,
-                                        Model& model, RecordedShapes& shapes) {
-  return InterfaceReader(zip, program, model, shapes).Read(dtype);
+                                        Model& model) {
+  return InterfaceReader(zip, program, model).Read(dtype);
 }
 
 }  // namespace lockstep

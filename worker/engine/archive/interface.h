@@ -7,17 +7,18 @@
 
 namespace lockstep {
 
-// What an archive's graph takes.
+// The result of reading the inputs and the tensors that an archive's graph takes.
 struct Interface {
   Precision precision;
+  // Maps the graph's placeholders to their values.
   NodeReader::Scope scope;
-  // By the names of the model's state_dict.
+  // Maps the names in the model's state_dict to their values.
   std::map<std::string, ValueId> state;
 };
 
 // Adds the inputs, the parameters and the buffers of `program` to the model. Every buffer starts as
 // a constant. May throw Json::exception.
 absl::StatusOr<Interface> ReadInterface(const Zip& zip, const Json& program, c10::ScalarType dtype,
-                                        Model& model, RecordedShapes& shapes);
+                                        Model& model);
 
 }  // namespace lockstep

@@ -9,8 +9,7 @@
 #include "absl/strings/strip.h"
 #include "common/status.h"
 #include "worker/engine/archive/admit.h"
-#include "worker/engine/archive/arithmetic.h"
-#include "worker/engine/graph/call.h"
+#include "worker/engine/ops/arithmetic.h"
 
 namespace lockstep {
 namespace {
@@ -18,7 +17,7 @@ namespace {
 constexpr size_t kMaxNodes = 1'000'000;
 constexpr std::string_view kBlockPrefix = "torch.ops.higher_order.";
 
-// The kind of the items of each kind of list.
+// Maps each kind of list in the archive's schema to the kind of its items.
 const std::map<std::string_view, std::string_view> kItemKinds = {
     {"as_tensors", "as_tensor"},
     {"as_optional_tensors", "as_optional_tensor"},
@@ -38,7 +37,7 @@ double Float(const Json& value) {
   return value;
 }
 
-// The names that a node's outputs define, with lists spread out; empty for an unused one.
+// Collects the names that a node's outputs define, with lists spread out. An unused output has "".
 void CollectNames(const Json& output, std::vector<std::string>& names) {
   if (output.is_array()) {
     for (const Json& item : output) CollectNames(item, names);
@@ -64,8 +63,8 @@ std::string ModuleOf(const Json& node) {
   return fields.size() > 1 && !fields[1].starts_with("_empty_nn_module_stack") ? fields[1] : "";
 }
 
-// "FILE:LINE" of the innermost frame that is neither PyTorch's nor generated. A block has that of
-// its first node, if none of its own.
+// Returns "FILE:LINE" of the innermost frame that is neither PyTorch's nor generated. A block with
+// no such frame takes that of its first node.
 std::string SourceOf(const Json& node) {
   const std::string trace = node.at("metadata").value("stack_trace", "");
   std::string source;
@@ -199,7 +198,8 @@ absl::StatusOr<std::vector<Argument>> NodeReader::Read(const Json& source, Scope
          NamesOf(node.op.schema().returns().empty() ? Json::array() : entry.at("outputs"))) {
       const ValueId value = node.results.emplace_back(graph_.NewValue());
       scope[name] = Argument::Of(value);
-      if (tensors.contains(name)) RETURN_IF_ERROR(shapes_.Record(value, tensors[name], precision_));
+      if (tensors.contains(name))
+        RETURN_IF_ERROR(RecordShape(value, tensors[name], precision_, shapes_));
     }
     RETURN_IF_ERROR(Admit(std::move(node), graph_));
   }

@@ -16,14 +16,14 @@ namespace lockstep {
 // throw Json::exception.
 class NodeReader {
  public:
-  // What each name of the archive stands for.
+  // Maps each name that the archive has defined so far to what it stands for.
   using Scope = std::map<std::string, Argument>;
 
   // `graph` and `shapes` must outlive the reader.
   NodeReader(Precision precision, Graph& graph, RecordedShapes& shapes)
       : precision_(std::move(precision)), graph_(graph), shapes_(shapes) {}
 
-  // `scope` holds the inputs of `source`. Returns its outputs.
+  // Appends the nodes of the graph `source`, whose inputs are in `scope`, and returns its outputs.
   absl::StatusOr<std::vector<Argument>> Read(const Json& source, Scope scope,
                                              bool records_gradient = true);
 

@@ -19,7 +19,7 @@ std::vector<int64_t> Integers(const Json& list) {
   return numbers;
 }
 
-// How many elements of the storage a view spans. In floating point, it cannot overflow.
+// Counts the elements of the storage that a view spans, in floating point, which cannot overflow.
 double Span(at::IntArrayRef shape, at::IntArrayRef strides) {
   double span = 1;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -81,7 +81,7 @@ ElementReader ReaderOf(Zip zip, Payload payload) {
     if (c10::_compute_contiguous<int64_t>(payload.shape, payload.strides, elements)) {
       return ReadStorage(zip, payload, first, count);
     }
-    // The indices of dim 0 that the range touches.
+    // Read only the indices of dim 0 that the range touches.
     const int64_t row = elements / payload.shape[0];
     std::vector<int64_t> shape = payload.shape;
     shape[0] = (first + count - 1) / row + 1 - first / row;

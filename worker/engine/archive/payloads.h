@@ -1,4 +1,4 @@
-// The stored tensors of an archive. These functions may throw Json::exception.
+// Reads the tensors that an archive stores. These functions may throw Json::exception.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-// A strided view of one entry of the zip file.
+// A stored tensor, which is a strided view of one entry of the zip file.
 struct Payload {
   std::string entry;
   c10::ScalarType dtype = c10::kFloat;
@@ -23,6 +23,7 @@ struct Payload {
 // Reads a tensor's record in the index of `folder`, and checks it against the bytes present.
 absl::StatusOr<Payload> ReadPayload(const Zip& zip, const std::string& folder, const Json& record);
 
+// Returns a reader of the tensor's elements in row-major order.
 ElementReader ReaderOf(Zip zip, Payload payload);
 
 }  // namespace lockstep

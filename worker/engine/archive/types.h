@@ -10,17 +10,18 @@
 
 namespace lockstep {
 
-// From the archive's number for it.
+// Returns the dtype that has this number in the archive's schema.
 absl::StatusOr<c10::ScalarType> ReadScalarType(const Json& code);
 
-// Turns an archive's floats into the job's.
+// Maps the dtypes of an archive's floats to the job's, and leaves other dtypes as they are.
 struct Precision {
   c10::ScalarType operator()(c10::ScalarType type) const {
     return replaced.contains(type) ? own : type;
   }
 
+  // The dtype of the job's floats.
   c10::ScalarType own = c10::kFloat;
-  // fp32, and the dtypes of the archive's parameters.
+  // The dtypes that become `own`: fp32, and those of the archive's parameters.
   std::set<c10::ScalarType> replaced = {c10::kFloat};
 };
 

@@ -6,9 +6,8 @@ package(default_visibility = ["//worker/engine:internal"])
 unity_library(
     name = "graph",
     deps = [
-        "//common",
-        "//worker/engine/kernels",
         "//worker/engine/mesh",
+        "//worker/engine/ops",
         "@env//:absl",
         "@env//:torch",
     ],

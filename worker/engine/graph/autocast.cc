@@ -2,8 +2,6 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <set>
-
 namespace lockstep {
 namespace {
 
@@ -23,7 +21,7 @@ struct CastAgain : torch::autograd::Function<CastAgain> {
   }
 };
 
-// It keeps no memory: the copy lives for as long as a product has saved it.
+// The references are weak, so the copy lives only for as long as a product has saved it.
 struct LastCast {
   WeakTensor source;
   int64_t version;
@@ -45,19 +43,8 @@ at::Tensor SharedCast(const at::Tensor& x, at::ScalarType dtype) {
 }
 
 bool NarrowsArguments(const Node& node) {
-  static const std::set<std::string_view> kProducts = {"addmm",
-                                                       "bmm",
-                                                       "conv1d",
-                                                       "conv2d",
-                                                       "conv3d",
-                                                       "conv_transpose1d",
-                                                       "conv_transpose2d",
-                                                       "conv_transpose3d",
-                                                       "convolution",
-                                                       "linear",
-                                                       "matmul",
-                                                       "mm"};
-  return node.follows_autocast && kProducts.contains(BaseName(node));
+  return node.follows_autocast &&
+         node.op.traits().autocast == OperatorTraits::Autocast::kNarrowsArguments;
 }
 
 }  // namespace lockstep

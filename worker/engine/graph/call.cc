@@ -4,13 +4,10 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
-#include <set>
-
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_split.h"
-#include "common/status.h"
+#include "absl/strings/str_cat.h"
 #include "worker/engine/graph/autocast.h"
-#include "worker/engine/graph/operators.h"
+#include "worker/engine/ops/operators.h"
 
 namespace lockstep {
 namespace {
@@ -19,7 +16,7 @@ class Autocast {
  public:
   Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype) : device_(device) {
     if (!dtype) return;
-    // A cached cast would be one autograd value for several tiles.
+    // A cached cast would be one autograd value for several micro-batches.
     at::autocast::set_autocast_cache_enabled(false);
     at::autocast::set_autocast_dtype(device, *dtype);
     at::autocast::set_autocast_enabled(device, true);
@@ -36,7 +33,7 @@ const c10::TypePtr& WithoutOptional(const c10::TypePtr& type) {
   return type->kind() == c10::OptionalType::Kind ? type->containedTypes()[0] : type;
 }
 
-// The conversions that Python's calls make.
+// Converts a value to the declared type, as a call from Python does.
 c10::IValue Coerce(const c10::IValue& value, const c10::TypePtr& declared) {
   const c10::TypeKind kind = WithoutOptional(declared)->kind();
   if (kind == c10::TensorType::Kind && value.isScalar()) {
@@ -80,29 +77,20 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
   return list;
 }
 
-// These write floats into a tensor, and want them in its dtype. Autocast may have narrowed either
-// of the two, and on CPU and CUDA not the same.
-void MatchSource(const Node& node, torch::jit::Stack& stack) {
-  static const std::set<std::string_view> kWriters = {"index_add",      "index_copy", "index_put",
-                                                      "masked_scatter", "scatter",    "scatter_add",
-                                                      "scatter_reduce"};
-  if (!kWriters.contains(BaseName(node)) || !stack[0].toTensor().is_floating_point()) return;
+// An operator that puts floats into a tensor wants them in that tensor's dtype. Autocast may have
+// narrowed either of the two, and not the same one on CPU and on CUDA.
+void MatchDestination(torch::jit::Stack& stack) {
+  if (!stack[0].toTensor().is_floating_point()) return;
   for (c10::IValue& source : std::span(stack).subspan(1)) {
     if (source.isTensor() && source.toTensor().defined() && source.toTensor().is_floating_point())
       source = source.toTensor().to(stack[0].toTensor().scalar_type());
   }
 }
 
-// The CPU's autocast runs these in fp32. CUDA's leaves them to fail on 16 bits, or forbids them.
 bool NeedsFp32OnCuda(const Node& node) {
-  static const std::set<std::string_view> kFineAsTheyAre = {
-      "adaptive_avg_pool3d", "adaptive_max_pool3d", "avg_pool3d", "cat",
-      "index_copy",          "max_pool3d",          "stack"};
-  const std::string_view name = BaseName(node);
-  return name == "binary_cross_entropy" ||
-         (node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) &&
-          !node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA) &&
-          !kFineAsTheyAre.contains(name) && name.find("_pad") == std::string_view::npos);
+  if (const std::optional<bool> is_needed = node.op.traits().cuda.needs_fp32) return *is_needed;
+  return node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) &&
+         !node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA);
 }
 
 void CallInFp32(const Node& node, torch::jit::Stack& stack) {
@@ -131,13 +119,14 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   for (size_t i = 0; i < declared.size(); ++i) {
     stack.push_back(Resolve(node.arguments[i], declared[i].type(), site, context, values));
   }
-  static const std::set<std::string_view> kRecurrent = {"gru", "lstm", "rnn_relu", "rnn_tanh"};
-  if (context.autocast) MatchSource(node, stack);
+  const OperatorTraits& traits = node.op.traits();
+  if (context.autocast && traits.autocast == OperatorTraits::Autocast::kMatchesDestination)
+    MatchDestination(stack);
   if (context.autocast && NarrowsArguments(node) && stack[0].toTensor().scalar_type() == at::kFloat)
     stack[0] = SharedCast(stack[0].toTensor(), *context.autocast);
-  if (node.op.schema().name() == "lockstep::move") {
+  if (traits.kind == OperatorTraits::Kind::kMove) {
     stack[0] = Apply(node.move, context.slices[node.axis], stack[0].toTensorVector());
-  } else if (context.device.is_cuda() && kRecurrent.contains(BaseName(node))) {
+  } else if (context.device.is_cuda() && traits.cuda.avoids_cudnn) {
     CallWithoutCudnn(node, stack);
   } else if (context.device.is_cuda() && context.autocast && NeedsFp32OnCuda(node)) {
     CallInFp32(node, stack);
@@ -159,48 +148,6 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   }
   TORCH_CHECK(count >= node.results.size(), "it gave ", count, " results, not ",
               node.results.size());
-}
-
-absl::StatusOr<Node> MakeNode(std::string_view name, std::vector<Argument> positional,
-                              NamedArguments named) {
-  const std::pair<std::string, std::string> parts = absl::StrSplit(name, absl::MaxSplits('.', 1));
-  const std::optional<c10::OperatorHandle> op =
-      c10::Dispatcher::singleton().findSchema({parts.first, parts.second});
-  if (!op) return BadInput("LibTorch has no operator ", name);
-  Node node = {.op = *op, .arguments = std::move(positional)};
-  const std::vector<c10::Argument>& declared = op->schema().arguments();
-  if (node.arguments.size() > declared.size()) return BadInput(name, " has too many arguments");
-  for (const c10::Argument& wanted : std::span(declared).subspan(node.arguments.size())) {
-    if (auto given = named.extract(wanted.name())) {
-      node.arguments.push_back(std::move(given.mapped()));
-    } else if (const std::optional<c10::IValue>& usual = wanted.default_value()) {
-      node.arguments.push_back(Argument::Constant(*usual));
-    } else {
-      return BadInput(name, " lacks its argument ", wanted.name());
-    }
-  }
-  if (!named.empty()) return BadInput(name, " has no argument ", named.begin()->first);
-  return node;
-}
-
-const Argument* FindArgument(const Node& node, std::string_view name) {
-  const std::optional<int> index = node.op.schema().argumentIndexWithName(name);
-  return index ? &node.arguments[*index] : nullptr;
-}
-
-Argument* FindArgument(Node& node, std::string_view name) {
-  return const_cast<Argument*>(FindArgument(std::as_const(node), name));
-}
-
-bool DrawsInTraining(const Node& node) {
-  if (FindArgument(node, "place") == nullptr) return false;
-  const Argument* chance = FindArgument(node, BaseName(node) == "attention" ? "dropout_p" : "p");
-  const Argument* mode = FindArgument(node, "train");
-  const auto is_zero = [](const Argument* argument) {
-    return argument != nullptr && argument->kind == Argument::kConstant &&
-           argument->constant.toScalar().toDouble() == 0;
-  };
-  return !is_zero(chance) && !is_zero(mode);
 }
 
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values) {

@@ -8,15 +8,6 @@
 namespace lockstep {
 namespace {
 
-// Whether a schema leaves out that its result may be its argument `index`.
-bool AliasesUndeclared(const Node& node, size_t index) {
-  static const std::set<std::string_view> kOperators = {
-      "aten::_unsafe_view", "aten::atleast_1d",        "aten::atleast_2d",  "aten::atleast_3d",
-      "aten::einsum",       "aten::broadcast_tensors", "aten::meshgrid",    "aten::sum_to_size",
-      "aten::type_as",      "aten::unsafe_chunk",      "aten::unsafe_split"};
-  return index == 0 && kOperators.contains(node.op.schema().name());
-}
-
 // The schemas of norms leave out that they write their running statistics in training mode.
 bool WritesUndeclared(const Node& node, const c10::Argument& argument) {
   const auto follows_mode = [](const Argument& flag) { return flag.kind == Argument::kTraining; };
@@ -24,7 +15,7 @@ bool WritesUndeclared(const Node& node, const c10::Argument& argument) {
          std::ranges::any_of(node.arguments, follows_mode);
 }
 
-// The last node that reads each value. The state and the loss are read after all nodes.
+// Finds the last node that reads each value. The state and the loss are read after all nodes.
 std::vector<int> LastReads(const Graph& graph) {
   std::vector<int> last(graph.values, -1);
   const int end = static_cast<int>(graph.nodes.size());
@@ -33,26 +24,20 @@ std::vector<int> LastReads(const Graph& graph) {
     for (const ValueId value : ValuesOf(graph.nodes[index])) last[value] = index;
   }
   for (const State& state : graph.state) last[state.value] = end;
-  last.at(graph.loss) = end;
+  if (graph.loss >= 0) last.at(graph.loss) = end;
   return last;
 }
 
-std::vector<bool> Overwritten(const Graph& graph) {
-  const Aliases aliases(graph);
-  std::set<ValueId> roots;
-  for (const int writer : aliases.final_writers())
-    roots.insert(aliases.Root(graph.nodes[writer].arguments[0].value));
-  std::vector<bool> overwritten(graph.values);
-  for (ValueId value = 0; value < graph.values; ++value)
-    overwritten[value] = !aliases.Writers(value).empty() || roots.contains(aliases.Root(value));
-  return overwritten;
+bool HoldsTensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TensorType::Kind ||
+         std::ranges::any_of(type->containedTypes(), HoldsTensors);
 }
 
 }  // namespace
 
 Aliases::Aliases(const Graph& graph) : parents_(graph.values), writers_(graph.values) {
   std::iota(parents_.begin(), parents_.end(), 0);
-  // For a root, this covers its whole set so far.
+  // The entry of a root covers all values that have joined its alias set so far.
   std::vector<int> last_reads = LastReads(graph);
   std::vector<std::pair<int, ValueId>> writes;
   for (int index = 0; index < std::ssize(graph.nodes); ++index) {
@@ -68,7 +53,7 @@ Aliases::Aliases(const Graph& graph) : parents_(graph.values), writers_(graph.va
       }
       for (const ValueId value : ValuesOf(node.arguments[i])) {
         if (is_written || WritesUndeclared(node, declared)) writes.emplace_back(index, value);
-        if (alias == nullptr && !AliasesUndeclared(node, i)) continue;
+        if (alias == nullptr && !(i == 0 && node.op.traits().aliases_undeclared)) continue;
         for (const ValueId result : node.results) {
           const auto [early, late] = std::minmax({Root(value), Root(result)});
           parents_[late] = early;
@@ -83,6 +68,53 @@ Aliases::Aliases(const Graph& graph) : parents_(graph.values), writers_(graph.va
 ValueId Aliases::Root(ValueId value) const {
   while (parents_[value] != value) value = parents_[value];
   return value;
+}
+
+std::vector<bool> OverwrittenValues(const Graph& graph) {
+  const Aliases aliases(graph);
+  std::set<ValueId> roots;
+  for (const int writer : aliases.final_writers())
+    roots.insert(aliases.Root(graph.nodes[writer].arguments[0].value));
+  std::vector<bool> overwritten(graph.values);
+  for (ValueId value = 0; value < graph.values; ++value)
+    overwritten[value] = !aliases.Writers(value).empty() || roots.contains(aliases.Root(value));
+  return overwritten;
+}
+
+GradientReach::GradientReach(const Graph& graph) : aliases_(graph), graph_values_(graph.values) {
+  for (const State& state : graph.state) {
+    if (state.role == State::kParameter && state.requires_grad) reached_.insert(state.value);
+  }
+}
+
+bool GradientReach::Reaches(ValueId value) const {
+  return reached_.contains(value) ||
+         (value < graph_values_ && reached_sets_.contains(aliases_.Root(value)));
+}
+
+bool GradientReach::Visit(const Node& node, const Values& shapes) {
+  const bool has_backward =
+      node.op.Is(OperatorTraits::Kind::kWatch) ||
+      (node.records_gradient &&
+       std::ranges::any_of(ValuesOf(node), [&](ValueId value) { return Reaches(value); }));
+  if (!has_backward || node.op.Is(OperatorTraits::Kind::kDetach)) return has_backward;
+
+  const auto is_differentiable = [&](ValueId value) {
+    if (value >= std::ssize(shapes) || !shapes[value].isTensor()) return true;
+    return shapes[value].toTensor().is_floating_point() || shapes[value].toTensor().is_complex();
+  };
+  const c10::FunctionSchema& schema = node.op.schema();
+  if (std::ranges::any_of(schema.returns(), HoldsTensors, &c10::Argument::type))
+    std::ranges::copy_if(node.results, std::inserter(reached_, reached_.end()), is_differentiable);
+  for (size_t i = 0; i < node.arguments.size(); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    if (alias == nullptr || !alias->isWrite()) continue;
+    for (const ValueId written : ValuesOf(node.arguments[i])) {
+      if (written < graph_values_ && is_differentiable(written))
+        reached_sets_.insert(aliases_.Root(written));
+    }
+  }
+  return true;
 }
 
 std::vector<int> Slice(const Graph& graph, const std::vector<ValueId>& values) {
@@ -131,7 +163,7 @@ std::vector<ValueId> Flow::Crossing(int unit) const {
 }
 
 Flow::Flow(const Graph& graph)
-    : loss(graph.loss), last_reads(graph.nodes.size()), is_overwritten(Overwritten(graph)) {
+    : loss(graph.loss), last_reads(graph.nodes.size()), is_overwritten(OverwrittenValues(graph)) {
   constexpr int kNone = -1;
   std::vector<int> parameter_of(graph.values, kNone);
   for (int index = 0; index < std::ssize(graph.state); ++index) {

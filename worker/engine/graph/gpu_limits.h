@@ -1,4 +1,4 @@
-// What a graph must not hold to run on a GPU, known before it runs.
+// Finds, before a graph runs, the nodes that keep it from running on a GPU as promised.
 #pragma once
 
 #include <string>
@@ -7,11 +7,11 @@
 
 namespace lockstep {
 
-// Names an operator for which CUDA has no kernel that repeats its bits; empty if there is none.
+// Names a node for which CUDA has no deterministic kernel. Returns "" if there is none.
 std::string WhyNotOnGpu(const Graph& graph);
 
-// Why a pass cannot be recorded once and replayed; empty if nothing is known against it. `shapes`
-// are a tile's values, as meta tensors.
-std::string WhyNoReplay(const Graph& graph, const Values& shapes);
+// Says why a pass cannot be captured once as a CUDA graph and then launched in each step. Returns
+// "" if nothing is known against that. `shapes` are the values of one micro-batch, as meta tensors.
+std::string WhyNoCudaGraph(const Graph& graph, const Values& shapes);
 
 }  // namespace lockstep

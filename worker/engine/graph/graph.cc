@@ -2,45 +2,41 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
-
 namespace lockstep {
-namespace {
 
-void Collect(const Argument& argument, std::vector<ValueId>& values) {
-  if (argument.kind == Argument::kValue) values.push_back(argument.value);
-  for (const Argument& item : argument.items) Collect(item, values);
+const NamedOutput* Graph::FindOutput(std::string_view name) const {
+  const auto found = std::ranges::find(outputs, name, &NamedOutput::name);
+  return found == outputs.end() ? nullptr : &*found;
 }
 
-}  // namespace
-
-std::string_view BaseName(const Node& node) {
-  const std::string_view name = node.op.schema().name();
-  return absl::StripSuffix(name.substr(name.find("::") + 2), "_");
-}
-
-bool CouplesTiles(const Node& node) { return node.op.schema().name() == "lockstep::gather_tiles"; }
+bool CouplesTiles(const Node& node) { return node.op.Is(OperatorTraits::Kind::kGatherTiles); }
 
 bool CouplesTiles(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Node& node) { return CouplesTiles(node); });
 }
 
-std::vector<ValueId> ValuesOf(const Argument& argument) {
-  std::vector<ValueId> values;
-  Collect(argument, values);
-  return values;
+bool ReadsDocuments(const Graph& graph) {
+  return std::ranges::any_of(
+      graph.nodes, [](const Node& node) { return node.op.Is(OperatorTraits::Kind::kCausalMask); });
 }
 
-std::vector<ValueId> ValuesOf(const Node& node) {
-  std::vector<ValueId> values;
-  for (const Argument& argument : node.arguments) Collect(argument, values);
-  return values;
+void FixRandomSites(Graph& graph) {
+  const bool is_first_call = graph.random_sites == 0;
+  if (is_first_call) graph.random_sites = std::ssize(graph.nodes);
+  for (int64_t index = 0; index < std::ssize(graph.nodes); ++index) {
+    for (Argument& argument : graph.nodes[index].arguments) {
+      if (argument.kind == Argument::kRandomKey && argument.constant.isNone())
+        argument.constant = std::vector{is_first_call ? index : graph.random_sites++};
+    }
+  }
 }
 
-std::string Describe(const Node& node) {
-  return absl::StrCat(c10::toString(node.op.operator_name()), node.module.empty() ? "" : " in ",
-                      node.module, node.source.empty() ? "" : " (" + node.source + ")");
+int64_t RandomSiteOf(const Graph& graph, int index) {
+  for (const Argument& argument : graph.nodes[index].arguments) {
+    if (argument.kind == Argument::kRandomKey && !argument.constant.isNone())
+      return argument.constant.toIntList()[0];
+  }
+  return index;
 }
 
 }  // namespace lockstep

@@ -1,67 +1,19 @@
-// A model is a graph: one data tile's program of dispatcher operator calls. It holds no tensor of
-// the model, and no batch size.
+// A graph is the program of one micro-batch: a list of calls of dispatcher operators. It holds no
+// tensor of the model, and no batch size. Change one only through GraphEditor.
 #pragma once
-
-#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "worker/engine/graph/signature.h"
-#include "worker/engine/mesh/moves.h"
+#include "worker/engine/ops/node.h"
 
 namespace lockstep {
 
-struct Argument {
-  enum Kind : uint8_t {
-    kConstant,
-    kValue,
-    kList,
-    kDevice,     // The rank's device.
-    kTraining,   // True, but false in eval mode.
-    kStep,       // From 1.
-    kFirstRow,   // Of the tile, within the batch.
-    kDocuments,  // Of the tile; see attention.h.
-    kRandomKey,  // Where the node and the tile stand in the random stream; see operators.h.
-  };
-
-  static Argument Constant(c10::IValue constant) {
-    return {.kind = kConstant, .constant = std::move(constant)};
-  }
-  static Argument Of(ValueId value) { return {.kind = kValue, .value = value}; }
-  static Argument List(std::vector<Argument> items) {
-    return {.kind = kList, .items = std::move(items)};
-  }
-
-  Kind kind = kConstant;
-  c10::IValue constant = {};
-  ValueId value = -1;
-  std::vector<Argument> items = {};
-};
-
-// The directions in which a data tile is cut further.
-enum CutAxis : uint8_t { kTensorCut, kSpatialCut };
-
-struct Node {
-  c10::OperatorHandle op;
-  // One for each of the schema's.
-  std::vector<Argument> arguments;
-  // The operator's returns, with each list among them spread out.
-  std::vector<ValueId> results = {};
-  bool records_gradient = true;
-  // If not, it runs in the type of its arguments under any precision.
-  bool follows_autocast = true;
-  // The path of the module that it belongs to, and for an archive the user's source line.
-  std::string module = {};
-  std::string source = {};
-  // For lockstep::move, which the partition inserts.
-  Move move = {};
-  CutAxis axis = kTensorCut;
-};
-
-// Consecutive nodes, such as a transformer block. Units come from the model alone, and their
-// borders exist on every mesh.
+// The nodes [begin, end), such as a transformer block, whose parameters are all-gathered together.
+// Units come from the model alone, so their boundaries exist on every mesh.
 struct Unit {
   std::string name;
   int begin = 0;
@@ -71,31 +23,44 @@ struct Unit {
 struct Graph {
   ValueId NewValue() { return values++; }
 
+  // Returns null if the graph has no output of this name.
+  const NamedOutput* FindOutput(std::string_view name) const;
+
   std::vector<Input> inputs;
   std::vector<State> state;
+  // In the order in which they run.
   std::vector<Node> nodes;
   std::vector<Unit> units;
+  // The number of ValueIds that have been handed out.
   int values = 0;
-  // With a count, the loss is a sum, and the step's loss is the tiles' sum over their count. The
-  // count must follow from the inputs alone. Without one, the tiles' losses are weighted by rows.
+  // The micro-batch's loss, or -1 until a loss is added. With a `count`, it is a sum, and the
+  // step's loss is the sum over all micro-batches divided by their total count. The count must
+  // follow from the inputs alone. Without one, the micro-batches' losses are averaged, weighted by
+  // their rows.
   ValueId loss = -1;
   std::optional<ValueId> count;
-  // Whether it takes gradients of its own, and so needs autograd in eval mode too.
+  // Whether the graph takes gradients of its own, and so needs autograd in eval mode too.
   bool differentiates = false;
+  // The results of the model itself, for a loss to read. A step returns only the loss.
+  std::vector<NamedOutput> outputs = {};
+  // The random sites below this number are taken. It is 0 until FixRandomSites has run.
+  int64_t random_sites = 0;
 };
 
-// "add" for aten::add_.Tensor: without namespace, overload or the mark of a write in place.
-std::string_view BaseName(const Node& node);
-
-// Whether a node, or any of a graph, needs all data tiles at once in training.
+// Whether a node, or any node of a graph, needs all micro-batches at once in training.
 bool CouplesTiles(const Node& node);
 bool CouplesTiles(const Graph& graph);
 
-// The values that an argument or a node reads.
-std::vector<ValueId> ValuesOf(const Argument& argument);
-std::vector<ValueId> ValuesOf(const Node& node);
+// Whether a node of the graph reads the number of documents in the micro-batch.
+bool ReadsDocuments(const Graph& graph);
 
-// "aten::add.Tensor in model.layers.0 (model.py:12)".
-std::string Describe(const Node& node);
+// A random site is a node's identity in the job's stream of random numbers. This gives one to each
+// random node that has none. In the first call on a graph it is the node's index, and later calls
+// use sites that no node has had. The site is stored in the node's kRandomKey argument, so it stays
+// with the node wherever that moves, and passes to a node that takes the argument over.
+void FixRandomSites(Graph& graph);
+
+// Returns the random site of a node. A node that has none stands at the site of its index.
+int64_t RandomSiteOf(const Graph& graph, int index);
 
 }  // namespace lockstep

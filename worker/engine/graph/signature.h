@@ -1,4 +1,4 @@
-// What a graph takes from outside: a tile's rows of the batch, and the model's tensors.
+// What a graph takes and gives: a micro-batch's inputs, the model's tensors, and named outputs.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -9,14 +9,11 @@
 #include <string>
 #include <vector>
 
+#include "worker/engine/ops/values.h"
+
 namespace lockstep {
 
-using ValueId = int;
-
-// The label of a position that takes no part in the loss.
-inline constexpr int64_t kIgnoredLabel = -100;
-
-// Both ends are included.
+// A range of integers that includes both of its ends.
 struct Bounds {
   int64_t least = std::numeric_limits<int64_t>::min();
   int64_t most = std::numeric_limits<int64_t>::max();
@@ -25,13 +22,14 @@ struct Bounds {
   bool operator==(const Bounds&) const = default;
 };
 
+// A tensor of the data, with one row for each sample of the micro-batch.
 struct Input {
   std::string name;
   ValueId value = -1;
   c10::ScalarType dtype = c10::kLong;
-  // The sizes that each dim may have, the batch's first.
+  // The sizes that each dim may have. Dim 0 is the batch.
   std::vector<Bounds> shape;
-  // Of integer elements, besides kIgnoredLabel in a label.
+  // The values that integer elements may have. A label may also be kIgnoredLabel.
   Bounds elements = {};
   bool is_label = false;
   // Whether its shape must be that of the first input.
@@ -40,12 +38,20 @@ struct Input {
   bool is_optional = false;
 };
 
+// A result of the model, such as its logits, by which a loss finds it.
+struct NamedOutput {
+  std::string name;
+  ValueId value = -1;
+  // The sizes that each dim may have.
+  std::vector<Bounds> shape = {};
+};
+
 // A tensor that the model keeps from step to step.
 struct State {
   enum Role : uint8_t {
     kParameter,
     kConstant,  // A buffer that no node writes. Every rank has all of it.
-    kWritten,   // A buffer that nodes write, such as a running mean. Each tile has a copy.
+    kWritten,   // A buffer that nodes write, like a running mean. Each micro-batch has a copy.
   };
 
   int64_t elements() const { return c10::multiply_integers(shape); }

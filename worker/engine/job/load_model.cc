@@ -3,10 +3,12 @@
 #include "common/status.h"
 #include "worker/engine/archive/import.h"
 #include "worker/engine/models/globs.h"
-#include "worker/engine/models/layers.h"
-#include "worker/engine/models/transformers.h"
-#include "worker/engine/models/vision.h"
+#include "worker/engine/models/language/transformers.h"
+#include "worker/engine/models/losses/losses.h"
+#include "worker/engine/models/vision/layers.h"
+#include "worker/engine/models/vision/vision.h"
 #include "worker/engine/models/weights.h"
+#include "worker/engine/passes/passes.h"
 
 namespace lockstep {
 namespace {
@@ -15,7 +17,7 @@ std::string AndMore(const std::string& first, size_t count) {
   return count == 1 ? first : absl::StrCat(first, " and ", count - 1, " more");
 }
 
-// Returns which of the model's state the weights gave.
+// Takes initial values from `model.weights`, and returns which entries of the state it gave.
 absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec,
                                                   const Inputs& inputs, Model& model) {
   const std::vector<State>& state = model.graph.state;
@@ -69,23 +71,37 @@ absl::Status UseFolderWeights(const v1::Model& spec, const Inputs& inputs,
   return absl::OkStatus();
 }
 
+absl::StatusOr<Model> BuildWithoutLoss(const v1::JobSpec& run, const Inputs& inputs,
+                                       at::ScalarType dtype) {
+  const v1::Model& spec = run.model();
+  if (spec.has_regnet()) return BuildVisionModel(run, dtype);
+  if (!spec.layers().empty()) return BuildLayers(spec, run.loss().gradient_penalty() > 0, dtype);
+  return BuildFromConfig(spec, inputs, dtype);
+}
+
+absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inputs,
+                                       at::ScalarType dtype) {
+  Model model;
+  std::string field = "model";
+  if (run.model().has_exported()) {
+    ASSIGN_OR_RETURN(const InputFile file,
+                     Within("model.exported", inputs.Open(run.model().exported())));
+    field = "model.exported: " + file.name;
+    ASSIGN_OR_RETURN(model, Within(field, ImportArchive(*file.file, dtype)));
+  } else {
+    ASSIGN_OR_RETURN(model, BuildWithoutLoss(run, inputs, dtype));
+    model = AddLoss(std::move(model), run, dtype);
+  }
+  RETURN_IF_ERROR(Within(field, RunPasses(model)));
+  return model;
+}
+
 }  // namespace
 
 absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
                                 at::ScalarType dtype) {
   const v1::Model& spec = run.model();
-  Model model;
-  if (spec.has_exported()) {
-    ASSIGN_OR_RETURN(const InputFile file, Within("model.exported", inputs.Open(spec.exported())));
-    ASSIGN_OR_RETURN(model,
-                     Within("model.exported: " + file.name, ImportArchive(*file.file, dtype)));
-  } else if (spec.has_regnet()) {
-    model = BuildVisionModel(run, dtype);
-  } else if (!spec.layers().empty()) {
-    ASSIGN_OR_RETURN(model, BuildLayers(spec, run.loss(), dtype));
-  } else {
-    ASSIGN_OR_RETURN(model, BuildFromConfig(spec, inputs, dtype));
-  }
+  ASSIGN_OR_RETURN(Model model, ModelAfterPasses(run, inputs, dtype));
   if (spec.has_tensor_plan()) {
     const auto& plan = spec.tensor_plan();
     model.tensor_plan = {{plan.column().begin(), plan.column().end()},

@@ -7,7 +7,9 @@
 
 namespace lockstep {
 
-// The model of a run, with floats of `dtype`. InvalidArgument names the field and the file.
+// Builds or imports the model of a run with floats of `dtype`, adds its loss, runs the passes, and
+// points its initial values at the run's weights.
+//   InvalidArgument: the model cannot be loaded. The message names the field and the file.
 absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs, at::ScalarType dtype);
 
 }  // namespace lockstep

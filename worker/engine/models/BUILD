@@ -2,9 +2,11 @@ load("//tools:unity.bzl", "unity_library")
 
 package(default_visibility = ["//worker/engine:internal"])
 
-# The built-in models.
+# A model and its builder, the built-in models, and the losses that are added to them.
 unity_library(
     name = "models",
+    srcs = glob(["**/*.cc"]),
+    hdrs = glob(["**/*.h"]),
     visibility = ["//visibility:public"],
     deps = [
         "//common",
@@ -15,6 +17,7 @@ unity_library(
         "//worker/engine/files",
         "//worker/engine/graph",
         "//worker/engine/mesh",
+        "//worker/engine/ops",
         "@env//:absl",
         "@env//:protobuf",
         "@env//:torch",

@@ -8,15 +8,15 @@ Operand::Operand(const std::vector<Term>& terms) : argument(Argument::List({})) 
   for (const Term term : terms) argument.items.push_back(Argument::Of(term.id));
 }
 
-Term Builder::AddInput(Input input) {
-  input.value = model_.graph.NewValue();
-  return {model_.graph.inputs.emplace_back(std::move(input)).value};
+Builder::Builder(Model model, at::ScalarType dtype) : dtype_(dtype), model_(std::move(model)) {
+  if (!model_.graph.nodes.empty()) BeginModule(model_.graph.nodes.back().module);
 }
 
+Term Builder::AddInput(Input input) { return {editor().AddInput(std::move(input))}; }
+
 Term Builder::AddState(State state, InitialValue initial) {
-  state.value = model_.graph.NewValue();
   model_.initial.push_back(std::move(initial));
-  return {model_.graph.state.emplace_back(std::move(state)).value};
+  return {editor().AddState(std::move(state))};
 }
 
 Term Builder::Parameter(const std::string& name, Ints shape, InitialValue initial) {
@@ -43,7 +43,7 @@ Term Builder::Buffer(const std::string& name, Ints shape, at::ScalarType dtype,
 }
 
 Term Builder::LeaveAutocast(Term x) {
-  follows_autocast_ = false;
+  attributes_.follows_autocast = false;
   return Call("aten::to.dtype", {x, dtype_});
 }
 
@@ -59,10 +59,26 @@ Term Builder::Constant(const std::string& name, const at::Tensor& values) {
                   }));
 }
 
+void Builder::AddOutput(std::string_view name, Term value, std::vector<Bounds> shape) {
+  TORCH_CHECK(graph().FindOutput(name) == nullptr, "the model already has an output ", name);
+  model_.graph.outputs.push_back({std::string(name), value.id, std::move(shape)});
+}
+
+Term Builder::InputNamed(std::string_view name) const {
+  const auto input = std::ranges::find(graph().inputs, name, &Input::name);
+  TORCH_CHECK(input != graph().inputs.end(), "the model has no input ", name);
+  return {input->value};
+}
+
+NamedOutput Builder::OutputNamed(std::string_view name) const {
+  const NamedOutput* output = graph().FindOutput(name);
+  TORCH_CHECK(output != nullptr, "the model has no output ", name);
+  return *output;
+}
+
 void Builder::BeginUnit(const std::string& name) {
-  const int next = static_cast<int>(model_.graph.nodes.size());
-  model_.graph.units.push_back({name, next, next});
-  module_ = name;
+  editor().BeginUnit(name);
+  BeginModule(name);
 }
 
 std::vector<Term> Builder::CallForList(int results, std::string_view op,
@@ -70,19 +86,20 @@ std::vector<Term> Builder::CallForList(int results, std::string_view op,
   std::vector<Argument> arguments;
   arguments.reserve(operands.size());
   for (const Operand& operand : operands) arguments.push_back(operand.argument);
-  Node& node =
-      model_.graph.nodes.emplace_back(MakeNode(op, std::move(arguments), std::move(named)).value());
-  node.module = module_;
-  node.follows_autocast = follows_autocast_;
-  ++model_.graph.units.back().end;
-  std::vector<Term> terms(results);
-  for (Term& term : terms) term.id = node.results.emplace_back(model_.graph.NewValue());
+  std::vector<Term> terms;
+  for (const ValueId id : editor().CallForList(results, op, std::move(arguments), std::move(named)))
+    terms.push_back({id});
   return terms;
 }
 
 Model Builder::Finish(Term loss, std::optional<Term> count) {
   model_.graph.loss = loss.id;
   if (count) model_.graph.count = count->id;
+  return FinishWithoutLoss();
+}
+
+Model Builder::FinishWithoutLoss() {
+  FixRandomSites(model_.graph);
   return std::move(model_);
 }
 

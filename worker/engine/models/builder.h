@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/engine/graph/call.h"
+#include "worker/engine/graph/editor.h"
 #include "worker/engine/models/model.h"
 
 namespace lockstep {
@@ -29,13 +29,17 @@ struct Operand {
 
 using Ints = std::vector<int64_t>;
 
-// Writes a model's graph in the order in which it runs. A wrong call is our bug, and throws.
+// Writes a model's graph in the order in which it runs, together with the initial values of its
+// tensors. A call that fits no operator's schema throws.
 class Builder {
  public:
-  // `dtype` is that of the model's floats.
+  // Starts an empty model whose floats have `dtype`.
   explicit Builder(at::ScalarType dtype) : dtype_(dtype) {}
+  // Goes on from the end of `model`, in its last unit and module, for example to add a loss.
+  Builder(Model model, at::ScalarType dtype);
 
   at::ScalarType dtype() const { return dtype_; }
+  const Graph& graph() const { return model_.graph; }
 
   Term AddInput(Input input);
   Term Parameter(const std::string& name, Ints shape, InitialValue initial);
@@ -43,34 +47,47 @@ class Builder {
   void Tie(Term parameter, const std::string& alias);
   // Makes each row of a parameter return to length 1 after every update.
   void KeepUnitRows(Term parameter);
-  // A buffer that calls write.
+  // Adds a buffer that calls may write.
   Term Buffer(const std::string& name, Ints shape, at::ScalarType dtype, InitialValue initial,
               bool is_saved = true);
-  // A buffer that exports leave out.
+  // Adds a buffer that nothing writes, and that exports leave out.
   Term Constant(const std::string& name, const at::Tensor& values);
 
-  // The calls that follow belong to this unit, or to this module within it.
+  // Names a result of the model. `shape` has the sizes that each of its dims may have.
+  void AddOutput(std::string_view name, Term value, std::vector<Bounds> shape = {});
+  // These look up an input or an output by its name, and throw if there is none.
+  Term InputNamed(std::string_view name) const;
+  NamedOutput OutputNamed(std::string_view name) const;
+
+  // Puts the calls that follow into a new unit, and into the module of the same name.
   void BeginUnit(const std::string& name);
-  void BeginModule(const std::string& path) { module_ = path; }
-  // The calls that follow run in the type of the model's floats, to which this casts `x`.
+  // Puts the calls that follow into another module within the current unit.
+  void BeginModule(const std::string& path) { attributes_.module = path; }
+  // Turns autocast off for the calls that follow, and returns `x` in the dtype of the model's
+  // floats.
   Term LeaveAutocast(Term x);
 
+  // Appends a call of an operator such as "aten::add.Tensor", and returns its result.
   Term Call(std::string_view op, const std::vector<Operand>& operands, NamedArguments named = {}) {
     return CallForList(1, op, operands, std::move(named))[0];
   }
+  // Like Call, for an operator with several results.
   std::vector<Term> CallForList(int results, std::string_view op,
                                 const std::vector<Operand>& operands, NamedArguments named = {});
 
-  // Without a count, the loss is a tile's mean.
+  // Returns the model, ready to train. With a `count`, the loss is a sum over that many targets.
+  // Without one, it is the micro-batch's mean. The builder must not be used afterwards.
   Model Finish(Term loss, std::optional<Term> count = {});
+  // Returns a model that ends in its named outputs, to which a loss must still be added.
+  Model FinishWithoutLoss();
 
  private:
+  GraphEditor editor() { return GraphEditor(model_.graph, attributes_); }
   Term AddState(State state, InitialValue initial);
 
   at::ScalarType dtype_;
   Model model_;
-  std::string module_;
-  bool follows_autocast_ = true;
+  NodeAttributes attributes_;
 };
 
 }  // namespace lockstep

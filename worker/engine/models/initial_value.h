@@ -13,14 +13,14 @@
 
 namespace lockstep {
 
-// Normal around 0, but for a range of elements that is 0.
+// A normal distribution around 0. The elements [zeros_begin, zeros_end) are set to 0 instead.
 struct RandomNormal {
   double deviation = 1;
   int64_t zeros_begin = 0;
   int64_t zeros_end = 0;
 };
 
-// What a tensor of the model starts as. A double fills it.
+// Says what a tensor of the model starts as. A double is the value of all its elements.
 using InitialValue = std::variant<double, Distribution, RandomNormal, ElementReader>;
 
 // Fills this rank's elements of the tensor, and reads no more than those.

@@ -1,44 +1,57 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "worker/engine/graph/call.h"
+#include "worker/engine/graph/recorded_shapes.h"
 #include "worker/engine/models/initial_value.h"
 
 namespace lockstep {
 
-// A graph, and how its state starts. It holds no weights.
-// Globs of the weights that a tensor cut splits; see Model.TensorPlan in job_spec.proto.
+// The names of the outputs by which the built-in losses find a model's results.
+
+// Scores over classes, with one row for each prediction. A language model has a row for each token.
+inline constexpr std::string_view kLogitsOutput = "logits";
+// What is compared with the data's `target`, of the shape [rows, channels, spatial sizes...].
+inline constexpr std::string_view kPredictionOutput = "prediction";
+// The embeddings of each sample's crops, of the shape [rows, crops, width].
+inline constexpr std::string_view kEmbeddingsOutput = "embeddings";
+// The model's input as lockstep::watch returns it, for a loss that differentiates the prediction.
+inline constexpr std::string_view kWatchedInputOutput = "watched_input";
+
+// Says by globs which weights a tensor cut shards; see Model.TensorPlan in job_spec.proto.
 struct TensorPlan {
   std::vector<std::string> column;
   std::vector<std::string> row;
-  // If known, the attention heads that must not be split: those of the keys and values.
+  // The number of key/value heads, none of which may be split, or 0 if it is unknown.
   int64_t heads = 0;
 };
 
+// A graph, and how its state starts. A model holds no weights.
 struct Model {
-  // Every tensor of the graph as a meta tensor, for one tile's `inputs`, which are meta tensors
-  // too. Shapes that do not fit throw. Without the labels it leaves out the loss.
+  // Returns every tensor of the graph as a meta tensor, given the meta tensors of one micro-batch's
+  // `inputs`. Throws if shapes do not fit. If `inputs` leaves out the target, it stops at the
+  // prediction.
   Values ShapesFor(const std::vector<at::Tensor>& inputs) const;
 
+  bool is_imported() const { return !recorded_shapes.empty(); }
+
   Graph graph;
-  // One for each entry of `graph.state`.
+  // Holds the initial value of each entry of `graph.state`.
   std::vector<InitialValue> initial;
-  // With which Transformers loads an export; empty for an archive.
+  // The config.json with which Transformers loads an export. Other models have none.
   std::string config_json;
-  // Ends each document of a JSON Lines file.
+  // The token that ends each document of a JSON Lines file.
   std::optional<int64_t> end_token;
   TensorPlan tensor_plan;
-  // What a model with a `target` of the job's loss gives before that loss.
-  ValueId prediction = -1;
-  // Whether the tiles' losses may not add up to the loss of the whole batch.
+  // Whether the micro-batches' losses may fail to add up to the loss of the whole batch.
   bool loss_depends_on_cut = false;
-  // If the model's file records shapes: the values that it knows as meta tensors, given the inputs.
-  std::function<Values(const Graph&, const std::vector<at::Tensor>& inputs)> recorded_shapes;
+  // The shapes that an imported model's file records. A built-in model's are inferred instead.
+  RecordedShapes recorded_shapes;
   std::vector<std::string> warnings;
 };
 

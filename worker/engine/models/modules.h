@@ -6,10 +6,11 @@
 
 namespace lockstep {
 
-// Batches that pass through the same modules, one after another.
+// Holds several batches that pass through the same modules, one after another.
 using Terms = std::vector<Term>;
 
-// The weight, and the bias or None, of a linear or convolution layer.
+// Adds the parameters of a linear or convolution layer, and returns its weight and its bias or
+// None.
 std::vector<Operand> AddAffine(Builder& b, const std::string& path, const Ints& shape,
                                bool has_bias);
 Term AddLinear(Builder& b, const std::string& path, Term x, int64_t in, int64_t out,

@@ -1,4 +1,4 @@
-// Initial values from safetensors files. Only headers are read here.
+// Takes a model's initial values from safetensors files. Only the files' headers are read here.
 #pragma once
 
 #include <map>
@@ -25,9 +25,9 @@ struct Unmatched {
   std::vector<std::string> unused;
 };
 
-// Makes the model's saved state start from `weights`, but for the indices in `leave`. A name may
-// lack the prefix of a Transformers base model. A wrong shape is an error. With `all_buffers`,
-// state that is not saved starts from them too, if they have it.
+// Makes the model's saved state start from `weights`, except for the entries that `leave` marks. A
+// name in `weights` may lack the prefix of a Transformers base model. A wrong shape is an error.
+// With `all_buffers`, state that exports leave out is also taken from `weights` if it is there.
 absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave,
                                      bool all_buffers, Model& model);
 

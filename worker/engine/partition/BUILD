@@ -8,8 +8,8 @@ unity_library(
     deps = [
         "//common",
         "//worker/engine/graph",
-        "//worker/engine/kernels",
         "//worker/engine/models",
+        "//worker/engine/ops",
         "//worker/engine/schedule",
         "@env//:absl",
         "@env//:torch",

@@ -1,7 +1,7 @@
 #include "worker/engine/partition/cells.h"
 
+#include "worker/engine/graph/editor.h"
 #include "worker/engine/graph/shapes.h"
-#include "worker/engine/partition/rule.h"
 
 namespace lockstep {
 
@@ -50,7 +50,7 @@ Cells CellWriter::Move(const Cells& from, CutAxis axis, const lockstep::Move& mo
   to.cuts[axis] = move.kind == Move::kSplit || move.kind == Move::kExtend ? std::optional(move.cut)
                                                                           : std::nullopt;
   to = Fresh(to, whole);
-  // One move for each of the rank's slices of the other axis.
+  // There is one move for each of the rank's slices of the other axis.
   PerAxis<bool> across = from.is_spread;
   across[axis] = false;
   for (const PerAxis<int> line : SlicesOf(across)) {
@@ -64,21 +64,13 @@ Cells CellWriter::Move(const Cells& from, CutAxis axis, const lockstep::Move& mo
     };
     Argument inputs = Argument::List({});
     for (const ValueId id : along(from)) inputs.items.push_back(Argument::Of(id));
-    Append(origin, "lockstep::move", {inputs}, along(to));
-    Node& node = graph_.nodes.back();
+    Node& node = GraphEditor(graph_).For(origin).Append("lockstep::move", {inputs}, along(to));
     node.move = move;
     node.axis = axis;
-    // Later nodes may share its results.
+    // Later nodes may share the move's results, and need gradients through them.
     node.records_gradient = true;
   }
   return to;
-}
-
-void CellWriter::Append(const Node& origin, std::string_view op, std::vector<Argument> arguments,
-                        std::vector<ValueId> results) {
-  Node& node = graph_.nodes.emplace_back(origin);
-  Recast(node, op, std::move(arguments));
-  node.results = std::move(results);
 }
 
 }  // namespace lockstep

@@ -9,42 +9,42 @@
 
 namespace lockstep {
 
-// By CutAxis.
+// Holds one T for each CutAxis.
 template <typename T>
 using PerAxis = std::array<T, 2>;
 
-// A value of the whole graph, as values of a rank's graph: one for each of the rank's slices along
-// each axis on which it is spread.
+// The values of a rank's graph that stand for one value of the whole graph. Along an axis on which
+// the value is spread, there is a cell for each of the rank's slices. Along any other axis, the
+// slices share one cell.
 struct Cells {
   PerAxis<bool> is_spread = {};
-  // Along an axis on which it is spread without a cut, it has copies or the terms of a sum.
+  // The sharding along each axis. Cells that are spread without one are copies, or terms of a sum.
   PerAxis<std::optional<Cut>> cuts = {};
   std::vector<ValueId> ids = {};
 };
 
-// A rank's graph, as it is being written.
+// Creates the cells of a rank's graph, and the moves between them.
 class CellWriter {
  public:
   // `own` are the rank's slices. `graph` and `shapes` must outlive the writer.
   CellWriter(PerAxis<TileRange> own, Graph& graph, Values& shapes)
       : own_(own), graph_(graph), shapes_(shapes) {}
 
-  // The slices of each of the cells of a value that is spread so, in the order of its ids.
+  // For a value that is spread along these axes, lists the slices of each cell in the order of
+  // `ids`.
   std::vector<PerAxis<int>> SlicesOf(PerAxis<bool> is_spread) const;
+  // Returns the cell that serves these slices.
   ValueId At(const Cells& cells, PerAxis<int> slices) const;
 
-  // Gives `cells` new ids, with their parts of the `whole` value's shape.
+  // Returns `cells` with new ids, and records each one's part of the shape of the `whole` value.
   Cells Fresh(Cells cells, const c10::IValue& whole);
 
-  // Appends the move of `from` along an axis, on behalf of the node `origin`.
+  // Appends a move of `from` along an axis, on behalf of the node `origin`, and returns its
+  // results.
   Cells Move(const Cells& from, CutAxis axis, const lockstep::Move& move, const c10::IValue& whole,
              const Node& origin);
 
-  // Appends a node with the module, source and mode of `origin`.
-  void Append(const Node& origin, std::string_view op, std::vector<Argument> arguments,
-              std::vector<ValueId> results);
-
-  // As Part::slices.
+  // Returns what becomes Part::slices.
   const std::map<ValueId, PerAxis<int>>& slices() const { return slices_; }
 
  private:

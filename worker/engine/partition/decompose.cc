@@ -10,6 +10,7 @@ namespace lockstep {
 namespace {
 
 using Ints = std::vector<int64_t>;
+using Decomposition = OperatorTraits::Decomposition;
 
 Argument Constant(c10::IValue value) { return Argument::Constant(std::move(value)); }
 
@@ -21,68 +22,85 @@ Ints Range(int64_t begin, int64_t end) {
 
 class Decomposer {
  public:
-  Decomposer(const std::array<Site, 2>& sites, Values& shapes)
-      : sites_(sites), site_(sites[0]), node_(site_.node), shapes_(shapes) {}
+  Decomposer(const std::array<RuleContext, 2>& contexts, Values& shapes)
+      : contexts_(contexts),
+        context_(contexts[0]),
+        node_(context_.node),
+        shapes_(shapes),
+        editor_(steps_, NodeAttributes::Of(node_)) {
+    steps_.values = static_cast<int>(shapes.size());
+  }
 
   std::vector<Node> Run(std::optional<int> sync_group) {
-    const std::string_view name = BaseName(node_);
-    if (node_.results.size() != 1 || !site_.HasShape(site_.result())) return {};
-    if (name == "addmm" || name == "mm" || name == "matmul") AsLinear(name == "addmm" ? 1 : 0);
-    if (name == "linear" || name == "conv1d" || name == "conv2d" || name == "conv3d")
-      TakeOutBias(name != "linear");
-    if (name == "cross_entropy_loss") SplitByClasses();
-    if (name == "batch_norm") NormaliseBatch(sync_group);
-    if (name.ends_with("_norm") && name != "batch_norm" && site_.HasShape(site_[0]) &&
-        IsCut(site_[0], 0))
-      Normalise(name);
-    if (!nodes_.empty()) nodes_.back().results = node_.results;
-    return std::move(nodes_);
+    if (node_.results.size() != 1 || !context_.HasShape(context_.result())) return {};
+    const OperatorTraits& traits = node_.op.traits();
+    switch (traits.decomposition) {
+      case Decomposition::kIntoLinear:
+        AsLinear(traits.weight->argument - 1);
+        break;
+      case Decomposition::kBiasAfterSum:
+        TakeOutBias(traits.kind == OperatorTraits::Kind::kConvolution);
+        break;
+      case Decomposition::kByClasses:
+        SplitByClasses();
+        break;
+      case Decomposition::kBatchNorm:
+        NormaliseBatch(sync_group);
+        break;
+      case Decomposition::kLayerNorm:
+      case Decomposition::kGroupNorm:
+      case Decomposition::kInstanceNorm:
+        if (context_.HasShape(context_[0]) && IsCut(context_[0], 0))
+          Normalise(traits.decomposition);
+        break;
+      case Decomposition::kNone:
+        break;
+    }
+    if (!steps_.nodes.empty()) editor_.Yield(context_.result());
+    return std::move(steps_.nodes);
   }
 
  private:
-  // In dim `first` or a later one, but before `end`.
+  // Whether either axis shards the value along one of the dims [first, end).
   bool IsCut(ValueId value, int64_t first, int64_t end = INT64_MAX) const {
-    return std::ranges::any_of(sites_, [&](const Site& site) {
-      const Cut* cut = site.CutOf(value);
+    return std::ranges::any_of(contexts_, [&](const RuleContext& context) {
+      const Cut* cut = context.CutOf(value);
       return cut != nullptr && cut->dim >= first && cut->dim < end;
     });
   }
 
-  const Argument& operator[](std::string_view name) const { return *FindArgument(node_, name); }
+  const Argument& operator[](std::string_view name) const { return ArgumentNamed(node_, name); }
   at::Tensor ShapeOf(const Argument& argument) const { return shapes_[argument.value].toTensor(); }
 
-  // The shapes of the results are inferred, unless they are given.
-  Argument Call(std::string_view op, std::vector<Argument> arguments,
-                const std::vector<c10::IValue>& results = {}) {
-    Node& node = nodes_.emplace_back(node_);
-    Recast(node, op, std::move(arguments));
-    node.results.clear();
-    for (const c10::IValue& result : results.empty() ? Values(1) : results) {
-      node.results.push_back(static_cast<ValueId>(shapes_.size()));
-      shapes_.push_back(result);
-    }
-    if (results.empty()) InferShapes(node, shapes_);
-    return Argument::Of(node.results[0]);
+  // Appends a step, and returns its first result. The results' shapes are inferred unless given.
+  Argument Call(std::string_view op, std::vector<Argument> arguments, const Values& results = {}) {
+    const int count = std::max(1, static_cast<int>(results.size()));
+    const ValueId first = editor_.CallForList(count, op, std::move(arguments))[0];
+    shapes_.resize(steps_.values);
+    std::ranges::copy(results, shapes_.begin() + first);
+    if (results.empty()) InferShapes(steps_.nodes.back(), shapes_);
+    return Argument::Of(first);
   }
 
+  // Rewrites a product of the arguments `first` and `first + 1` as aten::linear.
   void AsLinear(size_t first) {
     const Argument& input = node_.arguments[first];
     const Argument& weight = node_.arguments[first + 1];
-    if (!site_.HasShape(input.value) || !site_.HasShape(weight.value) ||
-        site_.Dims(weight.value) != 2)
+    if (!context_.HasShape(input.value) || !context_.HasShape(weight.value) ||
+        context_.Dims(weight.value) != 2)
       return;
     const auto is_one = [&](const char* name) {
       return (*this)[name].constant.toScalar().equal(1);
     };
-    if (first > 0 && (!site_.HasShape(site_[0]) || site_.Dims(site_[0]) != 1 || !is_one("alpha") ||
-                      !is_one("beta")))
+    if (first > 0 && (!context_.HasShape(context_[0]) || context_.Dims(context_[0]) != 1 ||
+                      !is_one("alpha") || !is_one("beta")))
       return;
     Call("aten::linear",
          {input, Call("aten::t", {weight}), first > 0 ? node_.arguments[0] : Constant({})},
-         {shapes_[site_.result()]});
+         {shapes_[context_.result()]});
   }
 
-  // A vector over dim 1 of a tensor with these many dims, ready to broadcast.
+  // Reshapes a vector so that it broadcasts along dim 1 of a tensor with `dims` dims.
   Argument AlongChannels(const Argument& vector, int64_t dims) {
     Ints shape(dims - 1, 1);
     shape[0] = ShapeOf(vector).numel();
@@ -90,20 +108,21 @@ class Decomposer {
   }
 
   void TakeOutBias(bool has_channels_first) {
-    if (!IsCut(site_[1], 1, 2) || !site_.HasShape(site_[2])) return;
+    if (!IsCut(context_[1], 1, 2) || !context_.HasShape(context_[2])) return;
     std::vector<Argument> arguments = node_.arguments;
     const Argument bias = std::exchange(arguments[2], Constant({}));
     const Argument sum =
-        Call(c10::toString(node_.op.operator_name()), arguments, {shapes_[site_.result()]});
+        Call(c10::toString(node_.op.operator_name()), arguments, {shapes_[context_.result()]});
     Call("aten::add.Tensor",
-         {sum, has_channels_first ? AlongChannels(bias, site_.Dims(site_[1])) : bias});
+         {sum, has_channels_first ? AlongChannels(bias, context_.Dims(context_[1])) : bias});
   }
 
   void SplitByClasses() {
-    const Cut* classes = site_.CutOf(site_[0]);
+    const Cut* classes = context_.CutOf(context_[0]);
     if (classes == nullptr || classes->dim != 1 || classes->parts > 1 ||
-        site_.Dims(site_[0]) != 2 || !site_.HasShape(site_[1]) || site_.Dims(site_[1]) != 1 ||
-        site_.HasShape(site_[2]) || SettingAt(node_, "reduction", 0) != at::Reduction::Sum ||
+        context_.Dims(context_[0]) != 2 || !context_.HasShape(context_[1]) ||
+        context_.Dims(context_[1]) != 1 || context_.HasShape(context_[2]) ||
+        SettingAt(node_, "reduction", 0) != at::Reduction::Sum ||
         !(*this)["label_smoothing"].constant.toScalar().equal(0)) {
       return;
     }
@@ -112,7 +131,7 @@ class Decomposer {
         Call("lockstep::class_statistics", {node_.arguments[0], (*this)["target"], Constant(0)},
              {Meta({classes->slices(), 2, logits.size(0)}, logits.scalar_type())});
     Call("lockstep::class_loss", {statistics, (*this)["target"], (*this)["ignore_index"]},
-         {shapes_[site_.result()]});
+         {shapes_[context_.result()]});
   }
 
   void NormaliseBatch(std::optional<int> sync_group) {
@@ -138,23 +157,23 @@ class Decomposer {
     Call("aten::type_as", {y, x}, {input});
   }
 
-  void Normalise(std::string_view name) {
+  void Normalise(Decomposition norm) {
     Argument x = node_.arguments[0];
     const at::Tensor input = ShapeOf(x);
-    Ints dims = Range(2, input.dim());
-    if (name == "layer_norm") {
+    Ints dims = Range(std::min<int64_t>(2, input.dim()), input.dim());
+    if (norm == Decomposition::kLayerNorm) {
       dims = Range(input.dim() - std::ssize(ConstantInts(&node_.arguments[1]).value_or(Ints())),
                    input.dim());
       if (dims.empty() || !IsCut(x.value, dims[0])) return;
-    } else if (name == "group_norm") {
+    } else if (norm == Decomposition::kGroupNorm) {
       const int64_t groups = SettingAt(node_, "num_groups", 0).value();
       // Slices that hold no whole groups cannot be viewed by groups.
-      if (const Cut* cut = site_.CutOf(x.value); cut != nullptr && groups % cut->slices() != 0)
+      if (const Cut* cut = context_.CutOf(x.value); cut != nullptr && groups % cut->slices() != 0)
         return;
       x = Call("aten::unflatten.int",
                {x, Constant(1), Constant(Ints{groups, input.size(1) / groups})});
       dims.push_back(input.dim());
-    } else if (name != "instance_norm" || site_.HasShape((*this)["running_mean"].value)) {
+    } else if (context_.HasShape((*this)["running_mean"].value)) {
       return;
     }
     const auto mean_of = [&](const Argument& values) {
@@ -166,27 +185,31 @@ class Decomposer {
     Argument y = Call(
         "aten::mul.Tensor",
         {centred, Call("aten::rsqrt", {Call("aten::add.Tensor", {variance, (*this)["eps"]})})});
-    if (name == "group_norm") y = Call("aten::flatten.using_ints", {y, Constant(1), Constant(2)});
+    if (norm == Decomposition::kGroupNorm)
+      y = Call("aten::flatten.using_ints", {y, Constant(1), Constant(2)});
     for (const auto& [op, key] :
          {std::pair{"aten::mul.Tensor", "weight"}, {"aten::add.Tensor", "bias"}}) {
-      if (!site_.HasShape((*this)[key].value)) continue;
+      if (!context_.HasShape((*this)[key].value)) continue;
       y = Call(op,
-               {y, name == "layer_norm" ? (*this)[key] : AlongChannels((*this)[key], input.dim())});
+               {y, norm == Decomposition::kLayerNorm ? (*this)[key]
+                                                     : AlongChannels((*this)[key], input.dim())});
     }
   }
 
-  const std::array<Site, 2>& sites_;
-  const Site& site_;
+  const std::array<RuleContext, 2>& contexts_;
+  const RuleContext& context_;
   const Node& node_;
   Values& shapes_;
-  std::vector<Node> nodes_;
+  // Holds the new nodes. Its values go on from those of `shapes_`.
+  Graph steps_;
+  GraphEditor editor_;
 };
 
 }  // namespace
 
-std::vector<Node> Decompose(const std::array<Site, 2>& sites, std::optional<int> sync_group,
-                            Values& shapes) {
-  return Decomposer(sites, shapes).Run(sync_group);
+std::vector<Node> Decompose(const std::array<RuleContext, 2>& contexts,
+                            std::optional<int> sync_group, Values& shapes) {
+  return Decomposer(contexts, shapes).Run(sync_group);
 }
 
 }  // namespace lockstep

@@ -16,25 +16,19 @@ constexpr PerAxis<CutAxis> kAxes = {kTensorCut, kSpatialCut};
 
 using Rules = PerAxis<std::optional<Rule>>;
 
-void Rename(std::vector<Argument>& arguments, const std::function<ValueId(ValueId)>& new_id) {
-  for (Argument& argument : arguments) {
-    if (argument.kind == Argument::kValue) argument.value = new_id(argument.value);
-    Rename(argument.items, new_id);
-  }
-}
-
-// The same operator with a new result in place of a write, if there is one.
+// Replaces an operator that writes in place by its functional form, if it has one.
 Node OutOfPlace(Node node) {
   const std::string& name = node.op.schema().name();
-  const auto twin = c10::Dispatcher::singleton().findSchema(
+  const auto functional = c10::Dispatcher::singleton().findSchema(
       {name.substr(0, name.size() - 1), node.op.schema().overload_name()});
-  if (twin && twin->schema().arguments().size() == node.arguments.size()) node.op = *twin;
+  if (functional && functional->schema().arguments().size() == node.arguments.size())
+    node.op = *functional;
   return node;
 }
 
-// Fixes the node's site in the random stream, and the place of this slice in its tensor.
-void PlaceDraws(Node& node, int site, const Cells& result, PerAxis<int> slices) {
-  std::vector<int64_t> place = {site};
+// Tells a random node its random site, and where its slice lies in the whole tensor.
+void PlaceDraws(Node& node, int64_t random_site, const Cells& result, PerAxis<int> slices) {
+  std::vector<int64_t> place = {random_site};
   for (const CutAxis axis : kAxes) {
     const std::optional<Cut>& cut = result.cuts[axis];
     if (cut)
@@ -53,8 +47,10 @@ class Partitioner {
       : model_(model),
         whole_(model.graph),
         aliases_(whole_),
+        gradients_(whole_),
         readers_(OnlyReaders(whole_)),
         shapes_(std::move(shapes)),
+        editor_(part_.graph),
         writer_(own, part_.graph, part_.shapes) {
     part_.graph.inputs = whole_.inputs;
     part_.whole_values = part_.graph.values = whole_.values;
@@ -70,24 +66,23 @@ class Partitioner {
     for (const Input& input : whole_.inputs) part_.cells[input.value] = {.ids = {input.value}};
     if (cut.slices[kSpatialCut] > 1) {
       ASSIGN_OR_RETURN(const Cut slabs,
-                       CutInput(whole_, shapes_, cut.spatial_dim, cut.slices[kSpatialCut]));
+                       ShardInput(whole_, shapes_, cut.spatial_dim, cut.slices[kSpatialCut]));
       const ValueId input = whole_.inputs[0].value;
       part_.cells[input] = writer_.Move(part_.cells[input], kSpatialCut, {Move::kSplit, slabs},
                                         shapes_[input], whole_.nodes[0]);
     }
     const std::set<int> skipped = CountOnlyNodes();
     for (const Unit& unit : whole_.units) {
+      editor_.BeginUnit(unit.name);
       // A move belongs to the unit that needs it.
       moved_.clear();
-      for (site_ = unit.begin; site_ < unit.end; ++site_) {
-        const Node& node = whole_.nodes[site_];
-        if (skipped.contains(site_)) continue;
+      for (index_ = unit.begin; index_ < unit.end; ++index_) {
+        const Node& node = whole_.nodes[index_];
+        if (skipped.contains(index_)) continue;
         RETURN_IF_ERROR(
-            Add(is_cut_ && aliases_.final_writers().contains(site_) ? OutOfPlace(node) : node));
-        part_.sites.resize(part_.graph.nodes.size(), site_);
+            Add(is_cut_ && aliases_.final_writers().contains(index_) ? OutOfPlace(node) : node));
+        part_.model_nodes.resize(part_.graph.nodes.size(), index_);
       }
-      const int begin = part_.graph.units.empty() ? 0 : part_.graph.units.back().end;
-      part_.graph.units.push_back({unit.name, begin, static_cast<int>(part_.graph.nodes.size())});
     }
     part_.graph.loss = part_.cells.at(whole_.loss).ids[0];
     part_.slices = writer_.slices();
@@ -95,6 +90,8 @@ class Partitioner {
   }
 
  private:
+  // Finds the nodes that only the count needs. The count is taken before the pass, on the whole
+  // graph.
   std::set<int> CountOnlyNodes() const {
     if (!whole_.count) return {};
     const std::vector<int> counting = Slice(whole_, {*whole_.count});
@@ -111,11 +108,10 @@ class Partitioner {
   absl::Status PlaceState(int slices) {
     std::map<ValueId, Cut> cuts;
     if (slices > 1) {
-      ASSIGN_OR_RETURN(cuts, CutParameters(model_, shapes_, slices));
+      ASSIGN_OR_RETURN(cuts, ShardParameters(model_, shapes_, slices));
     }
     for (int index = 0; index < std::ssize(whole_.state); ++index) {
       const State& state = whole_.state[index];
-      if (state.role == State::kParameter && state.requires_grad) has_gradient_.insert(state.value);
       Cells& cells = part_.cells[state.value] = {.ids = {state.value}};
       if (cuts.contains(state.value))
         cells = writer_.Fresh({{true, false}, {cuts[state.value]}}, shapes_[state.value]);
@@ -134,13 +130,14 @@ class Partitioner {
     return absl::OkStatus();
   }
 
-  Site SiteOf(const Node& node, CutAxis axis) const {
+  RuleContext ContextOf(const Node& node, CutAxis axis) const {
     const bool has_reader = !node.results.empty() && node.results[0] < whole_.values;
-    Site site = {node, axis, shapes_, {}, has_reader ? readers_[node.results[0]] : nullptr};
+    RuleContext context = {
+        node, axis, shapes_, {}, has_reader ? readers_[node.results[0]] : nullptr};
     for (const ValueId value : ValuesOf(node)) {
-      if (const auto& cut = part_.cells.at(value).cuts[axis]) site.cuts[value] = *cut;
+      if (const auto& cut = part_.cells.at(value).cuts[axis]) context.cuts[value] = *cut;
     }
-    return site;
+    return context;
   }
 
   // A value that is written in place stays whole, so that all its aliases see the write.
@@ -149,26 +146,20 @@ class Partitioner {
   }
 
   absl::Status Add(const Node& node) {
-    const PerAxis<Site> sites = {SiteOf(node, kTensorCut), SiteOf(node, kSpatialCut)};
-    const bool meets_cut = !sites[0].cuts.empty() || !sites[1].cuts.empty();
-    const std::string_view name = BaseName(node);
-    const auto has_gradient = [&](ValueId value) { return has_gradient_.contains(value); };
-    if (name == "watch" ||
-        (node.records_gradient && std::ranges::any_of(ValuesOf(node), has_gradient))) {
-      std::ranges::copy_if(
-          node.results, std::inserter(has_gradient_, has_gradient_.end()), [&](ValueId result) {
-            return shapes_[result].isTensor() ? shapes_[result].toTensor().is_floating_point()
-                                              : name != "sym_size";
-          });
-    }
-    if (meets_cut && name == "sym_size") return AddSize(node);
-    if (meets_cut && name == "grad") return AddGradient(node);
+    const PerAxis<RuleContext> contexts = {ContextOf(node, kTensorCut),
+                                           ContextOf(node, kSpatialCut)};
+    const bool meets_cut = !contexts[0].cuts.empty() || !contexts[1].cuts.empty();
+    gradients_.Visit(node, shapes_);
+    if (meets_cut && node.op.Is(OperatorTraits::Kind::kSizeQuery)) return AddSize(node);
+    if (meets_cut && node.op.Is(OperatorTraits::Kind::kGradient)) return AddGradient(node);
 
     const bool stays_cut =
         meets_cut && !node.op.schema().is_mutable() &&
         std::ranges::none_of(node.results, std::bind_front(&Partitioner::IsWritten, this));
-    if (stays_cut || (sync_group_ && name == "batch_norm")) {
-      if (const std::vector<Node> steps = Decompose(sites, sync_group_, shapes_); !steps.empty()) {
+    if (stays_cut || (sync_group_ && node.op.traits().decomposition ==
+                                         OperatorTraits::Decomposition::kBatchNorm)) {
+      if (const std::vector<Node> steps = Decompose(contexts, sync_group_, shapes_);
+          !steps.empty()) {
         for (const Node& step : steps) RETURN_IF_ERROR(Add(step));
         return absl::OkStatus();
       }
@@ -176,8 +167,8 @@ class Partitioner {
     Rules rules;
     if (stays_cut) {
       for (const CutAxis axis : kAxes) {
-        if (sites[axis].cuts.empty()) continue;
-        ASSIGN_OR_RETURN(rules[axis], FindRule(sites[axis]));
+        if (contexts[axis].cuts.empty()) continue;
+        ASSIGN_OR_RETURN(rules[axis], FindRule(contexts[axis]));
       }
       if (Clash(rules)) rules[kSpatialCut].reset();
     }
@@ -185,7 +176,7 @@ class Partitioner {
     return absl::OkStatus();
   }
 
-  // Whether both axes would cut one dim.
+  // Whether both axes would shard the same dim.
   static bool Clash(const Rules& rules) {
     if (!rules[0] || !rules[1]) return false;
     const auto clashes = [&](const auto& need) {
@@ -196,6 +187,7 @@ class Partitioner {
            (rules[0]->result && rules[1]->result && rules[0]->result->dim == rules[1]->result->dim);
   }
 
+  // A query of a sharded dim must give the whole value's size.
   absl::Status AddSize(const Node& node) {
     const ValueId tensor = node.arguments[0].value;
     const Cells& cells = part_.cells.at(tensor);
@@ -203,13 +195,13 @@ class Partitioner {
     const int64_t dim = c10::maybe_wrap_dim(node.arguments[1].constant.toInt(), shape.dim());
     const Cells& size = part_.cells[node.results[0]] = writer_.Fresh({}, {});
     if (std::ranges::any_of(cells.cuts, [&](const auto& cut) { return cut && cut->dim == dim; })) {
-      writer_.Append(node, "lockstep::arithmetic",
-                     {Argument::Constant("_operator.pos"),
-                      Argument::List({Argument::Constant(shape.size(dim))})},
-                     size.ids);
+      editor_.For(node).Append("lockstep::arithmetic",
+                               {Argument::Constant("_operator.pos"),
+                                Argument::List({Argument::Constant(shape.size(dim))})},
+                               size.ids);
     } else {
-      writer_.Append(node, "aten::sym_size.int", {Argument::Of(cells.ids[0]), node.arguments[1]},
-                     size.ids);
+      editor_.For(node).Append("aten::sym_size.int",
+                               {Argument::Of(cells.ids[0]), node.arguments[1]}, size.ids);
     }
     return absl::OkStatus();
   }
@@ -225,8 +217,9 @@ class Partitioner {
           writer_.Fresh(input, shapes_[node.results[i]]);
       results.insert(results.end(), gradient.ids.begin(), gradient.ids.end());
     }
-    writer_.Append(node, "lockstep::grad",
-                   {Argument::Of(part_.cells.at(node.arguments[0].value).ids[0]), inputs}, results);
+    editor_.For(node).Append("lockstep::grad",
+                             {Argument::Of(part_.cells.at(node.arguments[0].value).ids[0]), inputs},
+                             results);
     return absl::OkStatus();
   }
 
@@ -244,7 +237,7 @@ class Partitioner {
       if (rules[axis] && rules[axis]->needs.contains(value)) need = rules[axis]->needs.at(value);
       const std::optional<Cut> cut = cells.cuts[axis];
       if (!cut || cut == need) continue;
-      if (BaseName(node) != "class_loss" &&
+      if (node.op.traits().partition != RuleKey::kAllGathers &&
           (part_.fallbacks.empty() || part_.fallbacks.back() != Describe(node))) {
         part_.fallbacks.push_back(Describe(node));
       }
@@ -255,7 +248,7 @@ class Partitioner {
       const bool is_needed_cut = rules[axis]->needs.contains(value);
       if (is_needed_cut && !cells.cuts[axis])
         move(axis, {Move::kSplit, rules[axis]->needs.at(value)});
-      if (!is_needed_cut && has_gradient_.contains(value)) move(axis, {Move::kFanOut});
+      if (!is_needed_cut && gradients_.Reaches(value)) move(axis, {Move::kFanOut});
       if (rules[axis]->halo && value == node.arguments[0].value) move(axis, *rules[axis]->halo);
     }
     return cells;
@@ -275,19 +268,20 @@ class Partitioner {
       part_.cells[result] = writer_.Fresh(layout, shapes_[result]);
     for (const PerAxis<int> slices : writer_.SlicesOf(layout.is_spread)) {
       Node local = node;
-      Rename(local.arguments, [&](ValueId value) { return writer_.At(reads.at(value), slices); });
+      ReplaceReads(local, [&](ValueId value) { return writer_.At(reads.at(value), slices); });
       for (ValueId& result : local.results) result = writer_.At(part_.cells[result], slices);
       for (const CutAxis axis : kAxes) {
         if (rules[axis] && rules[axis]->patch) rules[axis]->patch(local, slices[axis]);
       }
-      PlaceDraws(local, site_, layout, slices);
-      part_.graph.nodes.push_back(std::move(local));
+      PlaceDraws(local, RandomSiteOf(whole_, index_), layout, slices);
+      editor_.Append(std::move(local));
     }
     for (const CutAxis axis : kAxes) {
       if (rules[axis] && !rules[axis]->result) AddUp(node, axis, rules[axis]->averaged);
     }
   }
 
+  // All-reduces the terms that the slices of an axis give for the node's result.
   void AddUp(const Node& node, CutAxis axis, const std::optional<Cut>& averaged) {
     const c10::IValue& shape = shapes_[node.results[0]];
     Cells& terms = part_.cells[node.results[0]];
@@ -296,9 +290,10 @@ class Partitioner {
       for (const PerAxis<int> slices : writer_.SlicesOf(terms.is_spread)) {
         const double share = static_cast<double>(averaged->Length(slices[axis])) /
                              static_cast<double>(averaged->size());
-        writer_.Append(node, "aten::mul.Scalar",
-                       {Argument::Of(writer_.At(means, slices)), Argument::Constant(share)},
-                       {writer_.At(terms, slices)});
+        editor_.For(node).Append(
+            "aten::mul.Scalar",
+            {Argument::Of(writer_.At(means, slices)), Argument::Constant(share)},
+            {writer_.At(terms, slices)});
       }
     }
     terms = writer_.Move(terms, axis, {Move::kReduce}, shape, node);
@@ -307,14 +302,17 @@ class Partitioner {
   const Model& model_;
   const Graph& whole_;
   Aliases aliases_;
+  GradientReach gradients_;
   std::vector<const Node*> readers_;
-  Values shapes_;  // Of the whole graph, and of what decomposition adds to it.
+  // The shapes of the whole graph's values, and of those that decompositions add.
+  Values shapes_;
   Part part_;
+  GraphEditor editor_;
   CellWriter writer_;
   bool is_cut_ = false;
   std::optional<int> sync_group_;
-  int site_ = 0;
-  std::set<ValueId> has_gradient_;
+  int index_ = 0;  // The index of the model's node that is being partitioned.
+  // The results of the moves that the current unit has made so far.
   std::map<std::tuple<ValueId, CutAxis, Move::Kind, Cut, bool, double>, Cells> moved_;
 };
 

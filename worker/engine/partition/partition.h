@@ -1,6 +1,6 @@
-// Cuts a data tile's graph by tensor slices and spatial slabs, and writes one rank's part of it: an
-// ordinary graph with a node for each of the rank's slices, and the moves between them. What a
-// slice computes, and in which order, depends on the cut alone.
+// Partitions a micro-batch's graph into tensor slices and spatial slabs, and writes one rank's
+// part. The part is an ordinary graph, with a node for each of the rank's slices and with moves
+// between them. What a slice computes, and in which order, depends on the job's cut alone.
 #pragma once
 
 #include <map>
@@ -13,39 +13,50 @@
 
 namespace lockstep {
 
+// The fields of the job that decide how a micro-batch's graph is partitioned.
 struct ModelCut {
+  // The numbers of tensor slices and of spatial slabs.
   PerAxis<int> slices = {1, 1};
+  // The dim of the first input that the slabs divide.
   int64_t spatial_dim = 2;
-  // If set, batch norm is synchronised over groups of this many data tiles; 0 for all.
+  // If set, batch norm is synchronised over groups of this many micro-batches, or over all if 0.
   std::optional<int> sync_group = {};
 };
 
+// One rank's part of a model.
 struct Part {
-  // Where an entry of the part's state comes from.
+  // Says where an entry of the part's state comes from.
   struct Origin {
-    int index = 0;  // In the whole model's state.
+    // The index of the tensor in the whole model's state.
+    int index = 0;
+    // The elements of that tensor that the entry holds, if it does not hold all.
     std::optional<Stripe> stripe;
   };
 
-  // Inputs and uncut state keep their ValueIds. It has the same units, and no count.
+  // Has the model's units, but no count and no named outputs. The inputs, and the state that is not
+  // sharded, keep their ValueIds.
   Graph graph;
+  // Holds one origin for each entry of `graph.state`.
   std::vector<Origin> origins;
-  // Meta tensors, by the part's ValueIds.
+  // Holds the part's values as meta tensors.
   Values shapes;
-  // What each value of the whole graph has become. Decomposition adds those from `whole_values` on.
+  // Says what each value of the whole graph has become. The keys from `whole_values` on are the
+  // intermediate values of decompositions.
   std::map<ValueId, Cells> cells;
   int whole_values = 0;
-  // For each node, the index of the model's node that it serves.
-  std::vector<int> sites;
-  // The slice of each value along the axes on which it is spread, and else -1. Inputs and uncut
-  // state have no entry.
+  // For each node of the part, holds the index of the model's node that it serves.
+  std::vector<int> model_nodes;
+  // Gives each value's slice along the axes on which it is spread, and -1 along the others. The
+  // inputs, and the state that is not sharded, have no entry.
   std::map<ValueId, PerAxis<int>> slices;
-  // The nodes whose arguments are gathered for want of a rule.
+  // Describes the nodes whose arguments are all-gathered because no rule covers their sharding.
   std::vector<std::string> fallbacks;
 };
 
-// `shapes` are the model's for some tile; with two rows or more, the part serves tiles of any size.
-// `own` are the rank's slices. InvalidArgument continues a sentence such as "cut.tensor 2 ...".
+// Writes the part of the rank that holds the slices `own`. `shapes` come from Model::ShapesFor, and
+// may be empty if nothing is cut. If they are for two rows or more, the part serves micro-batches
+// of any size.
+//   InvalidArgument: the cut cannot work. The message continues a sentence such as "cut.tensor 2".
 absl::StatusOr<Part> Partition(const Model& model, Values shapes, const ModelCut& cut,
                                PerAxis<TileRange> own);
 

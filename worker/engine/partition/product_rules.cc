@@ -4,88 +4,98 @@
 namespace lockstep {
 namespace {
 
-// A row cut has no bias here, as Decompose has taken that out.
-std::optional<Rule> Linear(const Site& site) {
-  const int64_t last = site.Dims(site[0]) - 1;
-  const Cut* weight = site.CutOf(site[1]);
-  const Cut* input = site.CutOf(site[0]);
+// A weight that is sharded by its inputs has no bias here, as Decompose has taken that out.
+std::optional<Rule> Linear(const RuleContext& context) {
+  const int64_t last = context.Dims(context[0]) - 1;
+  const Cut* weight = context.CutOf(context[1]);
+  const Cut* input = context.CutOf(context[0]);
   if (weight == nullptr) {
     if (input == nullptr || input->dim == last) return std::nullopt;
-    return Rule{{{site[0], *input}}, *input};
+    return Rule{{{context[0], *input}}, *input};
   }
-  if (weight->dim == 1) return Rule{{{site[0], weight->At(last)}, {site[1], *weight}}};
-  return Rule{{{site[1], *weight}, {site[2], *weight}}, weight->At(last)};
+  if (weight->dim == 1) return Rule{{{context[0], weight->At(last)}, {context[1], *weight}}};
+  return Rule{{{context[1], *weight}, {context[2], *weight}}, weight->At(last)};
 }
 
-std::optional<Rule> BatchedProduct(const Site& site) {
-  const Cut& cut = site.cuts.begin()->second;
-  const int64_t dims = site.Dims(site.result());
+std::optional<Rule> BatchedProduct(const RuleContext& context) {
+  const Cut& cut = context.cuts.begin()->second;
+  const int64_t dims = context.Dims(context.result());
   Rule rule = {.needs = {}, .result = cut};
-  for (const ValueId value : {site[0], site[1]}) {
-    if (site.Dims(value) != dims || cut.dim >= dims - 2) return std::nullopt;
-    if (site.Shape(value)[cut.dim] == cut.size()) rule.needs[value] = cut;
+  for (const ValueId value : {context[0], context[1]}) {
+    if (context.Dims(value) != dims || cut.dim >= dims - 2) return std::nullopt;
+    if (context.Shape(value)[cut.dim] == cut.size()) rule.needs[value] = cut;
   }
   return rule;
 }
 
-std::optional<Rule> Embedding(const Site& site) {
-  const Cut* table = site.CutOf(site[0]);
-  if (table == nullptr) return Rule{site.cuts, site.cuts.at(site[1])};
-  if (table->dim == 1) return Rule{{{site[0], *table}}, table->At(site.Dims(site[1]))};
-  if (table->parts > 1 || site.node.arguments[3].constant != false) return std::nullopt;
+std::optional<Rule> Embedding(const RuleContext& context) {
+  const Cut* table = context.CutOf(context[0]);
+  if (table == nullptr) return Rule{context.cuts, context.cuts.at(context[1])};
+  if (table->dim == 1) return Rule{{{context[0], *table}}, table->At(context.Dims(context[1]))};
+  if (table->parts > 1 || context.node.arguments[3].constant != false) return std::nullopt;
   const auto patch = [cut = *table](Node& node, int slice) {
-    Recast(node, "lockstep::embedding_slice",
-           {node.arguments[0], node.arguments[1], node.arguments[2],
-            Argument::Constant(cut.borders[slice])});
+    ReplaceCall(node, "lockstep::embedding_slice",
+                {node.arguments[0], node.arguments[1], node.arguments[2],
+                 Argument::Constant(cut.borders[slice])});
   };
-  return Rule{{{site[0], *table}}, {}, patch};
+  return Rule{{{context[0], *table}}, {}, patch};
 }
 
-// Cut by heads. Keys and values may have fewer than queries.
-MaybeRule Attention(const Site& site) {
-  const int64_t dim = site.Dims(site[0]) - 3;
-  const Cut* cut = site.CutOf(site[0]);
+// Attention is sharded by heads. The keys and values may have fewer heads than the queries.
+MaybeRule Attention(const RuleContext& context) {
+  const int64_t dim = context.Dims(context[0]) - 3;
+  const Cut* cut = context.CutOf(context[0]);
   if (cut == nullptr || cut->dim != dim || cut->parts > 1) return std::nullopt;
-  Rule rule = {{{site[0], *cut}}, *cut};
-  for (const ValueId value : {site[1], site[2]}) {
-    if (site.Dims(value) != site.Dims(site[0])) return std::nullopt;
-    const int64_t heads = site.Shape(value)[dim];
+  Rule rule = {{{context[0], *cut}}, *cut};
+  for (const ValueId value : {context[1], context[2]}) {
+    if (context.Dims(value) != context.Dims(context[0])) return std::nullopt;
+    const int64_t heads = context.Shape(value)[dim];
     if (heads == 1) continue;
     Cut& need = rule.needs[value] = *cut;
     for (int64_t& border : need.borders) {
       if (border * heads % cut->size() != 0)
-        return BadInput("splits one of the ", heads, " key/value heads of ", Describe(site.node));
+        return BadInput("splits one of the ", heads, " key/value heads of ",
+                        Describe(context.node));
       border = border * heads / cut->size();
     }
   }
-  if (const ValueId mask = site[3];
-      site.HasShape(mask) && site.Dims(mask) >= 3 && site.Shape(mask).end()[-3] > 1) {
-    rule.needs[mask] = cut->At(site.Dims(mask) - 3);
+  if (const ValueId mask = context[3];
+      context.HasShape(mask) && context.Dims(mask) >= 3 && context.Shape(mask).end()[-3] > 1) {
+    rule.needs[mask] = cut->At(context.Dims(mask) - 3);
   }
   return rule;
 }
 
-std::optional<Rule> ClassStatistics(const Site& site) {
-  const Cut* classes = site.CutOf(site[0]);
+std::optional<Rule> ClassStatistics(const RuleContext& context) {
+  const Cut* classes = context.CutOf(context[0]);
   if (classes == nullptr || classes->dim != 1 || classes->parts > 1) return std::nullopt;
   const auto patch = [cut = *classes](Node& node, int slice) {
     node.arguments[2] = Argument::Constant(cut.borders[slice]);
   };
-  return Rule{{{site[0], *classes}}, Cut::Evenly(0, classes->slices(), classes->slices()), patch};
+  return Rule{
+      {{context[0], *classes}}, Cut::Evenly(0, classes->slices(), classes->slices()), patch};
 }
 
 }  // namespace
 
-MaybeRule ProductRule(const Site& site) {
-  const std::string_view name = BaseName(site.node);
-  if (site.node.arguments.size() < 2 || !site.HasShape(site[0]) || !site.HasShape(site[1]))
+MaybeRule ProductRule(const RuleContext& context) {
+  if (context.node.arguments.size() < 2 || !context.HasShape(context[0]) ||
+      !context.HasShape(context[1]))
     return std::nullopt;
-  if (name == "linear") return Linear(site);
-  if (name == "matmul" || name == "bmm") return BatchedProduct(site);
-  if (name == "embedding") return Embedding(site);
-  if (name == "attention") return Attention(site);
-  if (name == "class_statistics") return ClassStatistics(site);
-  return std::nullopt;
+  switch (context.key()) {
+    case RuleKey::kLinear:
+      return Linear(context);
+    case RuleKey::kBatchedProduct:
+      return BatchedProduct(context);
+    case RuleKey::kEmbedding:
+      return Embedding(context);
+    case RuleKey::kAttention:
+      return Attention(context);
+    case RuleKey::kClassStatistics:
+      return ClassStatistics(context);
+    default:
+      return std::nullopt;
+  }
 }
 
 }  // namespace lockstep

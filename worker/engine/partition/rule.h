@@ -1,4 +1,5 @@
-// How an operator runs on the slices of one axis.
+// A rule says how an operator runs on the slices of one axis: which sharding its arguments need,
+// and which its results then have. The table of traits names each operator's rule.
 #pragma once
 
 #include <functional>
@@ -7,56 +8,62 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/engine/graph/call.h"
+#include "worker/engine/graph/editor.h"
 
 namespace lockstep {
 
-// A node, as one axis sees it. Shapes are those of the uncut graph.
-struct Site {
-  // Null for a whole value, and for an argument that is no value.
+using RuleKey = OperatorTraits::Partition;
+
+// What a rule may know: a node, and how its arguments are sharded along one axis.
+struct RuleContext {
+  // Returns null for a value that is whole along the axis, and for an argument that is no value.
   const Cut* CutOf(ValueId value) const { return cuts.contains(value) ? &cuts.at(value) : nullptr; }
   bool HasShape(ValueId value) const { return value >= 0 && shapes[value].isTensor(); }
   at::IntArrayRef Shape(ValueId value) const { return shapes.at(value).toTensor().sizes(); }
   int64_t Dims(ValueId value) const { return std::ssize(Shape(value)); }
+  // Returns the value of the node's argument at this position, or -1 if it is no value.
   ValueId operator[](size_t argument) const { return node.arguments.at(argument).value; }
   ValueId result() const { return node.results.at(0); }
+  // Returns the rule that the table of traits names for the node.
+  RuleKey key() const { return node.op.traits().partition; }
 
   const Node& node;
   CutAxis axis;
+  // The shapes of the whole values, before any sharding.
   const Values& shapes;
-  std::map<ValueId, Cut> cuts;  // Of the values that it reads.
-  const Node* only_reader;      // Of its first result, or null.
+  // The sharding of each argument that has one along the axis.
+  std::map<ValueId, Cut> cuts;
+  // The one node that reads the first result, or null if there is not exactly one.
+  const Node* only_reader;
 };
 
 struct Rule {
-  // The cuts that its arguments must have. The others must be whole.
+  // The sharding that these arguments must have. All others must be whole.
   std::map<ValueId, Cut> needs;
-  // The cut of its results. Without one, each slice gives a term of a sum.
+  // The sharding of the results. Without one, each slice gives a term, and an all-reduce adds them.
   std::optional<Cut> result = {};
-  // Makes the node fit for a slice.
+  // Adapts the copy of the node that runs on one slice, for example in the sizes that it names.
   std::function<void(Node&, int slice)> patch = {};
-  // If the terms are means over the slices of this cut, they are weighted by their lengths.
+  // If set, the terms are means over the slices of this sharding, and are weighted by their
+  // lengths.
   std::optional<Cut> averaged = {};
-  // How the first argument gets its halos.
+  // The move that gives the first argument its halos.
   std::optional<Move> halo = {};
 };
 
-// Nothing if the operator has no rule for these cuts, so that its arguments must be gathered.
-// InvalidArgument if the cut cannot work.
+// Holds nothing if the operator has no rule for this sharding, so that its arguments must be
+// all-gathered. Holds InvalidArgument if the job's cut cannot work.
 using MaybeRule = absl::StatusOr<std::optional<Rule>>;
 
-// The site has at least one cut.
-MaybeRule FindRule(const Site& site);
+// Finds the rule of a node that has at least one sharded argument.
+MaybeRule FindRule(const RuleContext& context);
 
-// FindRule's three parts.
-MaybeRule ShapeRule(const Site& site);    // Views, and operators that work along some dims.
-MaybeRule ProductRule(const Site& site);  // Linear maps, embeddings and attention.
-MaybeRule WindowRule(const Site& site);   // Convolution, pooling, padding and moments.
-
-// Replaces an item of an argument that is a list of sizes.
-void SetItem(Argument& list, size_t index, int64_t value);
-
-// The node with another operator, and these arguments.
-void Recast(Node& node, std::string_view op, std::vector<Argument> arguments);
+// FindRule asks these three in turn. Each returns nothing for the operators of the others.
+// Covers linear maps, embeddings and attention.
+MaybeRule ProductRule(const RuleContext& context);
+// Covers convolution, pooling, padding and the moments of batch norm.
+MaybeRule WindowRule(const RuleContext& context);
+// Covers views, and operators that work along some dims.
+MaybeRule ShapeRule(const RuleContext& context);
 
 }  // namespace lockstep

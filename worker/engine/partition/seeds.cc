@@ -8,24 +8,8 @@
 namespace lockstep {
 namespace {
 
-// How an operator uses a weight.
-struct Use {
-  size_t weight = 0;
-  std::optional<size_t> bias;
-  int64_t output_dim = 0;  // Of the weight.
-};
-
-std::optional<Use> UseOf(const Node& node) {
-  const std::string_view name = BaseName(node);
-  if (name == "linear" || name == "conv1d" || name == "conv2d" || name == "conv3d")
-    return Use{1, 2, 0};
-  if (name == "addmm") return Use{2, 0, 1};
-  if (name == "mm" || name == "matmul") return Use{1, {}, 1};
-  if (name == "embedding") return Use{0, {}, 1};
-  return std::nullopt;
-}
-
-// A fused projection is cut within each of the equal parts into which its output is then split.
+// Counts the equal parts into which a projection's output is then split, such as a fused query, key
+// and value. Each of those parts is sharded on its own.
 int64_t PartsOf(const Node& node, const Values& shapes, const std::vector<const Node*>& readers) {
   const auto shape = [&](const Node& maker) {
     const c10::IValue& result = shapes[maker.results.at(0)];
@@ -37,12 +21,12 @@ int64_t PartsOf(const Node& node, const Values& shapes, const std::vector<const 
        next = readers[next->results[0]]) {
     const std::string_view name = BaseName(*next);
     const std::vector<int64_t> sizes = shape(*next);
-    const bool is_split = name == "split" || name == "chunk" || name == "split_with_sizes";
+    const bool is_split = next->op.traits().partition == OperatorTraits::Partition::kSplit;
     if (is_split && sizes.back() * std::ssize(next->results) == features)
       return std::ssize(next->results);
     if (name != "view" && name != "reshape" && name != "unflatten") break;
     if (sizes.back() == features) continue;
-    // Such as [rows, length, 3, heads, size].
+    // This matches a view such as [rows, length, 3, heads, size].
     return sizes.size() > 3 && sizes.end()[-3] == 3 &&
                    3 * sizes.end()[-2] * sizes.back() == features
                ? 3
@@ -57,7 +41,7 @@ std::vector<const Node*> OnlyReaders(const Graph& graph) {
   std::vector<const Node*> readers(graph.values);
   std::vector<bool> is_read(graph.values);
   for (const Node& node : graph.nodes) {
-    if (BaseName(node) == "sym_size") continue;
+    if (node.op.Is(OperatorTraits::Kind::kSizeQuery)) continue;
     for (const ValueId value : ValuesOf(node)) {
       readers[value] = is_read[value] ? nullptr : &node;
       is_read[value] = true;
@@ -66,14 +50,14 @@ std::vector<const Node*> OnlyReaders(const Graph& graph) {
   return readers;
 }
 
-absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const Values& shapes,
-                                                     int slices) {
+absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const Values& shapes,
+                                                       int slices) {
   const TensorPlan& plan = model.tensor_plan;
   if (plan.column.empty() && plan.row.empty())
     return BadInput("needs a model.tensor_plan for this model");
   if (plan.heads % slices != 0)
     return BadInput("splits one of the model's ", plan.heads, " key/value heads");
-  // Each parameter, and whether the value is its transpose.
+  // Maps a value to the parameter that it holds, and to whether it holds its transpose.
   std::map<ValueId, std::pair<const State*, bool>> parameters;
   for (const State& state : model.graph.state) {
     if (state.role == State::kParameter) parameters[state.value] = {&state, false};
@@ -93,16 +77,17 @@ absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const V
       const auto [state, is_transposed] = parameters[node.arguments[0].value];
       parameters[node.results.at(0)] = {state, !is_transposed};
     }
-    const std::optional<Use> use = UseOf(node);
-    if (!use || !parameters.contains(node.arguments[use->weight].value)) continue;
-    const auto [state, is_transposed] = parameters[node.arguments[use->weight].value];
-    // A table that is tied to an output matrix is cut by vocabulary under either name.
+    const std::optional<OperatorTraits::Weight>& use = node.op.traits().weight;
+    if (!use || !parameters.contains(node.arguments[use->argument].value)) continue;
+    const auto [state, is_transposed] = parameters[node.arguments[use->argument].value];
+    const bool is_table = node.op.Is(OperatorTraits::Kind::kEmbedding);
+    // A table that is tied to an output matrix is sharded by vocabulary under either name.
     const bool by_row = names(plan.row, *state);
-    const bool by_column = names(plan.column, *state) && !(by_row && BaseName(node) == "embedding");
+    const bool by_column = names(plan.column, *state) && !(by_row && is_table);
     if ((!by_row && !by_column) || state->shape.size() < 2 || cuts.contains(state->value)) continue;
     if (by_row && by_column && state->aliases.empty())
       return BadInput("finds ", state->name, " under both column and row of model.tensor_plan");
-    if (by_column && BaseName(node) == "embedding" && !state->aliases.empty()) continue;
+    if (by_column && is_table && !state->aliases.empty()) continue;
     const int64_t dim = by_column != is_transposed ? use->output_dim : 1 - use->output_dim;
     if (state->has_unit_rows && dim != 0)
       return BadInput("splits the rows of ", state->name,
@@ -111,7 +96,7 @@ absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const V
     if (state->shape[dim] / parts < slices)
       return BadInput("leaves a slice of ", state->name, " empty");
     const Cut& cut = cuts[state->value] = Cut::Evenly(dim, state->shape[dim], slices, parts);
-    const ValueId bias = use->bias ? node.arguments[*use->bias].value : -1;
+    const ValueId bias = use->bias_argument ? node.arguments[*use->bias_argument].value : -1;
     if (by_column && parameters.contains(bias) &&
         parameters[bias].first->shape == std::vector{cut.size()})
       cuts.emplace(bias, cut.At(0));
@@ -126,7 +111,7 @@ absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const V
   return cuts;
 }
 
-absl::StatusOr<Cut> CutInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs) {
+absl::StatusOr<Cut> ShardInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs) {
   const Input& input = graph.inputs[0];
   const at::Tensor& shape = shapes[input.value].toTensor();
   if (dim >= shape.dim())

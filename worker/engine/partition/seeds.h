@@ -1,4 +1,5 @@
-// The values at which cuts begin. All others follow by the operators' rules.
+// Where sharding begins. The tensor plan says how a few weights are sharded, and the spatial cut
+// how the first input is. A rule for each operator then derives the sharding of everything else.
 #pragma once
 
 #include <map>
@@ -8,14 +9,14 @@
 
 namespace lockstep {
 
-// The cuts of the parameters that the model's tensor plan names, and of their biases.
-absl::StatusOr<std::map<ValueId, Cut>> CutParameters(const Model& model, const Values& shapes,
-                                                     int slices);
+// Shards the parameters that the model's tensor plan names, and their biases, into `slices`.
+absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const Values& shapes,
+                                                       int slices);
 
-// The cut of the graph's first input.
-absl::StatusOr<Cut> CutInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs);
+// Shards the graph's first input along `dim` into `slabs`.
+absl::StatusOr<Cut> ShardInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs);
 
-// For each value, the one node that reads it, or null.
+// For each value, finds the one node that reads its elements, or null if there is not exactly one.
 std::vector<const Node*> OnlyReaders(const Graph& graph);
 
 }  // namespace lockstep

@@ -9,64 +9,18 @@
 namespace lockstep {
 namespace {
 
-using Names = std::set<std::string_view>;
-
-const Names kSaveNothing = {"add",
-                            "cat",
-                            "clone",
-                            "constant_pad_nd",
-                            "contiguous",
-                            "copy",
-                            "embedding",
-                            "index",
-                            "masked_fill",
-                            "mean",
-                            "neg",
-                            "pad",
-                            "repeat",
-                            "roll",
-                            "rotate",
-                            "move",
-                            "embedding_slice",
-                            "gather_tiles",
-                            "rsub",
-                            "stack",
-                            "sub",
-                            "sum",
-                            "to",
-                            "type_as",
-                            "upsample_bilinear2d",
-                            "upsample_nearest2d",
-                            "where",
-                            "dropout",
-                            "cross_entropy_loss"};
-const Names kSaveResult = {"exp",     "log_softmax", "relu", "rsqrt",
-                           "sigmoid", "softmax",     "sqrt", "tanh"};
-// Each of their first two arguments is saved for the gradient of the other.
-const Names kProducts = {"bmm", "linear", "matmul", "mm", "mul"};
-
-// Under autocast they give fp32 whatever they read.
-const Names kWiden = {"class_statistics",
-                      "cross_entropy_loss",
-                      "exp",
-                      "group_norm",
-                      "layer_norm",
-                      "log_softmax",
-                      "pow",
-                      "rms_norm",
-                      "softmax",
-                      "sum"};
+using Saves = OperatorTraits::Saves;
 
 bool HasType(const c10::IValue& value, at::ScalarType dtype) {
   return value.isTensor() && value.toTensor().scalar_type() == dtype;
 }
 
-// What a node costs besides its results.
+// The memory that a node needs besides that of its results.
 struct Cost {
   std::vector<ValueId> saved;
-  int64_t hidden = 0;            // Saved, but no value of the graph.
-  int64_t forward_scratch = 0;   // Held only while it runs.
-  int64_t backward_scratch = 0;  // Besides the gradients of its results and arguments.
+  int64_t hidden = 0;            // Saved for backward, but not a value of the graph.
+  int64_t forward_scratch = 0;   // Held only while the forward runs.
+  int64_t backward_scratch = 0;  // Held by the backward, besides the gradients.
 };
 
 class Estimator {
@@ -76,12 +30,8 @@ class Estimator {
         graph_(graph),
         flow_(flow),
         values_(std::move(values)),
-        needs_gradient_(graph_.values),
-        blocks_(graph_.values, -1) {
-    for (const State& state : graph_.state) {
-      needs_gradient_[state.value] = state.role == State::kParameter && state.requires_grad;
-    }
-  }
+        reach_(graph),
+        blocks_(graph_.values, -1) {}
 
   std::vector<UnitMemory> Run() {
     std::vector<UnitMemory> units(graph_.units.size());
@@ -116,20 +66,15 @@ class Estimator {
                : 0;
   }
 
-  static bool Drops(const Node& node, const char* probability) {
-    const c10::IValue& p = FindArgument(node, probability)->constant;
-    return p.isScalar() && !p.toScalar().equal(0);
-  }
-
   // Whether the result lies in the first argument's memory.
   bool IsView(const Node& node) const {
-    if (BaseName(node) == "move") return node.move.kind == Move::kFanOut;
+    using Kind = OperatorTraits::Kind;
+    if (node.op.Is(Kind::kMove)) return node.move.kind == Move::kFanOut;
     if (node.arguments.empty() || node.results.empty() ||
         node.op.schema().arguments()[0].alias_info() == nullptr)
       return false;
-    const std::string_view name = BaseName(node);
-    if (name == "dropout") return !Drops(node, "p");
-    return name != "to" || Bytes(node.results[0]) == Bytes(node.arguments[0].value);
+    if (node.op.Is(Kind::kDropout)) return !DrawsInTraining(node);
+    return !node.op.Is(Kind::kCast) || Bytes(node.results[0]) == Bytes(node.arguments[0].value);
   }
 
   Cost AttentionCost(const Node& node) const {
@@ -137,7 +82,7 @@ class Estimator {
     const at::Tensor& key = values_[node.arguments[1].value].toTensor();
     const int64_t wide = Bytes(node.arguments[0].value) / query.size(-2) * key.size(-2);
     const int64_t scores = wide / query.size(-1) * query.size(-2);
-    if (Drops(node, "dropout_p")) return {{}, 3 * scores + 3 * wide, scores, scores};
+    if (DrawsInTraining(node)) return {{}, 3 * scores + 3 * wide, scores, scores};
     if (Bytes(node.arguments[1].value) < wide)
       return {{node.arguments[0].value, node.results[0]}, 2 * wide};
     return {{node.arguments[0].value, node.arguments[1].value, node.arguments[2].value,
@@ -145,32 +90,40 @@ class Estimator {
   }
 
   Cost CostOf(const Node& node) const {
-    const std::string_view name = BaseName(node);
     const std::vector<ValueId> reads = ValuesOf(node);
     const int64_t first = Bytes(reads[0]);
-    if (name == "attention") return AttentionCost(node);
-    if (name == "dropout") return {.saved = {}, .hidden = Drops(node, "p") ? first : 0};
-    if (node.op.schema().name() == "lockstep::cross_entropy_loss" || name == "class_statistics")
-      return {{reads[0]}};
-    if (name == "cross_entropy_loss")
-      return {.saved = {}, .hidden = first, .backward_scratch = first};
-    if (name.starts_with("max_pool")) return {{reads[0]}, 2 * Bytes(node.results[0])};
-    if (name.starts_with("conv") && reads.size() > 1) {
-      // oneDNN works on copies in a layout of its own.
-      const int64_t result = Bytes(node.results[0]);
-      return {reads, 0, result + Bytes(reads[1]), first + result + 2 * Bytes(reads[1])};
-    }
-    if (kSaveResult.contains(name)) return {node.results};
-    if (kProducts.contains(name)) {
-      Cost cost;
-      for (size_t i = 0; i < 2 && reads.size() > 1; ++i) {
-        if (needs_gradient_[reads[1 - i]]) cost.saved.push_back(reads[i]);
+    const int64_t result = Bytes(node.results[0]);
+    switch (node.op.traits().saves) {
+      case Saves::kNothing:
+        return {};
+      case Saves::kResults:
+        return {node.results};
+      case Saves::kFirstArgument:
+        return {{reads[0]}};
+      case Saves::kOtherFactor: {
+        Cost cost;
+        for (size_t i = 0; i < 2 && reads.size() > 1; ++i) {
+          if (reach_.Reaches(reads[1 - i])) cost.saved.push_back(reads[i]);
+        }
+        return cost;
       }
-      return cost;
+      case Saves::kDropoutMask:
+        return {.saved = {}, .hidden = DrawsInTraining(node) ? first : 0};
+      case Saves::kLogProbabilities:
+        return {.saved = {}, .hidden = first, .backward_scratch = first};
+      case Saves::kInputAndIndices:
+        return {{reads[0]}, 2 * result};
+      case Saves::kConvolution:
+        if (reads.size() < 2) break;
+        // oneDNN works on copies in a layout of its own.
+        return {reads, 0, result + Bytes(reads[1]), first + result + 2 * Bytes(reads[1])};
+      case Saves::kAttention:
+        return AttentionCost(node);
+      case Saves::kArguments:
+        break;
     }
-    const bool is_in_place = node.op.schema().is_mutable();
-    if (kSaveNothing.contains(name) || (IsView(node) && !is_in_place)) return {};
-    return {reads, is_in_place ? first : 0};
+    if (node.op.schema().is_mutable()) return {reads, first};
+    return IsView(node) ? Cost() : Cost{reads};
   }
 
   // A product saves the 16-bit copy of an argument, and not the argument. Its readers share it.
@@ -197,19 +150,15 @@ class Estimator {
 
   void Forward(int index) {
     const Node& node = graph_.nodes[index];
-    const bool is_recorded =
-        BaseName(node) == "watch" ||
-        (node.records_gradient &&
-         std::ranges::any_of(ValuesOf(node), [&](ValueId id) { return needs_gradient_[id]; }));
+    const bool has_backward = reach_.Visit(node, values_);
     for (const ValueId result : node.results) {
-      needs_gradient_[result] = is_recorded && values_[result].isTensor() &&
-                                values_[result].toTensor().is_floating_point();
       const ValueId base = IsView(node) ? ValuesOf(node)[0] : -1;
       blocks_[result] = base >= 0 ? blocks_[base] : std::ssize(storage_);
       if (base < 0) storage_.push_back({Bytes(result)});
       Hold(result, 1);
     }
-    if (!node.results.empty() && needs_gradient_[node.results[0]]) {
+    if (has_backward && !node.results.empty() && values_[node.results[0]].isTensor() &&
+        reach_.Reaches(node.results[0])) {
       Cost& cost = costs_[index] = CostOf(node);
       if (has_autocast_ && NarrowsArguments(node)) SaveCasts(cost);
       for (const ValueId value : cost.saved) Hold(value, 1);
@@ -230,7 +179,7 @@ class Estimator {
     if (IsView(node))
       std::ranges::for_each(node.results, std::bind_front(&Estimator::DropGradient, this));
     for (const ValueId value : ValuesOf(node)) {
-      if (needs_gradient_[value] && gradients_.insert(value).second) Change(Bytes(value));
+      if (reach_.Reaches(value) && gradients_.insert(value).second) Change(Bytes(value));
     }
     Change(0, cost.backward_scratch);
     for (const ValueId result : node.results) DropGradient(result);
@@ -242,8 +191,9 @@ class Estimator {
   const Graph& graph_;
   const Flow& flow_;
   Values values_;
-  std::vector<bool> needs_gradient_;
-  std::vector<int64_t> blocks_;  // Of each value, in `storage_`; -1 for inputs and state.
+  GradientReach reach_;
+  // For each value, the index of its memory in `storage_`, or -1 for an input or the state.
+  std::vector<int64_t> blocks_;
   std::vector<Block> storage_;
   std::map<int, Cost> costs_;
   std::set<ValueId> gradients_;
@@ -261,16 +211,18 @@ Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& 
   };
   for (const int parameter : narrow) shrink(graph.state[parameter].value);
   for (const Node& node : graph.nodes) {
-    const std::string_view name = BaseName(node);
+    using Autocast = OperatorTraits::Autocast;
+    const Autocast policy = node.op.traits().autocast;
     std::vector<ValueId> reads = ValuesOf(node);
-    if (name == "rotate" || name == "batch_norm") reads.resize(1);
+    if (policy == Autocast::kFollowsFirst) reads.resize(1);
     const auto reads_any = [&](at::ScalarType dtype) {
       return std::ranges::any_of(reads,
                                  [&](ValueId value) { return HasType(shapes[value], dtype); });
     };
-    if (NarrowsArguments(node) || name == "attention" ||
-        (reads_any(at::kBFloat16) && !reads_any(at::kFloat) && !kWiden.contains(name) &&
-         name != "to"))
+    const bool is_narrowed = node.follows_autocast && (policy == Autocast::kNarrowsArguments ||
+                                                       policy == Autocast::kNarrowsResult);
+    if (is_narrowed || (policy != Autocast::kKeepsResultDtype && reads_any(at::kBFloat16) &&
+                        !reads_any(at::kFloat)))
       std::ranges::for_each(node.results, shrink);
   }
   return shapes;

@@ -1,4 +1,4 @@
-// Estimates the memory that autograd holds, from shapes and a table of what operators save.
+// Estimates the memory that autograd holds, from shapes and from what operators are known to save.
 #pragma once
 
 #include <cstdint>
@@ -9,19 +9,22 @@
 
 namespace lockstep {
 
-// Each is in bytes, above what is held when the unit's forward or backward begins.
+// The bytes that one unit needs, beyond those that are held when its forward or backward begins.
 struct UnitMemory {
-  int64_t outputs = 0;  // All that it keeps if it is recomputed.
+  // The size of its outputs, which are all that it keeps if it is recomputed.
+  int64_t outputs = 0;
   int64_t forward_peak = 0;
-  int64_t kept = 0;           // From its forward to its backward.
-  int64_t backward_peak = 0;  // With the gradients of its parameters.
+  // What it keeps from its forward to its backward.
+  int64_t kept = 0;
+  // The peak of its backward, including the gradients of its parameters.
+  int64_t backward_peak = 0;
 };
 
-// Takes the meta tensors of one tile's values, and returns them with a 16-bit dtype wherever
-// autocast would give one. `narrow` lists the parameters that are already gathered in 16 bits.
+// Takes the meta tensors of one micro-batch's values, and returns them with a 16-bit dtype wherever
+// autocast would give one. `narrow` lists the parameters that are all-gathered in 16 bits.
 Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& narrow);
 
-// `shapes` are from UnderAutocast if `has_autocast`.
+// Returns an estimate for each unit. With `has_autocast`, `shapes` must come from UnderAutocast.
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
                                             const Values& shapes, bool has_autocast);
 

@@ -13,7 +13,7 @@
 namespace lockstep {
 namespace {
 
-// The modules around a parameter that match a glob, from the outermost.
+// Lists the modules that contain a parameter and match a glob, from the outermost on.
 std::vector<std::string> GroupsOf(const State& state, std::span<const std::string> globs) {
   std::vector<std::string> groups;
   for (size_t end = state.name.find('.'); end != std::string::npos;
@@ -28,7 +28,9 @@ std::vector<std::string> GroupsOf(const State& state, std::span<const std::strin
   return groups;
 }
 
-// Holds each parameter from the first unit of its innermost group to the last. The root is "".
+// Keeps each parameter all-gathered from the first unit of its innermost group to the last. The
+// group
+// "" is the whole model.
 void HoldByGroups(const Graph& graph, std::span<const std::string> globs,
                   std::vector<ParameterUse>& uses) {
   std::map<std::string, std::set<int>> units = {
@@ -47,7 +49,7 @@ void HoldByGroups(const Graph& graph, std::span<const std::string> globs,
   }
 }
 
-// For each value, whether autocast casts it wherever it is read, be it through a transpose.
+// For each value, says whether autocast casts it wherever it is read, directly or through aten::t.
 std::vector<bool> AlwaysCast(const Graph& graph) {
   std::vector<bool> is_cast(graph.values, true);
   std::vector<int> reads(graph.values);
@@ -78,8 +80,8 @@ absl::Status CheckGatherGroups(const Graph& graph, const std::vector<std::string
   return absl::OkStatus();
 }
 
-std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks, const Savers& savers,
-                              bool has_autocast) {
+std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks,
+                              const MemoryOptions& options, bool has_autocast) {
   std::vector<std::vector<int>> readers(graph.state.size());
   for (int unit = 0; unit < std::ssize(flow.units); ++unit) {
     for (const int parameter : flow.units[unit].parameters) readers[parameter].push_back(unit);
@@ -93,11 +95,11 @@ std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks, c
     const std::vector<int>& units = readers[index];
     uses.push_back({index,
                     state.elements(),
-                    {units, units, state.requires_grad && !units.empty(), !savers.reshards,
+                    {units, units, state.requires_grad && !units.empty(), !options.reshards,
                      is_cast[state.value] && !units.empty()}});
   }
-  if (!savers.gather_groups.empty()) HoldByGroups(graph, savers.gather_groups, uses);
-  return MakeBuckets(uses, ranks, savers.bucket_size);
+  if (!options.gather_groups.empty()) HoldByGroups(graph, options.gather_groups, uses);
+  return MakeBuckets(uses, ranks, options.bucket_size);
 }
 
 }  // namespace lockstep

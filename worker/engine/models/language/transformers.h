@@ -1,0 +1,16 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "lockstep/v1/job_spec.pb.h"
+#include "worker/engine/files/inputs.h"
+#include "worker/engine/models/model.h"
+
+namespace lockstep {
+
+// Builds the model that a Hugging Face folder's config or inline settings describe, up to its
+// logits and with random initial values. A key that the job gives and that has no effect is
+// refused.
+absl::StatusOr<Model> BuildFromConfig(const v1::Model& spec, const Inputs& inputs,
+                                      at::ScalarType dtype);
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+// Our attention operators in the dispatcher.
+//
+// The rows of a micro-batch, laid end to end, divide into documents. A document begins with each
+// row, after left padding, and at each 0 of `position_ids`. Right padding belongs to the document
+// before it.
+//
+// - lockstep::positions returns `position_ids`, or without them 0, 1, ... for all rows alike.
+// - lockstep::causal_mask returns the `attn_mask` and the `borders` that make attention causal,
+//   and keep it within a window, within documents and on the unmasked tokens. Both are None if
+//   plain causal attention does all that. Its argument `documents` comes from CountDocuments.
+// - lockstep::attention is like aten::scaled_dot_product_attention, but a mask overrides
+//   `is_causal`. `borders` lists the start of each document, and then the end of the last. Given
+//   those, attention is causal within each document, and the mask only says which queries give
+//   zeros. With dropout it runs as separate products, so that our random numbers reach the weights.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace lockstep {
+
+// Counts the documents of a micro-batch whose inputs are in the host's memory. The first two may be
+// undefined. Returns 0 if the documents' lengths cannot stand for the mask, because the mask has
+// holes or a target is predicted from right padding.
+int64_t CountDocuments(const at::Tensor& attention_mask, const at::Tensor& position_ids,
+                       const at::Tensor& labels);
+
+}  // namespace lockstep

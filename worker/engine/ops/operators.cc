@@ -1,0 +1,89 @@
+#include "worker/engine/ops/operators.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/library.h>
+
+#include <map>
+
+#include "worker/engine/kernels/kernels.h"
+#include "worker/engine/mesh/random.h"
+
+namespace lockstep {
+namespace {
+
+// With `by_channel`, only dims 0 and 1 of `like` get values of their own.
+at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
+                    at::IntArrayRef place) {
+  constexpr size_t kFields = 4;
+  std::vector<int64_t> shape = like.sizes().vec();
+  for (size_t dim = 2; by_channel && dim < shape.size(); ++dim) shape[dim] = 1;
+  at::Tensor drawn = at::empty(shape, like.options());
+
+  // Each sharded dim, from the innermost on, maps the elements into a tensor that is whole there.
+  std::map<int64_t, at::IntArrayRef, std::greater<>> cuts;
+  for (size_t at = kFields; at < place.size(); at += kFields) {
+    if (!by_channel || place[at] < 2) cuts[place[at]] = place.slice(at + 1, kFields - 1);
+  }
+  std::vector<Stripe> stripes;
+  for (const auto& [dim, cut] : cuts) {
+    const int64_t inner = c10::multiply_integers(shape.begin() + dim + 1, shape.end());
+    stripes.push_back({cut[1] * inner, cut[2] * inner, shape[dim] / cut[0] * inner});
+    shape[dim] = cut[0] * cut[1];
+  }
+  const RandomKey key = {static_cast<uint64_t>(place.at(0)), static_cast<uint64_t>(place.at(1))};
+  const int64_t elements = c10::multiply_integers(shape);
+  const int64_t rows = place.at(3);
+  // A tensor that the rows do not divide has no batch dim, so all micro-batches draw the same.
+  const int64_t start = elements % rows == 0 ? elements / rows * place.at(2) : 0;
+  FillRandom(drawn.view(-1), start, key, of, stripes);
+  return drawn;
+}
+
+at::Tensor& FillRandomInPlace(at::Tensor& self, int64_t kind, double a, double b,
+                              at::IntArrayRef place) {
+  return self.copy_(DrawLike(self, false, {static_cast<Distribution::Kind>(kind), a, b}, place));
+}
+
+}  // namespace
+
+at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channel,
+                   at::IntArrayRef place) {
+  const Distribution factors = DropoutFactors(p);
+  return !train || p == 0 ? input : input.mul(DrawLike(input, by_channel, factors, place));
+}
+
+std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
+                                 const std::vector<int64_t>& site) {
+  const RandomKey key = RandomStream(seed, step, site.at(0)).key();
+  std::vector<int64_t> place = {static_cast<int64_t>(key.seed), static_cast<int64_t>(key.counter),
+                                first_row, rows};
+  std::copy(site.begin() + 1, site.end(), std::back_inserter(place));
+  return place;
+}
+
+// These operators are composites of stock ones, so autograd needs nothing more.
+TORCH_LIBRARY(lockstep, library) {
+  library.def(
+      "fill_random_(Tensor(a!) self, int kind, float a, float b, int[] place) -> Tensor(a!)",
+      FillRandomInPlace);
+  library.def(
+      "dropout(Tensor(a) input, float p, bool train, bool by_channel, int[] place) -> Tensor(a)",
+      Dropout);
+  library.def("watch(Tensor self) -> Tensor",
+              [](const at::Tensor& self) { return self.detach().requires_grad_(); });
+  library.def("grad(Tensor output, Tensor[] inputs) -> Tensor[]",
+              [](const at::Tensor& output, at::TensorList inputs) {
+                c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+                return torch::autograd::grad({output}, inputs.vec(), {}, /*retain_graph=*/true,
+                                             /*create_graph=*/true);
+              });
+  library.def("gather_tiles(Tensor block, int group_size, bool by_rows) -> Tensor",
+              [](const at::Tensor& block, int64_t, bool) { return block.clone(); });
+  // This one has no kernel: Call runs the move that the node holds.
+  library.def("move(Tensor[] inputs) -> Tensor[]");
+}
+
+}  // namespace lockstep

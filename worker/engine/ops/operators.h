@@ -1,0 +1,34 @@
+// Our operators for random numbers, autograd and communication in the dispatcher.
+//
+// - lockstep::fill_random_ fills a tensor from a Distribution.
+// - lockstep::dropout is like aten::dropout, or with `by_channel` like aten::feature_dropout.
+// - lockstep::watch returns its argument as a new leaf of autograd, for lockstep::grad.
+// - lockstep::grad returns the gradient of a number with respect to tensors, and is differentiable.
+// - lockstep::gather_tiles is GatherTiles of mesh/tiles.h. In eval mode a micro-batch gets only its
+//   own block back.
+// - lockstep::move is Apply of mesh/moves.h, for the move that its node holds.
+//
+// An operator that draws random numbers takes a `place`. From that, each element finds its index in
+// the tensor of the whole batch, whose outermost dim is taken to be the batch. So an element's
+// random number does not depend on how the work is cut.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace lockstep {
+
+// Returns the `place` of a random operator in a step, for the micro-batch with these rows of the
+// batch. `site` begins with the operator's random site. For each axis along which the operator's
+// tensor is sharded, four numbers follow: the dim, the number of parts, the size of a part, and the
+// start of this slice within a part.
+std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
+                                 const std::vector<int64_t>& site);
+
+// Computes lockstep::dropout.
+at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channel,
+                   at::IntArrayRef place);
+
+}  // namespace lockstep

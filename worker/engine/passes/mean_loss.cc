@@ -1,0 +1,65 @@
+#include "worker/engine/passes/mean_loss.h"
+
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+
+#include "worker/engine/graph/editor.h"
+#include "worker/engine/graph/flow.h"
+
+namespace lockstep {
+namespace {
+
+// Finds the node whose result, times a constant, is the loss. Returns null if there is none, or if
+// anything else reads that result.
+Node* FindReduction(Graph& graph) {
+  ValueId wanted = graph.loss;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const std::vector<ValueId> reads = ValuesOf(*node);
+    if (std::ranges::count(reads, wanted) > 0 && wanted != graph.loss) return nullptr;
+    if (node->results != std::vector{wanted}) continue;
+    if (!node->op.traits().is_linear || node->op.schema().is_mutable()) return &*node;
+    if (reads.size() != 1 || node->arguments[0].kind != Argument::kValue) return nullptr;
+    wanted = reads[0];
+  }
+  return nullptr;
+}
+
+// Appends the nodes that count the targets of `loss`, each with the weight of its class.
+ValueId AppendCount(const Node& loss, Graph& graph) {
+  GraphEditor editor(graph, NodeAttributes::Of(loss));
+  const Argument& target = ArgumentNamed(loss, "target");
+  const Argument& weight = ArgumentNamed(loss, "weight");
+  Argument terms = editor.Call("aten::ne.Scalar", {target, ArgumentNamed(loss, "ignore_index")});
+  if (weight.kind == Argument::kValue) {
+    const Argument classes = editor.Call("aten::masked_select", {target, terms});
+    terms = editor.Call("aten::index_select", {weight, Argument::Constant(0), classes});
+  }
+  return editor.Call("aten::sum", {terms}).value;
+}
+
+}  // namespace
+
+bool SplitMeanLoss(Graph& graph, const RecordedShapes& shapes) {
+  Node* node = FindReduction(graph);
+  const Argument* reduction = node == nullptr ? nullptr : FindArgument(*node, "reduction");
+  if (reduction == nullptr || reduction->constant != int64_t{at::Reduction::Mean}) return false;
+  if (!node->op.Is(OperatorTraits::Kind::kClassLoss))
+    return node->op.Is(OperatorTraits::Kind::kElementLoss);
+  // Class probabilities give a mean over rows.
+  if (shapes.IsFloating(FindArgument(*node, "target")->value)) return true;
+
+  const auto index = node - graph.nodes.data();
+  const auto size = std::ssize(graph.nodes);
+  // The node is copied, as appending moves the graph's nodes.
+  const ValueId count = AppendCount(Node(*node), graph);
+  if (!DataOnlySlice(graph, count)) {
+    GraphEditor(graph).RemoveIf([&](int appended) { return appended >= size; });
+    return false;
+  }
+  graph.count = count;
+  *FindArgument(graph.nodes[index], "reduction") = Argument::Constant(int64_t{at::Reduction::Sum});
+  return true;
+}
+
+}  // namespace lockstep
