@@ -1,32 +1,20 @@
-load("@env//:paths.bzl", "PREFIX")
+load("//tests/system:defs.bzl", "pytest_folder")
 
 # The real CUDA programs on the dry GPU. check-gpu runs the same files on a real one.
-[
-    sh_test(
-        name = file.removesuffix(".py"),
-        size = "large",
-        srcs = ["run_pytest.sh"],
-        args = [
-            PREFIX,
-            "tests/gpu/" + file,
-        ],
-        data = [
-            file,
-            "conftest.py",
-            "//:pyproject.toml",
-            "//bench:scripts",
-            "//python:package",
-            "//tests/dry_gpu",
-            "//tests/dry_gpu:dist",
-            "//tests/dry_gpu:planted",
-            "//tests/system:shared",
-        ],
-    )
-    for file in glob(
-        ["*_test.py"],
+pytest_folder(
+    name = "gpu_test",
+    data = glob(
+        ["*.py"],
         exclude = ["examples_test.py"],  # All of its cases are for .ci/full.
-    )
-]
+    ) + [
+        "//bench:scripts",
+        "//python:package",
+        "//tests/dry_gpu",
+        "//tests/dry_gpu:dist",
+        "//tests/dry_gpu:planted",
+    ],
+    folder = "tests/gpu",
+)
 
 filegroup(
     name = "files",

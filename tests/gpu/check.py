@@ -86,9 +86,7 @@ def environment(mode, scratch):
         "LOCKSTEP_GPU": mode,
         "LOCKSTEP_BIN": str(HOME / "bin"),
         "LOCKSTEP_PYTHON": sys.executable,
-        "PYTHONPATH": os.pathsep.join(
-            str(HOME / part) for part in ("python", "tests/system", "bench")
-        ),
+        "PYTHONPATH": str(HOME / "python"),
         "PYTHONDONTWRITEBYTECODE": "1",
         "TMPDIR": str(scratch),
     }

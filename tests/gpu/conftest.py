@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 from dry_gpu import DryGpu
-from harness import Cli, read_metrics, wait_for, write_tokens
+from harness import BUILT, Cli, read_metrics, wait_for
 
 MODE = os.environ.get("LOCKSTEP_GPU", "dry")
+# check-gpu names those of its archive. In a checkout, they are among Bazel's outputs.
+PROGRAMS = Path(os.environ.get("LOCKSTEP_BIN", BUILT / "tests/dry_gpu/dist/bin"))
+DRY_LIBRARY = Path(os.environ.get("DRY_GPU_LIBRARY", BUILT / "tests/dry_gpu/libcuda.so.1"))
 
 
 def count_gpus():
@@ -27,10 +30,11 @@ class GpuCli(Cli):
 
     def __init__(self, folder):
         super().__init__(folder)
+        self.programs = PROGRAMS
         self.dry = None
         self.hosts = []
         if MODE == "dry":
-            self.dry = DryGpu(Path(os.environ["DRY_GPU_LIBRARY"]), folder / "dry-gpu")
+            self.dry = DryGpu(DRY_LIBRARY, folder / "dry-gpu")
             self.env |= self.dry.environment | {"PYTORCH_KERNEL_CACHE_PATH": str(folder.parent)}
 
     def start_hosts(self, count, slots=1):
@@ -82,9 +86,6 @@ class GpuCli(Cli):
 
 @pytest.fixture
 def cli(tmp_path):
-    write_tokens(tmp_path)
-    client = GpuCli(tmp_path)
-    yield client
-    client.stop()
-    wait_for(lambda: not client.processes(), 60)
+    with GpuCli(tmp_path) as client:
+        yield client
     assert client.dry is None or client.dry.findings() == []

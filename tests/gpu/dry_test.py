@@ -1,12 +1,11 @@
 """What only the dry GPU can show: its own findings, the faults that it injects, and its counts."""
 
-import os
 import re
 import subprocess
 
 import padding
 import pytest
-from harness import TINY_LLAMA, tiny_job, wait_for
+from harness import BUILT, TINY_LLAMA, tiny_job, wait_for
 from safetensors.torch import save_file
 
 full = pytest.mark.full
@@ -37,7 +36,7 @@ JOB = tiny_job(
 )
 def test_each_detector_finds_its_planted_fault(cli, fault, finding):
     env = cli.env | ({"DRY_GPU_PATIENCE": "3"} if fault == "unmatched" else {})
-    command = [os.environ["DRY_GPU_PLANTED"], fault]
+    command = [BUILT / "tests/dry_gpu/planted", fault]
     ranks = [subprocess.Popen([*command, rank, cli.folder / "meeting"], env=env) for rank in "01"]
     cli.started += ranks
     wait_for(lambda: cli.dry.findings() or all(rank.poll() == 0 for rank in ranks))

@@ -1,66 +1,55 @@
-load("@env//:paths.bzl", "PREFIX")
+load(":defs.bzl", "pytest_folder")
 
-EXTRA_DATA = {
-    "deploy_test.py": glob(
-        ["deploy_*.py"],
-        allow_empty = True,
-        exclude = ["deploy_test.py"],
-    ) + ["//deploy:files"],
-    "faults_test.py": ["//tests/planted:dist"],
-    "install_test.py": ["//:client_archive"],
-    "nccl_rules_test.py": ["//tests/nccl_rules:dist"],
-    "scale_test.py": ["//bench:scale"],
+# What the tests of each folder use, besides the programs that ship.
+FOLDERS = {
+    "deploy": [
+        "//:client_archive",
+        "//deploy:files",
+        "//python:package",
+    ],
+    # No other target may read the documentation, so that a change of it reruns only this one.
+    "docs": [
+        "//:docs",
+        "//examples:jobs",
+    ],
+    "models": [
+        "//examples:jobs",
+        "//python:package",
+        "//tests/engine:read_files",
+    ],
+    "numerics": [
+        "//examples:jobs",
+        "//examples:library",
+        "//python:package",
+        "//tests/nccl_rules:dist",
+        "//tests/planted:dist",
+    ],
+    "recovery": [],
+    "service": ["//bench:scale"],
 }
 
-# These drive the real programs, and compare them with PyTorch and Transformers.
 [
-    sh_test(
-        name = file.removesuffix(".py"),
-        size = "large",
-        srcs = ["run_pytest.sh"],
-        args = [
-            PREFIX,
-            "tests/system/" + file,
-        ],
-        data = [
-            file,
+    pytest_folder(
+        name = folder + "_test",
+        data = data + glob(
+            [folder + "/**"],
+            exclude = ["**/__pycache__/**"],
+        ) + [
             "conftest.py",
-            "firefox.py",
-            "harness.py",
-            "oracle.py",
-            "padding.py",
-            "script.py",
-            "secured.py",
-            "state_version_1.json",
-            "state_version_2.json",
-            "undisturbed.py",
-            "vision_oracle.py",
-            "zoo.py",
             "//:dist",
-            "//:docs",
-            "//:pyproject.toml",
-            "//examples:jobs",
-            "//examples:library",
-            "//python:package",
-            "//tests/engine:read_files",
-        ] + EXTRA_DATA.get(file, []),
+        ],
+        folder = "tests/system/" + folder,
     )
-    for file in glob(
-        ["*_test.py"],
-        exclude = ["real_models_test.py"],  # All of its cases are for .ci/full.
-    )
+    for folder, data in FOLDERS.items()
 ]
 
-# What the tests of tests/gpu import.
 filegroup(
-    name = "shared",
-    srcs = [
-        "harness.py",
-        "padding.py",
-        "zoo.py",
-    ],
+    name = "support",
+    srcs = glob(["support/*.py"]),
     visibility = [
         "//tests:__subpackages__",
         "//tools/thin:__pkg__",
     ],
 )
+
+exports_files(["run_pytest.sh"])

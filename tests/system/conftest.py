@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 from firefox import open_browser
-from harness import Cli, wait_for, write_tokens
+from harness import Cli
 from secured import SecuredCluster
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -11,11 +11,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 @pytest.fixture
 def cli(tmp_path):
-    write_tokens(tmp_path)
-    client = Cli(tmp_path)
-    yield client
-    client.stop()
-    wait_for(lambda: not client.processes(), 30)
+    with Cli(tmp_path) as client:
+        yield client
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ filegroup(
         "//examples:jobs",
         "//python:package",
         "//tests/gpu:files",
-        "//tests/system:shared",
+        "//tests/system:support",
     ],
 )
 

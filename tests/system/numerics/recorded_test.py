@@ -1,9 +1,11 @@
 """Users' own PyTorch scripts, judged by their traces."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import lockstep
 import pytest
@@ -62,8 +64,10 @@ def traces(tmp_path_factory, request):
         "--standalone",
         "--local-addr=127.0.0.1",
     ]
-    command = [*launcher, "--nproc-per-node=2", ROOT / "tests/system/script.py", folder]
-    subprocess.run([*command, *SOUND, "ddp-fp64-dropout", *variants], check=True, timeout=900)
+    command = [*launcher, "--nproc-per-node=2", Path(__file__).with_name("script.py"), folder]
+    command += [*SOUND, "ddp-fp64-dropout", *variants]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    subprocess.run(command, env=environment, check=True, timeout=900)
     return folder
 
 

@@ -10,10 +10,9 @@ import lockstep
 import pytest
 import tokenizers
 import transformers
-from harness import ROOT, tiny_job
+from harness import ROOT, SMALL_REGNET, tiny_job
 from PIL import Image
 from safetensors.numpy import load_file
-from vision_oracle import SMALL
 
 SCRIPT = """
 import json, sys, lockstep
@@ -45,7 +44,7 @@ def assert_client_works(cli, python, environment):
         (path := cli.folder / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (9, 9), 50 * shade).save(path)
     job = tiny_job(
-        model={"regnet": SMALL, "head": {"classifier": {"classes": 3}}},
+        model={"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 3}}},
         loss="cross_entropy",
         data={"images": "photos", "crops": [{"size": 8}]},
         mesh={"shard": 2},

@@ -4,11 +4,11 @@ import re
 import subprocess
 import sys
 
-from harness import BIN, ROOT
+from harness import BUILT, ROOT
 
 
 def test_simulated_workers_keep_their_leases_and_watchers_hear_of_steps():
-    flags = ["--built", BIN.parents[1], "--shares", "0.02", "--seconds", "2"]
+    flags = ["--built", BUILT, "--shares", "0.02", "--seconds", "2"]
     table = subprocess.check_output([sys.executable, ROOT / "bench/scale.py", *flags], text=True)
     workers, jobs, watchers, _, lost, _ = table.splitlines()[-1].strip("| ").split(" | ")
     assert re.fullmatch(r"20 \(1\d\d\)", workers)

@@ -8,12 +8,12 @@ import pytest
 import torch
 import vision_oracle as stock
 import yaml
-from harness import ROOT, assert_same_exports, on_meshes, read_metrics, tiny_job
+from harness import ROOT, SMALL_REGNET, assert_same_exports, on_meshes, read_metrics, tiny_job
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 from torchvision.models import regnet
-from vision_oracle import ROWS, SMALL, START
+from vision_oracle import ROWS, START
 
 SGD = {"sgd": {"lr": 0.02, "momentum": 0.9}}
 EXACT = {"precision": "fp64", "batch_norm": {"sync": True}, "cut": {"data": 3}, "optimizer": SGD}
@@ -39,7 +39,7 @@ def classify(model, input, target):
 def test_a_regnet_is_torchvisions(cli):
     model = stock.network(lambda width: nn.Linear(width, 5))
     data = {"input": torch.randn(9, 3, 32, 20).double(), "target": torch.randint(5, (9,))}
-    spec = {"regnet": SMALL, "head": {"classifier": {"classes": 5}}} | START
+    spec = {"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 5}}} | START
     job = tiny_job(
         model=spec,
         data=ROWS,
@@ -72,7 +72,7 @@ def test_losses_over_the_gather_give_the_one_device_gradient(cli, loss, rows, ti
     head = {"widths": [12, 128]}
     model = stock.network(lambda width: stock.mlp(width, **head))
     job = tiny_job(
-        model={"regnet": SMALL, "head": {"mlp": head}} | START,
+        model={"regnet": SMALL_REGNET, "head": {"mlp": head}} | START,
         data=ROWS | {"crops": [{"size": 24, "count": 2}]},
         loss=loss,
         batch_size=rows,
@@ -97,7 +97,7 @@ def test_swav_with_all_its_parts_matches_pytorch(cli):
         "groups": [{"match": ["head.prototypes.*"], "frozen_steps": 2}],
     }
     job = tiny_job(
-        model={"regnet": SMALL, "head": {"swav": head}} | START,
+        model={"regnet": SMALL_REGNET, "head": {"swav": head}} | START,
         data=ROWS | {"crops": [{"size": 20, "count": 2}, {"size": 12, "count": 3}]},
         loss={"swav": swav},
         steps=5,
@@ -156,7 +156,7 @@ def swav_job(trunk, widths, prototypes, crops, **changes):
 @pytest.mark.parametrize(
     ("trunk", "widths", "prototypes", "size"),
     [
-        (SMALL, [32, 16], 30, 32),
+        (SMALL_REGNET, [32, 16], 30, 32),
         pytest.param({"preset": "y_16gf"}, [3024, 128], 3000, 224, marks=pytest.mark.full),
     ],
 )
@@ -187,7 +187,7 @@ def test_swav_under_ddp_and_fsdp(cli, larc, trunk, widths, prototypes, size):
 def test_swav_with_two_crop_sizes_and_dropout(cli):
     crops = [{"size": 24, "count": 2}, {"size": 16, "count": 3}]
     job = swav_job(
-        SMALL,
+        SMALL_REGNET,
         [32, 16],
         30,
         crops,
@@ -210,7 +210,9 @@ def test_neighbouring_crops_of_one_size_are_one_batch(cli):
             {f"crops{i}": group.contiguous() for i, group in enumerate(groups)},
             cli.folder / "rows.safetensors",
         )
-        job = swav_job(SMALL, [8], 5, [{"size": 16, "count": group.shape[1]} for group in groups])
+        job = swav_job(
+            SMALL_REGNET, [8], 5, [{"size": 16, "count": group.shape[1]} for group in groups]
+        )
         prints.add(cli.run(job)["runs"][0]["fingerprint"])
     assert len(prints) == 1
 
@@ -394,7 +396,7 @@ def test_the_tiny_regnet_matches_pytorch(cli):
 
 
 CROPS = [{"size": 16, "count": 2}]
-SWAV = swav_job(SMALL, [8], 5, CROPS, data={"synthetic": {"samples": 9}, "crops": CROPS})
+SWAV = swav_job(SMALL_REGNET, [8], 5, CROPS, data={"synthetic": {"samples": 9}, "crops": CROPS})
 
 
 @pytest.mark.parametrize(
@@ -410,12 +412,12 @@ SWAV = swav_job(SMALL, [8], 5, CROPS, data={"synthetic": {"samples": 9}, "crops"
         (SWAV | {"optimizer": {"adamw": {}, "larc": {}}}, "works only with optimizer.sgd"),
         (SWAV | {"batch_norm": {"group_size": 2}}, "no effect without `sync: true`"),
         (SWAV | {"gather_groups": ["stern"]}, "stern matches no module"),
-        (SWAV | {"model": {"regnet": SMALL}}, "model.head is missing"),
+        (SWAV | {"model": {"regnet": SMALL_REGNET}}, "model.head is missing"),
         (
             SWAV
             | {
                 "model": {
-                    "regnet": SMALL,
+                    "regnet": SMALL_REGNET,
                     "head": {"swav": {"widths": [8], "prototypes": [5], "dropout": 0.1}},
                 }
             },
@@ -433,7 +435,7 @@ SWAV = swav_job(SMALL, [8], 5, CROPS, data={"synthetic": {"samples": 9}, "crops"
         ),
         (
             tiny_job(
-                model={"regnet": SMALL, "head": {"classifier": {"classes": 2}}},
+                model={"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 2}}},
                 loss="mse",
                 data={"synthetic": {"samples": 9, "shape": [3, 8, 8]}},
                 cut={"data": 4},

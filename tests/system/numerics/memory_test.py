@@ -1,4 +1,4 @@
-"""What a rank keeps under each sharding, and how well `plan` foresees it."""
+"""What a rank keeps in memory, layer by layer and in all, and how well `plan` foresees it."""
 
 import lockstep
 import numpy as np
@@ -7,7 +7,7 @@ import torch
 import torchvision
 import transformers
 import zoo
-from harness import tiny_job
+from harness import TINY_LLAMA, on_meshes, tiny_job
 from safetensors.torch import save_file
 
 DEEP = {"vocab_size": 101, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 48}
@@ -141,3 +141,63 @@ def test_memory_does_not_grow_with_a_tokens_file(cli):
         return int(cli.json("run", cli.write(tiny_job()))["runs"][0]["peak_memory_bytes"])
 
     assert peak(30_000_000) < peak(3_000_000) + 10_000_000
+
+
+# MEM-1
+def test_memory_by_layer(cli):
+    linear = {"linear": {"in_features": 10, "out_features": 10}}
+    layers = [linear, "relu", linear, "relu", linear]
+    job = tiny_job(
+        model={"layers": layers},
+        data={"synthetic": {"samples": 32, "shape": [10]}},
+        loss="mse",
+        steps=1,
+        batch_size=32,
+        gather_groups=["2", "4"],
+        prefetch=False,
+        mesh={"shard": 2},
+    )
+    done = cli.run(job)
+    profile = cli.json("memory", done["id"])
+    records = profile["records"]
+    names = [*"01234", "loss"]
+    assert [record["name"] for record in records] == names + names[::-1]
+    gathers = [
+        (r["direction"], r["name"], int(r["gathered_bytes"]), int(r["cumulative_bytes"]))
+        for r in records
+    ]
+    assert [gather for gather in gathers if gather[2] > 0] == [
+        ("FORWARD", "0", 440, 440),
+        ("FORWARD", "2", 440, 880),
+        ("FORWARD", "4", 440, 880),
+        ("BACKWARD", "4", 440, 0),
+        ("BACKWARD", "2", 440, 0),
+    ]
+    assert [int(record["parameter_bytes"]) for record in records[:5]] == [440, 0, 440, 0, 440]
+    assert [int(record["activation_bytes"]) for record in records] == [640] * 5 + [4] + [
+        640
+    ] * 5 + [0]
+    summary = profile["summary"]
+    assert int(summary["total_activation_bytes"]) == 5 * 640 + 4
+    assert (
+        0
+        < int(summary["peak_allocated_bytes"])
+        <= int(done["runs"][0]["peak_tensor_bytes"])
+        < int(summary["peak_reserved_bytes"])
+    )
+    assert summary["largest_activations"][-1]["name"] == "loss"
+    assert "CUMULATIVE" in cli("memory", done["id"]).stdout
+    assert "stages 0 to 0" in cli("memory", done["id"], "--stage", "1", code=2).stderr
+
+
+def test_recompute_saves_the_memory_that_plan_foresees(cli):
+    model = {"llama": TINY_LLAMA | {"num_hidden_layers": 8}}
+    job = on_meshes(
+        tiny_job(model=model, data={"tokens": "tokens.npy", "sequence_length": 128}, steps=2), {}
+    )
+    job["compare"]["candidates"][0]["recompute"] = True
+    kept, recomputed = (int(run["peak_tensor_bytes"]) for run in cli.run(job)["runs"])
+    assert recomputed < 0.4 * kept
+    assert int(
+        cli.json("plan", "job.yaml")["runs"][1]["ranks"][0]["peak_tensor_bytes"]
+    ) == pytest.approx(recomputed, rel=0.2)

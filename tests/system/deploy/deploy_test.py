@@ -23,7 +23,7 @@ from deploy_rigs import (
     run,
     tool,
 )
-from harness import BIN, ENDLESS, QUIET, ROOT, free_port, read_metrics, tiny_job, wait_for
+from harness import BIN, BUILT, ENDLESS, QUIET, ROOT, free_port, read_metrics, tiny_job, wait_for
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm"
@@ -206,7 +206,7 @@ def test_each_alert_fires_when_it_should():
 @pytest.fixture(scope="module")
 def context():
     """The folder of the CPU archive."""
-    return Path(os.environ["LOCKSTEP_ARCHIVE"]).resolve().parent
+    return (BUILT / "lockstep.tar.zst").resolve().parent
 
 
 @pytest.fixture(scope="module")

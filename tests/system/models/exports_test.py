@@ -4,7 +4,7 @@ import lockstep
 import pytest
 import torch
 import vision_oracle as stock
-from harness import TINY_LLAMA, assert_same_exports, tiny_job
+from harness import SMALL_REGNET, TINY_LLAMA, assert_same_exports, tiny_job
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
@@ -54,7 +54,7 @@ def test_each_kind_gives_the_trained_trunk(cli, with_heads):
     )
     trained = load_file(cli.folder / "out/model.safetensors")
 
-    new = {"regnet": stock.SMALL, "head": {"swav": HEAD | {"normalize_prototypes": False}}}
+    new = {"regnet": SMALL_REGNET, "head": {"swav": HEAD | {"normalize_prototypes": False}}}
     job = tiny_job(
         model=new,
         data={"synthetic": {"samples": 9}, "crops": [{"size": 16, "count": 2}]},

@@ -1,6 +1,5 @@
 """Tensor, pipeline and spatial cuts: the same bits on any mesh, and PyTorch's maths."""
 
-import os
 import subprocess
 
 import oracle
@@ -8,7 +7,7 @@ import pytest
 import torch
 import transformers
 import yaml
-from harness import ROOT, TINY_LLAMA, assert_same_exports, on_meshes, read_metrics, tiny_job
+from harness import BUILT, ROOT, TINY_LLAMA, assert_same_exports, on_meshes, read_metrics, tiny_job
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -305,26 +304,8 @@ def test_a_cut_that_cannot_work_is_refused_with_those_that_can(cli, job, named):
     assert named in cli.refusal(job)
 
 
-@pytest.mark.parametrize("axis", ["tensor", "pipeline", "spatial"])
-def test_the_example_of_each_axis(cli, axis):
-    job = cli.json("run", ROOT / f"examples/{axis}.yaml", "--set", "device=cpu", "--out", "out")
-    assert job["runs"][1]["spec"]["mesh"][axis] == 2
-    assert_same_exports(cli, job)
-    losses = read_metrics(cli.folder / "out" / axis)["loss"]
-    assert losses[-1] < losses[0]
-
-
-def test_the_plan_of_1024_ranks(cli):
-    plan = cli.json("plan", ROOT / "examples/llama-70b.yaml")["runs"][0]
-    assert int(plan["parameters"]) == 70_553_706_496
-    assert (len(plan["ranks"]), len(plan["stages"])) == (1024, 8)
-    assert set(plan["ranks"][0]["sent_bytes_by_axis"]) == {"pipeline", "shard", "tensor"}
-    # Eight even stages of 64 micro-batches would idle for 7 / 71 of the time.
-    assert 7 / 71 <= plan["idle_share"] < 0.2
-
-
 def test_the_library_example(tmp_path):
-    commands = [[os.environ["LIBRARY_EXAMPLE"], str(rank), tmp_path / "meet"] for rank in range(4)]
+    commands = [[BUILT / "examples/library", str(rank), tmp_path / "meet"] for rank in range(4)]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     (printed,) = {rank.communicate(timeout=120)[0].splitlines()[-1] for rank in ranks}
     assert "the gradient is right" in printed

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import ROOT, TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
+from harness import TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
 
 SHARDINGS = ("optimizer", "gradients", "parameters")
 GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3}
@@ -71,16 +71,6 @@ def test_random_jobs_agree_on_random_meshes(cli, seed):
         compare={"candidates": rng.sample(EVERY_MESH, 2)},
     )
     assert_same_exports(cli, cli.run(job))
-
-
-def test_quickstart(cli):
-    result = cli("run", ROOT / "examples/quickstart.yaml", "--out", "out", "--set", "device=cpu")
-    assert result.stdout.count("IDENTICAL") == 3
-    assert "tokens/s" in result.stderr
-    assert "\r" not in result.stderr
-    losses = read_metrics(cli.folder / "out/reference")["loss"]
-    assert losses[-1] < 0.7 * losses[0]
-    assert cli.processes() == []
 
 
 def test_a_difference_is_named_by_step_phase_and_tensor(cli):

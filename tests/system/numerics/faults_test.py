@@ -1,12 +1,11 @@
 """Faults that are planted in a rank's arithmetic, and found through `lockstep run`."""
 
-import os
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import TINY_LLAMA, tiny_job
+from harness import BUILT, TINY_LLAMA, tiny_job
 from safetensors.numpy import save_file
 
 EMBEDDING, LAST = "model.embed_tokens.weight", "model.norm.weight"
@@ -152,7 +151,7 @@ SUITES = {
 
 @pytest.fixture
 def planted(cli):
-    cli.programs = Path(os.environ["PLANTED_BIN"])
+    cli.programs = BUILT / "tests/planted/dist/bin"
     ids = np.random.default_rng(0).integers(101, size=(32, 9))
     labels = np.where(np.arange(9) <= 1 + np.arange(32)[:, None] % 8, ids, -100)
     save_file({"input_ids": ids, "labels": labels}, cli.folder / "masked.safetensors")

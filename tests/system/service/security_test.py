@@ -10,9 +10,8 @@ import subprocess
 import time
 
 import pytest
-from harness import ENDLESS, QUIET, tiny_job, wait_for
+from harness import ENDLESS, QUIET, SMALL_REGNET, tiny_job, wait_for
 from secured import fetch, issue, wire
-from vision_oracle import SMALL
 
 READERS = {"admin", "member", "viewer", "team-viewer"}
 ALLOWED = {
@@ -310,7 +309,7 @@ def test_no_path_leads_out_of_a_data_root(secured, cli):
         tiny_job(model={"hugging_face": "root://corpus/model", "init": "random"})
     )
     images = {"images": "root://corpus/photos", "crops": [{"size": 8}]}
-    model = {"regnet": SMALL, "head": {"classifier": {"classes": 2}}}
+    model = {"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 2}}}
     assert "leads out of" in ann.refusal(tiny_job(model=model, loss="cross_entropy", data=images))
 
     # Nor does a job that skips the check, or one that is resumed after the root was taken away.

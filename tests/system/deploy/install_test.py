@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import BIN, QUIET, ROOT, tiny_job
-
-BUILT = BIN.parents[1]
+from completion import all_commands, completions
+from harness import BIN, BUILT, QUIET, ROOT, tiny_job
 
 
 def unpack(archive, folder):
@@ -110,31 +109,15 @@ def test_the_client_alone_has_no_libtorch_and_has_a_worker_check_its_jobs(cli):
     assert len(cli.json("list")["jobs"]) == 2
 
 
-def completions(cli, line):
-    """What bash is told for a line, through the script that the client prints."""
-    script = (
-        'source <(lockstep completion bash); eval "set -- $(complete -p lockstep)"; eval "$5 a b c"'
-    )
-    variables = {"PATH": f"{BIN}:/usr/bin:/bin", "COMP_LINE": line, "COMP_POINT": str(len(line))}
-    return subprocess.run(
-        ["bash", "-c", script], env=variables, text=True, check=True, **QUIET
-    ).stdout.split()
-
-
 def test_completion_finds_every_command_and_each_has_help(cli):
-    assert completions(cli, "lockstep wo") == ["workers"]
-    assert completions(cli, "lockstep --state-dir run workers --json un") == ["uncordon"]
-    assert completions(cli, "lockstep gc --d") == ["--dry-run"]
-    assert completions(cli, "lockstep run ") == completions(cli, "lockstep --tls-ca r") == []
-    commands = [[name] for name in completions(cli, "lockstep ")]
-    commands += [
-        [name, below] for [name] in commands for below in completions(cli, f"lockstep {name} ")
-    ]
-    assert ["token", "revoke"] in commands
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert completions("lockstep wo") == ["workers"]
+    assert completions("lockstep --state-dir run workers --json un") == ["uncordon"]
+    assert completions("lockstep gc --d") == ["--dry-run"]
+    assert completions("lockstep run ") == completions("lockstep --tls-ca r") == []
+    commands = all_commands()
+    assert "token revoke" in commands
     for command in commands:
-        assert f"lockstep {' '.join(command)} " in cli(*command, "--help").stdout
-        assert re.search(f"(`|lockstep ){' '.join(command)}\\b", manual), command
+        assert f"lockstep {command} " in cli(*command.split(), "--help").stdout
     for program in BIN.iterdir():
         assert cli.start(program, "--help", **QUIET).communicate()[0]
         assert cli.started[-1].returncode == 0

@@ -8,12 +8,14 @@ import shutil
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from harness import QUIET, ROOT, tiny_job, wait_for
+from harness import QUIET, tiny_job, wait_for
 from secured import wire
 from undisturbed import endless_job, finish
 
+HERE = Path(__file__).parent
 UPLOAD = "lockstep.v1.FileService/UploadFile"
 
 
@@ -151,7 +153,7 @@ def test_a_damaged_or_foreign_backup_is_named_for_what_it_is(cli):
 
 def unpack_state(version, folder):
     """A state folder that the last release with this version of the job database wrote."""
-    stored = json.loads((ROOT / f"tests/system/state_version_{version}.json").read_text())
+    stored = json.loads((HERE / f"state_version_{version}.json").read_text())
     folder.mkdir(parents=True)
     for name, content in stored["files"].items():
         path = folder / (name if "/" in name else f"files/{name}")
@@ -167,7 +169,7 @@ def test_each_earlier_version_has_a_stored_folder(cli):
     cli("list")
     database = sqlite3.connect(cli.folder / "state/coordinator/jobs.sqlite")
     (current,) = database.execute("PRAGMA user_version").fetchone()
-    assert [path.stem[-1] for path in sorted(ROOT.glob("tests/system/state_version_*.json"))] == [
+    assert [path.stem[-1] for path in sorted(HERE.glob("state_version_*.json"))] == [
         str(version) for version in range(1, current)
     ]
     database.execute(f"PRAGMA user_version = {current + 1}")

@@ -4,15 +4,14 @@ import itertools
 import json
 
 import torch
+from harness import SMALL_REGNET
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 from torchvision.models import regnet
 
-SMALL = {"depth": 4, "w_0": 8, "w_a": 8, "w_m": 2, "group_width": 8}
 
-
-def network(head, widths=SMALL):
+def network(head, widths=SMALL_REGNET):
     """torchvision's RegNet, with `head(width)` in place of its classifier."""
     model = regnet.RegNet(regnet.BlockParams.from_init_params(**widths, se_ratio=0.25))
     model.head = head(model.fc.in_features)

@@ -1,17 +1,20 @@
 """Text gets the ids of the tokenizers library. A run on those ids is the reference, and takes every
 sample, so IDENTICAL means that the ids are equal."""
 
+import inspect
 import json
+import pydoc_data.topics
 
 import numpy as np
 import pytest
 import tokenizers
-from harness import ROOT, TINY_LLAMA, tiny_job
+from harness import TINY_LLAMA, tiny_job
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 PASSAGES = [
-    (ROOT / "docs/architecture.md").read_text(),
-    (ROOT / "tests/system/harness.py").read_text(),
+    # English prose and code that come with Python.
+    pydoc_data.topics.topics["execmodel"],
+    inspect.getsource(json.decoder),
     "I'M sure they'LL say it's 1234567.89, or ٣٤٥ and ½.",
     "\n\n\n  \tIndented,   spaced \u00a0\u2003\u180e out. ",
     "同じジョブはどのメッシュでも同じビットになる。任何网格都给出相同的结果！\n",

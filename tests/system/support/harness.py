@@ -11,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-BIN = Path(os.environ["LOCKSTEP_BIN"])
-ROOT = Path(__file__).absolute().parents[2]
+ROOT = Path(__file__).absolute().parents[3]
+# Bazel's outputs, such as the programs that exist only for tests.
+BUILT = Path(os.environ.get("LOCKSTEP_BUILT", ROOT / "bazel-bin"))
+# The programs under test.
+BIN = Path(os.environ.get("LOCKSTEP_BIN", BUILT / "dist/bin")).absolute()
 
 ENDLESS = 10**8
 QUIET = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -25,10 +28,11 @@ TINY_LLAMA = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+SMALL_REGNET = {"depth": 4, "w_0": 8, "w_a": 8, "w_m": 2, "group_width": 8}
 
 
 def tiny_job(**changes):
-    """A job on tokens.npy, which the `cli` fixture writes. A change to None removes the field."""
+    """A job on tokens.npy, which every `Cli` has. A change to None removes the field."""
     job = {
         "seed": 7,
         "device": "cpu",
@@ -66,10 +70,12 @@ def read_metrics(folder):
 
 
 def on_meshes(job, *meshes):
+    """Makes the job a comparison of one rank with each of the meshes."""
     return job | {"compare": {"candidates": [{"mesh": mesh} for mesh in meshes]}}
 
 
 def assert_same_exports(cli, job):
+    """Checks that all runs of a comparison, exported to `out`, have the same bits."""
     assert job["verdict"] == "IDENTICAL"
     folders = [cli.folder / "out" / run["name"] for run in job["runs"]]
     assert len({(folder / "model.safetensors").read_bytes() for folder in folders}) == 1
@@ -79,7 +85,11 @@ def assert_same_exports(cli, job):
 
 
 class Cli:
-    """The client, in a folder of its own. Its processes and their children carry a mark."""
+    """Starts the client and the daemons in a folder of its own.
+
+    Their processes, and the children of those, carry a mark in their environment. Entering a `with`
+    block writes tokens.npy. Leaving it kills what was started, and fails if a child outlives that.
+    """
 
     def __init__(self, folder):
         self.folder = folder
@@ -88,6 +98,14 @@ class Cli:
         self.programs = BIN
         self.prefix = []
         self.started = []
+
+    def __enter__(self):
+        write_tokens(self.folder)
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        wait_for(lambda: not self.processes())
 
     def start(self, program, *arguments, prefix=None, **options):
         command = [*(prefix or self.prefix), self.programs / program, *map(str, arguments)]
@@ -114,7 +132,7 @@ class Cli:
         return self.json("run", self.write(job), "--out", "out", code=code)
 
     def refusal(self, job):
-        """The error of a bad job."""
+        """Returns the error with which a bad job is refused before it queues."""
         result = self("run", self.write(job), code=2)
         assert result.stdout == ""
         assert "job j-" not in result.stderr
@@ -136,7 +154,7 @@ class Cli:
         return self.await_run(job_id, lambda run: run["step"] > start)
 
     def pid_of_rank(self, job_id, rank):
-        """Of the last attempt in which the rank has started."""
+        """Returns the rank's process id in the last attempt in which it has started."""
         pattern = rf"rank {rank}: process (\d+)"
         return int(wait_for(lambda: re.findall(pattern, self("logs", job_id).stdout))[-1])
 
@@ -145,7 +163,7 @@ class Cli:
         return [event["text"] for event in events if event["kind"] == kind]
 
     def checkpoints(self, job_id):
-        """The steps of the good ones."""
+        """Returns the steps of the job's checkpoints that are not damaged."""
         listed = self.json("checkpoints", job_id).get("checkpoints", [])
         return [saved["step"] for saved in listed if "damage" not in saved]
 
@@ -194,7 +212,7 @@ class Cli:
         return process
 
     def processes(self, program="lockstep"):
-        """The ids of the live processes that descend from this client."""
+        """Returns the ids of the live processes that descend from this client."""
         found = []
         for entry in Path("/proc").glob("[0-9]*"):
             try:

@@ -1,11 +1,8 @@
 """Through a backend with NCCL's rules, and over several workers, meshes give their usual bits."""
 
-import os
-from pathlib import Path
-
 import padding
 import pytest
-from harness import TINY_LLAMA, tiny_job
+from harness import BUILT, TINY_LLAMA, tiny_job
 from safetensors.torch import save_file
 
 LLAMA = TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}
@@ -60,7 +57,7 @@ def fingerprints(cli, job, candidates):
 def test_meshes_over_two_hosts_give_the_bits_of_one_usual_rank(cli, job, candidates):
     save_file(padding.rows_of("padded_documents"), cli.folder / "rows.safetensors")
     usual = cli.json("run", cli.write(job))["runs"][0]["fingerprint"]
-    cli.programs = Path(os.environ["NCCL_RULES_BIN"])
+    cli.programs = BUILT / "tests/nccl_rules/dist/bin"
     cli.start_coordinator()
     cli.start_worker("four", 4)
     cli.start_worker("two", 2)

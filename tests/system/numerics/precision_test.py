@@ -1,4 +1,4 @@
-"""Mixed precision, the settings that save memory, and the records of memory by layer."""
+"""Mixed precision, alone and together with the options that save memory."""
 
 import math
 
@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from harness import TINY_LLAMA, assert_same_exports, on_meshes, read_metrics, tiny_job
+from harness import TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
@@ -218,62 +218,3 @@ def test_skipping_ends_at_the_least_scale(cli):
     lockstep.export(nn.Linear(1, 1), data, cli.folder / "model.pt2", loss=loss)
     job = tiny_job(model={"exported": "model.pt2"}, data=ROWS, precision="fp16", steps=40)
     assert "step 31: the gradient is not finite" in cli.run(job, code=3)["error"]
-
-
-# MEM-1
-def test_memory_by_layer(cli):
-    layers = [linear(10, 10), "relu", linear(10, 10), "relu", linear(10, 10)]
-    job = tiny_job(
-        model={"layers": layers},
-        data={"synthetic": {"samples": 32, "shape": [10]}},
-        loss="mse",
-        steps=1,
-        batch_size=32,
-        gather_groups=["2", "4"],
-        prefetch=False,
-        mesh={"shard": 2},
-    )
-    done = cli.run(job)
-    profile = cli.json("memory", done["id"])
-    records = profile["records"]
-    names = [*"01234", "loss"]
-    assert [record["name"] for record in records] == names + names[::-1]
-    gathers = [
-        (r["direction"], r["name"], int(r["gathered_bytes"]), int(r["cumulative_bytes"]))
-        for r in records
-    ]
-    assert [gather for gather in gathers if gather[2] > 0] == [
-        ("FORWARD", "0", 440, 440),
-        ("FORWARD", "2", 440, 880),
-        ("FORWARD", "4", 440, 880),
-        ("BACKWARD", "4", 440, 0),
-        ("BACKWARD", "2", 440, 0),
-    ]
-    assert [int(record["parameter_bytes"]) for record in records[:5]] == [440, 0, 440, 0, 440]
-    assert [int(record["activation_bytes"]) for record in records] == [640] * 5 + [4] + [
-        640
-    ] * 5 + [0]
-    summary = profile["summary"]
-    assert int(summary["total_activation_bytes"]) == 5 * 640 + 4
-    assert (
-        0
-        < int(summary["peak_allocated_bytes"])
-        <= int(done["runs"][0]["peak_tensor_bytes"])
-        < int(summary["peak_reserved_bytes"])
-    )
-    assert summary["largest_activations"][-1]["name"] == "loss"
-    assert "CUMULATIVE" in cli("memory", done["id"]).stdout
-    assert "stages 0 to 0" in cli("memory", done["id"], "--stage", "1", code=2).stderr
-
-
-def test_recompute_saves_the_memory_that_plan_foresees(cli):
-    model = {"llama": TINY_LLAMA | {"num_hidden_layers": 8}}
-    job = on_meshes(
-        tiny_job(model=model, data={"tokens": "tokens.npy", "sequence_length": 128}, steps=2), {}
-    )
-    job["compare"]["candidates"][0]["recompute"] = True
-    kept, recomputed = (int(run["peak_tensor_bytes"]) for run in cli.run(job)["runs"])
-    assert recomputed < 0.4 * kept
-    assert int(
-        cli.json("plan", "job.yaml")["runs"][1]["ranks"][0]["peak_tensor_bytes"]
-    ) == pytest.approx(recomputed, rel=0.2)

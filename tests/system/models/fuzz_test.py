@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import subprocess
 import zipfile
@@ -13,6 +12,7 @@ import oracle
 import pytest
 import safetensors.numpy
 import zoo
+from harness import BUILT
 
 ODD_VALUES = [
     None,
@@ -117,7 +117,7 @@ def test_mutants_are_read_or_refused(tmp_path, mutants, batches):
         for path in paths:
             path.write_bytes(next(stream))
         result = subprocess.run(
-            [os.environ["READ_FILES"], *paths], capture_output=True, text=True, timeout=300
+            [BUILT / "tests/engine/read_files", *paths], capture_output=True, text=True, timeout=300
         )
         assert result.returncode == 0, result.stdout[-200:] + result.stderr
         outcomes = [line.split()[-1] for line in result.stdout.splitlines()]

@@ -4,10 +4,9 @@ import os
 import shutil
 
 import numpy as np
-from harness import ENDLESS, QUIET, read_metrics, tiny_job, wait_for
+from harness import ENDLESS, QUIET, SMALL_REGNET, read_metrics, tiny_job, wait_for
 from PIL import Image
 from undisturbed import endless_job, finish
-from vision_oracle import SMALL
 
 
 def reason(cli, job_id):
@@ -164,7 +163,7 @@ def test_a_job_goes_where_its_data_root_is(cli):
     for shade in range(4):
         (data / f"photos/{shade % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("L", (9, 9), 50 * shade).save(data / f"photos/{shade % 2}/{shade}.png")
-    model = {"regnet": SMALL, "head": {"classifier": {"classes": 2}}}
+    model = {"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 2}}}
     runs = [
         cli.run(
             tiny_job(

@@ -1,0 +1,42 @@
+"""The tests that read docs/: the examples that train on a page of it, and the list of commands."""
+
+import re
+
+import pytest
+from completion import all_commands
+from harness import ROOT, assert_same_exports, read_metrics
+
+
+def test_quickstart(cli):
+    result = cli("run", ROOT / "examples/quickstart.yaml", "--out", "out", "--set", "device=cpu")
+    assert result.stdout.count("IDENTICAL") == 3
+    assert "tokens/s" in result.stderr
+    assert "\r" not in result.stderr
+    losses = read_metrics(cli.folder / "out/reference")["loss"]
+    assert losses[-1] < 0.7 * losses[0]
+    assert cli.processes() == []
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pipeline", "spatial"])
+def test_the_example_of_each_axis(cli, axis):
+    job = cli.json("run", ROOT / f"examples/{axis}.yaml", "--set", "device=cpu", "--out", "out")
+    assert job["runs"][1]["spec"]["mesh"][axis] == 2
+    assert_same_exports(cli, job)
+    losses = read_metrics(cli.folder / "out" / axis)["loss"]
+    assert losses[-1] < losses[0]
+
+
+def test_the_plan_of_1024_ranks(cli):
+    plan = cli.json("plan", ROOT / "examples/llama-70b.yaml")["runs"][0]
+    assert int(plan["parameters"]) == 70_553_706_496
+    assert (len(plan["ranks"]), len(plan["stages"])) == (1024, 8)
+    assert set(plan["ranks"][0]["sent_bytes_by_axis"]) == {"pipeline", "shard", "tensor"}
+    # Eight even stages of 64 micro-batches would idle for 7 / 71 of the time.
+    assert 7 / 71 <= plan["idle_share"] < 0.2
+
+
+def test_every_command_is_documented():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    commands = all_commands()
+    assert "token revoke" in commands
+    assert [name for name in commands if not re.search(f"(`|lockstep ){name}\\b", manual)] == []
