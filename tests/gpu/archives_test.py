@@ -28,7 +28,7 @@ def job_of(cli, model, data, loss=None, **changes):
 
 
 def assert_trains(cli, job):
-    """In both precisions, of which only fp32 follows a CPU closely enough to be checked."""
+    """Trains in bf16 and in fp32. Only fp32 follows a CPU closely enough to be compared."""
     for precision in ("bf16", "fp32"):
         done = cli.train(job | {"precision": precision})
         assert done.get("verdict", "IDENTICAL") == "IDENTICAL"
@@ -48,7 +48,7 @@ def test_zoo(cli, name):
 
 
 class Hostile(nn.Module):
-    """Each line fails on CUDA as it stands."""
+    """Each line of `forward` would fail on CUDA unless Lockstep rewrote it."""
 
     def __init__(self):
         super().__init__()

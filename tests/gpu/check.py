@@ -20,12 +20,12 @@ from dry_gpu import DryGpu  # noqa: E402
 
 SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v", "--tb=short", "-rfEs"]
-# The last lines of pytest and of GoogleTest.
+# How the summaries of pytest and of GoogleTest tell of a skipped test.
 SKIPPED = re.compile(r"^(=+ .*\d+ skipped|\[  SKIPPED \])", re.MULTILINE)
 
 
 def stages(mode):
-    """The command of each, or None where a rehearsal has nothing to put in its place."""
+    """Returns the command of each stage, or None for a stage that cannot be rehearsed."""
 
     def tests(file, marks, *options):
         return [
@@ -100,7 +100,7 @@ def environment(mode, scratch):
 
 
 def run(command, mode, report):
-    """Says how it ended."""
+    """Runs a stage's command with its output in `report`, and returns how it ended, in words."""
     with tempfile.TemporaryDirectory() as scratch, open(report, "w") as file:
         print(f"$ {shlex.join(command)}", file=file, flush=True)
         try:

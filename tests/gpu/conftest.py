@@ -38,7 +38,7 @@ class GpuCli(Cli):
             self.env |= self.dry.environment | {"PYTORCH_KERNEL_CACHE_PATH": str(folder.parent)}
 
     def start_hosts(self, count, slots=1):
-        """NCCL lets two ranks share a GPU only if it takes them for two hosts."""
+        """Starts workers that NCCL takes for separate hosts, as only those may share a GPU."""
         if not self.hosts:
             self.start_coordinator()
         usual = self.env
@@ -52,6 +52,7 @@ class GpuCli(Cli):
         wait_for(lambda: len(self.workers()) == len(self.hosts), 300)
 
     def provide(self, job):
+        """Starts a worker for each rank if the job has more ranks than there are GPUs."""
         compare = job.get("compare", {})
         runs = [job, compare.get("reference", {}), *compare.get("candidates", [])]
         ranks = max(prod(run.get("mesh", {}).values()) for run in runs)
@@ -59,7 +60,7 @@ class GpuCli(Cli):
             self.start_hosts(ranks)
 
     def train(self, job, code=0):
-        """Gives the job as JSON. Nothing is exported, and no attempt may fail."""
+        """Runs a job and returns it as JSON. Nothing is exported, and no attempt may fail."""
         self.provide(job)
         path = self.write({"max_attempts": 1} | job | {"device": self.device})
         return self.json("run", path, code=code)
@@ -70,7 +71,7 @@ class GpuCli(Cli):
         return read_metrics(self.folder)
 
     def assert_follows_cpu(self, job, done, tolerance):
-        """The first run of `done`, which came of `job`, has nearly the losses of a CPU."""
+        """Checks that the first run of `done` has nearly the losses that `job` has on a CPU."""
         if not self.has_values:
             return
         local = GpuCli(self.folder)

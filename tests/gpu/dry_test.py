@@ -47,7 +47,7 @@ def test_each_detector_finds_its_planted_fault(cli, fault, finding):
 
 
 def on_two_hosts(cli, fault, code=0, **changes):
-    """The fault strikes the second."""
+    """Runs a job on two hosts, with a fault that strikes the second in step 4."""
     cli.env |= {"DRY_GPU_FAULT": fault, "DRY_GPU_FAULT_STEP": "4", "DRY_GPU_FAULT_HOST": "host-1"}
     cli.start_hosts(2)
     job = JOB | {"steps": 6, "mesh": {"shard": 2}, "checkpoint": {"every": 2}} | changes
@@ -79,7 +79,7 @@ def test_a_gpu_that_hangs_is_named(cli):
 
 
 @full
-def test_a_steps_split_is_the_devices(cli):
+def test_the_split_of_a_step_is_timed_on_the_device(cli):
     cli.env["DRY_GPU_FAULT"] = "slow"
     split = cli.train(JOB | {"steps": 4})["runs"][0]["step_split"]
     assert split["compute"] >= 0.99 > split["waiting"]
@@ -144,7 +144,7 @@ def test_ordered_sums_send_no_more_between_hosts_than_a_ring(cli):
 
 
 @full
-def test_the_last_step_fits_where_the_graphs_pool_does(cli):
+def test_the_last_step_fits_wherever_the_pool_of_the_cuda_graph_does(cli):
     job = JOB | {"model": {"llama": LLAMA | {"vocab_size": 50_000}}, "batch_size": 1024}
     job |= {"steps": 5, "cuda_graphs": True}
     (rank,) = cli.json("plan", cli.write(job))["runs"][0]["ranks"]

@@ -92,7 +92,7 @@ def test_synchronised_batch_norm(cli, precision):
 
 
 @full
-def test_the_backends_own_sums_are_judged_by_twins(cli):
+def test_native_reductions_are_judged_by_twins(cli):
     done = cli.train(
         compared(
             JOB | {"cut": {"data": 4}},
@@ -133,9 +133,9 @@ def test_a_run_resumes_on_another_mesh_with_its_bits(cli):
 def test_cuda_graphs_change_no_bit(cli, mesh):
     job = JOB | {"precision": "bf16", "steps": 10, "mesh": mesh}
     job |= {"validation": {"data": {"tokens": "tokens.npy"}, "every": 5}, "batch_size": 64}
-    replayed = cli.train(job | {"cuda_graphs": True})
+    captured = cli.train(job | {"cuda_graphs": True})
     if cli.dry:
         launches = [cli.dry.counts(step)[0]["graph_launches"] for step in range(1, 10)]
         assert launches == [0, 0, 1, 1, 1, 1, 1, 1, 1]
     else:
-        assert replayed["runs"][0]["fingerprint"] == cli.train(job)["runs"][0]["fingerprint"]
+        assert captured["runs"][0]["fingerprint"] == cli.train(job)["runs"][0]["fingerprint"]

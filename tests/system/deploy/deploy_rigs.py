@@ -20,7 +20,7 @@ def run(*command, code=0, **options):
 
 
 def tool(name):
-    """Some lie in the sbin beside a folder of PATH."""
+    """Returns the path of a program, which may lie in the sbin beside a folder of PATH."""
     folders = [Path(folder) / below for folder in os.get_exec_path() for below in ("", "../sbin")]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     assert found, f"{name} is missing; .ci/full installs it"
@@ -40,7 +40,7 @@ def start(cli, host, program, *arguments):
 
 
 def make_certificate(folder, *names):
-    """tls.key, and tls.crt, which is its own ca.crt."""
+    """Writes tls.key and the self-signed tls.crt, with a copy of that as ca.crt."""
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     files = ["-keyout", "tls.key", "-out", "tls.crt"]
     run(*command.split(), "-addext", "subjectAltName=" + ",".join(names), *files, cwd=folder)

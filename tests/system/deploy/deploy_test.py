@@ -402,7 +402,7 @@ def test_systemd_verifies_the_units_and_they_train(cgroup, hosts, cli, images):
     host = Container(cli, hosts[0], (root, config), command, env, mounts, "0:0", joining)
     wait_for(lambda: host.succeeds("systemctl", "is-active", "basic.target"), pause=0.5)
     units = ["lockstep-coordinator.service", "lockstep-worker.service"]
-    # It only warns of an unknown setting.
+    # systemd-analyze only warns of an unknown setting, so its output must be empty.
     assert host("sh", "-c", 'systemd-analyze verify "$@" 2>&1', "sh", *units) == ""
     host("systemd-analyze", "security", "--threshold=25", *units)
 
@@ -456,7 +456,7 @@ def test_slurm_requeues_a_job_that_then_ends_with_the_same_bytes(cli, slurm):
     number = sbatch(slurm, cli.write(job), "work")
     log = cli.folder / f"slurm-{number}.out"
     wait_for(lambda: log.exists() and re.search(r"loss \d", log.read_text()), 120)
-    # As --signal does when the time runs out.
+    # Slurm sends the same signal when the time runs out.
     slurm("scancel", "--batch", "--signal=USR1", number)
     assert slurm.await_end(number) == "0:0"
     assert slurm.job(number)["Restarts"] == "1"

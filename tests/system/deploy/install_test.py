@@ -52,7 +52,7 @@ def test_the_archive_runs_the_quickstart_anywhere(cli):
     home = cli.folder / "any where/lockstep"
     cli.programs, cli.prefix = home / "bin", without_the_environment(ROOT)
     assert cli.json("run", home / "examples/quickstart.yaml")["verdict"] == "IDENTICAL"
-    # oneDNN's convolutions, and MKL's kernels for other processors.
+    # These jobs need oneDNN's convolutions, and MKL's kernels for other processors.
     assert cli.json("run", home / "examples/tiny-fp32-sync.yaml")["verdict"] == "IDENTICAL"
     for instructions in ("SSE4_2", "AVX2"):
         cli.prefix = [

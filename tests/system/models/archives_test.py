@@ -35,8 +35,8 @@ def export(cli, model, data, loss=None):
     lockstep.export(model, oracle.batch_of(data, 0, 4), cli.folder / "model.pt2", loss=loss)
 
 
-def by_tiles(model, batch, loss):
-    """Batch norm sees one tile at a time, and the running statistics are those of tile 0."""
+def by_micro_batches(model, batch, loss):
+    """Batch norm sees one micro-batch at a time, and keeps the running statistics of the first."""
     targets = list(batch.values())[-1] != 255
     total, buffers = 0, None
     for rows in torch.arange(len(targets)).tensor_split(3):
@@ -69,7 +69,7 @@ def test_matches_pytorch_and_itself_on_three_ranks(cli, name):
 
     if has_batch_norm:
         model, data = model.double(), widened(data)
-    backward = by_tiles if has_batch_norm else oracle.whole_batch
+    backward = by_micro_batches if has_batch_norm else oracle.whole_batch
     stock = oracle.optimizer_of(job, model.parameters())
     curves = oracle.train(model, data, job, stock, loss or oracle.own_loss, backward)
     oracle.assert_agrees(
@@ -78,7 +78,8 @@ def test_matches_pytorch_and_itself_on_three_ranks(cli, name):
     model.load_state_dict(load_file(cli.folder / "out/sharded/model.safetensors"))
 
 
-# N6: the model has 3×4, 1×4 and scalar tensors.
+# The model has 3×4, 1×4 and scalar tensors, so shards are uneven or empty. Their padding must
+# enter no mean, norm or export.
 def test_awkward_tensors_on_two_three_and_four_ranks(cli):
     model, data, _ = zoo.awkward()
     export(cli, model, data)
@@ -116,7 +117,7 @@ def save_plain(cli, model, data, size=5, decompose=False):
     )
 
 
-def test_a_static_archive_takes_exactly_its_tile(cli):
+def test_a_static_archive_takes_exactly_the_micro_batch_that_it_was_exported_with(cli):
     model, data = Net(), rows()
     model.layers[0].weight.data = model.layers[0].weight.data.t()
     save_plain(cli, model, data)
@@ -140,7 +141,7 @@ def test_buffers_are_written_in_training_and_only_read_in_validation(cli, decomp
     oracle.assert_agrees(cli.folder / "out", curves, model)
 
 
-def test_every_rank_validates_with_the_first_tiles_buffers(cli):
+def test_every_rank_validates_with_the_buffers_of_the_first_micro_batch(cli):
     model, data = Net(nn.BatchNorm1d(6)), rows()
     export(cli, model, data)
     cli.run(
@@ -335,7 +336,7 @@ def test_data_that_does_not_fit_the_archive_is_refused(cli):
 
 
 class NearlyFusable(nn.Module):
-    """Each of the first three lines has a fused form, and no later one does."""
+    """Each of the first three lines of `forward` has a fused form, and no later one does."""
 
     def __init__(self):
         super().__init__()
@@ -367,7 +368,7 @@ def test_only_what_equals_a_fused_operator_is_fused(cli):
     fused = [event["name"] for event in events if event["name"].startswith("lockstep::")]
     wanted = ["rms_norm", "rms_norm", "swiglu", "cross_entropy_loss"]
     assert fused[:4] == [f"lockstep::{name}" for name in wanted]
-    # What follows the forward sums and clips the gradients.
+    # The operators after the forward only sum and clip the gradients.
     assert set(fused[4:]) <= {
         f"lockstep::{name}" for name in ("pack_", "measure", "roots", "scale_")
     }

@@ -62,7 +62,9 @@ def test_a_fused_projection_is_cut_by_heads(cli):
     assert_matches(cli, job, model, data, tolerance=1e-5)
 
 
-def test_skip_connections_cross_stages_and_an_operator_with_no_rule_is_gathered(cli):
+def test_skip_connections_cross_stages_and_an_operator_with_no_rule_runs_on_all_gathered_inputs(
+    cli,
+):
     model, data, _ = zoo.unet()
     job = on_meshes(
         cut_job(cli, model, data, None, {"data": 3, "spatial": 2}),

@@ -13,7 +13,8 @@ HEAD = {"widths": [32, 16], "prototypes": [30]}
 
 
 def from_each_kind(cli, done, job, *options, **weights):
-    """`job` with no learning, as a comparison of the three exports of `done`."""
+    """Exports `done` in each kind, and returns a comparison in which `job` loads each and learns
+    nothing."""
     for kind in KINDS:
         cli("export", done["id"], kind, "--format", kind, *options)
     runs = [
@@ -27,7 +28,7 @@ def from_each_kind(cli, done, job, *options, **weights):
     }
 
 
-# CKPT-1 and CKPT-2. An exported torchvision model is trained, and the built-in one loads it.
+# An exported torchvision model is trained, and the built-in one loads it.
 @pytest.mark.parametrize("with_heads", [True, False])
 def test_each_kind_gives_the_trained_trunk(cli, with_heads):
     torch.manual_seed(0)

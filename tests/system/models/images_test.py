@@ -17,7 +17,7 @@ SIZE = 16
 
 
 class Witness(torch.nn.Module):
-    """Keeps its last batch in buffers."""
+    """Keeps its last batch in buffers, so that the export shows what the model saw."""
 
     def __init__(self, rows):
         super().__init__()
@@ -140,7 +140,7 @@ def test_crops_have_their_areas_and_half_are_flipped(cli):
 @pytest.mark.parametrize(
     ("change", "middle"), [("brightness", 1), ("contrast", 1), ("saturation", 1), ("hue", 0)]
 )
-def test_colour_jitter_is_torchvisions(cli, change, middle):
+def test_colour_jitter_matches_torchvision(cli, change, middle):
     plain = functional.to_tensor(Image.open(save(cli, "a/one.png", picture())))
     images = seen(cli, witness_job(cli, 20, augment={"color_jitter": {change: 0.4}}))["images"]
     amounts = torch.linspace(middle - 0.4, middle + 0.4, 801)
@@ -152,7 +152,7 @@ def test_colour_jitter_is_torchvisions(cli, change, middle):
     assert amounts[nearest].std() > 0.15
 
 
-def test_blur_and_grey_are_torchvisions(cli):
+def test_blur_and_grey_match_torchvision(cli):
     plain = functional.to_tensor(Image.open(save(cli, "a/one.png", picture())))
     image = seen(cli, witness_job(cli, 2, augment={"grayscale": 1, "blur": {"sigma": [1, 1]}}))[
         "images"

@@ -144,7 +144,7 @@ def judge_other_cuts(cli, job, *others):
     return wrong["first_difference"]
 
 
-def test_the_twin_s_threshold_holds_on_distilgpt2(cli, prepare):
+def test_the_threshold_of_twins_holds_on_distilgpt2(cli, prepare):
     prepare("distilgpt2")
     job = yaml.safe_load((cli.folder / "distilgpt2.yaml").read_text())
     job |= {"steps": 6, "cut": {"data": 1}, "data": job["data"] | {"sequence_length": 32}}
@@ -157,7 +157,7 @@ def test_the_twin_s_threshold_holds_on_distilgpt2(cli, prepare):
     )
 
 
-def test_the_twin_s_threshold_holds_on_resnet_50(cli):
+def test_the_threshold_of_twins_holds_on_resnet_50(cli):
     model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
     torch.manual_seed(0)
     images = torch.nn.functional.interpolate(torch.randn(16, 3, 12, 12), 96, mode="bilinear")

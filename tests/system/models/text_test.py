@@ -87,9 +87,9 @@ def test_prose_code_cjk_and_emoji(cli, style):
     assert_plain_text_matches(cli, make_tokenizer(style), "".join(PASSAGES) + " the end" * 16)
 
 
-# The file is read a MiB at a time, and the first border falls within `tail`.
+# The file is read a MiB at a time, and the first read ends within `tail`.
 @pytest.mark.parametrize("tail", ["<|end|>", "e\u0301\u0301", "🎉🎉", "\n" + " " * 3000 + "\n"])
-def test_nothing_changes_at_the_border_of_a_read(cli, tail):
+def test_nothing_changes_where_a_read_ends(cli, tail):
     head = ("a" * 2047 + " ") * 512
     text = head[: (1 << 20) - len(tail.encode()) + 2] + tail + " the end" * 16
     assert_plain_text_matches(cli, make_tokenizer("split"), text)

@@ -111,7 +111,8 @@ def test_fp64_matches_to_its_own_rounding(cli):
     oracle.assert_agrees(cli.folder / "out", curves, model, 1e-11)
 
 
-# N1: samples have 3 or 40 targets, and one tile has none.
+# Samples have 3 or 40 targets, and one micro-batch has none. A mean of the micro-batches' means
+# would weigh the short samples more.
 @pytest.mark.parametrize(
     ("family", "settings"), [("llama", TINY_LLAMA), ("gpt2", GPT2 | {"n_positions": 64})]
 )
@@ -164,7 +165,6 @@ def test_a_batch_with_no_target_changes_nothing(cli):
     oracle.assert_agrees(cli.folder / "out", {"loss": [0] * 5, "grad_norm": [0] * 5}, model, 0)
 
 
-# N4
 def test_tied_weights_get_both_gradients_and_are_stored_once(cli):
     model = save_model(cli, settings=TINY_LLAMA | {"tie_word_embeddings": True})
     assert_trains_alike(cli, model, folder_job(optimizer=SGD, mesh={"shard": 3}, cut={"data": 5}))
@@ -173,9 +173,9 @@ def test_tied_weights_get_both_gradients_and_are_stored_once(cli):
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-# N12: with 4 tiles a rank and a warm-up from 0, step 1 changes no weight, so only its gradients can
-# tell. The momentum then carries them into the weights.
-def test_every_tile_reaches_the_gradient_once(cli):
+# Each rank has four micro-batches. The warm-up starts from 0, so step 1 changes no weight, and a
+# lost micro-batch or a second division shows only in its gradients and in the momentum.
+def test_every_micro_batch_reaches_the_gradient_once(cli):
     model = save_model(cli)
     optimizer = {"sgd": {"lr": 0.5, "momentum": 0.9}, "schedule": {"warmup_steps": 2}}
     candidates = [
@@ -206,7 +206,6 @@ def edit_config(cli, **changes):
     path.write_text(json.dumps({key: value for key, value in config.items() if value != "absent"}))
 
 
-# N14
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -219,7 +218,7 @@ def edit_config(cli, **changes):
         },
     ],
 )
-def test_rope_is_read_in_either_spelling(cli, spelling):
+def test_rope_is_read_as_transformers_4_and_5_write_it(cli, spelling):
     usual = save_model(cli)
     edit_config(cli, **spelling)
     model = load(cli.folder / "model")
@@ -228,7 +227,6 @@ def test_rope_is_read_in_either_spelling(cli, spelling):
     assert_trains_alike(cli, model, folder_job(steps=1))
 
 
-# N14
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -289,7 +287,7 @@ def test_random_weights_have_transformers_distributions(cli, family, settings):
     assert len(set(matrices)) == len(matrices)
 
 
-# N5: one tensor inside a trainable unit is frozen in steps 1 to 3, under AdamW with decay.
+# One tensor inside a trainable unit is frozen in steps 1 to 3, and weight decay must not move it.
 @pytest.mark.parametrize(
     ("decay", "stock_schedule"), [("cosine", "cosine_with_min_lr"), ("linear", "linear")]
 )

@@ -36,7 +36,7 @@ def classify(model, input, target):
     return functional.cross_entropy(model.head(model(input)), target)
 
 
-def test_a_regnet_is_torchvisions(cli):
+def test_a_regnet_matches_torchvision(cli):
     model = stock.network(lambda width: nn.Linear(width, 5))
     data = {"input": torch.randn(9, 3, 32, 20).double(), "target": torch.randint(5, (9,))}
     spec = {"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 5}}} | START
@@ -64,11 +64,14 @@ def test_the_presets_have_their_sizes(cli, preset, trunk, width):
     assert int(cli.json("plan", cli.write(job))["runs"][0]["parameters"]) == trunk + width + 1
 
 
-# GATH-2: Barlow Twins on two ranks, with 2 × 128 embeddings on each.
+# In the last case, each of the two ranks has the embeddings of a single sample's two crops.
 @pytest.mark.parametrize(
-    ("loss", "rows", "tiles"), [("simclr", 7, 3), ("barlow_twins", 7, 3), ("barlow_twins", 2, 2)]
+    ("loss", "rows", "micro_batches"),
+    [("simclr", 7, 3), ("barlow_twins", 7, 3), ("barlow_twins", 2, 2)],
 )
-def test_losses_over_the_gather_give_the_one_device_gradient(cli, loss, rows, tiles):
+def test_losses_over_all_gathered_embeddings_give_the_one_device_gradient(
+    cli, loss, rows, micro_batches
+):
     head = {"widths": [12, 128]}
     model = stock.network(lambda width: stock.mlp(width, **head))
     job = tiny_job(
@@ -77,7 +80,7 @@ def test_losses_over_the_gather_give_the_one_device_gradient(cli, loss, rows, ti
         loss=loss,
         batch_size=rows,
         steps=2,
-        **EXACT | {"cut": {"data": tiles}},
+        **EXACT | {"cut": {"data": micro_batches}},
     )
     data = {"crops0": torch.randn(9, 2, 3, 24, 24).double()}
     assert_matches(cli, on_meshes(job, {"shard": 2}), model, data, getattr(stock, loss))
@@ -151,7 +154,7 @@ def swav_job(trunk, widths, prototypes, crops, **changes):
     )
 
 
-# SWAV-1, SWAV-2 and SWAV-3, with the 16GF trunk in the long form.
+# DDP, FSDP and FSDP with recomputation give the same bits. The long form has the 16GF trunk.
 @pytest.mark.parametrize("larc", [False, True])
 @pytest.mark.parametrize(
     ("trunk", "widths", "prototypes", "size"),
@@ -183,7 +186,6 @@ def test_swav_under_ddp_and_fsdp(cli, larc, trunk, widths, prototypes, size):
         assert at_loss[1] < 0.8 * at_loss[0]
 
 
-# SWAV-4
 def test_swav_with_two_crop_sizes_and_dropout(cli):
     crops = [{"size": 24, "count": 2}, {"size": 16, "count": 3}]
     job = swav_job(
@@ -224,7 +226,7 @@ def test_a_start_past_the_last_step_is_a_warning(cli):
     assert "no validation runs" in cli("plan", cli.write(job)).stderr
 
 
-# LARC-1 and LARC-2
+# LARC takes the norms of whole tensors under DDP, and adds up those of shards under FSDP.
 @pytest.mark.parametrize(("ranks", "clip"), [(1, False), (2, False), (2, True)])
 def test_larc_with_sharded_norms(cli, ranks, clip):
     model = nn.Sequential(nn.Linear(129, 128), nn.ReLU(), nn.Linear(128, 10))
@@ -272,9 +274,10 @@ def against_target(model, x, y):
     return functional.mse_loss(model(x), y)
 
 
-# BN-1 and BN-2. Then groups of 4, 4 and 1 tiles, and a broadcast before the second step.
+# Micro-batch i is filled with i. The third case has groups of 4, 4 and 1 micro-batches, and in the
+# fourth the buffers of the first are broadcast before the second step.
 @pytest.mark.parametrize(
-    ("tiles", "changes", "means"),
+    ("micro_batches", "changes", "means"),
     [
         (2, {"batch_norm": {"sync": True, "group_size": 1}}, [0, 0.1]),
         (2, {"batch_norm": {"sync": True, "group_size": 2}}, [0.05, 0.05]),
@@ -282,13 +285,13 @@ def against_target(model, x, y):
         (3, {"broadcast_buffers": True, "steps": 2}, [0, 0.1, 0.2]),
     ],
 )
-def test_running_means_follow_their_groups(cli, tiles, changes, means):
-    x = torch.arange(float(tiles)).repeat_interleave(5 * 8 * 4 * 4).view(-1, 8, 4, 4)
+def test_running_means_follow_their_groups(cli, micro_batches, changes, means):
+    x = torch.arange(float(micro_batches)).repeat_interleave(5 * 8 * 4 * 4).view(-1, 8, 4, 4)
     job = norm_job(
         cli,
         nn.BatchNorm2d(8),
         {"x": x, "y": x + 1},
-        **{"steps": 1, "mesh": {"shard": 2}, "cut": {"data": tiles}} | changes,
+        **{"steps": 1, "mesh": {"shard": 2}, "cut": {"data": micro_batches}} | changes,
     )
     state = stock.whole_state(cli, cli.run(job))
     for tile, mean in enumerate(means):
@@ -300,7 +303,7 @@ def test_running_means_follow_their_groups(cli, tiles, changes, means):
         )
 
 
-# N9: a batch of 5 on 2 tiles, and an image of 9 rows in two slabs.
+# The batch of 5 makes two micro-batches, and the images of 9 rows make two slabs.
 def test_sync_batch_norm_of_unequal_tiles_is_that_of_the_whole_batch(cli):
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3, padding=1),
@@ -328,8 +331,8 @@ def tiny_example(precision, norm):
     }
 
 
-# DDP-1, DDP-2, FSDP-1 and FSDP-2. "Flatten off" is a bucket size of 0, and a wrapped batch norm a
-# gather group.
+# A bucket size of 0 is what other FSDPs call not flattening, and a gather group of batch norms is
+# what they call wrapping those.
 @pytest.mark.parametrize(
     "biases",
     [

@@ -28,8 +28,8 @@ MESHES = [
 ]
 
 
-# N3, N4, N7: clipping at every step, tied weights across stages, and dropout in cut attention.
-# N6: the vocabulary of 101 is cut in four.
+# Clipping fires at every step, the first and the last stage share a tied weight, attention has
+# dropout, and the vocabulary of 101 makes four uneven slices.
 @pytest.mark.parametrize(
     ("steps", "meshes"), [(5, MESHES[:4]), pytest.param(100, MESHES, marks=pytest.mark.full)]
 )
@@ -84,9 +84,9 @@ SGD = {"sgd": {"lr": 0.1}}
 ADAMW = {"adamw": {"lr": 1e-2, "eps": 1e-4}, "clip_norm": 0.5}
 
 
-# N2: 2 stages and 4 micro-batches, with SGD and with clipped AdamW. N4: tied weights.
-# N8: each head's q/k norm has one weight, which two tensor ranks hold. A copy that drifted would
-# change the next step, which the one-rank reference would show.
+# Two stages take four micro-batches, so a pipeline that scaled only the logged loss would show.
+# Qwen3 ties its weights across the stages. Both tensor ranks hold a copy of the weight of its q/k
+# norm, and a copy that drifted would make the next step differ from the one-rank reference's.
 @pytest.mark.parametrize(
     ("family", "settings", "slices", "optimizer"),
     [
@@ -123,14 +123,15 @@ def test_cut_language_models_match_uncut_pytorch(cli, family, settings, slices, 
 
 
 @pytest.mark.parametrize("model", [{"llama": LLAMA}, {"gpt2": GPT2 | {"n_embd": 32, "n_head": 4}}])
-def test_the_all_reduces_are_megatrons(cli, model):
+def test_tensor_slices_all_reduce_as_much_as_in_megatron(cli, model):
     rank = cli.json("plan", cli.write(tiny_job(model=model, mesh={"tensor": 4})))["runs"][0][
         "ranks"
     ][0]
-    # Two forward and two backward in each layer, one after the embedding and one before the head.
+    # Each layer has two all-reduces in forward and two in backward. The embedding and the head
+    # have one each.
     payload = (4 * 2 + 2) * (7 * 9 * 32) * 4
     assert int(rank["tensor_all_reduce_bytes"]) == payload
-    # A ring's bytes, and two numbers a token for the loss.
+    # A rank sends what it would in a ring, and two numbers a token for the loss.
     assert int(rank["sent_bytes_by_axis"]["tensor"]) == payload * 2 * 3 // 4 + 3 * 2 * (7 * 9) * 4
 
 
@@ -286,7 +287,7 @@ def test_a_pipeline_holds_no_more_for_more_micro_batches(cli):
             network_job(model={"layers": [conv(2, 2, 3, 7)]}, cut={"spatial": 8, "spatial_dim": 3}),
             "these sizes work: 1, 2, 3, 4, 5, 6\n",
         ),
-        (network_job(cut={"spatial": 2, "spatial_dim": 1}), "cut.spatial_dim is 1"),  # CONV-5
+        (network_job(cut={"spatial": 2, "spatial_dim": 1}), "cut.spatial_dim is 1"),
         (network_job(model={"layers": NETWORK}), "needs a model.tensor_plan"),
         (
             network_job(model={"layers": NETWORK, "tensor_plan": {"row": ["9"]}}),

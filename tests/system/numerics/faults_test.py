@@ -53,27 +53,27 @@ def ratio(value):
 
 ONE_SHARD = {"pattern": "ONE_SHARD", "rank": 1}
 ATTENTION = "model.layers.0.self_attn"
-# Each fault's run, the step, phase and tensor of its first difference, and what else must be said.
+# For each fault of tests/planted: the settings of its run; the step, phase and tensor of its first
+# difference; and the other fields that the difference must have.
 IN_LANGUAGE = {
-    "mean_of_means": (REPLICAS, 1, "LOSS", "loss", {"pattern": "MEAN_OF_MEANS"}),  # N1
-    "pipeline_does_not_scale": ({"mesh": {"pipeline": 2}}, 1, "GRADIENT", LAST, ratio(4)),  # N2
-    "norm_counts_replicas": (REPLICAS, 1, "NORM", "grad_norm", {}),  # N3
-    "tied_weight_comes_apart": (SHARDS, 1, "GRADIENT", EMBEDDING, {}),  # N4
-    "frozen_tensor_moves": (SHARDS, 1, "GRADIENT", FROZEN, {}),  # N5
+    "mean_of_means": (REPLICAS, 1, "LOSS", "loss", {"pattern": "MEAN_OF_MEANS"}),
+    "pipeline_does_not_scale": ({"mesh": {"pipeline": 2}}, 1, "GRADIENT", LAST, ratio(4)),
+    "norm_counts_replicas": (REPLICAS, 1, "NORM", "grad_norm", {}),
+    "tied_weight_comes_apart": (SHARDS, 1, "GRADIENT", EMBEDDING, {}),
+    "frozen_tensor_moves": (SHARDS, 1, "GRADIENT", FROZEN, {}),
     "padding_in_softmax": (
         SHARDS,
         1,
         "LOSS",
         "loss",
         operator("lockstep::cross_entropy_loss", "lm_head"),
-    ),  # N6
-    "initial_values_by_rank": (SHARDS, 0, "INITIAL_STATE", EMBEDDING, {}),  # N7
-    "masks_repeat": (REPLICAS, 1, "LOSS", "loss", operator("lockstep::attention", ATTENTION)),  # N7
-    "samples_replayed": (SHARDS, 3, "BATCH", "input_ids", {"pattern": "DIFFERENT_SAMPLES"}),  # N10
-    "sum_in_bf16": (SHARDS, 1, "GRADIENT", LAST, {}),  # N11
-    "last_micro_batch_only": (SHARDS, 1, "GRADIENT", LAST, {}),  # N12
-    "divided_twice": (SHARDS, 1, "GRADIENT", LAST, ratio(0.5)),  # N12
-    # N13
+    ),
+    "initial_values_by_rank": (SHARDS, 0, "INITIAL_STATE", EMBEDDING, {}),
+    "masks_repeat": (REPLICAS, 1, "LOSS", "loss", operator("lockstep::attention", ATTENTION)),
+    "samples_replayed": (SHARDS, 3, "BATCH", "input_ids", {"pattern": "DIFFERENT_SAMPLES"}),
+    "sum_in_bf16": (SHARDS, 1, "GRADIENT", LAST, {}),
+    "last_micro_batch_only": (SHARDS, 1, "GRADIENT", LAST, {}),
+    "divided_twice": (SHARDS, 1, "GRADIENT", LAST, ratio(0.5)),
     "recompute_draws_again": (
         SHARDS | {"recompute": True},
         1,
@@ -87,7 +87,7 @@ IN_LANGUAGE = {
         "LOSS",
         "loss",
         operator("aten::outer", "model.rotary_emb"),
-    ),  # N14
+    ),
     "wrong_backward": (
         SHARDS,
         1,
@@ -115,7 +115,6 @@ IN_LANGUAGE = {
     "moment_is_lost": (SHARDS, 2, "OPTIMIZER_STATE", EMBEDDING + "@exp_avg_sq", ONE_SHARD),
 }
 IN_SLICES = {
-    # N8
     "norm_weight_drifts": (
         SLICES,
         2,
@@ -139,7 +138,7 @@ IN_CONVOLUTIONS = {
         "LOSS",
         "loss",
         operator("lockstep::gather_tiles", "1"),
-    ),  # N9
+    ),
     "running_mean_decays": (REPLICAS, 2, "BUFFER", "1.running_mean", {}),
 }
 SUITES = {
@@ -175,7 +174,7 @@ def find(cli, job, faults, reference):
     return found
 
 
-# One for each kind of explanation.
+# The quick cases take one fault for each kind of explanation.
 QUICK = {
     "mean_of_means",
     "divided_twice",
@@ -222,7 +221,7 @@ def test_a_twin_finds_every_fault(planted, suite):
     find_by_twins(planted, suite, SUITES[suite][1])
 
 
-def test_an_archive_s_operator_is_named_with_its_source_line(planted):
+def test_an_operator_of_an_archive_is_named_with_its_source_line(planted):
     import lockstep
     import torch
 

@@ -15,7 +15,7 @@ DEEP |= {"num_attention_heads": 4}
 
 
 def peaks(cli, job):
-    """The plan of each run, and its measured peak, which the plan must come within 20% of."""
+    """Returns each run's plan and measured peak of memory, once it has checked that they agree."""
     plans = cli.json("plan", cli.write(job))["runs"]
     measured = [int(run["peak_tensor_bytes"]) for run in cli.json("run", "job.yaml")["runs"]]
     planned = [max(int(rank["peak_tensor_bytes"]) for rank in plan["ranks"]) for plan in plans]
@@ -129,7 +129,7 @@ def test_plan_needs_no_weights_and_counts_the_traffic(cli):
     )
     plan = cli.json("plan", cli.write(job))["runs"][0]
     assert int(plan["parameters"]) == 68_976_648_192
-    # Two gathers and one scatter of every parameter.
+    # Every parameter is all-gathered twice and reduce-scattered once.
     assert int(plan["ranks"][0]["sent_bytes"]) == pytest.approx(
         3 * 4 * int(plan["parameters"]) * 63 / 64, rel=0.01
     )
@@ -143,8 +143,7 @@ def test_memory_does_not_grow_with_a_tokens_file(cli):
     assert peak(30_000_000) < peak(3_000_000) + 10_000_000
 
 
-# MEM-1
-def test_memory_by_layer(cli):
+def test_the_memory_of_each_layer_is_recorded(cli):
     linear = {"linear": {"in_features": 10, "out_features": 10}}
     layers = [linear, "relu", linear, "relu", linear]
     job = tiny_job(

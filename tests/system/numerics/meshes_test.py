@@ -33,8 +33,8 @@ SOME_MESHES = [
 ]
 
 
-# N3, N4, N7: clipping fires at each of 100 steps, with tied weights and dropout, also in attention.
-# N6: the vocabulary is 101, the tiles are uneven, and most ranks hold nothing of a norm's weight.
+# Clipping fires at every step, weights are tied, and there is dropout, also in attention. The
+# vocabulary is 101, the micro-batches are uneven, and most ranks hold nothing of a norm's weight.
 @pytest.mark.parametrize(
     ("model", "candidates"),
     [
@@ -57,14 +57,14 @@ def test_100_steps_export_the_same_bytes(cli, model, candidates):
 )
 def test_random_jobs_agree_on_random_meshes(cli, seed):
     rng = random.Random(seed)
-    tiles = rng.randint(6, 13)
+    micro_batches = rng.randint(6, 13)
     wide = {"hidden_size": rng.choice([8, 40, 136]), "intermediate_size": rng.randint(1, 700)}
     rules = [{"adamw": {"amsgrad": True}}, {"sgd": {"lr": 0.1, "momentum": 0.9}}, {"adamw": {}}]
     job = tiny_job(
         seed=seed,
         model={"llama": LLAMA | wide | {"mlp_bias": rng.random() < 0.5}},
-        batch_size=tiles + rng.randint(0, 9),
-        cut={"data": tiles},
+        batch_size=micro_batches + rng.randint(0, 9),
+        cut={"data": micro_batches},
         threads=1 + seed % 2,
         precision=rng.choice(["fp32", "fp64"]),
         optimizer=rules[seed % 3] | {"clip_norm": 0.1},
@@ -97,7 +97,7 @@ def test_a_difference_is_named_by_step_phase_and_tensor(cli):
     assert len(job["warnings"]) == 3
 
 
-def test_runs_that_round_differently_are_inconclusive_and_close(cli):
+def test_runs_that_round_differently_are_equivalent_and_close(cli):
     native = [candidate(2, 2, sharding) | {"reduction": "native"} for sharding in SHARDINGS]
     others = [{"name": "whole", "cut": {"data": 1}}, {"name": "wide", "precision": "fp64"}]
     job = tiny_job(model={"gpt2": GPT2}, cut={"data": 7}, compare={"candidates": native + others})
@@ -106,7 +106,7 @@ def test_runs_that_round_differently_are_inconclusive_and_close(cli):
     want = read_metrics(cli.folder / "out/reference")
     for run in job["runs"][1:]:
         got = read_metrics(cli.folder / "out" / run["name"])
-        # N7: with dropout on, this holds only if the masks do not depend on the cut.
+        # Dropout is on, so this holds only if its masks do not depend on the cut.
         assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
         assert got["grad_norm"] == pytest.approx(want["grad_norm"], rel=1e-4)
 

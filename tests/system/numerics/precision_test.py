@@ -22,9 +22,9 @@ def linear(inner, outer, **more):
     return {"linear": {"in_features": inner, "out_features": outer} | more}
 
 
-# N13: dropout is on, and the reference does not recompute.
+# Dropout is on and the reference does not recompute, so a recomputation must draw the same masks.
 @pytest.mark.parametrize(("precision", "model"), [("fp32", GPT2), ("bf16", LLAMA), ("fp16", GPT2)])
-def test_no_mesh_and_no_saver_changes_a_bit(cli, precision, model):
+def test_no_mesh_and_no_memory_option_changes_a_bit(cli, precision, model):
     candidates = [
         {"mesh": {"shard": 3}, "recompute": True, "prefetch": False, "bucket_size": 1000},
         {
@@ -70,7 +70,7 @@ class Twice(nn.Sequential):
 @pytest.mark.parametrize(
     ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
 )
-def test_autocast_and_the_scaler_are_pytorchs(cli, precision, dtype):
+def test_autocast_and_the_loss_scaler_match_pytorch(cli, precision, dtype):
     torch.manual_seed(0)
     model = Twice(nn.Linear(6, 20), nn.GELU(), nn.Linear(20, 3))
     data = {"x": torch.randn(14, 6), "y": 30 * torch.randn(14, 3)}
@@ -107,7 +107,7 @@ def test_autocast_and_the_scaler_are_pytorchs(cli, precision, dtype):
     )
 
 
-def test_a_llama_in_bf16_follows_transformers_and_gathers_its_matrices_in_bf16(cli):
+def test_a_llama_in_bf16_follows_transformers_and_all_gathers_its_matrices_in_bf16(cli):
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(**TINY_LLAMA, initializer_range=0.2)
@@ -154,9 +154,9 @@ def one_weight_job(cli, inputs, targets, **changes):
     )
 
 
-# N11: the gradient is 257, which bf16 cannot hold.
-@pytest.mark.parametrize("tiles", [2, 8])
-def test_sums_and_weights_stay_in_fp32(cli, tiles):
+# One large term and four small ones make a gradient of 257, which bf16 cannot hold.
+@pytest.mark.parametrize("micro_batches", [2, 8])
+def test_sums_and_weights_stay_in_fp32(cli, micro_batches):
     inputs = torch.tensor([256, 0, 0, 0, 0.25, 0.25, 0.25, 0.25])[:, None]
     cli.run(
         one_weight_job(
@@ -167,14 +167,14 @@ def test_sums_and_weights_stay_in_fp32(cli, tiles):
             steps=1,
             batch_size=8,
             optimizer={"sgd": {"lr": 1.0}},
-            cut={"data": tiles},
+            cut={"data": micro_batches},
             mesh={"shard": 2},
         )
     )
     assert load_file(cli.folder / "out/model.safetensors")["0.weight"].item() == -257
 
 
-# FSDP-3: in step 1 only the last of 512 gradients overflows, and it lies in rank 1's shard.
+# In step 1 only the last of 512 gradients overflows, and it lies in rank 1's shard.
 def test_an_inf_in_one_shard_makes_every_rank_skip(cli):
     inputs = torch.ones(4, 512)
     inputs[0, -1] = 60000
@@ -198,7 +198,7 @@ def test_an_inf_in_one_shard_makes_every_rank_skip(cli):
     ]
 
 
-def test_skipping_ends_where_no_scale_can_help(cli):
+def test_a_loss_that_no_scale_can_make_finite_fails_the_run(cli):
     job = one_weight_job(
         cli,
         torch.full((2, 1), torch.nan),
@@ -210,7 +210,7 @@ def test_skipping_ends_where_no_scale_can_help(cli):
     assert "step 3: the loss is not finite" in cli.run(job, code=3)["error"]
 
 
-def test_skipping_ends_at_the_least_scale(cli):
+def test_a_gradient_that_overflows_at_the_least_scale_fails_the_run(cli):
     def loss(model, x):
         return model(x).mul(0).sum().sqrt()
 

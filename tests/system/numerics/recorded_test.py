@@ -14,14 +14,15 @@ import transformers
 from harness import ROOT, TINY_LLAMA
 
 LAST = "lm_head.weight"
-# Each fault's wrapper and first difference, what else is said, and the step at which fp32 shows it.
+# For each fault of script.py: the model's wrapper; the step, phase, tensor and pattern of the first
+# difference; and the step at which it shows in fp32, if it does.
 FAULTS = {
-    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None, 1),  # N1
-    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, 1),  # N3
-    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", 0),  # N7
-    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, None),  # N11
-    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO", 1),  # N12
-    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None, 1),  # N12
+    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None, 1),
+    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, 1),
+    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", 0),
+    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, None),
+    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO", 1),
+    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None, 1),
     "never_syncs": ("ddp", 1, "GRADIENT", LAST, "ONE_SHARD", 1),
     "never_clears": ("fsdp", 2, "GRADIENT", LAST, None, 2),
     "scaled_rate": ("ddp", 1, "PARAMETER", "model.embed_tokens.weight", None, 2),
@@ -126,7 +127,7 @@ def test_dropout_allows_no_verdict(cli, traces):
     assert "the job's model draws" in cli.run(job, code=1)["runs"][1]["verdict_reason"]
 
 
-def test_a_job_that_is_not_the_script_s_is_refused(cli, traces):
+def test_a_job_that_does_not_fit_the_trace_is_refused(cli, traces):
     job = job_for(traces, SOUND[0])
     assert "step 1 has 8 samples over all ranks" in cli.refusal(job | {"batch_size": 4})
     assert "it has 4 steps, but steps is 9" in cli.refusal(job | {"steps": 9})

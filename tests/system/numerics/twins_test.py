@@ -22,11 +22,11 @@ REGNET = {
 }
 BUILT_IN = {"llama": {}, "gpt2": {"model": {"gpt2": GPT2}}, "regnet": REGNET}
 ARCHIVES = ["bert", "vit", "convnext", "unet"]
-# Against a reference of two tiles.
+# The reference of these candidates has two micro-batches.
 SAME_ARITHMETIC = [{"mesh": {"shard": 2}}, {"mesh": {"replicate": 2}}, {"recompute": True}]
 OTHER_SUMS = [
-    *({"cut": {"data": tiles}} for tiles in (1, 3, 4, 5, 6)),
-    *({"cut": {"data": tiles}, "mesh": {"shard": 3}} for tiles in (3, 5)),
+    *({"cut": {"data": count}} for count in (1, 3, 4, 5, 6)),
+    *({"cut": {"data": count}, "mesh": {"shard": 3}} for count in (3, 5)),
     {"cut": {"data": 4}, "mesh": {"replicate": 2}},
     {"cut": {"data": 6}, "mesh": {"shard": 2}, "reduction": "native"},
     {"cut": {"data": 3}, "mesh": {"replicate": 3}, "reduction": "native"},
@@ -92,7 +92,7 @@ def test_a_resume_under_other_numerics_is_judged_by_twins(cli):
     assert "(numerics)" in run["verdict_reason"]
 
 
-def test_require_identical_takes_no_less(cli):
+def test_a_job_that_requires_identical_bits_gets_no_twin(cli):
     compare = {"require": "identical", "candidates": [{"cut": {"data": 3}}, {"mesh": {"shard": 2}}]}
     job = cli.run(tiny_job(compare=compare), code=1)
     assert [run["verdict"] for run in job["runs"][1:]] == ["DIVERGED", "IDENTICAL"]
@@ -135,7 +135,7 @@ def test_a_twin_that_cannot_run_leaves_the_verdict_open(cli):
 
 
 @pytest.mark.full
-def test_a_comparison_s_traffic_does_not_grow_with_the_tensors(cli):
+def test_the_traffic_of_a_comparison_does_not_grow_with_the_tensors(cli):
     sizes = []
     for width in (24, 96):
         model = {"llama": TINY_LLAMA | {"hidden_size": width, "intermediate_size": 4 * width}}

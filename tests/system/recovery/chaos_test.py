@@ -39,11 +39,11 @@ class Chaos:
         return self.cli.start_worker(name, SLOTS[name], prefix=host, waits=False)
 
     def linger(self):
-        """Sometimes for less than the lease, and sometimes for more."""
+        """Waits, sometimes for less than the lease and sometimes for more."""
         time.sleep(self.random.choice([0.1, 0.4, 1.4]) * LEASE)
 
     def ranks(self):
-        """The rank program also lists a starting worker's devices, and checks jobs."""
+        """Returns the ranks that train. The same program also lists devices and checks jobs."""
         pids = self.cli.processes("lockstep-rank")
         return [pid for pid in pids if Path(f"/proc/{pid}/cmdline").read_text().endswith("train\0")]
 
@@ -57,7 +57,7 @@ class Chaos:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
 
-    # Each fault says whether it found something to happen to.
+    # Each of the faults below returns whether there was a process or a file to strike.
 
     def kill_rank(self):
         pid = self.any_rank()
@@ -95,7 +95,7 @@ class Chaos:
         return not self.stop_for_a_while(self.coordinator.pid)
 
     def damage_shard(self):
-        """It shows only if the checkpoint is needed, so the ranks are stopped and then killed."""
+        """Damage shows only if the checkpoint is needed, so this also kills the ranks."""
         ranks = self.ranks()
         for pid in ranks:
             os.kill(pid, signal.SIGSTOP)
@@ -134,7 +134,7 @@ class Chaos:
         return True
 
     def part_workers(self):
-        """Each still reaches the coordinator."""
+        """Cuts the workers off from each other, but not from the coordinator."""
         self.set_ports([1, 2], "isolated", "on")
         self.linger()
         self.set_ports([1, 2], "isolated", "off")

@@ -25,7 +25,6 @@ def await_ranks(cli, job_id, ranks):
     return cli.await_training(job_id, run["attempts"])
 
 
-# O1
 def test_a_dead_rank_is_named_and_retried_up_to_max_attempts(cli):
     cli.start_coordinator()
     cli.start_worker("one", 2)
@@ -47,7 +46,6 @@ def test_a_dead_rank_is_named_and_retried_up_to_max_attempts(cli):
     finish(cli, job_id)
 
 
-# O2
 def test_a_stalled_rank_is_named_with_the_step_and_the_collective(cli):
     cli.start_coordinator()
     cli.start_worker("one", 2)
@@ -65,14 +63,13 @@ def test_a_stalled_rank_is_named_with_the_step_and_the_collective(cli):
     finish(cli, job_id)
 
 
-# O3
 def test_a_rank_that_dies_in_the_rendezvous_leaves_nothing_for_the_next_attempt(cli):
     cli.start_coordinator()
     early, late = cli.start_worker("one", 4), cli.start_worker("two", 2)
-    # Both, so that the first job cannot end before the second is placed.
+    # Both workers are stopped, so that the first job cannot end before the second is placed.
     for worker in (early, late):
         worker.send_signal(signal.SIGSTOP)
-    # The second spans both workers, so its first rank waits in the rendezvous for the others.
+    # The second job spans both workers, so its first rank waits in the rendezvous for the others.
     ids = [cli.submit(endless_job(steps=12)) for _ in range(2)]
     early.send_signal(signal.SIGCONT)
     assert cli.first_run(ids[1])["rank_workers"] == ["two", "two", "one"]
@@ -84,7 +81,6 @@ def test_a_rank_that_dies_in_the_rendezvous_leaves_nothing_for_the_next_attempt(
         assert_undisturbed(cli, job)
 
 
-# O7
 def test_a_run_shrinks_when_a_worker_dies_and_grows_when_it_returns(cli):
     cli.start_coordinator()
     one, two = cli.start_worker("one", 2), cli.start_worker("two", 2)
@@ -126,7 +122,6 @@ def test_a_worker_that_loses_its_lease_can_write_nothing_and_rejoins(cli):
     finish(cli, job_id)
 
 
-# O8
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
 )
@@ -158,7 +153,6 @@ def test_a_restarted_coordinator_adopts_its_ranks_and_its_clients_carry_on(cli, 
     finish(cli, running)
 
 
-# O8
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.full)]
 )
@@ -232,7 +226,7 @@ def test_a_slot_that_keeps_failing_is_quarantined(cli):
         ),
     ],
 )
-def test_what_would_happen_again_is_not_retried(cli, changes, cause):
+def test_a_failure_that_would_recur_is_not_retried(cli, changes, cause):
     cli.start_coordinator()
     cli.start_worker("one", 2, prefix=["prlimit", f"--as={16 << 30}"])
     job = cli.run(tiny_job(mesh={"shard": 2}, checkpoint={"every": 1}, **changes), code=3)

@@ -37,9 +37,10 @@ SWAV = {
     "batch_size": 6,
     "cut": {"data": 3},
 }
-# What the job has, the mesh on which it starts, and those on which it goes on.
+# For each case: the job's fields, the mesh on which it starts, and the meshes on which it resumes.
 CASES = {
-    # N10: 222 samples make an epoch of 3.7 steps, so every resume falls within one.
+    # 222 samples make an epoch of 3.7 steps, so every resume falls within an epoch, and must
+    # neither lose nor repeat a sample.
     "fewer_ranks": (
         {"model": {"llama": LLAMA}, "optimizer": RECIPE, "cut": {"data": 4}, "batch_size": 60},
         {"shard": 4},
@@ -69,7 +70,6 @@ def curves(cli):
     return str({k: v for k, v in read_metrics(cli.folder / "out").items() if k != "step_seconds"})
 
 
-# N10
 @pytest.mark.parametrize(
     "case",
     [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.full]) for case in CASES],

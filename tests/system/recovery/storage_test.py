@@ -34,7 +34,6 @@ def fill(process, folder):
     return path
 
 
-# O4
 @pytest.mark.parametrize("shared", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_damaged_checkpoint_is_passed_over(cli, shared):
     (cli.folder / "shared").mkdir()
@@ -57,7 +56,6 @@ def test_a_damaged_checkpoint_is_passed_over(cli, shared):
     assert list(root.glob("**/a-*")) == []
 
 
-# O4, O5
 def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint(cli):
     coordinator = cli.start_coordinator()
     worker = cli.start_worker("one", 2)
@@ -102,7 +100,6 @@ def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint(cli):
     assert survivor.read_bytes() == calm.read_bytes()
 
 
-# O6
 def test_a_last_save_that_finds_the_disk_full_fails_the_job(cli):
     cli.start_coordinator(prefix=on_small_disk(cli, "coordinator", 70))
     cli.start_worker("one", 1)
@@ -116,7 +113,6 @@ def test_a_last_save_that_finds_the_disk_full_fails_the_job(cli):
     cli("export", job["id"], "earlier")
 
 
-# O6
 def test_a_full_disk_on_a_worker_fails_the_job_and_loses_nothing(cli):
     cli.start_coordinator()
     worker = cli.start_worker("one", 1, prefix=on_small_disk(cli, "one", 4))

@@ -156,7 +156,7 @@ def test_a_job_goes_where_its_data_root_is(cli):
         in cli("run", "job.yaml", "--set", "data.tokens=root://d/absent.npy", code=2).stderr
     )
 
-    # More than one worker checks at once.
+    # These are more checks than a worker runs at once.
     plans = [cli.start("lockstep", "plan", cli.write(job), **QUIET) for _ in range(5)]
     assert all("3 steps of 7 samples" in plan.communicate(timeout=60)[0] for plan in plans)
 

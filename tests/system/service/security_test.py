@@ -114,7 +114,7 @@ def test_a_team_has_no_part_in_the_jobs_and_files_of_another(secured, cli):
     assert job["id"] not in secured.fetch("/", bob.token)[1]
     assert job["id"] in secured.fetch("/", ann.token)[1]
 
-    # Knowing a digest gives nothing.
+    # A team that knows only a file's digest cannot use the file.
     eve = secured.user("eve", team="e")
     shard = next((cli.folder / "coordinator/shards").glob("*/*")).name
     for digest in (job["inputs"][0]["digest"], shard):
@@ -134,7 +134,7 @@ def test_a_team_has_no_part_in_the_jobs_and_files_of_another(secured, cli):
             secured, f"lockstep.v1.JobService/{method}", token=eve.token, request=asked
         )
 
-    # Having the file does, and a request id is each team's own.
+    # A team that has uploaded the file can, and each team has request ids of its own.
     theirs = bob.run(tiny_job())
     made = [
         json.loads(
@@ -190,7 +190,7 @@ def test_tokens_are_stored_hashed_and_end_at_once(secured, cli):
     time.sleep(1)
     assert "has expired" in brief("list", code=3).stderr
 
-    # As an editor on Windows saves it.
+    # The new token is written as an editor on Windows would save it.
     (cli.folder / "admin.token").write_text("\ufeff" + "new" * 12 + " \r\n")
     wait_for(lambda: secured.fetch("/", secured.admin_token)[0] == 401)
     cli("list", "--token-file", "admin.token")
@@ -312,7 +312,7 @@ def test_no_path_leads_out_of_a_data_root(secured, cli):
     model = {"regnet": SMALL_REGNET, "head": {"classifier": {"classes": 2}}}
     assert "leads out of" in ann.refusal(tiny_job(model=model, loss="cross_entropy", data=images))
 
-    # Nor does a job that skips the check, or one that is resumed after the root was taken away.
+    # The same holds for a job that skips the check, or is resumed after its root was taken away.
     spec = job["spec"] | {"data": {"tokens": "root://corpus/far.npy", "sequence_length": 9}}
     made = grpcurl(
         secured, "lockstep.v1.JobService/CreateJob", token=ann.token, request={"spec": spec}

@@ -79,7 +79,6 @@ def test_the_api_answers_grpcurl(cli):
     assert "DataLoss" in grpcurl(cli, "lockstep.v1.FileService/UploadFile", forged, code=1)
 
 
-# O7
 def test_cancel_ends_even_a_stopped_rank_and_frees_its_slot(cli):
     cli.start_coordinator()
     cli.start_worker("one", 2)
@@ -117,7 +116,6 @@ def test_ctrl_c_detaches_from_a_remote_job(cli):
     assert cli.json("status", job_id)["state"] == "QUEUED"
 
 
-# O3
 def test_local_runs_share_a_state_folder_with_a_long_path(cli):
     cli.env["LOCKSTEP_STATE_DIR"] = str(cli.folder / ("long name " * 15))
     path = cli.write(tiny_job(mesh={"shard": 2}))

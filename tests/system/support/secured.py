@@ -28,7 +28,7 @@ def issue(folder, name="server", authority="ca", host="127.0.0.1"):
 
 
 def fetch(url, authority=None, method="GET", **headers):
-    """The status and the text."""
+    """Returns the HTTP status and the text of a page."""
     opener = urllib.request.build_opener(
         urllib.request.ProxyHandler({}),
         urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=authority)),
@@ -43,7 +43,8 @@ def fetch(url, authority=None, method="GET", **headers):
 
 
 def wire(*fields):
-    """A message whose fields 1, 2 and so on are these short texts."""
+    """Returns the bytes of a Protocol Buffers message whose fields 1, 2 and so on are these
+    short texts."""
     parts = [field if isinstance(field, bytes) else field.encode() for field in fields]
     return b"".join(
         bytes([8 * number + 2, len(part)]) + part for number, part in enumerate(parts, 1)
@@ -71,7 +72,7 @@ class SecuredCluster:
         return self.cli.start_worker(name, slots, flags=flags, **options)
 
     def user(self, name, role="member", *flags, team=None):
-        """A client with a new token."""
+        """Returns a client with a new token."""
         flags = [*flags, *(["--team", team] if team else [])]
         other = copy.copy(self.cli)
         other.token = self.cli("token", "create", name, "--role", role, *flags).stdout.strip()
@@ -79,7 +80,7 @@ class SecuredCluster:
         return other
 
     def call(self, method, token, requests=(b"",)):
-        """The name of the status with which a method of any kind ends."""
+        """Calls a gRPC method, streaming or not, and returns the name of its status code."""
         trust = grpc.ssl_channel_credentials(self.authority.read_bytes())
         with grpc.secure_channel(self.cli.address, trust) as channel:
             metadata = [("authorization", f"Bearer {token}")] if token else []

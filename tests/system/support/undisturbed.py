@@ -1,4 +1,4 @@
-"""A job with all kinds of state, and the check that a disturbed run of it ends as a calm one."""
+"""A job with all kinds of state, and the check that faults leave its result unchanged."""
 
 import tempfile
 from pathlib import Path
@@ -22,7 +22,7 @@ def endless_job(**changes):
 
 
 def outcome(cli, job):
-    """All that must not depend on what happened on the way."""
+    """Returns a finished job's fingerprint, weights and metrics, which no fault may change."""
     cli("export", job["id"], f"export-{job['id']}")
     rows = [line.split(",")[:4] for line in cli("metrics", job["id"]).stdout.splitlines()[1:]]
     assert [int(row[0]) for row in rows] == list(range(1, job["runs"][0]["step"] + 1))

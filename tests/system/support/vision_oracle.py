@@ -28,7 +28,7 @@ def mlp(width, widths, batch_norm=False, prototypes=()):
 
 
 def embed(model, **crops):
-    """As crops × samples × width."""
+    """Returns the embeddings, as crops × samples × width."""
     features = torch.cat([model(group.transpose(0, 1).flatten(0, 1)) for group in crops.values()])
     return model.head.layers(features).unflatten(0, (-1, len(crops["crops0"])))
 
@@ -58,7 +58,8 @@ def sinkhorn(scores, epsilon):
 
 
 class Swav:
-    """Crops 0 and 1 assign. Each tile has a queue, of the shape length × 2 × width."""
+    """SwAV's loss, with codes from crops 0 and 1. Each micro-batch has a queue of the shape
+    length × 2 × width."""
 
     def __init__(self, settings, queues):
         self.settings, self.queues, self.step = settings, queues, 0
@@ -119,7 +120,7 @@ START = {"weights": {"from": "start.safetensors"}}
 
 
 def whole_state(cli, job, *options):
-    """Every tensor of a run's sharded export, other tiles' buffers included."""
+    """Returns every tensor of a run's checkpoint, with the buffers of every micro-batch."""
     folder = cli.folder / "sharded"
     cli("export", job["id"], folder, "--format", "sharded", *options)
     manifest = json.loads((folder / "checkpoint.json").read_text())
