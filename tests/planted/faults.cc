@@ -12,9 +12,9 @@
 
 #include "worker/engine/data/order.h"
 #include "worker/engine/device/device.h"
-#include "worker/engine/graph/operators.h"
 #include "worker/engine/job/trainer.h"
-#include "worker/engine/models/rope.h"
+#include "worker/engine/models/language/rope.h"
+#include "worker/engine/ops/operators.h"
 #include "worker/engine/train/session.h"
 
 namespace lockstep {

@@ -11,6 +11,7 @@ unity_library(
         "//worker/engine/kernels",
         "//worker/engine/mesh",
         "//worker/engine/observe",
+        "//worker/engine/ops",
         "//worker/engine/state",
         "@env//:absl",
         "@env//:torch",

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "worker/engine/graph/attention.h"
 #include "worker/engine/mesh/axes.h"
 #include "worker/engine/observe/tracer.h"
+#include "worker/engine/ops/attention.h"
 
 namespace lockstep {
 namespace {
@@ -25,7 +25,7 @@ PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
       state_(state),
       gradients_(gradients),
       options_(std::move(options)),
-      has_documents_(std::ranges::count(layout_.whole.nodes, "causal_mask", BaseName) > 0),
+      has_documents_(ReadsDocuments(layout_.whole)),
       loss_(layout_) {
   JoinGroups();
   if (options_.capture) cuda_graphs_.emplace(layout_.mesh.world(), options_.capture);

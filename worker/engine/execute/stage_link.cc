@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 
-#include "worker/engine/comm/bytes.h"
 #include "worker/engine/execute/layout.h"
 
 namespace lockstep {
@@ -73,8 +72,8 @@ std::vector<c10::IValue> StageLink::Exchange(const std::vector<c10::IValue>& val
   for (size_t i = 0; i < values.size(); ++i) {
     const ValueDescription& description = DescriptionsIn(own_header)[i] = DescriptionOf(values[i]);
     if (description.kind == ValueDescription::kTensor)
-      leaving.push_back(BytesOf(values[i].toTensor().detach().contiguous(
-          static_cast<at::MemoryFormat>(description.layout))));
+      leaving.push_back(values[i].toTensor().detach().contiguous(
+          static_cast<at::MemoryFormat>(description.layout)));
   }
   pair_.AllToAllOnHost(ForOther(header), ForOther(own_header)).Wait();
 
@@ -91,13 +90,13 @@ std::vector<c10::IValue> StageLink::Exchange(const std::vector<c10::IValue>& val
         at::IntArrayRef(description.shape.data(), description.dims),
         at::TensorOptions(static_cast<at::ScalarType>(description.number)).device(device_),
         static_cast<at::MemoryFormat>(description.layout));
-    arriving.push_back(BytesOf(tensor));
+    arriving.push_back(tensor);
     value = tensor.requires_grad_(description.requires_grad != 0);
   }
   arriving.resize(std::max(arriving.size(), leaving.size()));
   leaving.resize(arriving.size());
   for (size_t i = 0; i < arriving.size(); ++i)
-    pair_.AllToAll(ForOther(arriving[i]), ForOther(leaving[i]), at::kByte).Wait();
+    pair_.AllToAll(ForOther(arriving[i]), ForOther(leaving[i])).Wait();
   return received;
 }
 

@@ -25,6 +25,7 @@ unity_library(
         "//worker/engine/observe",
         "//worker/engine/optim",
         "//worker/engine/partition",
+        "//worker/engine/passes",
         "//worker/engine/schedule",
         "//worker/engine/train",
         "@env//:absl",

@@ -7,7 +7,6 @@
 #include "absl/strings/str_join.h"
 #include "common/spec/operator_text.h"
 #include "common/status.h"
-#include "worker/engine/comm/bytes.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/job/feeder.h"
 #include "worker/engine/job/task_session.h"
@@ -110,16 +109,16 @@ void Auditor::Shift(const std::vector<at::Tensor>& from, const std::vector<at::T
   std::vector<int64_t> counts(ranks_);
   counts[world.rank()] = std::ssize(from);
   world.SumIntegers(counts);
-  const auto bytes = [](const std::vector<at::Tensor>& tensors, int64_t i) {
-    return i < std::ssize(tensors) ? BytesOf(tensors[i].view(-1)) : at::Tensor();
+  const auto flat = [](const std::vector<at::Tensor>& tensors, int64_t i) {
+    return i < std::ssize(tensors) ? tensors[i].view(-1) : at::Tensor();
   };
   for (int64_t i = 0; i < std::ranges::max(counts); ++i) {
     std::vector<at::Tensor> send(ranks_);
     std::vector<at::Tensor> receive(ranks_);
-    send[(world.rank() + ahead) % ranks_] = bytes(from, i);
-    receive[(world.rank() + ranks_ - ahead) % ranks_] = bytes(to, i);
+    send[(world.rank() + ahead) % ranks_] = flat(from, i);
+    receive[(world.rank() + ranks_ - ahead) % ranks_] = flat(to, i);
     if (ahead == 0 && i < std::ssize(from)) to[i].copy_(from[i]);
-    world.AllToAll(receive, send, at::kByte).Wait();
+    world.AllToAll(receive, send).Wait();
   }
 }
 

@@ -20,7 +20,7 @@ Deal DealOf(const v1::JobSpec& spec) {
   return {spec.cut().data(), spec.mesh().replicate(), spec.mesh().shard(), sharding};
 }
 
-Savers SaversOf(const v1::JobSpec& spec) {
+MemoryOptions MemoryOptionsOf(const v1::JobSpec& spec) {
   return {spec.recompute(),
           spec.reshard_after_forward(),
           spec.prefetch(),
@@ -51,7 +51,8 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
                                     const Model& model) {
   const std::vector<Input>& inputs = model.graph.inputs;
   std::vector<int64_t> shape(spec.shape().begin(), spec.shape().end());
-  if (model.prediction < 0) {
+  const NamedOutput* prediction = model.graph.FindOutput(kPredictionOutput);
+  if (prediction == nullptr) {
     // Such a model takes no target, and each of its inputs has a fixed shape.
     std::vector<std::vector<int64_t>> shapes(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -69,7 +70,7 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
                     " spatial sizes");
   }
   const Samples alone = Samples::Synthetic(1, 0, {inputs[0]}, {shape});
-  const at::Tensor output = model.ShapesFor(alone.Shapes(1))[model.prediction].toTensor();
+  const at::Tensor output = model.ShapesFor(alone.Shapes(1))[prediction->value].toTensor();
   return Samples::Synthetic(spec.samples(), spec.seed(), inputs,
                             {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
 }
@@ -84,7 +85,7 @@ absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const
 
 bool IsTrainingBatchNorm(const Node& node) {
   const Argument* mode = FindArgument(node, "training");
-  return BaseName(node).find("batch_norm") != std::string_view::npos && mode != nullptr &&
+  return node.op.Is(OperatorTraits::Kind::kBatchNorm) && mode != nullptr &&
          mode->kind == Argument::kTraining;
 }
 
@@ -97,7 +98,7 @@ absl::Status CheckBatchNorms(const Task& task) {
   for (const Node& node : task.model.graph.nodes) {
     if (!IsTrainingBatchNorm(node)) continue;
     has_any = true;
-    if (syncs && BaseName(node) != "batch_norm")
+    if (syncs && node.op.traits().decomposition != OperatorTraits::Decomposition::kBatchNorm)
       return BadInput("batch_norm.sync cannot reach ", Describe(node),
                       "; export the model without decompositions");
     if (task.shapes.empty() || !sees_one_row || !ends_alone) continue;
@@ -173,7 +174,7 @@ absl::Status CheckGpuLimits(const Task& task) {
                     "; write it with other operators, or use device: cpu");
   if (!task.spec.cuda_graphs()) return absl::OkStatus();
   const std::string cause =
-      WhyNoReplay(task.model.graph, task.model.ShapesFor(task.samples.Shapes(task.FirstRow(1))));
+      WhyNoCudaGraph(task.model.graph, task.model.ShapesFor(task.samples.Shapes(task.FirstRow(1))));
   return cause.empty() ? absl::OkStatus()
                        : BadInput("cuda_graphs: ", cause, "; remove cuda_graphs, or that operator");
 }
@@ -191,10 +192,10 @@ void AddWarnings(Task& task, bool knows_steps) {
   if (spec.loss().swav().queue_start() >= spec.steps())
     model.warnings.emplace_back(
         "loss.swav.queue_start is not before the last step, so the queue is never used");
-  if (task.savers.recomputes && model.graph.units.size() == 1)
+  if (task.memory_options.recomputes && model.graph.units.size() == 1)
     model.warnings.emplace_back("recompute saves nothing, as the model is one unit");
   for (const Node& node : model.graph.nodes) {
-    if (!task.validation || node.op.schema().name() != "lockstep::fill_random_") continue;
+    if (!task.validation || !node.op.Is(OperatorTraits::Kind::kRandomFill)) continue;
     model.warnings.push_back(
         absl::StrCat("validation: eval mode turns off dropout, but not ", Describe(node)));
     break;
@@ -215,14 +216,14 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   Task task;
   task.spec = spec;
   task.deal = DealOf(spec);
-  task.savers = SaversOf(spec);
+  task.memory_options = MemoryOptionsOf(spec);
   if (spec.precision() == v1::JobSpec::BF16) task.autocast = at::kBFloat16;
   if (spec.precision() == v1::JobSpec::FP16) task.autocast = at::kHalf;
   const at::ScalarType dtype = spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
   ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, dtype));
   ASSIGN_OR_RETURN(task.rules, ApplyGroups(spec.optimizer(), task.model.graph.state));
 
-  RETURN_IF_ERROR(CheckGatherGroups(task.model.graph, task.savers.gather_groups));
+  RETURN_IF_ERROR(CheckGatherGroups(task.model.graph, task.memory_options.gather_groups));
 
   const auto open = [&](const std::string& field, const v1::Data& data) {
     if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));

@@ -31,7 +31,7 @@ struct Task {
   Deal deal;
   ModelCut cut;
   std::optional<at::ScalarType> autocast;
-  Savers savers;
+  MemoryOptions memory_options;
   // The first unit of each stage, and then the number of units.
   std::vector<int> stages;
   Model model;

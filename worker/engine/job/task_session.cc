@@ -15,7 +15,7 @@ absl::StatusOr<std::unique_ptr<Session>> OpenSession(const Task& task, const Mes
       mesh, task.model, std::move(part),
       Session::Options{task.deal, task.cut.slices, task.stages,
                        spec.reduction() != v1::JobSpec::NATIVE, spec.seed(), spec.optimizer(),
-                       task.rules, task.autocast, spec.broadcast_buffers(), task.savers,
+                       task.rules, task.autocast, spec.broadcast_buffers(), task.memory_options,
                        spec.cuda_graphs()
                            ? CudaGraphRunner::Capture(std::bind_front(&Gpus::Record, HostGpus()))
                            : nullptr});

@@ -35,9 +35,8 @@ at::Tensor Reduce(const Slices& slices, const Tensors& terms) {
   const at::Tensor& mine = chunks[group.rank()];
   mine.copy_(OrderedScatter(group, layout, held).Total());
   // The backend's all-gather uses a ring, but needs chunks of one size.
-  (total.numel() % group.size() == 0
-       ? group.AllGather(total)
-       : group.AllToAll(chunks, Tensors(group.size(), mine), mine.scalar_type()))
+  (total.numel() % group.size() == 0 ? group.AllGather(total)
+                                     : group.AllToAll(chunks, Tensors(group.size(), mine)))
       .Wait();
   return held[0].sum.to(dtype);
 }
@@ -70,7 +69,7 @@ at::Tensor Gather(const Cut& cut, const Slices& slices, const Tensors& pieces) {
   Tensors blocks;
   for (int member = 0; member < group.size(); ++member)
     blocks.push_back(Within(whole, cut, slices.Of(member)).contiguous());
-  group.AllToAll(blocks, Tensors(group.size(), blocks[group.rank()]), whole.scalar_type()).Wait();
+  group.AllToAll(blocks, Tensors(group.size(), blocks[group.rank()])).Wait();
   for (int member = 0; member < group.size(); ++member) {
     if (member != group.rank()) Within(whole, cut, slices.Of(member)).copy_(blocks[member]);
   }
@@ -94,7 +93,7 @@ Tensors Shift(const Move& move, const Slices& slices, Tensors edges, int step, d
   if (const std::optional<int> target = neighbour(step)) send[*target] = crossing.contiguous();
   crossing = at::full_like(crossing, fill, {}, at::MemoryFormat::Contiguous);
   if (const std::optional<int> source = neighbour(-step)) receive[*source] = crossing;
-  group.AllToAll(receive, send, crossing.scalar_type()).Wait();
+  group.AllToAll(receive, send).Wait();
   return edges;
 }
 

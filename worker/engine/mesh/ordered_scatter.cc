@@ -81,7 +81,7 @@ void OrderedScatter::Hop(const std::vector<TileRange>& held, const Route& route,
           member == own ? send[own] : at::empty({ExtentOf(pieces).length}, layout_.options);
       arrivals_.push_back({subtrees[member][k], receive[member]});
     }
-    transfers_.push_back(group_->AllToAll(receive, send, layout_.options.dtype().toScalarType()));
+    transfers_.push_back(group_->AllToAll(receive, send));
   }
 }
 

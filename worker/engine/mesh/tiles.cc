@@ -87,7 +87,7 @@ class Gathering final : public torch::autograd::Node {
       const Tensors parts = receive[peer].split_with_sizes(lengths);
       for (size_t i = 0; i < pairs.size(); ++i) arrivals[pairs[i]] = parts[i];
     }
-    group.AllToAll(receive, send, options_.dtype().toScalarType()).Wait();
+    group.AllToAll(receive, send).Wait();
 
     std::vector<int64_t> shape = shape_;
     shape[0] = -1;

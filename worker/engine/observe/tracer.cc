@@ -6,7 +6,6 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
-#include "absl/strings/match.h"
 #include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {
@@ -16,7 +15,7 @@ using Operator = v1::Difference::Operator;
 using torch::autograd::Edge;
 using torch::autograd::variable_list;
 
-bool IsMove(const Node& node) { return node.op.schema().name() == "lockstep::move"; }
+bool IsMove(const Node& node) { return node.op.Is(OperatorTraits::Kind::kMove); }
 
 std::string NameOf(const Node& node) {
   constexpr std::array kMoves = {"copy to the slices",   "sum over the slices", "split into slices",
@@ -55,10 +54,10 @@ void ForEachExit(const std::vector<at::Tensor>& results, uint64_t start,
 Tracer::Tracer(const Part& part, bool takes_sums) : part_(part), takes_sums_(takes_sums) {
   for (size_t index = 0; index < part.graph.nodes.size(); ++index) {
     const Node& node = part.graph.nodes[index];
-    const bool shares_site = !stages_.empty() && stages_.back().site() == part.sites[index];
+    const bool shares_site = !stages_.empty() && stages_.back().site() == part.model_nodes[index];
     if (!shares_site || stages_.back().operator_().name() != NameOf(node)) {
       v1::Trace::Stage stage;
-      stage.set_site(part.sites[index]);
+      stage.set_site(part.model_nodes[index]);
       stage.set_order(shares_site ? stages_.back().order() + 1 : 0);
       stage.set_is_move(IsMove(node));
       stage.mutable_operator_()->set_name(NameOf(node));
@@ -106,7 +105,7 @@ void Tracer::Run(int index, std::span<TileValues> tiles, bool is_rerun) {
       results.push_back(result);
       // A view creates its autograd node lazily, and ForEachExit must find it.
       result.grad_fn();
-      if (absl::StrContains(BaseName(node), "empty")) result.detach().zero_();
+      if (node.op.Is(OperatorTraits::Kind::kUninitialised)) result.detach().zero_();
       // An operator's later results may be scratch space.
       if (id != node.results[0] && !IsMove(node)) continue;
       Record({stage, is_rerun ? Operator::RECOMPUTE : Operator::FORWARD, tile.context.first_row,

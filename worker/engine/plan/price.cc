@@ -133,7 +133,8 @@ class Pricer {
   void Compute(const Action& action, const TileCosts& tile) {
     const UnitMemory& memory = tile.memory[action.unit];
     const bool is_forward = action.kind == Action::kForward;
-    const bool runs_twice = task_.savers.recomputes && action.unit + 1 < std::ssize(tile.memory);
+    const bool runs_twice =
+        task_.memory_options.recomputes && action.unit + 1 < std::ssize(tile.memory);
     const int64_t kept = runs_twice ? memory.outputs : memory.kept;
     const int64_t backward_peak =
         runs_twice ? std::max(memory.forward_peak, memory.kept + memory.backward_peak) - kept
@@ -143,7 +144,7 @@ class Pricer {
     for (int index = graph.units[action.unit].begin; index < graph.units[action.unit].end;
          ++index) {
       const Node& node = graph.nodes[index];
-      if (node.op.schema().name() != "lockstep::move") continue;
+      if (!node.op.Is(OperatorTraits::Kind::kMove)) continue;
       const std::vector<ValueId> reads = ValuesOf(node);
       if (is_forward || runs_twice) Shift(node.move, node.axis, tile.part, reads);
       // An input has no gradient.
@@ -262,9 +263,9 @@ class Pricer {
 TileCosts::TileCosts(const Task& task, Part rank_part)
     : part(std::move(rank_part)),
       flow(part.graph),
-      buckets(
-          BucketsOf(part.graph, flow, task.deal.ranks(), task.savers, task.autocast.has_value())),
-      pace{task.savers.prefetches, CouplesTiles(part.graph)} {
+      buckets(BucketsOf(part.graph, flow, task.deal.ranks(), task.memory_options,
+                        task.autocast.has_value())),
+      pace{task.memory_options.prefetches, CouplesTiles(part.graph)} {
   std::vector<int> narrow;
   for (const Bucket& bucket : buckets) {
     for (const Bucket::Member& member : bucket.members) {

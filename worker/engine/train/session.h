@@ -42,9 +42,8 @@ class Session {
     std::optional<at::ScalarType> autocast = {};
     // Whether each training forward starts with the first micro-batch's buffers, as under DDP.
     bool broadcasts_buffers = false;
-    Savers savers = {};
-    // If set, passes that repeat become CUDA graphs. The graph must have no operator that a CUDA
-    // graph cannot hold.
+    MemoryOptions savers = {};
+    // If set, passes that repeat become CUDA graphs. WhyNoCudaGraph must accept the model.
     CudaGraphRunner::Capture recorder = nullptr;
   };
 
