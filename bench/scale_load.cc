@@ -35,7 +35,7 @@ struct Options {
 class Load {
  public:
   explicit Load(Options options)
-      : options_(std::move(options)), stub_(Dial(options_.client).value()) {}
+      : options_(std::move(options)), stub_(OpenChannel(options_.client).value()) {}
 
   Json Run() {
     AddWorkers(1);
@@ -139,7 +139,7 @@ class Load {
   }
 
   void Watch(int seed) {
-    Stub stub(Dial(options_.client).value());
+    Stub stub(OpenChannel(options_.client).value());
     for (std::mt19937 random(seed);; absl::SleepFor(absl::Milliseconds(100)))
       Await(stub, AnyRunning(random), &updates_);
   }

@@ -16,8 +16,8 @@ using Stub = v1::WorkerService::Stub;
 SimulatedWorker::SimulatedWorker(const Access& access, std::string name, std::atomic<int>& lapses)
     : name_(std::move(name)),
       lapses_(lapses),
-      stub_(Dial(access).value()),
-      transfers_(Dial(access).value()) {
+      stub_(OpenChannel(access).value()),
+      transfers_(OpenChannel(access).value()) {
   CHECK_OK(Call(transfers_, &Stub::ReportCheck, {}).status());
   for (const auto loop :
        {&SimulatedWorker::Follow, &SimulatedWorker::Beat, &SimulatedWorker::Train})

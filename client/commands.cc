@@ -103,7 +103,7 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path
   for (int run = 0; run < job.runs_size(); ++run) {
     const Path folder = job.runs_size() == 1 ? root : root / job.runs(run).name();
     // A script's trace has no weights or losses.
-    if (!Saves(job.runs(run))) continue;
+    if (!SavesCheckpoints(job.runs(run))) continue;
     RETURN_IF_ERROR(Export(connection, job, run, folder, ExportOptions()));
     ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
     RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));

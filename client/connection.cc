@@ -51,7 +51,7 @@ class Connection::Stubs {
   absl::Status Persist(absl::FunctionRef<absl::Status()> call) {
     for (;; absl::SleepFor(kRetryPause)) {
       absl::Status status = call();
-      if (!IsPassing(status)) {
+      if (!IsTransient(status)) {
         Heard();
         return status;
       }
@@ -112,7 +112,7 @@ Connection::Connection(std::unique_ptr<Stubs> stubs) : stubs_(std::move(stubs)) 
 Connection::~Connection() = default;
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Access& access) {
-  ASSIGN_OR_RETURN(const auto channel, Dial(access));
+  ASSIGN_OR_RETURN(const auto channel, OpenChannel(access));
   return std::unique_ptr<Connection>(new Connection(std::make_unique<Stubs>(access, channel)));
 }
 
@@ -280,7 +280,7 @@ absl::StatusOr<v1::CollectGarbageResponse> Connection::CollectGarbage(
 absl::Status Connection::Backup(absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take) {
   grpc::ClientContext context;
   const absl::Status status = ReadAll(context, *stubs_->admin().Backup(&context, {}), take);
-  return IsPassing(status) ? stubs_->Unreachable(status) : status;
+  return IsTransient(status) ? stubs_->Unreachable(status) : status;
 }
 
 absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, const std::string& run,

@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "client/yaml_proto.h"
-#include "common/formats/recording.h"
+#include "common/formats/trace_folder.h"
 #include "common/spec/names.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"

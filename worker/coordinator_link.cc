@@ -14,7 +14,7 @@ absl::Status CoordinatorLink::Retry(absl::FunctionRef<absl::Status(grpc::ClientC
     absl::Status status = call(rpc);
     const absl::MutexLock lock(mutex_);
     calls_.erase(&rpc);
-    if (!IsPassing(status)) return status;
+    if (!IsTransient(status)) return status;
   } while (!AwaitClose(absl::Milliseconds(50)));
   return absl::CancelledError("stopped");
 }

@@ -46,7 +46,7 @@ absl::Status Registration::Maintain(bool is_leaving) {
   request.set_free_disk_bytes(FreeBytes(context_.scratch_root.parent_path()));
   const absl::Status renewed =
       Call(stub_, &v1::WorkerService::Stub::Heartbeat, request, std::min(left, lease / 2)).status();
-  if (!renewed.ok()) return IsPassing(renewed) ? absl::OkStatus() : renewed;
+  if (!renewed.ok()) return IsTransient(renewed) ? absl::OkStatus() : renewed;
   last_beat_ = now;
   said_leaving_ = is_leaving;
   const absl::MutexLock lock(state_mutex_);

@@ -87,8 +87,8 @@ absl::Status ServeWorker(const WorkerOptions& options) {
   const v1::Worker& worker = host.worker;
   Cache cache(cache_folder, options.cache_bytes, options.cache_dir.empty());
   ASSIGN_OR_RETURN(const std::string rank_program, RankProgram());
-  ASSIGN_OR_RETURN(const auto coordinator, Dial(options.access));
-  ASSIGN_OR_RETURN(const auto transfers, Dial(options.access));
+  ASSIGN_OR_RETURN(const auto coordinator, OpenChannel(options.access));
+  ASSIGN_OR_RETURN(const auto transfers, OpenChannel(options.access));
   const WorkerContext context = {worker.name(),   rank_program, state / "attempts", cache,
                                  host.data_roots, coordinator,  transfers};
   std::atomic<bool> is_connected = false;

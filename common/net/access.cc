@@ -97,7 +97,7 @@ grpc::ChannelArguments Arguments(const Access& access) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Access& access) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access) {
   if (!absl::StrContains(access.coordinator, ':'))
     return BadInput("the coordinator's address is ", access.coordinator, "; give HOST:PORT");
   ASSIGN_OR_RETURN(const auto credentials, Credentials(access));

@@ -25,7 +25,7 @@ struct Access {
 // Opens a connection that shares no socket with another. It sends the token with each call, notices
 // a silent peer and reconnects promptly. Returns InvalidArgument if the settings are wrong, or
 // would send the token over the network unencrypted.
-absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Access& access);
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access);
 
 // Turns gRPC's `reason` why the coordinator is unreachable into a message for the user. If the
 // reason points at TLS, the message says which flag to change.

@@ -25,7 +25,7 @@ inline grpc::Status ToRpc(const absl::Status& status) {
 
 // Whether an error is transient: the call may have failed only because the coordinator was
 // unreachable. That includes Cancelled, since a coordinator that shuts down cancels its calls.
-inline bool IsPassing(const absl::Status& status) {
+inline bool IsTransient(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
          absl::IsCancelled(status);
 }

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "absl/functional/function_ref.h"
-#include "common/formats/recording.h"
+#include "common/formats/trace_folder.h"
 #include "common/status.h"
 #include "google/protobuf/util/message_differencer.h"
 
@@ -157,7 +157,7 @@ std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
     }
     // PlanJob has made the trace's other two files the run's weights and data.
     for (const char* file : {kTraceFile, kSketchesFile})
-      paths.push_back({value.name, FileOfRecording(value.Text(), file)});
+      paths.push_back({value.name, FileOfTrace(value.Text(), file)});
   });
   return paths;
 }

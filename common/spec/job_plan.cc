@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "common/formats/recording.h"
+#include "common/formats/trace_folder.h"
 #include "common/spec/fields.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
@@ -75,12 +75,12 @@ absl::Status FollowRecording(const v1::JobSpec& job, std::vector<v1::JobSpec>& r
         "the recorded batches and weights take the place of data and model.weights");
   for (v1::JobSpec& run : runs) {
     run.clear_data();
-    run.mutable_data()->set_tensors(FileOfRecording(*folder, kBatchesFile));
+    run.mutable_data()->set_tensors(FileOfTrace(*folder, kBatchesFile));
     run.mutable_data()->set_shuffle(false);
     v1::Model& model = *run.mutable_model();
     if (model.has_hugging_face()) model.set_init(v1::Model::RANDOM);
     model.clear_weights();
-    model.mutable_weights()->set_from(FileOfRecording(*folder, kInitialFile));
+    model.mutable_weights()->set_from(FileOfTrace(*folder, kInitialFile));
     model.mutable_weights()->set_all_buffers(true);
   }
   return absl::OkStatus();

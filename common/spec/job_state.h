@@ -22,7 +22,9 @@ inline const v1::MeshShape& MeshOf(const v1::Run& run) {
 }
 
 // Whether the run saves checkpoints. Probes and recorded candidates do not.
-inline bool Saves(const v1::Run& run) { return !run.has_probe() && !run.spec().has_recorded(); }
+inline bool SavesCheckpoints(const v1::Run& run) {
+  return !run.has_probe() && !run.spec().has_recorded();
+}
 
 // Returns the index of the run with this name, or 0 if the name is empty.
 inline absl::StatusOr<int> FindRun(const v1::Job& job, std::string_view name) {

@@ -96,9 +96,9 @@ absl::StatusOr<bool> CompleteRun(ActiveJob& active, const v1::AttemptRecord& att
                                  JobStore& store) {
   v1::Run& run = active.RunOf(attempt);
   // Once the last checkpoint is committed, it no longer matters how the ranks ended.
-  const bool is_done =
-      Saves(run) ? attempt.saved_step() == run.spec().steps()
-                 : run.step() == run.spec().steps() && !attempt.has_failure() && !active.stopping();
+  const bool is_done = SavesCheckpoints(run) ? attempt.saved_step() == run.spec().steps()
+                                             : run.step() == run.spec().steps() &&
+                                                   !attempt.has_failure() && !active.stopping();
   if (!attempt.ready() || !is_done) return false;
   ASSIGN_OR_RETURN(const double median, store.MedianStepSeconds(active.job.id(), attempt.run()));
   run.set_median_step_seconds(median);

@@ -13,7 +13,7 @@ namespace lockstep {
 namespace {
 
 bool IsShrunk(const v1::Run& run) {
-  return run.state() == v1::RUNNING && Saves(run) &&
+  return run.state() == v1::RUNNING && SavesCheckpoints(run) &&
          RankCount(run.mesh()) < RankCount(run.spec().mesh());
 }
 

@@ -75,7 +75,7 @@ void ActiveJob::Blame(v1::AttemptRecord& attempt, const v1::Failure& failure) {
 
 void ActiveJob::Pause(v1::AttemptRecord& attempt, std::string_view reason) {
   if (stopping() || attempt.has_failure() || !attempt.pause_reason().empty()) return;
-  if (!attempt.ready() || !Saves(RunOf(attempt)))
+  if (!attempt.ready() || !SavesCheckpoints(RunOf(attempt)))
     return Blame(attempt, MakeFailure(v1::Failure::INTERRUPTION, reason));
   attempt.set_pause_reason(reason);
   Note(v1::Event::ATTEMPT_PAUSING, reason, &RunOf(attempt));

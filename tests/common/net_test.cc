@@ -58,18 +58,18 @@ TEST_F(AccessTest, ATokenFileMayHaveAByteOrderMarkAndLineEnds) {
 TEST_F(AccessTest, ATokenMayNotLeaveTheHostUnencrypted) {
   Access access = To(kOtherHost);
   access.token = secret_;
-  EXPECT_THAT(Dial(access).status(), IsRefused("would cross the network unencrypted"));
+  EXPECT_THAT(OpenChannel(access).status(), IsRefused("would cross the network unencrypted"));
   access.coordinator = "127.0.0.1:7411";
-  EXPECT_EQ(Dial(access).status(), absl::OkStatus());
+  EXPECT_EQ(OpenChannel(access).status(), absl::OkStatus());
 }
 
 TEST_F(AccessTest, WrongSettingsAreRefused) {
-  EXPECT_THAT(Dial(To("127.0.0.1")).status(), IsRefused("give HOST:PORT"));
+  EXPECT_THAT(OpenChannel(To("127.0.0.1")).status(), IsRefused("give HOST:PORT"));
   Access access = To("127.0.0.1:7411");
   access.tls_server_name = "head";
-  EXPECT_THAT(Dial(access).status(), IsRefused("--tls-server-name needs"));
+  EXPECT_THAT(OpenChannel(access).status(), IsRefused("--tls-server-name needs"));
   access.tls_ca = Put("ca.pem", "not a certificate");
-  EXPECT_THAT(Dial(access).status(), IsRefused("holds no certificate"));
+  EXPECT_THAT(OpenChannel(access).status(), IsRefused("holds no certificate"));
 }
 
 }  // namespace

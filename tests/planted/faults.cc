@@ -78,7 +78,7 @@ class FaultyReducer final : public Reducer {
     };
     real_->Scatter(round, unit, gradient ? wrong : nullptr);
   }
-  void Relay() override { real_->Relay(); }
+  void StartSecondHop() override { real_->StartSecondHop(); }
   void Fold(int round, int unit) override { real_->Fold(round, unit); }
   void Combine() override { real_->Combine(); }
   void Spread() override { real_->Spread(); }

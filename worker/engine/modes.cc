@@ -12,7 +12,7 @@
 #include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "worker/engine/comm/timeline.h"
+#include "worker/engine/comm/device_timeline.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/failures.h"
 #include "worker/engine/job/trace_reader.h"
@@ -53,7 +53,7 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
     UseTimeline(timeline.get());
   }
   // The worker's deadline comes first, as it can name the rank that stalled.
-  Watch watch = {&activity};
+  WaitOptions watch = {&activity};
   watch.timeout += absl::ToChronoMilliseconds(StepTimeout(spec));
   const Connector connect =
       request.rendezvous_file().empty()

@@ -17,7 +17,7 @@ constexpr int kSocketDescriptor = 3;
 // The worker holds a rank back while its coordinator is slow, and kills it if that is gone.
 constexpr absl::Duration kNoLimit = absl::Hours(24 * 365);
 
-std::shared_ptr<grpc::Channel> OpenChannel() {
+std::shared_ptr<grpc::Channel> ChannelOverSocket() {
   grpc::ChannelArguments arguments;
   // An idle channel would close its socket, and this one cannot reconnect.
   arguments.SetInt(GRPC_ARG_CLIENT_IDLE_TIMEOUT_MS, INT_MAX);
@@ -41,7 +41,7 @@ Response OrThrow(absl::StatusOr<Response> response) {
 }  // namespace
 
 struct WorkerLink::Stubs {
-  std::shared_ptr<grpc::Channel> channel = OpenChannel();
+  std::shared_ptr<grpc::Channel> channel = ChannelOverSocket();
   v1::RankService::Stub rank{channel};
   Rendezvous rendezvous{channel};
 };

@@ -45,11 +45,11 @@ inline std::vector<OperatorCase> FusedCases(int64_t width) {
     };
   };
   const auto total_and_pick = [=](const Tensors& x) {
-    const auto [totals, picked] = TotalAndPick(x[0], picks.to(x[0].device()), false);
+    const auto [totals, picked] = LogSumExpAndPick(x[0], picks.to(x[0].device()), false);
     return at::cat({totals, picked});
   };
   const auto losses = [=](const Tensors& x) {
-    const auto [totals, picked] = TotalAndPick(x[0], picks.to(x[0].device()), true);
+    const auto [totals, picked] = LogSumExpAndPick(x[0], picks.to(x[0].device()), true);
     return totals.sub(picked);
   };
   return {{"norm",

@@ -44,10 +44,10 @@ TEST(FusedTest, TheExponentialIsWithinTwoUnitsAndKeepsWhatIsNotFinite) {
   logits[0][5] = -kInfinity;
   logits[1][5] = kInfinity;
   logits[2][5] = std::nan("");
-  const at::Tensor totals = TotalAndPick(logits, at::full({3}, 0, at::kLong), false).first;
+  const at::Tensor totals = LogSumExpAndPick(logits, at::full({3}, 0, at::kLong), false).first;
   EXPECT_FLOAT_EQ(totals[0].item<float>(), logits[0].logsumexp(0).item<float>());
   EXPECT_FALSE(totals.slice(0, 1).isfinite().any().item<bool>());
-  EXPECT_THROW(TotalAndPick(logits, at::full({3}, 40, at::kLong), false), c10::Error);
+  EXPECT_THROW(LogSumExpAndPick(logits, at::full({3}, 40, at::kLong), false), c10::Error);
 }
 
 TEST(ProductTest, MatchesFp64InEveryLayoutAndAPartHasTheBitsOfTheWhole) {

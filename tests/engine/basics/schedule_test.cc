@@ -53,7 +53,7 @@ struct ScheduleCase {
   Deal deal;
   int units = 0;
   std::vector<Bucket> buckets;
-  Pace pace;
+  ScheduleOptions schedule_options;
 };
 
 ScheduleCase RandomCase(int seed) {
@@ -73,16 +73,17 @@ ScheduleCase RandomCase(int seed) {
     uses.push_back({parameter, draw(1, 3000), {units, units, draw(0, 4) > 0}});
   }
   c.buckets = MakeBuckets(uses, c.deal.ranks(), draw(0, 10000));
-  c.pace = {.prefetches = draw(0, 1) > 0,
-            .couples_tiles = draw(0, 1) > 0,
-            .relays_in_teams = draw(0, 1) > 0 && c.deal.reduction_group_size() > 1,
-            .relays_across_teams = draw(0, 1) > 0};
+  c.schedule_options = {
+      .prefetches = draw(0, 1) > 0,
+      .couples_tiles = draw(0, 1) > 0,
+      .two_hops_within_groups = draw(0, 1) > 0 && c.deal.reduction_group_size() > 1,
+      .two_hops_across_groups = draw(0, 1) > 0};
   return c;
 }
 
 std::vector<Action> StepOf(const ScheduleCase& c, int rank) {
   return Schedule(c.buckets, Stage({0, c.units}, 0), c.deal, rank, Pass::kForwardAndBackward,
-                  c.pace);
+                  c.schedule_options);
 }
 
 TEST(DealTest, EveryTileHasOneRankAndEveryRankATile) {
@@ -106,7 +107,7 @@ TEST(ScheduleTest, AUnitFindsItsParametersAndAtMostTheNextUnitsToo) {
     const ScheduleCase c = RandomCase(seed);
     std::set<int> gathered;
     for (const Action& action : StepOf(c, 0)) {
-      if (action.kind == Action::kGather) {
+      if (action.kind == Action::kAllGather) {
         ASSERT_TRUE(gathered.insert(action.bucket).second);
       }
       if (action.kind == Action::kFree) {
@@ -120,7 +121,7 @@ TEST(ScheduleTest, AUnitFindsItsParametersAndAtMostTheNextUnitsToo) {
         if (distance == 0) {
           ASSERT_TRUE(gathered.contains(bucket)) << seed;
         }
-        if (distance > (c.pace.prefetches ? 1 : 0) && c.deal.frees_parameters()) {
+        if (distance > (c.schedule_options.prefetches ? 1 : 0) && c.deal.frees_parameters()) {
           ASSERT_FALSE(gathered.contains(bucket)) << seed;
         }
       }
@@ -137,12 +138,12 @@ TEST(ScheduleTest, EveryUseIsAccumulatedInEveryRoundBeforeTheSumAcrossGroups) {
     std::map<std::pair<Action::Kind, int>, int> counts;
     for (const Action& action : StepOf(c, 0)) {
       ++counts[{action.kind, action.bucket}];
-      if (action.kind != Action::kCombine) continue;
-      ASSERT_EQ((counts[{Action::kFold, action.bucket}]),
+      if (action.kind != Action::kReduceAcrossGroups) continue;
+      ASSERT_EQ((counts[{Action::kAccumulate, action.bucket}]),
                 c.deal.Rounds(0) * c.buckets[action.bucket].units.size());
     }
     for (int bucket = 0; bucket < std::ssize(c.buckets); ++bucket) {
-      ASSERT_EQ((counts[{Action::kSpread, bucket}]), c.buckets[bucket].trainable ? 1 : 0);
+      ASSERT_EQ((counts[{Action::kAllGatherTotal, bucket}]), c.buckets[bucket].trainable ? 1 : 0);
     }
   }
 }
@@ -158,9 +159,10 @@ TEST(ScheduleTest, RanksThatShareAGroupStartItsCollectivesInOneOrder) {
       }
       return list;
     };
-    const std::set across = {Action::kCombine, Action::kSpread};
-    std::set along_shard = {Action::kGather, Action::kCombine};
-    if (c.deal.reduction_group_size() > 1) along_shard.insert({Action::kScatter, Action::kRelay});
+    const std::set across = {Action::kReduceAcrossGroups, Action::kAllGatherTotal};
+    std::set along_shard = {Action::kAllGather, Action::kReduceAcrossGroups};
+    if (c.deal.reduction_group_size() > 1)
+      along_shard.insert({Action::kReduceScatter, Action::kSecondHop});
     for (int rank = 1; rank < c.deal.ranks(); ++rank) {
       ASSERT_EQ(collectives(rank, across), collectives(0, across)) << seed;
       ASSERT_EQ(collectives(rank, along_shard),
@@ -188,9 +190,9 @@ TEST(PipelineTest, NeighboursAgreeOnTheOrderOfTheirExchanges) {
     for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
       std::vector<std::vector<Action>> lists;
       for (int stage = 0; stage + 1 < std::ssize(boundaries); ++stage)
-        lists.push_back(
-            Schedule(c.buckets, {boundaries, stage}, c.deal, seed % c.deal.ranks(), pass, c.pace));
-      ASSERT_TRUE(IdleShare(lists, std::vector<double>(c.units, 1))) << seed;
+        lists.push_back(Schedule(c.buckets, {boundaries, stage}, c.deal, seed % c.deal.ranks(),
+                                 pass, c.schedule_options));
+      ASSERT_TRUE(BubbleFraction(lists, std::vector<double>(c.units, 1))) << seed;
     }
   }
 }
@@ -210,9 +212,10 @@ TEST(PipelineTest, OneForwardOneBackwardBoundsTheMicroBatchesAndHasTheUsualBubbl
         }
       }
       const std::vector<double> costs(stages, 1);
-      ASSERT_NEAR(IdleShare(lists, costs).value(), (stages - 1.0) / (tiles + stages - 1), 1e-12);
+      ASSERT_NEAR(BubbleFraction(lists, costs).value(), (stages - 1.0) / (tiles + stages - 1),
+                  1e-12);
       std::ranges::reverse(lists[0]);
-      ASSERT_EQ(IdleShare(lists, costs).has_value(), stages == 1);
+      ASSERT_EQ(BubbleFraction(lists, costs).has_value(), stages == 1);
     }
   }
 }

@@ -11,7 +11,7 @@
 #include "worker/engine/comm/activity.h"
 #include "worker/engine/comm/bytes.h"
 #include "worker/engine/comm/messenger.h"
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 
 namespace lockstep {
 namespace {
@@ -53,10 +53,10 @@ std::string Communicator::Label(const char* kind) const {
 template <typename Launch>
 Transfer Communicator::Start(const char* kind, Launch launch) {
   ++collectives_;
-  const Span span(kCommunication, Label(kind));
+  const TimedScope timed(kCommunication, Label(kind));
   return Transfer([await = TranslatingErrors(launch), activity = activity_, label = Label(kind)] {
     const Activity::Waiting waiting(activity, label);
-    const Span wait(kWaiting, "wait for " + label, label);
+    const TimedScope wait(kWaiting, "wait for " + label, label);
     TranslatingErrors(await);
   });
 }
@@ -177,7 +177,7 @@ void Communicator::SumIntegers(std::span<int64_t> numbers) {
 
 at::Tensor Communicator::ToHost(const at::Tensor& values) {
   if (values.is_cpu()) return values;
-  const Span wait(kWaiting, "wait for the device");
+  const TimedScope wait(kWaiting, "wait for the device");
   return values.cpu();
 }
 

@@ -15,7 +15,7 @@ absl::StatusOr<std::vector<std::string>> Gpus::Describe() const {
 
 void Gpus::Select(int /*index*/) const { throw std::runtime_error(kNoCuda); }
 
-std::function<void()> Gpus::Record(const std::function<void()>& /*work*/) const {
+std::function<void()> Gpus::Capture(const std::function<void()>& /*work*/) const {
   throw std::runtime_error(kNoCuda);
 }
 

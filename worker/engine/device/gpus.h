@@ -39,7 +39,7 @@ class Gpus {
   // Captures the kernels that `work` queues as a CUDA graph, without running them, and returns a
   // function that launches the graph. The memory that `work` used stays in the graph's pool for as
   // long as that function exists.
-  virtual std::function<void()> Record(const std::function<void()>& work) const;
+  virtual std::function<void()> Capture(const std::function<void()>& work) const;
 
   virtual GpuBytes Memory(int index) const;
 };

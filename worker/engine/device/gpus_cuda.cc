@@ -62,7 +62,7 @@ class CudaGpus final : public Gpus {
   absl::StatusOr<std::vector<std::string>> Describe() const override;
   std::string DescribeSoftware() const override;
   void Select(int index) const override;
-  std::function<void()> Record(const std::function<void()>& work) const override;
+  std::function<void()> Capture(const std::function<void()>& work) const override;
   GpuBytes Memory(int index) const override;
 };
 
@@ -113,7 +113,7 @@ void CudaGpus::Select(int index) const {
   context.setSDPUseCuDNN(false);
 }
 
-std::function<void()> CudaGpus::Record(const std::function<void()>& work) const {
+std::function<void()> CudaGpus::Capture(const std::function<void()>& work) const {
   // The graph allocates from a private pool, so the common pool must first release its unused
   // memory.
   c10::cuda::device_synchronize();
@@ -130,8 +130,8 @@ std::function<void()> CudaGpus::Record(const std::function<void()>& work) const 
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const std::exception& error) {
-    throw std::runtime_error(
-        absl::StrCat("the step cannot be recorded, so remove cuda_graphs: ", error.what()));
+    throw std::runtime_error(absl::StrCat(
+        "the step cannot be captured as a CUDA graph, so remove cuda_graphs: ", error.what()));
   }
   graph->capture_end();
   return [graph] { graph->replay(); };

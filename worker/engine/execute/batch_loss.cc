@@ -6,7 +6,7 @@
 #include <bit>
 #include <set>
 
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 
 namespace lockstep {
 namespace {
@@ -35,7 +35,7 @@ BatchLoss::BatchLoss(const RankLayout& layout) : layout_(layout) {
 double BatchLoss::CountTargets(Tile tile, TileContext context, const Bind& bind) const {
   const std::optional<ValueId> count = layout_.whole.count;
   if (!count || tile.rows == 0) return static_cast<double>(tile.rows);
-  const Span span(kData, "count the targets");
+  const TimedScope timed(kData, "count the targets");
   if (counts_on_host_ && !tile.on_host.empty()) {
     tile.inputs = tile.on_host;
     context.device = at::kCPU;

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "absl/cleanup/cleanup.h"
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 
 namespace lockstep {
 namespace {
@@ -34,8 +34,8 @@ PassResult CudaGraphRunner::Run(const Key& key, const std::vector<at::Tensor>& i
     const absl::Cleanup restore = [timeline = UseTimeline(nullptr)] { UseTimeline(timeline); };
     launch_ = capture_([this, pass] { result_ = pass(); });
   }
-  const Span span(kCompute, "launch the CUDA graph",
-                  world_.size() > 1 ? "a collective of the CUDA graph" : "");
+  const TimedScope timed(kCompute, "launch the CUDA graph",
+                         world_.size() > 1 ? "a collective of the CUDA graph" : "");
   launch_();
   return result_;
 }

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/observe/layer_tracker.h"
 
@@ -37,15 +37,15 @@ std::string Describe(const Action& action, const Graph& graph) {
       return of_unit("forward ");
     case Action::kBackward:
       return of_unit("backward ");
-    case Action::kGather:
+    case Action::kAllGather:
       return of_bucket("all-gather bucket ");
     case Action::kFree:
       return of_bucket("free bucket ");
-    case Action::kScatter:
-    case Action::kRelay:
-    case Action::kFold:
-    case Action::kCombine:
-    case Action::kSpread:
+    case Action::kReduceScatter:
+    case Action::kSecondHop:
+    case Action::kAccumulate:
+    case Action::kReduceAcrossGroups:
+    case Action::kAllGatherTotal:
       return of_bucket("reduce bucket ");
     default:
       return "exchange with a neighbouring stage";
@@ -78,12 +78,14 @@ PassResult Executor::Finish() {
 }
 
 void Executor::Run(const Action& action) {
-  if (!setting_.syncs && action.kind >= Action::kScatter && action.kind <= Action::kSpread) return;
+  if (!setting_.syncs && action.kind >= Action::kReduceScatter &&
+      action.kind <= Action::kAllGatherTotal)
+    return;
   const bool computes = action.kind == Action::kForward || action.kind == Action::kBackward;
-  const Span span(computes ? kCompute : kCommunication,
-                  Describe(action, setting_.layout.part.graph));
+  const TimedScope timed(computes ? kCompute : kCommunication,
+                         Describe(action, setting_.layout.part.graph));
   switch (action.kind) {
-    case Action::kGather:
+    case Action::kAllGather:
       return Gather(action);
     case Action::kFree:
       return parameters_.Free(action.bucket);
@@ -91,16 +93,16 @@ void Executor::Run(const Action& action) {
       return Forward(action);
     case Action::kBackward:
       return Backward(action);
-    case Action::kScatter:
+    case Action::kReduceScatter:
       return Scatter(action);
-    case Action::kRelay:
-      return reducers_.at(action.bucket)->Relay();
-    case Action::kFold:
-      return reducers_.at(action.bucket)->Fold(action.round, action.unit);
-    case Action::kCombine:
-      return reducers_.at(action.bucket)->Combine();
-    case Action::kSpread:
-      return reducers_.at(action.bucket)->Spread();
+    case Action::kSecondHop:
+      return reducers_.at(action.bucket)->StartSecondHop();
+    case Action::kAccumulate:
+      return reducers_.at(action.bucket)->Accumulate(action.round, action.unit);
+    case Action::kReduceAcrossGroups:
+      return reducers_.at(action.bucket)->ReduceAcrossGroups();
+    case Action::kAllGatherTotal:
+      return reducers_.at(action.bucket)->AllGatherTotal();
     default:
       return Cross(action);
   }
@@ -131,17 +133,18 @@ void Executor::Gather(const Action& action) {
 void Executor::Cross(const Action& action) {
   TileGroup* group = GroupOf(action.round);
   const size_t tile = action.round % width_;
-  const std::vector<ValueId>& ids = action.faces_later() ? outgoing_ : incoming_;
+  const std::vector<ValueId>& ids = action.faces_next_stage() ? outgoing_ : incoming_;
   if (group != nullptr && action.sends())
     leaving_ =
-        action.faces_later() ? group->TakeValues(tile, ids) : group->TakeGradients(tile, ids);
+        action.faces_next_stage() ? group->TakeValues(tile, ids) : group->TakeGradients(tile, ids);
   if (action.joins_next) return;
   const bool receives = group != nullptr && !action.sends();
-  StageLink& link = (action.faces_later() ? setting_.links.later : setting_.links.earlier).value();
+  StageLink& link =
+      (action.faces_next_stage() ? setting_.links.later : setting_.links.earlier).value();
   const Values arrived = link.Exchange(std::exchange(leaving_, {}), receives ? ids.size() : 0);
   if (receives)
-    action.faces_later() ? group->PutGradients(tile, ids, arrived)
-                         : group->PutValues(tile, ids, arrived);
+    action.faces_next_stage() ? group->PutGradients(tile, ids, arrived)
+                              : group->PutValues(tile, ids, arrived);
 }
 
 void Executor::Forward(const Action& action) {
@@ -187,7 +190,8 @@ void Executor::Scatter(const Action& action) {
   const GradientSource source = [&](int64_t begin, int64_t length) {
     return Flatten(bucket, unreduced, begin, length, parameters_.options(action.bucket));
   };
-  reducer->Scatter(action.round, action.unit, GroupOf(action.round) != nullptr ? source : nullptr);
+  reducer->ReduceScatter(action.round, action.unit,
+                         GroupOf(action.round) != nullptr ? source : nullptr);
   for (const Bucket::Member& member : bucket.members) {
     if (unreduced.erase(member.parameter) > 0) result_.reached.insert(member.parameter);
   }

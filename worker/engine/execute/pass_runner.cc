@@ -29,11 +29,11 @@ PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
       loss_(layout_) {
   JoinGroups();
   if (options_.capture) cuda_graphs_.emplace(layout_.mesh.world(), options_.capture);
-  Pace pace = {options_.prefetches, CouplesTiles(layout_.part.graph)};
-  if (options_.is_ordered) FindTwoHopSums(layout_.data_mesh, layout_.deal, pace);
+  ScheduleOptions schedule_options = {options_.prefetches, CouplesTiles(layout_.part.graph)};
+  if (options_.is_ordered) FindTwoHopSums(layout_.data_mesh, layout_.deal, schedule_options);
   for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
     schedules_[pass] = Schedule(state.parameters().buckets(), layout_.stage, layout_.deal,
-                                layout_.data_mesh.rank(), pass, pace);
+                                layout_.data_mesh.rank(), pass, schedule_options);
   }
 }
 

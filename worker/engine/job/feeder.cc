@@ -4,14 +4,14 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "common/status.h"
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/data/order.h"
 
 namespace lockstep {
 
 Feeder::Tiles Feeder::NextStep() {
   const v1::JobSpec& spec = task_.spec;
-  const Span span(kData, "read the batch");
+  const TimedScope timed(kData, "read the batch");
   // On a CPU, reading plain tensors ahead would only take cores from the step.
   const size_t ahead = spec.data().has_workers()                       ? spec.data().workers()
                        : spec.data().has_images() || device_.is_cuda() ? 2

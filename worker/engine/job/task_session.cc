@@ -17,7 +17,7 @@ absl::StatusOr<std::unique_ptr<Session>> OpenSession(const Task& task, const Mes
                        spec.reduction() != v1::JobSpec::NATIVE, spec.seed(), spec.optimizer(),
                        task.rules, task.autocast, spec.broadcast_buffers(), task.memory_options,
                        spec.cuda_graphs()
-                           ? CudaGraphRunner::Capture(std::bind_front(&Gpus::Record, HostGpus()))
+                           ? CudaGraphRunner::Capture(std::bind_front(&Gpus::Capture, HostGpus()))
                            : nullptr});
 }
 

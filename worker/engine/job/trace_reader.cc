@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "common/formats/recording.h"
+#include "common/formats/trace_folder.h"
 #include "common/status.h"
 #include "common/version.h"
 
@@ -123,9 +123,9 @@ absl::StatusOr<std::vector<v1::Report>> Read(const Task& task, const Json& trace
 
 absl::StatusOr<std::vector<v1::Report>> ReadTrace(const Task& task, const Inputs& inputs) {
   const std::string& folder = task.spec.recorded();
-  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(FileOfRecording(folder, kTraceFile)));
+  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(FileOfTrace(folder, kTraceFile)));
   ASSIGN_OR_RETURN(const Json trace, file.ReadJson());
-  ASSIGN_OR_RETURN(const InputFile sums, inputs.Open(FileOfRecording(folder, kSketchesFile)));
+  ASSIGN_OR_RETURN(const InputFile sums, inputs.Open(FileOfTrace(folder, kSketchesFile)));
   ASSIGN_OR_RETURN(const auto sketches, OpenSafetensors(sums));
   try {
     return Within("recorded: " + folder, Read(task, trace, sketches));

@@ -8,7 +8,7 @@
 #include "common/net/lease.h"
 #include "common/status.h"
 #include "worker/engine/checkpoint/checkpoint.h"
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/job/auditor.h"
 #include "worker/engine/job/feeder.h"
@@ -39,7 +39,7 @@ void Nudge(const Session& session) {
 }
 
 v1::StepSplit TakeSplit() {
-  const Efforts seconds = TakeEfforts();
+  const TimeBreakdown seconds = TakeTimeBreakdown();
   v1::StepSplit split;
   split.set_compute(seconds[kCompute]);
   split.set_communication(seconds[kCommunication]);
@@ -234,7 +234,7 @@ class Trainer {
 
   absl::StatusOr<v1::StepMetrics> Step(int step) {
     const int64_t rows = spec_.batch_size();
-    const Span whole(kCompute, absl::StrCat("step ", step));
+    const TimedScope whole(kCompute, absl::StrCat("step ", step));
     ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.NextStep());
     Tracer* tracer = observer_ ? observer_->BeginStep(step, tiles) : nullptr;
     std::optional<Auditor> auditor;

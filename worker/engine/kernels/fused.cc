@@ -195,7 +195,8 @@ Tensor SwiGlu(const Tensor& gate, const Tensor& up) {
   return FusedSwiGlu::apply(gate.contiguous(), up.contiguous());
 }
 
-std::pair<Tensor, Tensor> TotalAndPick(const Tensor& logits, const Tensor& picks, bool is_shifted) {
+std::pair<Tensor, Tensor> LogSumExpAndPick(const Tensor& logits, const Tensor& picks,
+                                           bool is_shifted) {
   TORCH_CHECK(logits.dim() == 2 && picks.scalar_type() == at::kLong &&
                   picks.sizes() == logits.sizes().slice(0, 1),
               "a cross-entropy needs 2-D logits, and one int64 class for each row");

@@ -26,7 +26,7 @@ at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up);
 // difference is the cross-entropy. Backward keeps nothing as large as the logits, except the logits
 // themselves. With `is_shifted`, the same constant is subtracted from both results of a row, so
 // that their difference has a smaller rounding error.
-std::pair<at::Tensor, at::Tensor> TotalAndPick(const at::Tensor& logits, const at::Tensor& picks,
-                                               bool is_shifted);
+std::pair<at::Tensor, at::Tensor> LogSumExpAndPick(const at::Tensor& logits,
+                                                   const at::Tensor& picks, bool is_shifted);
 
 }  // namespace lockstep

@@ -91,7 +91,7 @@ void OrderedScatter::Await(TreeSum<at::Tensor>& sum) {
   for (auto& term : std::exchange(arrivals_, {})) sum.Add(term.tiles, std::move(term.sum));
 }
 
-void OrderedScatter::Relay() {
+void OrderedScatter::StartSecondHop() {
   if (neighbours_.empty()) return;
   TreeSum<at::Tensor> host(layout_.tiles);
   Await(host);
@@ -117,7 +117,7 @@ void OrderedScatter::Relay() {
 }
 
 void OrderedScatter::AddTo(TreeSum<at::Tensor>& sum) {
-  Relay();
+  StartSecondHop();
   Await(sum);
 }
 

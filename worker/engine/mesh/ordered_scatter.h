@@ -45,7 +45,7 @@ class OrderedScatter {
   OrderedScatter(Communicator& group, Layout layout, const Subtrees& own);
 
   // Starts the second hop, if there is one and it has not started.
-  void Relay();
+  void StartSecondHop();
   // Finishes the transfers, and adds all members' terms of this member's piece to `sum`.
   void AddTo(TreeSum<at::Tensor>& sum);
   // Finishes the transfers, and returns this member's piece. The members must hold all tiles.

@@ -25,6 +25,6 @@ using InitialValue = std::variant<double, Distribution, RandomNormal, ElementRea
 
 // Fills this rank's elements of the tensor, and reads no more than those.
 absl::Status Initialise(const InitialValue& value, RandomStream stream,
-                        const std::vector<Run>& held);
+                        const std::vector<ElementRange>& held);
 
 }  // namespace lockstep

@@ -19,7 +19,7 @@ at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
                         int64_t ignored, double /*smoothing*/) {
   const at::Tensor is_ignored = targets.eq(ignored);
   const auto [totals, picked] =
-      TotalAndPick(logits, targets.masked_fill(is_ignored, 0), /*is_shifted=*/true);
+      LogSumExpAndPick(logits, targets.masked_fill(is_ignored, 0), /*is_shifted=*/true);
   return totals.sub(picked).masked_fill(is_ignored, 0).sum();
 }
 

@@ -31,7 +31,7 @@ at::Tensor EmbeddingSlice(const at::Tensor& table, const at::Tensor& ids, int64_
 
 at::Tensor ClassStatistics(const at::Tensor& logits, const at::Tensor& targets, int64_t begin) {
   const auto [local, outside] = Localise(targets, begin, logits.size(1));
-  const auto [totals, picked] = TotalAndPick(logits, local, /*is_shifted=*/false);
+  const auto [totals, picked] = LogSumExpAndPick(logits, local, /*is_shifted=*/false);
   return at::stack({totals, picked.masked_fill(outside, 0)}).unsqueeze(0);
 }
 

@@ -28,10 +28,10 @@ class Planner {
     std::vector<std::vector<Action>> stages;
     for (int stage = 0; stage < task_.spec.mesh().pipeline(); ++stage) {
       stages.push_back(Schedule(CostsOf({}, 0).buckets, {task_.stages, stage}, task_.deal, 0,
-                                Pass::kForwardAndBackward, CostsOf({}, 0).pace));
+                                Pass::kForwardAndBackward, CostsOf({}, 0).schedule_options));
     }
     const std::optional<double> idle =
-        IdleShare(stages, UnitCosts(task_.model.graph, ShapesOf(task_.FirstRow(1))));
+        BubbleFraction(stages, UnitCosts(task_.model.graph, ShapesOf(task_.FirstRow(1))));
     TORCH_CHECK(idle, "the stages' schedules would wait for one another for ever");
     return *idle;
   }

@@ -61,9 +61,9 @@ class Pricer {
   // Accounts for one action. `tile` is null if the rank has no micro-batch in the action's round.
   void Take(const Action& action, const TileCosts* tile) {
     const int64_t bytes = action.bucket < 0 ? 0 : Bytes(action.bucket);
-    const int64_t part = bytes / deal_.team_size();
+    const int64_t part = bytes / deal_.reduction_group_size();
     switch (action.kind) {
-      case Action::kGather:
+      case Action::kAllGather:
         Send(kShardAxis, WholeBytes(action.bucket) / deal_.shard * (deal_.shard - 1));
         if (deal_.frees_parameters())
           now_.set_parameter_bytes(now_.parameter_bytes() + WholeBytes(action.bucket));
@@ -81,25 +81,25 @@ class Pricer {
       case Action::kSendGradients:
         if (tile != nullptr) Cross(action, *tile);
         break;
-      case Action::kScatter: {
-        const int64_t outgoing = tile != nullptr ? deal_.team_size() - 1 : 0;
+      case Action::kReduceScatter: {
+        const int64_t outgoing = tile != nullptr ? deal_.reduction_group_size() - 1 : 0;
         Send(kShardAxis, outgoing * part);
         // Autograd's own gradients live until they are packed.
         Keep(action.bucket, (outgoing + Arrivals(action.round).size()) * part,
              tile != nullptr ? WholeBytes(action.bucket) : 0);
         break;
       }
-      case Action::kRelay:
+      case Action::kSecondHop:
         break;
-      case Action::kFold:
+      case Action::kAccumulate:
         Fold(action, tile != nullptr, part);
         break;
-      case Action::kCombine:
+      case Action::kReduceAcrossGroups:
         Combine(action.bucket);
         break;
-      case Action::kSpread:
+      case Action::kAllGatherTotal:
         Send(kReplicateAxis, bytes / deal_.ranks() * (deal_.replicate - 1));
-        Send(kPipelineAxis, bytes / (is_ordered_ ? deal_.ranks() : deal_.team_size()) *
+        Send(kPipelineAxis, bytes / (is_ordered_ ? deal_.ranks() : deal_.reduction_group_size()) *
                                 (std::ssize(stage_.HoldersOf(buckets_[action.bucket])) - 1));
         Keep(action.bucket, bytes / deal_.shard - gradients_[action.bucket]);
         break;
@@ -187,16 +187,16 @@ class Pricer {
   }
 
   TileRange Arrivals(int round) const {
-    const TileRange group = deal_.TilesOfTeam(deal_.TeamOf(rank_));
-    const int first = group.begin + round * deal_.team_size();
-    return {first, std::min(first + deal_.team_size(), group.end)};
+    const TileRange group = deal_.TilesOfReductionGroup(deal_.ReductionGroupOf(rank_));
+    const int first = group.begin + round * deal_.reduction_group_size();
+    return {first, std::min(first + deal_.reduction_group_size(), group.end)};
   }
 
   void Fold(const Action& action, bool has_tile, int64_t part) {
     TreeSum<int>& sum = sums_.try_emplace({action.bucket, action.unit}, deal_.tiles).first->second;
     const TileRange tiles = Arrivals(action.round);
-    const int64_t before =
-        std::ssize(sum.subtrees()) + tiles.size() + (has_tile ? deal_.team_size() - 1 : 0);
+    const int64_t before = std::ssize(sum.subtrees()) + tiles.size() +
+                           (has_tile ? deal_.reduction_group_size() - 1 : 0);
     // The native reducer keeps only one running sum.
     for (int tile = tiles.begin; tile < tiles.end && (is_ordered_ || sum.subtrees().empty());
          ++tile)
@@ -208,15 +208,18 @@ class Pricer {
     const int64_t uses =
         std::ranges::count_if(buckets_[bucket].units, std::bind_front(&Stage::Has, &stage_));
     const int64_t chunk = Bytes(bucket) / deal_.ranks();
-    for (int group = 0; group < deal_.teams(); ++group) {
+    for (int group = 0; group < deal_.reduction_groups(); ++group) {
       const int64_t terms =
-          is_ordered_ ? uses * std::ssize(SubtreesOf(deal_.TilesOfTeam(group), deal_.tiles)) : 1;
-      if (group != deal_.TeamOf(rank_)) {
+          is_ordered_
+              ? uses * std::ssize(SubtreesOf(deal_.TilesOfReductionGroup(group), deal_.tiles))
+              : 1;
+      if (group != deal_.ReductionGroupOf(rank_)) {
         Keep(bucket, terms * chunk);
         continue;
       }
-      Send(kReplicateAxis, terms * chunk * (deal_.teams() - deal_.teams() / deal_.replicate));
-      Send(kShardAxis, terms * chunk * (deal_.teams() / deal_.replicate - 1));
+      Send(kReplicateAxis,
+           terms * chunk * (deal_.reduction_groups() - deal_.reduction_groups() / deal_.replicate));
+      Send(kShardAxis, terms * chunk * (deal_.reduction_groups() / deal_.replicate - 1));
     }
   }
 
@@ -265,7 +268,7 @@ TileCosts::TileCosts(const Task& task, Part rank_part)
       flow(part.graph),
       buckets(BucketsOf(part.graph, flow, task.deal.ranks(), task.memory_options,
                         task.autocast.has_value())),
-      pace{task.memory_options.prefetches, CouplesTiles(part.graph)} {
+      schedule_options{task.memory_options.prefetches, CouplesTiles(part.graph)} {
   std::vector<int> narrow;
   for (const Bucket& bucket : buckets) {
     for (const Bucket::Member& member : bucket.members) {
@@ -280,8 +283,8 @@ v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
                    const std::function<const TileCosts&(int)>& costs) {
   const TileCosts& first = costs(task.deal.TilesOf(rank)[0]);
   Pricer pricer(task, first, stage, rank);
-  for (const Action& action :
-       Schedule(first.buckets, stage, task.deal, rank, Pass::kForwardAndBackward, first.pace)) {
+  for (const Action& action : Schedule(first.buckets, stage, task.deal, rank,
+                                       Pass::kForwardAndBackward, first.schedule_options)) {
     for (int round = action.round; round < action.round + action.rounds; ++round) {
       const std::optional<int> tile = task.deal.TileOf(rank, round);
       pricer.Take(action, tile ? &costs(*tile) : nullptr);

@@ -18,7 +18,7 @@ struct TileCosts {
   Flow flow;
   std::vector<Bucket> buckets;
   std::vector<UnitMemory> memory;
-  Pace pace;
+  ScheduleOptions schedule_options;
 };
 
 // Estimates one rank's memory and traffic in any step but the first, when optimizer state exists.

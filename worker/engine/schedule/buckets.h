@@ -19,7 +19,7 @@ struct Usage {
   std::vector<int> held;
   bool trainable = true;
   // Whether the parameter stays whole from a forward to its backward.
-  bool stays = false;
+  bool stays_gathered = false;
   // Whether the parameter is all-gathered in the 16-bit type of autocast.
   bool is_narrow = false;
 };

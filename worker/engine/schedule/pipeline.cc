@@ -35,7 +35,7 @@ struct SimulatedStage {
 // Whether two neighbours have come to the two ends of one exchange.
 bool AreAtSameExchange(std::span<const Action> earlier, std::span<const Action> later) {
   const auto answers = [](const Action& one, const Action& other) {
-    return one.faces_later() && !other.faces_later() && one.sends() != other.sends() &&
+    return one.faces_next_stage() && !other.faces_next_stage() && one.sends() != other.sends() &&
            one.round == other.round;
   };
   return !earlier.empty() && std::ranges::equal(earlier, later | std::views::reverse, answers);
@@ -70,8 +70,8 @@ std::optional<std::vector<int>> BalanceStages(std::span<const double> costs,
   return boundaries;
 }
 
-std::optional<double> IdleShare(std::span<const std::vector<Action>> stages,
-                                std::span<const double> costs) {
+std::optional<double> BubbleFraction(std::span<const std::vector<Action>> stages,
+                                     std::span<const double> costs) {
   std::vector<SimulatedStage> simulated;
   for (const std::vector<Action>& actions : stages)
     simulated.emplace_back(SimulatedStage{actions}).Compute(costs);

@@ -19,7 +19,7 @@ std::optional<std::vector<int>> BalanceStages(std::span<const double> costs,
 // Simulates the stages' lists of actions, and returns the fraction of the time that the stages
 // spend waiting, or nothing if they deadlock. `costs` has the cost of each unit's forward. A
 // backward costs twice that. A transfer takes no time, but waits for both of its stages.
-std::optional<double> IdleShare(std::span<const std::vector<Action>> stages,
-                                std::span<const double> costs);
+std::optional<double> BubbleFraction(std::span<const std::vector<Action>> stages,
+                                     std::span<const double> costs);
 
 }  // namespace lockstep

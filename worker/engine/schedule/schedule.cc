@@ -11,12 +11,12 @@ namespace {
 class Scheduler {
  public:
   Scheduler(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal, int rank,
-            Pass pass, Pace pace)
+            Pass pass, ScheduleOptions schedule_options)
       : buckets_(buckets),
         stage_(stage),
         deal_(deal),
         pass_(pass),
-        pace_(pace),
+        schedule_options_(schedule_options),
         rounds_(deal.Rounds(rank)),
         needs_(stage.end()),
         gathered_(buckets.size()) {
@@ -35,7 +35,7 @@ class Scheduler {
       const auto next =
           std::span(computes).subspan(i + 1, std::min<size_t>(2, computes.size() - i - 1));
       AllGather(computes[i]);
-      if (pace_.prefetches && !next.empty()) AllGather(next[0]);
+      if (schedule_options_.prefetches && !next.empty()) AllGather(next[0]);
       Compute(computes[i], next);
       Free(computes[i], next);
       const std::vector<Action> due = std::exchange(deferred_, {});
@@ -45,7 +45,8 @@ class Scheduler {
     while (!deferred_.empty()) {
       for (const Action& action : std::exchange(deferred_, {})) Finish(action);
     }
-    for (const int bucket : tied_) actions_.push_back({.kind = Action::kSpread, .bucket = bucket});
+    for (const int bucket : tied_)
+      actions_.push_back({.kind = Action::kAllGatherTotal, .bucket = bucket});
     return std::move(actions_);
   }
 
@@ -53,7 +54,7 @@ class Scheduler {
   // Lists the forwards and backwards alone. In a pipeline their order is 1F1B.
   std::vector<Action> Computes() const {
     const bool has_backward = pass_ == Pass::kForwardAndBackward;
-    const int width = pace_.couples_tiles && has_backward ? rounds_ : 1;
+    const int width = schedule_options_.couples_tiles && has_backward ? rounds_ : 1;
     const int ahead = width > 1 ? 0 : LaterStages();
     std::vector<Action> computes;
     for (int round = 0; round < rounds_ + ahead; round += width) {
@@ -103,7 +104,7 @@ class Scheduler {
     for (const int bucket : needs_[compute.unit]) {
       if ((deal_.shard == 1 && !buckets_[bucket].is_narrow) || gathered_[bucket]) continue;
       gathered_[bucket] = true;
-      actions_.push_back({.kind = Action::kGather, .round = compute.round, .bucket = bucket});
+      actions_.push_back({.kind = Action::kAllGather, .round = compute.round, .bucket = bucket});
     }
   }
 
@@ -115,9 +116,10 @@ class Scheduler {
     for (const int bucket : needs_[compute.unit]) {
       const auto needs = [&](const Action& later) {
         return std::ranges::binary_search(buckets_[bucket].held, later.unit) &&
-               (pace_.prefetches || (&later == next.data() && later.kind == compute.kind));
+               (schedule_options_.prefetches ||
+                (&later == next.data() && later.kind == compute.kind));
       };
-      if (!deal_.frees_parameters() || (awaits_backward && buckets_[bucket].stays) ||
+      if (!deal_.frees_parameters() || (awaits_backward && buckets_[bucket].stays_gathered) ||
           std::ranges::any_of(next, needs))
         continue;
       gathered_[bucket] = false;
@@ -131,9 +133,10 @@ class Scheduler {
           !std::ranges::binary_search(buckets_[bucket].units, backward.unit))
         continue;
       for (int round = backward.round; round < backward.round + backward.rounds; ++round) {
-        actions_.push_back({Action::kScatter, round, backward.unit, bucket});
+        actions_.push_back({Action::kReduceScatter, round, backward.unit, bucket});
         FinishOrDefer(
-            {pace_.relays_in_teams ? Action::kRelay : Action::kFold, round, backward.unit, bucket},
+            {schedule_options_.two_hops_within_groups ? Action::kSecondHop : Action::kAccumulate,
+             round, backward.unit, bucket},
             deal_.reduction_group_size() > 1);
       }
     }
@@ -142,22 +145,24 @@ class Scheduler {
   // Adds one action of a gradient sum, and schedules the action that follows from it.
   void Finish(const Action& action) {
     actions_.push_back(action);
-    if (action.kind == Action::kRelay) {
-      deferred_.push_back({action.unit < 0 ? Action::kSpread : Action::kFold, action.round,
-                           action.unit, action.bucket});
+    if (action.kind == Action::kSecondHop) {
+      deferred_.push_back({action.unit < 0 ? Action::kAllGatherTotal : Action::kAccumulate,
+                           action.round, action.unit, action.bucket});
       return;
     }
     const bool is_complete =
-        action.kind == Action::kFold && action.round == rounds_ - 1 &&
+        action.kind == Action::kAccumulate && action.round == rounds_ - 1 &&
         action.unit == *std::ranges::lower_bound(buckets_[action.bucket].units, stage_.begin());
     if (!is_complete) return;
-    actions_.push_back({.kind = Action::kCombine, .round = action.round, .bucket = action.bucket});
+    actions_.push_back(
+        {.kind = Action::kReduceAcrossGroups, .round = action.round, .bucket = action.bucket});
     // The other stages' uses of a tied weight are complete only at the end of the step.
     if (stage_.HoldersOf(buckets_[action.bucket]).size() > 1) {
       tied_.insert(action.bucket);
       return;
     }
-    FinishOrDefer({.kind = pace_.relays_across_teams ? Action::kRelay : Action::kSpread,
+    FinishOrDefer({.kind = schedule_options_.two_hops_across_groups ? Action::kSecondHop
+                                                                    : Action::kAllGatherTotal,
                    .round = action.round,
                    .bucket = action.bucket},
                   deal_.reduction_groups() > 1);
@@ -173,7 +178,7 @@ class Scheduler {
   const Stage& stage_;
   Deal deal_;
   Pass pass_;
-  Pace pace_;
+  ScheduleOptions schedule_options_;
   int rounds_;
   std::vector<std::vector<int>> needs_;  // The buckets that are whole during each unit.
   std::vector<bool> gathered_;
@@ -192,8 +197,8 @@ std::vector<int> Stage::HoldersOf(const Bucket& bucket) const {
 }
 
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
-                             int rank, Pass pass, Pace pace) {
-  return Scheduler(buckets, stage, deal, rank, pass, pace).Build();
+                             int rank, Pass pass, ScheduleOptions schedule_options) {
+  return Scheduler(buckets, stage, deal, rank, pass, schedule_options).Build();
 }
 
 }  // namespace lockstep

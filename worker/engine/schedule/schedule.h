@@ -16,7 +16,7 @@ namespace lockstep {
 struct Action {
   enum Kind : uint8_t {
     // Starts the all-gather of a bucket's parameters.
-    kGather,
+    kAllGather,
     // Frees a bucket's all-gathered parameters.
     kFree,
     // Runs a unit on the round's micro-batch, once its parameters have arrived.
@@ -24,18 +24,18 @@ struct Action {
     // Runs the unit's backward for that micro-batch.
     kBackward,
     // Starts to reduce-scatter one unit's gradient of a bucket within the reduction group.
-    kScatter,
+    kReduceScatter,
     // Starts the second hop of a reduce-scatter, which is_pipeline_transfer between hosts. It
     // continues a
     // kReduceScatter, or a kReduceAcrossGroups if the action has no unit.
-    kRelay,
+    kSecondHop,
     // Waits for a kReduceScatter, and adds what has arrived to the group's partial tree sums.
-    kFold,
+    kAccumulate,
     // Starts to reduce-scatter a bucket's partial sums across all reduction groups.
-    kCombine,
+    kReduceAcrossGroups,
     // Waits for a kReduceAcrossGroups, completes the tree sum, and starts to all-gather the total
     // among the replicas of the shard.
-    kSpread,
+    kAllGatherTotal,
     // The pipeline transfers. A micro-batch's values come from the previous stage and go to the
     // next, and their gradients travel the other way.
     kReceiveValues,
@@ -58,10 +58,10 @@ struct Action {
   bool is_pipeline_transfer() const { return kind >= kReceiveValues; }
   bool sends() const { return kind == kSendValues || kind == kSendGradients; }
   // Whether the other end of a pipeline transfer is the next stage, and not the previous one.
-  bool faces_later() const { return kind == kSendValues || kind == kReceiveGradients; }
+  bool faces_next_stage() const { return kind == kSendValues || kind == kReceiveGradients; }
 };
 
-struct Pace {
+struct ScheduleOptions {
   // Whether all-gathers run one unit ahead of the compute.
   bool prefetches = true;
   // Whether an operator, such as synchronised batch norm, couples the micro-batches. All of a
@@ -69,8 +69,8 @@ struct Pace {
   bool couples_tiles = false;
   // Whether the reduce-scatters within a reduction group, and those across groups, take two hops:
   // first within each host and then between hosts.
-  bool relays_in_teams = false;
-  bool relays_across_teams = false;
+  bool two_hops_within_groups = false;
+  bool two_hops_across_groups = false;
 };
 
 enum class Pass : uint8_t { kForwardOnly, kForwardAndBackward };
@@ -112,6 +112,6 @@ class Stage {
 // micro-batches than there are stages. An exchange blocks both of its stages, so neighbours list
 // their exchanges in the same order.
 std::vector<Action> Schedule(std::span<const Bucket> buckets, const Stage& stage, const Deal& deal,
-                             int rank, Pass pass, Pace pace = {});
+                             int rank, Pass pass, ScheduleOptions schedule_options = {});
 
 }  // namespace lockstep

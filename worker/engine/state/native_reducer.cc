@@ -12,9 +12,9 @@ namespace {
 class NativeReducer final : public Reducer {
  public:
   explicit NativeReducer(const ReducerSetting& setting)
-      : setting_(setting), shards_gradients_(setting.deal.team_size() > 1) {}
+      : setting_(setting), shards_gradients_(setting.deal.reduction_group_size() > 1) {}
 
-  void Scatter(int round, int unit, const GradientSource& gradient) override {
+  void ReduceScatter(int round, int unit, const GradientSource& gradient) override {
     const int64_t elements = setting_.elements;
     auto& [term, transfer] = arrivals_[{round, unit}];
     const at::Tensor whole =
@@ -24,18 +24,18 @@ class NativeReducer final : public Reducer {
     if (shards_gradients_) transfer = setting_.mesh.group(kShardAxis).ReduceScatter(term, whole);
   }
 
-  void Fold(int round, int unit) override {
+  void Accumulate(int round, int unit) override {
     auto [term, transfer] = std::move(arrivals_.extract({round, unit}).mapped());
     transfer.Wait();
     sum_ = sum_.defined() ? sum_.add_(term) : term;
   }
 
-  void Combine() override {
+  void ReduceAcrossGroups() override {
     const Mesh& mesh = setting_.mesh;
     all_reduce_ = (shards_gradients_ ? mesh.group(kReplicateAxis) : mesh.world()).AllReduce(sum_);
   }
 
-  void Spread() override {
+  void AllGatherTotal() override {
     all_reduce_.Wait();
     setting_.stages.AllReduce(sum_).Wait();
     const Communicator& shards = setting_.mesh.group(kShardAxis);

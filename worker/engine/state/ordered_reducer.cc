@@ -11,7 +11,7 @@ namespace lockstep {
 namespace {
 
 Communicator& AcrossGroups(const Mesh& mesh, const Deal& deal) {
-  return deal.team_size() > 1 ? mesh.group(kReplicateAxis) : mesh.world();
+  return deal.reduction_group_size() > 1 ? mesh.group(kReplicateAxis) : mesh.world();
 }
 
 // The sum has three phases. Within a reduction group, each member sums one *part* of the bucket
@@ -24,15 +24,15 @@ class OrderedReducer final : public Reducer {
       : deal_(setting.deal),
         rank_(setting.mesh.rank()),
         options_(setting.options),
-        part_(setting.elements / deal_.team_size()),
+        part_(setting.elements / deal_.reduction_group_size()),
         chunk_(setting.elements / deal_.ranks()),
-        group_(deal_.team_size() > 1 ? &setting.mesh.group(kShardAxis) : &alone_),
+        group_(deal_.reduction_group_size() > 1 ? &setting.mesh.group(kShardAxis) : &alone_),
         replicas_(setting.mesh.group(kReplicateAxis)),
         across_groups_(AcrossGroups(setting.mesh, deal_)),
         stages_(setting.stages),
         users_(setting.users) {}
 
-  void Scatter(int round, int unit, const GradientSource& gradient) override {
+  void ReduceScatter(int round, int unit, const GradientSource& gradient) override {
     OrderedScatter::Layout layout = {deal_.tiles, {}, part_ * group_->size(), options_};
     for (int member = 0; member < group_->size(); ++member) {
       const std::optional<int> tile = deal_.TileOf(rank_ - group_->rank() + member, round);
@@ -43,21 +43,21 @@ class OrderedReducer final : public Reducer {
         [&](size_t /*subtree*/, int64_t begin, int64_t length) { return gradient(begin, length); });
   }
 
-  void Relay() override {
-    for (auto& [key, scatter] : rounds_) scatter.Relay();
-    for (OrderedScatter& scatter : totals_) scatter.Relay();
+  void StartSecondHop() override {
+    for (auto& [key, scatter] : rounds_) scatter.StartSecondHop();
+    for (OrderedScatter& scatter : totals_) scatter.StartSecondHop();
   }
 
-  void Fold(int round, int unit) override {
+  void Accumulate(int round, int unit) override {
     rounds_.extract({round, unit})
         .mapped()
         .AddTo(uses_.try_emplace(unit, deal_.tiles).first->second);
   }
 
-  void Combine() override {
+  void ReduceAcrossGroups() override {
     OrderedScatter::Layout layout = {deal_.tiles, {}, part_, options_};
-    for (int group = 0; group < deal_.teams(); ++group) {
-      layout.held.push_back(deal_.TilesOfTeam(group));
+    for (int group = 0; group < deal_.reduction_groups(); ++group) {
+      layout.held.push_back(deal_.TilesOfReductionGroup(group));
       layout.pieces.push_back(ChunkOf(group));
     }
     for (auto& [unit, sum] : uses_) {
@@ -68,7 +68,7 @@ class OrderedReducer final : public Reducer {
     }
   }
 
-  void Spread() override {
+  void AllGatherTotal() override {
     at::Tensor total;
     std::vector<OrderedScatter> totals = std::exchange(totals_, {});
     auto own = totals.begin();
@@ -92,7 +92,7 @@ class OrderedReducer final : public Reducer {
  private:
   // Returns the chunk of the part that a group's member sums. The chunk lies in that rank's shard.
   int64_t ChunkOf(int group) const {
-    if (deal_.team_size() > 1) return group;
+    if (deal_.reduction_group_size() > 1) return group;
     return int64_t{group % deal_.shard} * deal_.replicate + group / deal_.shard;
   }
 
@@ -117,13 +117,13 @@ class OrderedReducer final : public Reducer {
 
 }  // namespace
 
-void FindTwoHopSums(const Mesh& mesh, const Deal& deal, Pace& pace) {
+void FindTwoHopSums(const Mesh& mesh, const Deal& deal, ScheduleOptions& schedule_options) {
   std::array<int64_t, 2> two_hops = {
-      deal.team_size() > 1 && OrderedScatter::HasTwoHops(mesh.group(kShardAxis)) ? 1 : 0,
+      deal.reduction_group_size() > 1 && OrderedScatter::HasTwoHops(mesh.group(kShardAxis)) ? 1 : 0,
       OrderedScatter::HasTwoHops(AcrossGroups(mesh, deal)) ? 1 : 0};
   mesh.world().SumIntegers(two_hops);
-  pace.relays_in_teams = two_hops[0] > 0;
-  pace.relays_across_teams = two_hops[1] > 0;
+  schedule_options.two_hops_within_groups = two_hops[0] > 0;
+  schedule_options.two_hops_across_groups = two_hops[1] > 0;
 }
 
 std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting) {

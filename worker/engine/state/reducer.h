@@ -20,11 +20,11 @@ class Reducer {
   virtual ~Reducer() = default;
 
   // `gradient` is null in a round in which this rank has no micro-batch.
-  virtual void Scatter(int round, int unit, const GradientSource& gradient) = 0;
-  virtual void Relay() {}
-  virtual void Fold(int round, int unit) = 0;
-  virtual void Combine() = 0;
-  virtual void Spread() = 0;
+  virtual void ReduceScatter(int round, int unit, const GradientSource& gradient) = 0;
+  virtual void StartSecondHop() {}
+  virtual void Accumulate(int round, int unit) = 0;
+  virtual void ReduceAcrossGroups() = 0;
+  virtual void AllGatherTotal() = 0;
   // Waits for the last transfer, and returns this rank's shard of the total.
   virtual at::Tensor Finish() = 0;
 };
@@ -50,7 +50,7 @@ std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting);
 
 // Tells the schedule which of the ordered reducer's sums take two hops. Collective over the data
 // mesh.
-void FindTwoHopSums(const Mesh& mesh, const Deal& deal, Pace& pace);
+void FindTwoHopSums(const Mesh& mesh, const Deal& deal, ScheduleOptions& schedule_options);
 
 // The native reducer uses the backend's reduce-scatter and all-reduce.
 std::unique_ptr<Reducer> MakeNativeReducer(const ReducerSetting& setting);

@@ -45,7 +45,7 @@ void HoldByGroups(const Graph& graph, std::span<const std::string> globs,
     const std::set<int>& span = units[groups.empty() ? "" : groups.back()];
     usage.held.resize(*span.rbegin() - *span.begin() + 1);
     std::iota(usage.held.begin(), usage.held.end(), *span.begin());
-    usage.stays = usage.stays || groups.empty();
+    usage.stays_gathered = usage.stays_gathered || groups.empty();
   }
 }
 

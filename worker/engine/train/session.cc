@@ -3,7 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "common/status.h"
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {
@@ -16,8 +16,8 @@ Session::Options Completed(Session::Options options, const Mesh& mesh, const Gra
   TORCH_CHECK(deal.replicate == size(kReplicateAxis) && deal.shard == size(kShardAxis),
               "options.deal has replicate=", deal.replicate, " and shard=", deal.shard,
               ", but the mesh has ", size(kReplicateAxis), " and ", size(kShardAxis));
-  TORCH_CHECK(deal.tiles >= deal.teams(), "options.deal has ", deal.tiles,
-              " micro-batches, but this mesh needs at least ", deal.teams());
+  TORCH_CHECK(deal.tiles >= deal.reduction_groups(), "options.deal has ", deal.tiles,
+              " micro-batches, but this mesh needs at least ", deal.reduction_groups());
   TORCH_CHECK(options.slices[kTensorCut] >= size(kTensorAxis) &&
                   options.slices[kSpatialCut] >= size(kSpatialAxis),
               "options.slices must give each rank along the tensor and the spatial axis a slice");
@@ -136,7 +136,7 @@ void Session::ZeroGradients() {
 
 void Session::Step(const at::Tensor& norm, double learning_rate) {
   CheckIdle("a step");
-  const Span span(kCompute, "optimizer");
+  const TimedScope timed(kCompute, "optimizer");
   optimizer_.Step(gradients_, norm, learning_rate);
   gradients_.Clear();
 }

@@ -13,10 +13,10 @@ struct RecordFunction;
 
 namespace lockstep {
 
-enum Effort : uint8_t { kCompute, kCommunication, kData, kWaiting };
+enum TimeCategory : uint8_t { kCompute, kCommunication, kData, kWaiting };
 
 // The seconds spent in each TimeCategory.
-using Efforts = std::array<double, 4>;
+using TimeBreakdown = std::array<double, 4>;
 
 // Measures a sequence of intervals, each of which lasts until the next one begins.
 class Timeline {
@@ -25,9 +25,9 @@ class Timeline {
 
   // Begins an interval. `collective` names what it waits for, or is empty if it needs no other
   // rank.
-  virtual void Begin(Effort effort, std::string_view collective) noexcept = 0;
+  virtual void Begin(TimeCategory category, std::string_view collective) noexcept = 0;
   // Returns the time that was measured since the last call.
-  virtual Efforts Take() = 0;
+  virtual TimeBreakdown Take() = 0;
 };
 
 // Makes this thread's TimedScopes report to `timeline`, or to the host's clock if that is null.
@@ -37,25 +37,25 @@ Timeline* UseTimeline(Timeline* timeline);
 // While a TimedScope lives, its thread's time counts towards its category, except for the time in
 // scopes nested within it. Time outside all scopes counts as compute. A profile shows the scope
 // under `name`.
-class Span {
+class TimedScope {
  public:
-  Span(Effort effort, std::string_view name, std::string collective = "");
-  Span(const Span&) = delete;
-  ~Span();
+  TimedScope(TimeCategory category, std::string_view name, std::string collective = "");
+  TimedScope(const TimedScope&) = delete;
+  ~TimedScope();
 
  private:
-  friend Efforts TakeEfforts();
+  friend TimeBreakdown TakeTimeBreakdown();
 
   // Begins a new interval for the innermost scope.
   static void Resume();
 
-  Effort effort_;
+  TimeCategory category_;
   std::string collective_;
-  const Span* outer_;
+  const TimedScope* outer_;
   std::unique_ptr<at::RecordFunction> record_;
 };
 
 // Returns how this thread has spent its time since the last call.
-Efforts TakeEfforts();
+TimeBreakdown TakeTimeBreakdown();
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-#include "worker/engine/comm/timeline.h"
+#include "worker/engine/comm/device_timeline.h"
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -9,7 +9,7 @@ namespace lockstep {
 
 using Clock = std::chrono::steady_clock;
 
-void DeviceTimeline::Begin(Effort effort, std::string_view collective) noexcept {
+void DeviceTimeline::Begin(TimeCategory category, std::string_view collective) noexcept {
   const std::lock_guard lock(mutex_);
   if (spare_.empty()) spare_.emplace_back(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
   try {
@@ -19,20 +19,20 @@ void DeviceTimeline::Begin(Effort effort, std::string_view collective) noexcept 
     return;
   }
   if (intervals_.size() <= 1) since_ = Clock::now();
-  intervals_.push_back({std::move(spare_.back()), effort, std::string(collective)});
+  intervals_.push_back({std::move(spare_.back()), category, std::string(collective)});
   spare_.pop_back();
 }
 
 void DeviceTimeline::CatchUp() {
   while (intervals_.size() > 1 && intervals_[1].start.query()) {
-    seconds_[intervals_[0].effort] += intervals_[0].start.elapsedTime(intervals_[1].start) / 1000;
+    seconds_[intervals_[0].category] += intervals_[0].start.elapsedTime(intervals_[1].start) / 1000;
     spare_.push_back(std::move(intervals_[0].start));
     intervals_.pop_front();
     since_ = Clock::now();
   }
 }
 
-Efforts DeviceTimeline::Take() {
+TimeBreakdown DeviceTimeline::Take() {
   const std::lock_guard lock(mutex_);
   CatchUp();
   return std::exchange(seconds_, {});

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "worker/engine/comm/activity.h"
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 
 namespace lockstep {
 
@@ -22,9 +22,9 @@ class DeviceTimeline final : public Timeline {
  public:
   explicit DeviceTimeline(c10::Device device) : device_(device) {}
 
-  void Begin(Effort effort, std::string_view collective) noexcept override;
+  void Begin(TimeCategory category, std::string_view collective) noexcept override;
   // Returns the times of the intervals that the device has finished since the last call.
-  Efforts Take() override;
+  TimeBreakdown Take() override;
 
   // Changes `state` to describe what the GPU is doing, for Activity::FollowDevice. If the GPU has
   // no work left, the state stays as it is.
@@ -33,7 +33,7 @@ class DeviceTimeline final : public Timeline {
  private:
   struct Interval {
     c10::Event start;
-    Effort effort;
+    TimeCategory category;
     std::string collective;
   };
 
@@ -46,7 +46,7 @@ class DeviceTimeline final : public Timeline {
   // When the GPU was first seen in the first interval with more work queued behind it.
   std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();
   std::vector<c10::Event> spare_;
-  Efforts seconds_ = {};
+  TimeBreakdown seconds_ = {};
 };
 
 }  // namespace lockstep

@@ -11,7 +11,7 @@ inline constexpr char kBatchesFile[] = "batches.safetensors";
 inline constexpr char kSketchesFile[] = "sketches.safetensors";
 
 // The path of a trace's file, as `Job.inputs` spells it.
-inline std::string FileOfRecording(const std::string& folder, const char* file) {
+inline std::string FileOfTrace(const std::string& folder, const char* file) {
   return folder + (folder.ends_with('/') ? "" : "/") + file;
 }
 

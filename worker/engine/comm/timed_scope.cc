@@ -1,4 +1,4 @@
-#include "worker/engine/comm/span.h"
+#include "worker/engine/comm/timed_scope.h"
 
 #include <ATen/record_function.h>
 
@@ -12,23 +12,23 @@ using Clock = std::chrono::steady_clock;
 
 class HostTimeline final : public Timeline {
  public:
-  void Begin(Effort effort, std::string_view /*collective*/) noexcept override {
+  void Begin(TimeCategory category, std::string_view /*collective*/) noexcept override {
     const Clock::time_point now = Clock::now();
-    seconds_[std::exchange(current_, effort)] +=
+    seconds_[std::exchange(current_, category)] +=
         std::chrono::duration<double>(now - std::exchange(since_, now)).count();
   }
 
-  Efforts Take() override { return std::exchange(seconds_, {}); }
+  TimeBreakdown Take() override { return std::exchange(seconds_, {}); }
 
  private:
-  Effort current_ = kCompute;
+  TimeCategory current_ = kCompute;
   Clock::time_point since_ = Clock::now();
-  Efforts seconds_ = {};
+  TimeBreakdown seconds_ = {};
 };
 
 thread_local HostTimeline host_timeline;
 thread_local Timeline* chosen_timeline = nullptr;
-thread_local const Span* innermost = nullptr;
+thread_local const TimedScope* innermost = nullptr;
 
 Timeline& CurrentTimeline() {
   return chosen_timeline != nullptr ? *chosen_timeline : host_timeline;
@@ -38,8 +38,10 @@ Timeline& CurrentTimeline() {
 
 Timeline* UseTimeline(Timeline* timeline) { return std::exchange(chosen_timeline, timeline); }
 
-Span::Span(Effort effort, std::string_view name, std::string collective)
-    : effort_(effort), collective_(std::move(collective)), outer_(std::exchange(innermost, this)) {
+TimedScope::TimedScope(TimeCategory category, std::string_view name, std::string collective)
+    : category_(category),
+      collective_(std::move(collective)),
+      outer_(std::exchange(innermost, this)) {
   Resume();
   if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
     record_ = std::make_unique<at::RecordFunction>(*std::move(callbacks));
@@ -47,18 +49,19 @@ Span::Span(Effort effort, std::string_view name, std::string collective)
   }
 }
 
-Span::~Span() {
+TimedScope::~TimedScope() {
   innermost = outer_;
-  if (!collective_.empty() || effort_ != (outer_ == nullptr ? kCompute : outer_->effort_)) Resume();
+  if (!collective_.empty() || category_ != (outer_ == nullptr ? kCompute : outer_->category_))
+    Resume();
 }
 
-void Span::Resume() {
+void TimedScope::Resume() {
   if (innermost == nullptr) return CurrentTimeline().Begin(kCompute, "");
-  CurrentTimeline().Begin(innermost->effort_, innermost->collective_);
+  CurrentTimeline().Begin(innermost->category_, innermost->collective_);
 }
 
-Efforts TakeEfforts() {
-  Span::Resume();
+TimeBreakdown TakeTimeBreakdown() {
+  TimedScope::Resume();
   return CurrentTimeline().Take();
 }
 
