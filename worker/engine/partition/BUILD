@@ -5,6 +5,7 @@ package(default_visibility = ["//worker/engine:internal"])
 # Rewrites a graph for tensor, spatial and pipeline parallelism.
 unity_library(
     name = "partition",
+    visibility = ["//visibility:public"],
     deps = [
         "//common",
         "//worker/engine/graph",
