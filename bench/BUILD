@@ -1,16 +1,24 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("//tools:unity.bzl", "unity_library")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
 cc_binary(
     name = "scale_load",
-    srcs = ["scale_load.cc"],
+    deps = [":scale_load_library"],
+)
+
+unity_library(
+    name = "scale_load_library",
+    srcs = glob(["scale_*.cc"]),
+    hdrs = glob(["scale_*.h"]),
     deps = [
-        ":scale_worker",
+        "//common",
         "//common/io",
         "//common/net",
         "//common/spec",
         "//proto:job_service_grpc",
+        "//proto:worker_service_grpc",
         "@env//:absl",
         "@env//:protobuf",
     ],
@@ -21,19 +29,6 @@ filegroup(
     srcs = [
         "scale.py",
         ":scale_load",
-    ],
-)
-
-cc_library(
-    name = "scale_worker",
-    srcs = ["scale_worker.cc"],
-    hdrs = ["scale_worker.h"],
-    deps = [
-        "//common",
-        "//common/io",
-        "//common/net",
-        "//proto:worker_service_grpc",
-        "@env//:absl",
     ],
 )
 

@@ -1,5 +1,6 @@
-// The load of scale.py: workers, stored jobs, a queue that keeps the workers busy, watchers, and a
-// client that times GetJob. It prints its figures as JSON.
+// Puts a coordinator under load for scale.py. It simulates workers, fills the database with
+// finished jobs, keeps a queue of running ones, watches them, and times GetJob. It prints its
+// figures as JSON.
 #include <algorithm>
 #include <iostream>
 #include <list>
@@ -19,7 +20,7 @@
 namespace lockstep {
 namespace {
 
-using Stub = v1::JobService::Stub;
+using JobStub = v1::JobService::Stub;
 
 constexpr int kWorkersInAJob = 4;
 
@@ -40,7 +41,7 @@ class Load {
   Json Run() {
     AddWorkers(1);
     for (int index = 0; index < options_.jobs; ++index) {
-      // The worker takes these eight at a time, so the queue stays short.
+      // Waiting for an earlier job keeps the queue at twice the one worker's slots.
       if (index >= 2 * SimulatedWorker::kSlots)
         Await(stub_, stored_[index - 2 * SimulatedWorker::kSlots]);
       stored_.push_back(Submit(1, 10, /*is_instant=*/true));
@@ -48,7 +49,7 @@ class Load {
     Await(stub_, stored_.back());
     AddWorkers(options_.workers - 1);
     const int running = options_.workers / kWorkersInAJob;
-    // As many again wait.
+    // Half of these jobs fill the workers, and the other half waits.
     for (int index = 0; index < 2 * running; ++index) SubmitLong();
     for (int index = 0; index < options_.watchers; ++index)
       std::thread(&Load::Watch, this, index).detach();
@@ -59,7 +60,7 @@ class Load {
     const auto percentile = [&](size_t percent) {
       return times[(times.size() - 1) * percent / 100];
     };
-    const v1::ListWorkersResponse list = Call(stub_, &Stub::ListWorkers, {}).value();
+    const v1::ListWorkersResponse list = Call(stub_, &JobStub::ListWorkers, {}).value();
     int busy = 0;
     for (const v1::Worker& worker : list.workers()) busy += worker.busy_slots();
     return {{"calls", times.size()},          {"median_ms", percentile(50)},
@@ -89,7 +90,7 @@ class Load {
     spec.set_steps(steps);
     spec.mutable_mesh()->set_shard(ranks);
     if (is_instant) (*spec.mutable_labels())[SimulatedWorker::kInstantJob] = "";
-    return Call(stub_, &Stub::CreateJob, request).value().id();
+    return Call(stub_, &JobStub::CreateJob, request).value().id();
   }
 
   void SubmitLong() {
@@ -106,7 +107,7 @@ class Load {
       int unfinished = 0;
       std::vector<std::string> running;
       do {
-        const v1::ListJobsResponse page = Call(stub_, &Stub::ListJobs, request).value();
+        const v1::ListJobsResponse page = Call(stub_, &JobStub::ListJobs, request).value();
         unfinished += page.jobs_size();
         for (const v1::Job& job : page.jobs()) {
           if (job.state() == v1::RUNNING) running.push_back(job.id());
@@ -125,7 +126,7 @@ class Load {
     return running_[random() % running_.size()];
   }
 
-  static void Await(Stub& stub, const std::string& id, std::atomic<int>* updates = nullptr) {
+  static void Await(JobStub& stub, const std::string& id, std::atomic<int>* updates = nullptr) {
     v1::WatchJobRequest request;
     request.set_id(id);
     grpc::ClientContext context;
@@ -139,13 +140,14 @@ class Load {
   }
 
   void Watch(int seed) {
-    Stub stub(OpenChannel(options_.client).value());
+    JobStub stub(OpenChannel(options_.client).value());
     for (std::mt19937 random(seed);; absl::SleepFor(absl::Milliseconds(100)))
       Await(stub, AnyRunning(random), &updates_);
   }
 
-  // 100 calls a second, of running and stored jobs in turn. Each is timed from when it was due, so
-  // that a stall counts for every call that it delays.
+  // Makes 100 calls a second, for running and finished jobs in turn, and returns their
+  // milliseconds. Each is timed from when it was due, so that a stall counts for every call that it
+  // delays.
   std::vector<double> TimeGetJob() {
     constexpr int kCallers = 10;
     constexpr int kCallsASecond = 100;
@@ -163,7 +165,7 @@ class Load {
           request.set_id(index % 2 == 0 ? AnyRunning(random) : stored_[random() % stored_.size()]);
           const absl::Time due = start + absl::Seconds(index) / kCallsASecond;
           absl::SleepFor(due - SteadyNow());
-          CHECK_OK(Call(stub_, &Stub::GetJob, request).status());
+          CHECK_OK(Call(stub_, &JobStub::GetJob, request).status());
           times[index] = absl::ToDoubleMilliseconds(SteadyNow() - due);
         }
       });
@@ -173,7 +175,7 @@ class Load {
   }
 
   const Options options_;
-  Stub stub_;
+  JobStub stub_;
   std::list<SimulatedWorker> workers_;
   std::vector<std::string> stored_;
   std::minstd_rand lengths_{static_cast<unsigned>(options_.jobs)};
@@ -200,6 +202,6 @@ int main(int argc, char** argv) {
   lockstep::AllowManyOpenFiles();
   lockstep::Load load(options);
   std::cout << load.Run() << '\n' << std::flush;
-  // Its threads have no end.
+  // The load's threads never end, so it must not be destroyed.
   std::_Exit(0);
 }

@@ -11,20 +11,20 @@
 
 namespace lockstep {
 
-using Stub = v1::WorkerService::Stub;
+using WorkerStub = v1::WorkerService::Stub;
 
 SimulatedWorker::SimulatedWorker(const Access& access, std::string name, std::atomic<int>& lapses)
     : name_(std::move(name)),
       lapses_(lapses),
       stub_(OpenChannel(access).value()),
       transfers_(OpenChannel(access).value()) {
-  CHECK_OK(Call(transfers_, &Stub::ReportCheck, {}).status());
-  for (const auto loop :
-       {&SimulatedWorker::Follow, &SimulatedWorker::Beat, &SimulatedWorker::Train})
+  CHECK_OK(Call(transfers_, &WorkerStub::ReportCheck, {}).status());
+  for (const auto loop : {&SimulatedWorker::ReadAssignments, &SimulatedWorker::SendHeartbeats,
+                          &SimulatedWorker::Train})
     std::thread(loop, this).detach();
 }
 
-void SimulatedWorker::Follow() {
+void SimulatedWorker::ReadAssignments() {
   v1::RegisterRequest request;
   request.set_protocol(kWorkerProtocol);
   v1::Worker& worker = *request.mutable_worker();
@@ -38,23 +38,23 @@ void SimulatedWorker::Follow() {
   for (v1::RegisterResponse wanted; reader->Read(&wanted);) {
     const absl::MutexLock lock(mutex_);
     wanted_ = wanted;
-    has_news_ = true;
+    has_new_assignments_ = true;
   }
   LOG(ERROR) << name_ << ": " << reader->Finish().error_message();
   ++lapses_;
 }
 
-void SimulatedWorker::Beat() {
+void SimulatedWorker::SendHeartbeats() {
   v1::HeartbeatRequest request;
   for (absl::Time due;; absl::SleepFor(due - SteadyNow())) {
-    // From the sending, as a real worker counts it.
+    // A real worker also counts the interval from the sending of a heartbeat.
     due = SteadyNow() + kDefaultLease / kHeartbeatsPerLease;
     {
       const absl::MutexLock lock(mutex_);
       request.set_lease_id(wanted_.lease_id());
     }
     if (request.lease_id().empty()) continue;
-    if (!Call(stub_, &Stub::Heartbeat, request, kDefaultLease / 2).ok()) ++lapses_;
+    if (!Call(stub_, &WorkerStub::Heartbeat, request, kDefaultLease / 2).ok()) ++lapses_;
   }
 }
 
@@ -64,8 +64,8 @@ void SimulatedWorker::Train() {
   for (absl::Time due = absl::InfiniteFuture();;) {
     {
       const absl::MutexLock lock(mutex_);
-      mutex_.AwaitWithDeadline(absl::Condition(&has_news_), due);
-      if (std::exchange(has_news_, false)) wanted = wanted_;
+      mutex_.AwaitWithDeadline(absl::Condition(&has_new_assignments_), due);
+      if (std::exchange(has_new_assignments_, false)) wanted = wanted_;
     }
     std::erase_if(works, [&](const auto& entry) {
       return std::ranges::count(wanted.assignments(), entry.first, &v1::Assignment::attempt_id) ==
@@ -109,7 +109,7 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
     Digester digester;
     digester.Add(name_);
     shard.set_digest(digester.Finish());
-    CHECK_OK(Call(transfers_, &Stub::WriteShard, shard).status());
+    CHECK_OK(Call(transfers_, &WorkerStub::WriteShard, shard).status());
     for (const v1::Assignment::Rank& rank : assignment.ranks()) {
       v1::CheckpointPart& part = *report.add_parts();
       part.set_rank(rank.rank());
@@ -126,7 +126,7 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
   request.set_lease_id(lease);
   request.set_attempt_id(assignment.attempt_id());
   request.set_sequence(++work.sequence);
-  CHECK_OK(Call(stub_, &Stub::ReportAttempt, request).status());
+  CHECK_OK(Call(stub_, &WorkerStub::ReportAttempt, request).status());
 }
 
 }  // namespace lockstep

@@ -11,9 +11,9 @@
 
 namespace lockstep {
 
-// Speaks the worker's protocol over two connections, as a real one does, and computes nothing. A
-// step takes a second, or no time in a job with the label `kInstantJob`. It lives until the process
-// ends.
+// A worker that computes nothing, but speaks the protocol over two connections as a real one does.
+// A step takes a second, or no time in a job with the label `kInstantJob`. Its threads never end,
+// so it must live until the process does.
 class SimulatedWorker {
  public:
   static constexpr int kSlots = 8;
@@ -23,16 +23,20 @@ class SimulatedWorker {
   SimulatedWorker(const Access& access, std::string name, std::atomic<int>& lapses);
 
  private:
+  // This worker's part of one attempt.
   struct Work {
     v1::Assignment assignment;
+    // The last finished step, or -1 before the attempt has started.
     int step = -1;
     int64_t sequence = 0;
     absl::Time due = absl::InfinitePast();
   };
 
-  void Follow();
-  void Beat();
+  // Each of these three loops runs on a thread of its own.
+  void ReadAssignments();
+  void SendHeartbeats();
   void Train();
+  // Takes the attempt's next step, and reports it.
   void Advance(const std::string& lease, Work& work);
 
   const std::string name_;
@@ -41,7 +45,7 @@ class SimulatedWorker {
   v1::WorkerService::Stub transfers_;
   absl::Mutex mutex_;
   v1::RegisterResponse wanted_;
-  bool has_news_ = false;
+  bool has_new_assignments_ = false;
 };
 
 }  // namespace lockstep
