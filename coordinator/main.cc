@@ -17,24 +17,29 @@ int main(int argc, char** argv) {
   CLI::Option* cert =
       app.add_option("--tls-cert", options.tls_cert,
                      "The certificate chain in PEM form; read again when it changes");
-  cert->needs(app.add_option("--tls-key", options.tls_key, "Its key, likewise")->needs(cert));
+  cert->needs(
+      app.add_option("--tls-key", options.tls_key,
+                     "The certificate's private key in PEM form; read again when it changes")
+          ->needs(cert));
   app.add_option(
       "--admin-token-file", options.admin_token_file,
-      "Ask all callers for tokens. This file has an admin's, and is made if it is missing");
-  app.add_option("--worker-token-file", options.worker_token_file, "The same for a worker's")
+      "Ask all callers for tokens. This file holds an admin's token, and is made if missing");
+  app.add_option("--worker-token-file", options.worker_token_file,
+                 "A file that holds the workers' token, and is made if missing")
       ->needs("--admin-token-file");
   app.add_flag("--insecure", options.insecure, "Listen beyond this host without TLS or tokens");
   app.add_option("--max-call-rate", options.calls_per_second,
-                 "Calls a second for each token but the workers'; 500 by default")
+                 "The most calls a second for each token except the workers'; 500 by default")
       ->check(CLI::Range(1.0, 1e9))
       ->needs("--admin-token-file");
-  app.add_option("--max-upload-size", options.max_upload_bytes, "Of one file; 1TB by default")
+  app.add_option("--max-upload-size", options.max_upload_bytes,
+                 "The size of the largest file that may be uploaded; 1TB by default")
       ->transform(CLI::AsSizeValue(true))
       ->check(CLI::PositiveNumber);
   lockstep::AddDurationFlag(app, "--retention", options.retention,
                             "Delete jobs this long after their end, as in 30d; by default never");
   lockstep::AddDurationFlag(app, "--upload-grace", options.upload_grace,
-                            "Keep a file that no job names for this long; 24h by default");
+                            "How long to keep an uploaded file that no job names; 24h by default");
   auto log_format = lockstep::LogFormat::kText;
   lockstep::AddLogFlag(app, log_format);
   app.add_option("--checkpoint-dir", options.checkpoint_dir,

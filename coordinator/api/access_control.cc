@@ -54,22 +54,22 @@ std::string RoleText(v1::Token::Role role) {
   return absl::AsciiStrToLower(v1::Token::Role_Name(role));
 }
 
-absl::Status CheckRight(const v1::Token& token, Right right) {
+absl::Status CheckPermission(const v1::Token& token, Permission permission) {
   const auto is = [&](auto... roles) { return ((token.role() == roles) || ...); };
   const auto [is_given, whose] = [&]() -> std::pair<bool, const char*> {
     using T = v1::Token;
-    switch (right) {
-      case Right::kRead:
+    switch (permission) {
+      case Permission::kRead:
         return {is(T::ADMIN, T::MEMBER, T::VIEWER), "a viewer, a member or an admin"};
-      case Right::kWrite:
+      case Permission::kWrite:
         return {is(T::ADMIN, T::MEMBER), "a member or an admin"};
-      case Right::kFetch:
+      case Permission::kFetch:
         return {is(T::ADMIN, T::MEMBER, T::WORKER), "a member or an admin"};
-      case Right::kMonitor:
+      case Permission::kMonitor:
         return {is(T::ADMIN, T::VIEWER) && token.team().empty(), "a viewer of no team or an admin"};
-      case Right::kAdminister:
+      case Permission::kAdminister:
         return {is(T::ADMIN), "an admin"};
-      case Right::kWork:
+      case Permission::kWork:
         break;
     }
     return {is(T::WORKER), "a worker"};
@@ -97,7 +97,7 @@ void Caller::Log(std::string_view event, const std::string& key, const std::stri
   LogEvent(event, "on request", {{key, subject}, {"by", token.name()}});
 }
 
-absl::Status Gate::Load() {
+absl::Status AccessControl::Load() {
   RETURN_IF_ERROR(database_.Read("SELECT digest, message FROM tokens", {}, [&](const auto& row) {
     return row.Parse(1, entries_[std::string(row.Bytes(0))].token);
   }));
@@ -106,12 +106,12 @@ absl::Status Gate::Load() {
   return ReadFiles();
 }
 
-void Gate::Reload() {
+void AccessControl::Reload() {
   const absl::Status status = ReadFiles();
   LOG_IF_EVERY_N_SEC(WARNING, !status.ok(), 60) << "the earlier token stays: " << status.message();
 }
 
-absl::Status Gate::ReadFiles() {
+absl::Status AccessControl::ReadFiles() {
   absl::Status status;
   for (const auto& [path, role] : {std::pair(options_.admin_token_file, v1::Token::ADMIN),
                                    {options_.worker_token_file, v1::Token::WORKER}}) {
@@ -127,7 +127,7 @@ absl::Status Gate::ReadFiles() {
       status.Update(BadInput(path.string(), " holds the secret of another token; give it its own"));
       continue;
     }
-    if (const auto earlier = Named(name); earlier != entries_.end()) entries_.erase(earlier);
+    if (const auto earlier = FindByName(name); earlier != entries_.end()) entries_.erase(earlier);
     Entry& entry = entries_[digest];
     entry.is_from_file = true;
     entry.token.set_name(name);
@@ -136,7 +136,7 @@ absl::Status Gate::ReadFiles() {
   return status;
 }
 
-absl::StatusOr<Caller> Gate::Admit(std::string_view secret, Right right) {
+absl::StatusOr<Caller> AccessControl::Authorize(std::string_view secret, Permission permission) {
   if (!asks_for_tokens()) {
     Caller anyone;
     anyone.token.set_role(v1::Token::ADMIN);
@@ -149,18 +149,18 @@ absl::StatusOr<Caller> Gate::Admit(std::string_view secret, Right right) {
   const std::string digest = DigestOf(secret);
   const absl::MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(Entry * entry, Find(digest));
-  RETURN_IF_ERROR(CheckRight(entry->token, right));
-  if (entry->token.role() != v1::Token::WORKER) RETURN_IF_ERROR(Spend(*entry));
+  RETURN_IF_ERROR(CheckPermission(entry->token, permission));
+  if (entry->token.role() != v1::Token::WORKER) RETURN_IF_ERROR(CountCall(*entry));
   return Caller{entry->token, digest, entry->calls};
 }
 
-absl::Status Gate::Recheck(const Caller& caller) {
+absl::Status AccessControl::Recheck(const Caller& caller) {
   if (!asks_for_tokens()) return absl::OkStatus();
   const absl::MutexLock lock(mutex_);
   return Find(caller.digest).status();
 }
 
-absl::StatusOr<Gate::Entry*> Gate::Find(const std::string& digest) {
+absl::StatusOr<AccessControl::Entry*> AccessControl::Find(const std::string& digest) {
   const auto found = entries_.find(digest);
   if (found == entries_.end())
     return absl::UnauthenticatedError("the token is unknown or was revoked; ask an admin for one");
@@ -172,7 +172,7 @@ absl::StatusOr<Gate::Entry*> Gate::Find(const std::string& digest) {
   return &found->second;
 }
 
-absl::Status Gate::Spend(Entry& entry) const {
+absl::Status AccessControl::CountCall(Entry& entry) const {
   const auto refuse = [&](const std::string& limit) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the token ", entry.token.name(), " may ", limit, "; try again shortly"));
@@ -180,20 +180,21 @@ absl::Status Gate::Spend(Entry& entry) const {
   if (entry.calls.use_count() > kMaxOpenCalls)
     return refuse(absl::StrCat("have ", kMaxOpenCalls, " calls open"));
   const absl::Time now = SteadyNow();
-  const absl::Time rested =
-      std::max(entry.rested, now) + absl::Seconds(1) / options_.calls_per_second;
-  if (rested > now + kBurst)
+  const absl::Time refill_time =
+      std::max(entry.refill_time, now) + absl::Seconds(1) / options_.calls_per_second;
+  if (refill_time > now + kBurst)
     return refuse(absl::StrCat("make ", options_.calls_per_second, " calls a second"));
-  entry.rested = rested;
+  entry.refill_time = refill_time;
   return absl::OkStatus();
 }
 
-std::map<std::string, Gate::Entry>::iterator Gate::Named(const std::string& name) {
+std::map<std::string, AccessControl::Entry>::iterator AccessControl::FindByName(
+    const std::string& name) {
   return std::ranges::find(entries_, name,
                            [](const auto& entry) { return entry.second.token.name(); });
 }
 
-absl::StatusOr<v1::Token> Gate::Create(const v1::CreateTokenRequest& request) {
+absl::StatusOr<v1::Token> AccessControl::Create(const v1::CreateTokenRequest& request) {
   if (!asks_for_tokens()) {
     return absl::FailedPreconditionError(
         "this coordinator asks for no tokens; start it with --admin-token-file FILE");
@@ -224,16 +225,16 @@ absl::StatusOr<v1::Token> Gate::Create(const v1::CreateTokenRequest& request) {
   if (others.size() >= kMaxTokens)
     return absl::ResourceExhaustedError(
         absl::StrCat("there are ", kMaxTokens, " tokens; revoke some"));
-  RETURN_IF_ERROR(database_.Execute(
-      "INSERT INTO tokens VALUES (?, ?, ?)",
-      {token.name(), DigestOf(secret), Database::Blob{token.SerializeAsString()}}));
+  RETURN_IF_ERROR(
+      database_.Execute("INSERT INTO tokens VALUES (?, ?, ?)",
+                        {token.name(), DigestOf(secret), Blob{token.SerializeAsString()}}));
   const absl::MutexLock lock(mutex_);
   entries_[DigestOf(secret)].token = token;
   token.set_secret(secret);
   return token;
 }
 
-std::vector<v1::Token> Gate::List() {
+std::vector<v1::Token> AccessControl::List() {
   const absl::MutexLock lock(mutex_);
   std::vector<v1::Token> tokens;
   tokens.reserve(entries_.size());
@@ -242,11 +243,11 @@ std::vector<v1::Token> Gate::List() {
   return tokens;
 }
 
-absl::Status Gate::Revoke(const std::string& name) {
+absl::Status AccessControl::Revoke(const std::string& name) {
   const absl::MutexLock changing(changing_);
   {
     const absl::MutexLock lock(mutex_);
-    const auto found = Named(name);
+    const auto found = FindByName(name);
     if (found == entries_.end()) {
       return absl::NotFoundError(
           absl::StrCat("there is no token named ", name, "; `lockstep token list` shows them"));
@@ -258,7 +259,7 @@ absl::Status Gate::Revoke(const std::string& name) {
   }
   RETURN_IF_ERROR(database_.Execute("DELETE FROM tokens WHERE name = ?", {name}));
   const absl::MutexLock lock(mutex_);
-  entries_.erase(Named(name));
+  entries_.erase(FindByName(name));
   return absl::OkStatus();
 }
 

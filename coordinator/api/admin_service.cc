@@ -1,10 +1,9 @@
-#include "coordinator/api/admin_service.h"
-
 #include "common/proto_time.h"
 #include "common/status.h"
 #include "common/version.h"
 #include "coordinator/api/authorize.h"
 #include "coordinator/api/maintenance.h"
+#include "coordinator/api/services.h"
 #include "lockstep/v1/admin_service.grpc.pb.h"
 
 namespace lockstep {
@@ -14,38 +13,39 @@ using Context = grpc::ServerContext;
 
 class AdminService final : public v1::AdminService::Service {
  public:
-  explicit AdminService(Parts& parts) : parts_(parts) {}
+  explicit AdminService(Components& components) : components_(components) {}
 
   grpc::Status GetCluster(Context* context, const v1::GetClusterRequest*,
                           v1::ClusterFacts* facts) override {
-    return Serve(parts_.gate, context, Right::kRead, facts, [&](const Caller& caller) {
+    return Serve(components_.access, context, Permission::kRead, facts, [&](const Caller& caller) {
       facts->set_version(kVersion);
-      facts->set_free_disk_bytes(parts_.storage.FreeBytes());
-      if (parts_.certificate != nullptr)
+      facts->set_free_disk_bytes(components_.files.FreeBytes());
+      if (components_.certificate != nullptr)
         facts->mutable_certificate_expire_time()->set_seconds(
-            absl::ToUnixSeconds(parts_.certificate->expiry()));
-      if (parts_.gate.asks_for_tokens()) *facts->mutable_caller() = caller.token;
+            absl::ToUnixSeconds(components_.certificate->expiry()));
+      if (components_.access.asks_for_tokens()) *facts->mutable_caller() = caller.token;
       return absl::OkStatus();
     });
   }
 
   grpc::Status ListTeams(Context* context, const v1::ListTeamsRequest*,
                          v1::ListTeamsResponse* response) override {
-    return Serve(parts_.gate, context, Right::kRead, response, [&](const Caller& caller) {
-      const std::vector<v1::Team> teams = parts_.cluster->ListTeams();
-      for (const v1::Team& team : teams) {
-        if (caller.Sees(team.name())) *response->add_teams() = team;
-      }
-      return absl::OkStatus();
-    });
+    return Serve(
+        components_.access, context, Permission::kRead, response, [&](const Caller& caller) {
+          const std::vector<v1::Team> teams = components_.cluster->admin_requests().ListTeams();
+          for (const v1::Team& team : teams) {
+            if (caller.MaySee(team.name())) *response->add_teams() = team;
+          }
+          return absl::OkStatus();
+        });
   }
 
   grpc::Status SetTeam(Context* context, const v1::SetTeamRequest* request,
                        v1::Team* team) override {
     return Administer(context, team, [&](const Caller& caller) {
-      RETURN_IF_ERROR(parts_.cluster->SetTeam(request->team()));
+      RETURN_IF_ERROR(components_.cluster->admin_requests().SetTeam(request->team()));
       caller.Log("team_set", "team", request->team().name());
-      const std::vector<v1::Team> teams = parts_.cluster->ListTeams();
+      const std::vector<v1::Team> teams = components_.cluster->admin_requests().ListTeams();
       *team = *std::ranges::find(teams, request->team().name(), &v1::Team::name);
       return absl::OkStatus();
     });
@@ -54,7 +54,7 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status CreateToken(Context* context, const v1::CreateTokenRequest* request,
                            v1::Token* token) override {
     return Administer(context, token, [&](const Caller& caller) {
-      absl::StatusOr<v1::Token> made = parts_.gate.Create(*request);
+      absl::StatusOr<v1::Token> made = components_.access.Create(*request);
       if (made.ok()) caller.Log("token_created", "token", made->name());
       return made;
     });
@@ -63,7 +63,7 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status ListTokens(Context* context, const v1::ListTokensRequest*,
                           v1::ListTokensResponse* response) override {
     return Administer(context, response, [&](const Caller&) {
-      for (const v1::Token& token : parts_.gate.List()) *response->add_tokens() = token;
+      for (const v1::Token& token : components_.access.List()) *response->add_tokens() = token;
       return absl::OkStatus();
     });
   }
@@ -71,9 +71,9 @@ class AdminService final : public v1::AdminService::Service {
   grpc::Status RevokeToken(Context* context, const v1::RevokeTokenRequest* request,
                            google::protobuf::Empty* none) override {
     return Administer(context, none, [&](const Caller& caller) {
-      RETURN_IF_ERROR(parts_.gate.Revoke(request->name()));
+      RETURN_IF_ERROR(components_.access.Revoke(request->name()));
       caller.Log("token_revoked", "token", request->name());
-      parts_.feeds.AnnounceAll();
+      components_.streams.NotifyAll();
       return absl::OkStatus();
     });
   }
@@ -82,7 +82,7 @@ class AdminService final : public v1::AdminService::Service {
                               v1::CollectGarbageResponse* response) override {
     return Administer(context, response, [&](const Caller& caller) {
       if (!request->dry_run()) caller.Log("gc_started", "", "");
-      return lockstep::CollectGarbage(*request, parts_);
+      return lockstep::CollectGarbage(*request, components_);
     });
   }
 
@@ -90,8 +90,8 @@ class AdminService final : public v1::AdminService::Service {
                       grpc::ServerWriter<v1::BackupResponse>* writer) override {
     return Administer(context, writer, [&](const Caller& caller) {
       caller.Log("backup_started", "", "");
-      return lockstep::Backup(parts_, [&](const v1::BackupResponse& message) {
-        RETURN_IF_ERROR(parts_.gate.Recheck(caller));
+      return lockstep::Backup(components_, [&](const v1::BackupResponse& message) {
+        RETURN_IF_ERROR(components_.access.Recheck(caller));
         return writer->Write(message) ? absl::OkStatus() : absl::CancelledError();
       });
     });
@@ -100,16 +100,16 @@ class AdminService final : public v1::AdminService::Service {
  private:
   template <typename Response, typename Handler>
   grpc::Status Administer(const Context* context, Response* response, Handler handle) {
-    return Serve(parts_.gate, context, Right::kAdminister, response, handle);
+    return Serve(components_.access, context, Permission::kAdminister, response, handle);
   }
 
-  Parts& parts_;
+  Components& components_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeAdminService(Parts& parts) {
-  return std::make_unique<AdminService>(parts);
+std::unique_ptr<grpc::Service> MakeAdminService(Components& components) {
+  return std::make_unique<AdminService>(components);
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// Puts the gate before the handler of an RPC.
+// Checks the token of a gRPC call before its handler runs.
 #pragma once
 
 #include <string_view>
@@ -11,24 +11,25 @@
 
 namespace lockstep {
 
-// The secret in the value of an Authorization header; empty if it has none.
+// Returns the secret in a Bearer Authorization header, or "" if it has none.
 inline std::string_view BearerOf(std::string_view header) {
   constexpr std::string_view kScheme = "Bearer ";
   return absl::StartsWithIgnoreCase(header, kScheme) ? header.substr(kScheme.size()) : "";
 }
 
-inline absl::StatusOr<Caller> Admit(Gate& gate, const grpc::ServerContextBase& context,
-                                    Right right) {
+inline absl::StatusOr<Caller> Authorize(AccessControl& access,
+                                        const grpc::ServerContextBase& context,
+                                        Permission permission) {
   const auto found = context.client_metadata().find("authorization");
-  if (found == context.client_metadata().end()) return gate.Admit("", right);
-  return gate.Admit(BearerOf({found->second.data(), found->second.size()}), right);
+  if (found == context.client_metadata().end()) return access.Authorize("", permission);
+  return access.Authorize(BearerOf({found->second.data(), found->second.size()}), permission);
 }
 
-// Ends a call with what `handle(caller)` returns, which is a status or the response.
+// Authorizes a call, and ends it with what `handle(caller)` returns: a status, or the response.
 template <typename Response, typename Handler>
-grpc::Status Serve(Gate& gate, const grpc::ServerContext* context, Right right, Response* response,
-                   Handler handle) {
-  const absl::StatusOr<Caller> caller = Admit(gate, *context, right);
+grpc::Status Serve(AccessControl& access, const grpc::ServerContext* context, Permission permission,
+                   Response* response, Handler handle) {
+  const absl::StatusOr<Caller> caller = Authorize(access, *context, permission);
   if (!caller.ok()) return ToRpc(caller.status());
   if constexpr (std::is_same_v<decltype(handle(*caller)), absl::Status>) {
     return ToRpc(handle(*caller));

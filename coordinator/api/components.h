@@ -6,25 +6,26 @@
 #include "common/daemon/certificate.h"
 #include "coordinator/api/access_control.h"
 #include "coordinator/api/job_checks.h"
+#include "coordinator/api/rendezvous.h"
 #include "coordinator/api/shared_cluster.h"
 
 namespace lockstep {
 
-// What the services and the pages of a coordinator share. All of it must outlive them.
-struct Parts {
-  JobStore& store;
-  Storage& storage;
+// The objects that the coordinator's services and pages share. They must outlive those services.
+struct Components {
+  Stores& stores;
+  FileStore& files;
   Rendezvous& rendezvous;
-  Gate& gate;
-  Feeds& feeds;
+  AccessControl& access;
+  StateStreams& streams;
   SharedCluster& cluster;
-  Checks& checks;
+  JobChecks& checks;
   // Null without TLS.
   const Certificate* certificate;
-  // For how long finished jobs are kept, if not for ever.
+  // How long finished jobs are kept. Without a value they are kept for ever.
   std::optional<absl::Duration> retention;
   int64_t max_upload_bytes;
-  // From then on, a stream that ends is the coordinator's doing, and its worker keeps its lease.
+  // Set once the coordinator shuts down. A worker whose stream ends after that keeps its lease.
   std::atomic<bool> is_closing = false;
 };
 

@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-absl::StatusOr<std::string> Checks::Assign(const v1::Check& check,
-                                           std::span<const v1::Worker> workers) {
+absl::StatusOr<std::string> JobChecks::Assign(const v1::Check& check,
+                                              std::span<const v1::Worker> workers) {
   constexpr int kMostOnAWorker = 2;
   std::set<std::string> roots;
   for (const v1::JobSpec& run : check.runs()) roots.merge(DataRoots(run));
@@ -25,7 +25,7 @@ absl::StatusOr<std::string> Checks::Assign(const v1::Check& check,
   for (const v1::Worker& worker : workers) {
     const bool has_roots = std::ranges::all_of(
         roots, [&](const auto& root) { return std::ranges::count(worker.data_roots(), root) > 0; });
-    // One that states no version is too old to know of checks.
+    // A worker that states no version is of a release that has no checks.
     if (!has_roots || worker.version().empty() || worker.draining()) continue;
     if (best == nullptr || load(worker) < load(*best)) best = &worker;
   }
@@ -40,15 +40,15 @@ absl::StatusOr<std::string> Checks::Assign(const v1::Check& check,
   return best->name();
 }
 
-absl::StatusOr<v1::Plan> Checks::Run(v1::Check check, std::span<const v1::Worker> workers,
-                                     absl::FunctionRef<bool(const std::string&)> should_wait) {
+absl::StatusOr<v1::Plan> JobChecks::Run(v1::Check check, std::span<const v1::Worker> workers,
+                                        absl::FunctionRef<bool(const std::string&)> should_wait) {
   check.set_id(RandomHex());
   ASSIGN_OR_RETURN(const std::string worker, Assign(check, workers));
-  feeds_.Announce({worker});
+  streams_.Notify({worker});
   const absl::Cleanup withdraw = [&] {
     const absl::MutexLock lock(mutex_);
     pending_.erase(check.id());
-    feeds_.Announce({worker});
+    streams_.Notify({worker});
   };
   while (should_wait(worker)) {
     const absl::MutexLock lock(mutex_);
@@ -63,14 +63,14 @@ absl::StatusOr<v1::Plan> Checks::Run(v1::Check check, std::span<const v1::Worker
   return absl::UnavailableError(absl::StrCat("worker ", worker, " left while it checked the job"));
 }
 
-void Checks::ListFor(const std::string& worker, v1::RegisterResponse& response) {
+void JobChecks::ListFor(const std::string& worker, v1::RegisterResponse& response) {
   const absl::MutexLock lock(mutex_);
   for (const auto& [id, pending] : pending_) {
     if (pending.worker == worker) *response.add_checks() = pending.check;
   }
 }
 
-void Checks::Answer(const v1::ReportCheckRequest& answer) {
+void JobChecks::Answer(const v1::ReportCheckRequest& answer) {
   const absl::MutexLock lock(mutex_);
   if (const auto found = pending_.find(answer.check_id()); found != pending_.end())
     found->second.answer = answer;

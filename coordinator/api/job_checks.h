@@ -13,20 +13,22 @@
 
 namespace lockstep {
 
-// The jobs that workers are checking for clients. They take no slot and are not stored.
-// Thread-safe.
-class Checks {
+// Hands the jobs of PlanJob calls to workers, which load the model to check and price it, and
+// collects their answers. A check takes no slot and is not stored. Thread-safe.
+class JobChecks {
  public:
-  // `feeds` hear of the workers that have something new, and must outlive this object.
-  explicit Checks(Feeds& feeds) : feeds_(feeds) {}
+  // `streams` must outlive this object. It is told when a worker's checks change.
+  explicit JobChecks(StateStreams& streams) : streams_(streams) {}
 
-  // Gives the check to the least busy of `workers` that can do it, and waits for the answer for as
-  // long as `should_wait` says so of that worker. ResourceExhausted if all of them are busy; the
-  // other errors are those of PlanJob.
+  // Gives the check to the least busy of `workers` that can do it, and waits for the answer while
+  // `should_wait(worker)` is true. Returns ResourceExhausted if all of them are busy with other
+  // checks. The other errors are those that PlanJob documents.
   absl::StatusOr<v1::Plan> Run(v1::Check check, std::span<const v1::Worker> workers,
                                absl::FunctionRef<bool(const std::string&)> should_wait);
 
+  // Adds a worker's pending checks to what its stream sends.
   void ListFor(const std::string& worker, v1::RegisterResponse& response);
+  // An answer that nobody waits for is dropped.
   void Answer(const v1::ReportCheckRequest& answer);
 
  private:
@@ -38,7 +40,7 @@ class Checks {
 
   absl::StatusOr<std::string> Assign(const v1::Check& check, std::span<const v1::Worker> workers);
 
-  Feeds& feeds_;
+  StateStreams& streams_;
   absl::Mutex mutex_;
   std::map<std::string, Pending> pending_;
 };

@@ -1,10 +1,9 @@
-#include "coordinator/api/job_service.h"
-
 #include "absl/strings/numbers.h"
 #include "common/net/rpc.h"
 #include "common/spec/job_state.h"
 #include "common/status.h"
 #include "coordinator/api/authorize.h"
+#include "coordinator/api/services.h"
 #include "coordinator/api/submission.h"
 #include "coordinator/api/visible_jobs.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
@@ -21,8 +20,8 @@ absl::StatusOr<int> PageSize(const Request& request, int most) {
   return request.page_size() == 0 ? most : std::min(request.page_size(), most);
 }
 
-// Fills `items` and the response's token from the page that `list(cursor, limit)` returns, and
-// gives the cursor after that page.
+// Answers a List RPC. It fills `items` and the response's `next_page_token` from the page that
+// `list(cursor, limit)` returns. The result is the cursor after that page.
 template <typename Request, typename Response, typename Items, typename List>
 absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& response,
                                   Items& items, List list) {
@@ -40,56 +39,57 @@ absl::StatusOr<int64_t> ServePage(const Request& request, int most, Response& re
 class JobService final
     : public v1::JobService::WithCallbackMethod_WatchJob<v1::JobService::Service> {
  public:
-  explicit JobService(Parts& parts) : parts_(parts) {}
+  explicit JobService(Components& components) : components_(components) {}
 
   grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    return Serve(parts_.gate, context, Right::kWrite, job,
-                 [&](const Caller& caller) { return CreateJobFor(caller, *request, parts_); });
+    return Serve(components_.access, context, Permission::kWrite, job,
+                 [&](const Caller& caller) { return CreateJobFor(caller, *request, components_); });
   }
 
   grpc::Status PlanJob(Context* context, const v1::PlanJobRequest* request,
                        v1::Plan* plan) override {
-    return Serve(parts_.gate, context, Right::kWrite, plan, [&](const Caller& caller) {
-      return PlanJobFor(caller, *request, parts_, [&] { return !context->IsCancelled(); });
+    return Serve(components_.access, context, Permission::kWrite, plan, [&](const Caller& caller) {
+      return PlanJobFor(caller, *request, components_, [&] { return !context->IsCancelled(); });
     });
   }
 
   grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return Serve(parts_.gate, context, Right::kWrite, job,
-                 [&](const Caller& caller) { return ResumeJobFor(caller, *request, parts_); });
+    return Serve(components_.access, context, Permission::kWrite, job,
+                 [&](const Caller& caller) { return ResumeJobFor(caller, *request, components_); });
   }
 
   grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return Serve(parts_.gate, context, Right::kWrite, job,
-                 [&](const Caller& caller) -> absl::StatusOr<v1::Job> {
-                   const Catalogue jobs(parts_, caller);
-                   RETURN_IF_ERROR(jobs.Find(request->id()).status());
-                   RETURN_IF_ERROR(parts_.cluster->CancelJob(request->id()).status());
-                   caller.Log("job_cancelled", "job", request->id());
-                   return jobs.Get(request->id());
-                 });
+    return Serve(
+        components_.access, context, Permission::kWrite, job,
+        [&](const Caller& caller) -> absl::StatusOr<v1::Job> {
+          const VisibleJobs jobs(components_, caller);
+          RETURN_IF_ERROR(jobs.Find(request->id()).status());
+          RETURN_IF_ERROR(components_.cluster->job_requests().Cancel(request->id()).status());
+          caller.Log("job_cancelled", "job", request->id());
+          return jobs.Get(request->id());
+        });
   }
 
   grpc::Status DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                          Empty* none) override {
-    return Serve(parts_.gate, context, Right::kWrite, none, [&](const Caller& caller) {
-      RETURN_IF_ERROR(Catalogue(parts_, caller).Find(request->id()).status());
-      RETURN_IF_ERROR(parts_.cluster->DeleteJob(request->id()));
+    return Serve(components_.access, context, Permission::kWrite, none, [&](const Caller& caller) {
+      RETURN_IF_ERROR(VisibleJobs(components_, caller).Find(request->id()).status());
+      RETURN_IF_ERROR(components_.cluster->job_requests().Delete(request->id()));
       caller.Log("job_deleted", "job", request->id());
       return absl::OkStatus();
     });
   }
 
   grpc::Status GetJob(Context* context, const v1::GetJobRequest* request, v1::Job* job) override {
-    return Read(context, job, [&](const Catalogue& jobs) { return jobs.Get(request->id()); });
+    return Read(context, job, [&](const VisibleJobs& jobs) { return jobs.Get(request->id()); });
   }
 
   grpc::Status ListJobs(Context* context, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    return Read(context, response, [&](const Catalogue& jobs) {
+    return Read(context, response, [&](const VisibleJobs& jobs) {
       const auto list = [&](int64_t cursor, int limit) {
         return jobs.List(*request, cursor, limit);
       };
@@ -99,31 +99,33 @@ class JobService final
 
   grpc::ServerWriteReactor<v1::Job>* WatchJob(grpc::CallbackServerContext* context,
                                               const v1::WatchJobRequest* request) override {
-    const auto read =
-        [this, id = request->id(),
-         caller = Admit(parts_.gate, *context, Right::kRead)]() -> absl::StatusOr<v1::Job> {
-      RETURN_IF_ERROR(caller.ok() ? parts_.gate.Recheck(*caller) : caller.status());
-      return Catalogue(parts_, *caller).Get(id);
+    const auto read = [this, id = request->id(),
+                       caller = Authorize(components_.access, *context,
+                                          Permission::kRead)]() -> absl::StatusOr<v1::Job> {
+      RETURN_IF_ERROR(caller.ok() ? components_.access.Recheck(*caller) : caller.status());
+      return VisibleJobs(components_, *caller).Get(id);
     };
-    return parts_.feeds.Open<v1::Job>(
+    return components_.streams.Open<v1::Job>(
         request->id(),
         {.read = read, .is_last = [](const v1::Job& job) { return IsFinal(job.state()); }});
   }
 
   grpc::Status ListMetrics(Context* context, const v1::ListMetricsRequest* request,
                            v1::ListMetricsResponse* response) override {
-    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+    return Read(context, response, [&](const VisibleJobs& jobs) -> absl::Status {
       ASSIGN_OR_RETURN(const int run, jobs.FindRun(request->id(), request->run()));
-      const auto list = std::bind_front(&JobStore::ListMetrics, &parts_.store, request->id(), run);
+      const auto list = std::bind_front(&ResultStore::ListMetrics, &components_.stores.results(),
+                                        request->id(), run);
       return ServePage(*request, 10000, *response, *response->mutable_metrics(), list).status();
     });
   }
 
   grpc::Status ListLogs(Context* context, const v1::ListLogsRequest* request,
                         v1::ListLogsResponse* response) override {
-    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+    return Read(context, response, [&](const VisibleJobs& jobs) -> absl::Status {
       RETURN_IF_ERROR(jobs.Find(request->id()).status());
-      const auto list = std::bind_front(&JobStore::ListLogs, &parts_.store, request->id());
+      const auto list =
+          std::bind_front(&ResultStore::ListLogs, &components_.stores.results(), request->id());
       ASSIGN_OR_RETURN(const int64_t cursor,
                        ServePage(*request, 500, *response, *response->mutable_lines(), list));
       response->set_follow_token(absl::StrCat(cursor));
@@ -133,19 +135,20 @@ class JobService final
 
   grpc::Status ListEvents(Context* context, const v1::ListEventsRequest* request,
                           v1::ListEventsResponse* response) override {
-    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+    return Read(context, response, [&](const VisibleJobs& jobs) -> absl::Status {
       RETURN_IF_ERROR(jobs.Find(request->id()).status());
-      const auto list = std::bind_front(&JobStore::ListEvents, &parts_.store, request->id());
+      const auto list =
+          std::bind_front(&JobStore::ListEvents, &components_.stores.jobs(), request->id());
       return ServePage(*request, 500, *response, *response->mutable_events(), list).status();
     });
   }
 
   grpc::Status ListCheckpoints(Context* context, const v1::ListCheckpointsRequest* request,
                                v1::ListCheckpointsResponse* response) override {
-    return Read(context, response, [&](const Catalogue& jobs) -> absl::Status {
+    return Read(context, response, [&](const VisibleJobs& jobs) -> absl::Status {
       ASSIGN_OR_RETURN(const int run, jobs.FindRun(request->id(), request->run()));
-      const auto list =
-          std::bind_front(&JobStore::ListCheckpoints, &parts_.store, request->id(), run);
+      const auto list = std::bind_front(&CheckpointStore::List, &components_.stores.checkpoints(),
+                                        request->id(), run);
       return ServePage(*request, 1000, *response, *response->mutable_checkpoints(), list).status();
     });
   }
@@ -153,33 +156,34 @@ class JobService final
   grpc::Status GetCheckpoint(Context* context, const v1::GetCheckpointRequest* request,
                              v1::Checkpoint* checkpoint) override {
     return Read(context, checkpoint,
-                [&](const Catalogue& jobs) { return jobs.Checkpoint(*request); });
+                [&](const VisibleJobs& jobs) { return jobs.Checkpoint(*request); });
   }
 
   grpc::Status GetMemory(Context* context, const v1::GetMemoryRequest* request,
                          v1::MemoryProfile* profile) override {
-    return Read(context, profile, [&](const Catalogue& jobs) {
+    return Read(context, profile, [&](const VisibleJobs& jobs) {
       return jobs.Memory(request->id(), request->run(), request->stage());
     });
   }
 
   grpc::Status GetTimeline(Context* context, const v1::GetTimelineRequest* request,
                            v1::Timeline* timeline) override {
-    return Read(context, timeline, [&](const Catalogue& jobs) { return jobs.Timeline(*request); });
+    return Read(context, timeline,
+                [&](const VisibleJobs& jobs) { return jobs.Timeline(*request); });
   }
 
   grpc::Status GetDistances(Context* context, const v1::GetDistancesRequest* request,
                             v1::Distances* distances) override {
-    return Read(context, distances, [&](const Catalogue& jobs) {
+    return Read(context, distances, [&](const VisibleJobs& jobs) {
       return jobs.Distances(request->id(), request->run(), request->of_twins());
     });
   }
 
   grpc::Status ListWorkers(Context* context, const v1::ListWorkersRequest* request,
                            v1::ListWorkersResponse* response) override {
-    return Read(context, response, [&](const Catalogue&) -> absl::Status {
+    return Read(context, response, [&](const VisibleJobs&) -> absl::Status {
       ASSIGN_OR_RETURN(const int limit, PageSize(*request, 1000));
-      const std::vector<v1::Worker> workers = parts_.cluster->Workers();
+      const std::vector<v1::Worker> workers = components_.cluster->admin_requests().ListWorkers();
       for (const v1::Worker& worker : workers) {
         if (worker.name() <= request->page_token()) continue;
         if (response->workers_size() == limit) {
@@ -194,50 +198,53 @@ class JobService final
 
   grpc::Status DrainWorker(Context* context, const v1::DrainWorkerRequest* request,
                            v1::Worker* worker) override {
-    return ChangeWorker(context, "worker_drained", &Cluster::DrainWorker, request->name(), worker);
+    return ChangeWorker(context, "worker_drained", &AdminRequests::DrainWorker, request->name(),
+                        worker);
   }
 
   grpc::Status CordonWorker(Context* context, const v1::CordonWorkerRequest* request,
                             v1::Worker* worker) override {
-    return ChangeWorker(context, "worker_cordoned", &Cluster::CordonWorker, request->name(),
+    return ChangeWorker(context, "worker_cordoned", &AdminRequests::CordonWorker, request->name(),
                         worker);
   }
 
   grpc::Status UncordonWorker(Context* context, const v1::UncordonWorkerRequest* request,
                               v1::Worker* worker) override {
-    return ChangeWorker(context, "worker_uncordoned", &Cluster::UncordonWorker, request->name(),
-                        worker);
+    return ChangeWorker(context, "worker_uncordoned", &AdminRequests::UncordonWorker,
+                        request->name(), worker);
   }
 
   grpc::Status RemoveWorker(Context* context, const v1::RemoveWorkerRequest* request,
                             Empty* none) override {
-    return ChangeWorker(context, "worker_removed", &Cluster::RemoveWorker, request->name(), none);
+    return ChangeWorker(context, "worker_removed", &AdminRequests::RemoveWorker, request->name(),
+                        none);
   }
 
  private:
   template <typename Response, typename Handler>
   grpc::Status Read(const Context* context, Response* response, Handler handle) {
-    return Serve(parts_.gate, context, Right::kRead, response,
-                 [&](const Caller& caller) { return handle(Catalogue(parts_, caller)); });
+    return Serve(components_.access, context, Permission::kRead, response,
+                 [&](const Caller& caller) { return handle(VisibleJobs(components_, caller)); });
   }
 
   template <typename Change, typename Response>
   grpc::Status ChangeWorker(const Context* context, const char* event, Change change,
                             const std::string& name, Response* response) {
-    return Serve(parts_.gate, context, Right::kAdminister, response, [&](const Caller& caller) {
-      auto result = std::invoke(change, SharedCluster::Turn(parts_.cluster).operator->(), name);
-      if (result.ok()) caller.Log(event, "worker", name);
-      return result;
-    });
+    return Serve(components_.access, context, Permission::kAdminister, response,
+                 [&](const Caller& caller) {
+                   auto result = std::invoke(change, components_.cluster->admin_requests(), name);
+                   if (result.ok()) caller.Log(event, "worker", name);
+                   return result;
+                 });
   }
 
-  Parts& parts_;
+  Components& components_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(Parts& parts) {
-  return std::make_unique<JobService>(parts);
+std::unique_ptr<grpc::Service> MakeJobService(Components& components) {
+  return std::make_unique<JobService>(components);
 }
 
 }  // namespace lockstep

@@ -10,25 +10,17 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<int64_t> CheckpointBytes(const std::string& job, SharedDatabase& database) {
-  ASSIGN_OR_RETURN(const auto summaries,
-                   database.Messages<v1::CheckpointSummary>(
-                       "SELECT summary FROM checkpoints WHERE job = ? AND folder != ''", {job}));
-  int64_t bytes = 0;
-  for (const v1::CheckpointSummary& summary : summaries) bytes += summary.size_bytes();
-  return bytes;
-}
-
 struct BackupFile {
   std::string name;
   std::string digest;
   Path source;
 };
 
-// Writes the database as a restored state folder should have it, and returns the files it names.
-absl::StatusOr<std::vector<BackupFile>> Snapshot(Parts& parts, const Path& path) {
+// Writes a copy of the database to `path`, changed as a restored state folder needs it. Returns the
+// files that it names.
+absl::StatusOr<std::vector<BackupFile>> Snapshot(Components& components, const Path& path) {
   ASSIGN_OR_RETURN(Database copy, Database::Open(path));
-  RETURN_IF_ERROR(parts.store.shared().CopyTo(copy));
+  RETURN_IF_ERROR(components.stores.database().CopyTo(copy));
   std::vector<BackupFile> files;
   RETURN_IF_ERROR(
       copy.Query("SELECT DISTINCT 'files/' || digest, digest, '' FROM files UNION ALL"
@@ -36,13 +28,14 @@ absl::StatusOr<std::vector<BackupFile>> Snapshot(Parts& parts, const Path& path)
                  " FROM shards JOIN checkpoints USING (job, run, step) WHERE NOT damaged",
                  {}, [&](const Database::Row& row) {
                    const std::string folder(row.Bytes(2));
-                   const Path home = folder.empty() ? parts.storage.inputs().files().folder()
-                                                    : parts.storage.Locate(folder);
+                   const Path home = folder.empty() ? components.files.inputs().files().folder()
+                                                    : components.files.Locate(folder);
                    files.push_back(
                        {std::string(row.Bytes(0)), std::string(row.Bytes(1)), home / row.Bytes(1)});
                    return absl::OkStatus();
                  }));
-  // With the same id, a restored coordinator would sweep this one's shared checkpoint folder.
+  // The copy gets a new id. Otherwise a restored coordinator would take this one's checkpoints on
+  // shared storage for its own leftovers, and remove them.
   RETURN_IF_ERROR(copy.Script(R"sql(
     UPDATE cluster SET id = lower(hex(randomblob(8)));
     DELETE FROM promises;
@@ -56,23 +49,24 @@ absl::StatusOr<std::vector<BackupFile>> Snapshot(Parts& parts, const Path& path)
 }  // namespace
 
 absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(const v1::CollectGarbageRequest& request,
-                                                          Parts& parts) {
+                                                          Components& components) {
   const std::optional<absl::Duration> age =
-      request.has_older_than() ? FromProto(request.older_than()) : parts.retention;
+      request.has_older_than() ? FromProto(request.older_than()) : components.retention;
   if (age && *age < absl::ZeroDuration()) return BadInput("older_than is negative");
   const absl::Time limit = age ? absl::Now() - *age : absl::InfinitePast();
-  ASSIGN_OR_RETURN(const std::vector<std::string> jobs, parts.store.EndedBy(limit));
-  InputStore& inputs = parts.storage.inputs();
-  ASSIGN_OR_RETURN(const auto files, inputs.Unwanted({jobs.begin(), jobs.end()}));
+  ASSIGN_OR_RETURN(const std::vector<std::string> jobs, components.stores.jobs().EndedBy(limit));
+  InputStore& inputs = components.files.inputs();
+  ASSIGN_OR_RETURN(const auto files, inputs.ListUnused({jobs.begin(), jobs.end()}));
 
   v1::CollectGarbageResponse gone;
   gone.set_files(0);
   gone.set_size_bytes(0);
   for (const std::string& job : jobs) {
-    if (parts.is_closing) return absl::UnavailableError("the coordinator is stopping");
-    ASSIGN_OR_RETURN(const int64_t bytes, CheckpointBytes(job, parts.store.shared()));
-    const absl::Status deleted =
-        request.dry_run() ? absl::OkStatus() : parts.cluster->DeleteJob(job, limit);
+    if (components.is_closing) return absl::UnavailableError("the coordinator is stopping");
+    ASSIGN_OR_RETURN(const int64_t bytes, components.stores.checkpoints().BytesOfJob(job));
+    const absl::Status deleted = request.dry_run()
+                                     ? absl::OkStatus()
+                                     : components.cluster->job_requests().Delete(job, limit);
     // Somebody has deleted or resumed it meanwhile.
     if (absl::IsNotFound(deleted) || absl::IsFailedPrecondition(deleted)) continue;
     RETURN_IF_ERROR(deleted);
@@ -82,31 +76,32 @@ absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(const v1::CollectGarba
   }
   for (const DigestStore::Stored& file : files) {
     if (!request.dry_run()) {
-      // Its blocks are freed when it is closed, which may take long and so comes after the turn.
+      // Freeing a large file's blocks takes long. Keeping it open delays that until after the lock.
       const absl::StatusOr<File> open = File::OpenToRead(inputs.files().folder() / file.digest);
-      // Within a turn, no job is between finding its inputs and naming them.
-      const SharedCluster::Turn turn(parts.cluster);
-      inputs.Discard(file.digest);
+      // With the cluster locked, no new job is between finding its inputs and being stored.
+      const SharedCluster::Lock lock(components.cluster);
+      inputs.RemoveIfUnused(file.digest);
       if (inputs.files().Find(file.digest).ok()) continue;
     }
     gone.set_files(gone.files() + 1);
     gone.set_size_bytes(gone.size_bytes() + file.bytes);
   }
-  if (!request.dry_run()) RETURN_IF_ERROR(inputs.ForgetLapsedPromises());
+  if (!request.dry_run()) RETURN_IF_ERROR(inputs.DropExpiredReservations());
   return gone;
 }
 
-absl::Status Backup(Parts& parts, absl::FunctionRef<absl::Status(const v1::BackupResponse&)> send) {
-  std::optional<InputStore::Hold> hold(parts.storage.inputs());
-  // The turn that ends the hold also removes all that has waited for it.
+absl::Status Backup(Components& components,
+                    absl::FunctionRef<absl::Status(const v1::BackupResponse&)> send) {
+  std::optional<InputStore::RemovalPause> pause(components.files.inputs());
+  // Releasing the cluster's lock also removes the folders that were discarded during the pause.
   const absl::Cleanup release = [&] {
-    const SharedCluster::Turn turn(parts.cluster);
-    hold.reset();
+    const SharedCluster::Lock lock(components.cluster);
+    pause.reset();
   };
-  const Path folder = parts.storage.scratch() / RandomHex();
+  const Path folder = components.files.scratch() / RandomHex();
   RETURN_IF_ERROR(MakeFolder(folder));
   const absl::Cleanup tidy = [&] { Remove(folder); };
-  ASSIGN_OR_RETURN(std::vector<BackupFile> files, Snapshot(parts, folder / kDatabaseFile));
+  ASSIGN_OR_RETURN(std::vector<BackupFile> files, Snapshot(components, folder / kDatabaseFile));
   ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(folder / kDatabaseFile));
   files.insert(files.begin(), {kDatabaseFile, digest, folder / kDatabaseFile});
 
@@ -119,7 +114,8 @@ absl::Status Backup(Parts& parts, absl::FunctionRef<absl::Status(const v1::Backu
     RETURN_IF_ERROR(send(message));
     if (!source.ok()) continue;
     message.Clear();
-    // A file that cannot be read to its end arrives without its digest, and is named for that.
+    // A read error is not an error of the backup. The file then arrives cut short, and the client
+    // reports that it does not have its digest.
     absl::Status sent;
     source
         ->StreamAll([&](std::string_view bytes) {

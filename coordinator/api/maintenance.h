@@ -1,4 +1,4 @@
-// Garbage collection and backups, while jobs go on.
+// Garbage collection and backups. Both run while jobs go on.
 #pragma once
 
 #include "absl/functional/function_ref.h"
@@ -6,10 +6,13 @@
 
 namespace lockstep {
 
+// Deletes the finished jobs that are too old, and the uploaded files that nothing needs.
 absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(const v1::CollectGarbageRequest& request,
-                                                          Parts& parts);
+                                                          Components& components);
 
-// Passes the messages of AdminService.Backup to `send`.
-absl::Status Backup(Parts& parts, absl::FunctionRef<absl::Status(const v1::BackupResponse&)> send);
+// Passes a snapshot of the database, and every file that it names, to `send` as the messages of
+// AdminService.Backup. No file is removed meanwhile.
+absl::Status Backup(Components& components,
+                    absl::FunctionRef<absl::Status(const v1::BackupResponse&)> send);
 
 }  // namespace lockstep

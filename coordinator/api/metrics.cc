@@ -29,7 +29,7 @@ class CallMeter final : public hooks::ServerInterceptorFactoryInterface {
                    .Register(registry)) {}
 
   hooks::Interceptor* CreateServerInterceptor(hooks::ServerRpcInfo* call) override {
-    // A caller can name any method, and must not add a series by that.
+    // Only known methods are counted, or a caller could add a series for every name it makes up.
     const std::string_view path = call->method() == nullptr ? "" : call->method();
     const auto* method = google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
         absl::StrReplaceAll(absl::StripPrefix(path, "/"), {{"/", "."}}));
@@ -82,17 +82,18 @@ void AddWorkers(const std::vector<v1::Worker>& workers, Scrape& scrape) {
     slots["free"] += idle - withheld;
     quarantined += worker.quarantined_slots_size();
     if (!worker.has_free_disk_bytes()) continue;
-    scrape.Gauge("lockstep_worker_disk_free_bytes", "In a worker's state folder.",
+    scrape.Gauge("lockstep_worker_disk_free_bytes",
+                 "Free space on the disk of a worker's state folder.",
                  static_cast<double>(worker.free_disk_bytes()), {{"worker", worker.name()}});
   }
   for (const auto& [state, count] : states)
     scrape.Gauge("lockstep_workers", "Connected workers.", count, {{"state", state}});
   for (const auto& [state, count] : slots)
-    scrape.Gauge("lockstep_slots", "Of the connected workers.", count, {{"state", state}});
+    scrape.Gauge("lockstep_slots", "Slots of the connected workers.", count, {{"state", state}});
   scrape.Gauge("lockstep_quarantined_slots", "Slots whose ranks kept failing.", quarantined);
 }
 
-// What is needed of the unfinished jobs, so that the turn at the cluster is short.
+// A copy of what the metrics need of the unfinished jobs, so that the cluster is locked briefly.
 struct Activity {
   struct Running {
     prometheus::Labels labels;
@@ -124,17 +125,19 @@ Activity ActivityOf(const std::list<ActiveJob>& jobs) {
 
 void AddActivity(const Activity& activity, Scrape& scrape) {
   for (const auto& [team, wait] : activity.longest_waits) {
-    scrape.Gauge("lockstep_longest_wait_seconds", "Of a team's runs that wait for slots.",
+    scrape.Gauge("lockstep_longest_wait_seconds",
+                 "The longest that any of a team's queued runs has waited.",
                  absl::ToDoubleSeconds(wait), {{"team", team}});
   }
   for (const auto& [labels, latest, checkpoint_step] : activity.runs) {
-    scrape.Gauge("lockstep_run_step", "The last finished step.", latest.step(), labels);
-    scrape.Gauge("lockstep_run_checkpoint_step", "Of the newest checkpoint.", checkpoint_step,
-                 labels);
+    scrape.Gauge("lockstep_run_step", "A run's last finished step.", latest.step(), labels);
+    scrape.Gauge("lockstep_run_checkpoint_step", "The step of a run's newest checkpoint.",
+                 checkpoint_step, labels);
     if (!latest.has_loss()) continue;
-    scrape.Gauge("lockstep_run_loss", "Of the last finished step.", latest.loss(), labels);
-    scrape.Gauge("lockstep_run_step_seconds", "Of the last finished step.", latest.step_seconds(),
+    scrape.Gauge("lockstep_run_loss", "The loss of a run's last finished step.", latest.loss(),
                  labels);
+    scrape.Gauge("lockstep_run_step_seconds", "The duration of a run's last finished step.",
+                 latest.step_seconds(), labels);
   }
 }
 
@@ -149,11 +152,11 @@ absl::Status AddStored(JobStore& store, Scrape& scrape) {
                    {{"team", team}, {"state", absl::AsciiStrToLower(v1::State_Name(state))}});
     }
   }
-  // Each starts at 0, as a rate misses the rise with which a series begins.
+  // Every kind has a series from the start, as Prometheus's rate() misses a series' first value.
   std::map<v1::Event::Kind, int64_t> events = store.CountEvents();
   for (int number = 1; number <= v1::Event::Kind_MAX; ++number) {
     const auto kind = static_cast<v1::Event::Kind>(number);
-    scrape.Counter("lockstep_events_total", "As `lockstep events` shows them.",
+    scrape.Counter("lockstep_events_total", "Job events, as `lockstep events` shows them.",
                    static_cast<double>(events[kind]),
                    {{"kind", absl::AsciiStrToLower(v1::Event::Kind_Name(kind))}});
   }
@@ -167,29 +170,33 @@ std::unique_ptr<hooks::ServerInterceptorFactoryInterface> MeterCalls(
   return std::make_unique<CallMeter>(registry);
 }
 
-absl::StatusOr<HttpServer::Response> MetricsPage(Parts& parts, const prometheus::Registry& calls) {
+absl::StatusOr<HttpServer::Response> MetricsPage(Components& components,
+                                                 const prometheus::Registry& calls) {
   Scrape scrape;
-  const std::vector<v1::Worker> workers = parts.cluster->Workers();
+  const std::vector<v1::Worker> workers = components.cluster->admin_requests().ListWorkers();
   AddWorkers(workers, scrape);
-  const Activity activity = ActivityOf(parts.cluster->jobs());
+  const Activity activity = ActivityOf(components.cluster->unfinished_jobs());
   AddActivity(activity, scrape);
-  RETURN_IF_ERROR(AddStored(parts.store, scrape));
-  const std::vector<v1::Team> teams = parts.cluster->ListTeams();
+  RETURN_IF_ERROR(AddStored(components.stores.jobs(), scrape));
+  const std::vector<v1::Team> teams = components.cluster->admin_requests().ListTeams();
   for (const v1::Team& team : teams) {
     const prometheus::Labels labels = {{"team", team.name()}};
-    scrape.Gauge("lockstep_team_busy_slots", "Held by a team's runs.", team.busy_slots(), labels);
+    scrape.Gauge("lockstep_team_busy_slots", "Slots that a team's runs hold.", team.busy_slots(),
+                 labels);
     if (team.has_quota())
-      scrape.Gauge("lockstep_team_quota_slots", "The most that they may hold.", team.quota(),
-                   labels);
+      scrape.Gauge("lockstep_team_quota_slots", "The most slots that a team's runs may hold.",
+                   team.quota(), labels);
   }
-  const int64_t lost = parts.cluster->leases_lost();
+  const int64_t lost = components.cluster->leases_lost();
   scrape.Counter("lockstep_leases_lost_total", "Workers that fell silent.",
                  static_cast<double>(lost));
-  scrape.Gauge("lockstep_disk_free_bytes", "The least of the state and checkpoint folders'.",
-               static_cast<double>(parts.storage.FreeBytes()));
-  if (parts.certificate != nullptr) {
-    scrape.Gauge("lockstep_certificate_expiry_timestamp_seconds", "Of the TLS certificate.",
-                 static_cast<double>(absl::ToUnixSeconds(parts.certificate->expiry())));
+  scrape.Gauge("lockstep_disk_free_bytes",
+               "Free space on the state disk or the checkpoint disk, whichever has less.",
+               static_cast<double>(components.files.FreeBytes()));
+  if (components.certificate != nullptr) {
+    scrape.Gauge("lockstep_certificate_expiry_timestamp_seconds",
+                 "When the TLS certificate expires.",
+                 static_cast<double>(absl::ToUnixSeconds(components.certificate->expiry())));
   }
   return scrape.Finish(&calls);
 }

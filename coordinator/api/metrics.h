@@ -1,4 +1,4 @@
-// What the coordinator tells Prometheus.
+// The coordinator's Prometheus metrics.
 #pragma once
 
 #include <memory>
@@ -10,10 +10,14 @@
 
 namespace lockstep {
 
-// Counts and times a server's calls in `registry`, which must outlive it.
+// Returns an interceptor that counts and times a server's calls. `registry` must outlive the
+// server.
 std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface> MeterCalls(
     prometheus::Registry& registry);
 
-absl::StatusOr<HttpServer::Response> MetricsPage(Parts& parts, const prometheus::Registry& calls);
+// Answers /metrics with the cluster's current state, and with the calls that MeterCalls has
+// counted.
+absl::StatusOr<HttpServer::Response> MetricsPage(Components& components,
+                                                 const prometheus::Registry& calls);
 
 }  // namespace lockstep

@@ -9,7 +9,7 @@
 #include "coordinator/api/authorize.h"
 #include "coordinator/api/metrics.h"
 #include "coordinator/api/visible_jobs.h"
-#include "coordinator/verdict/verdicts.h"
+#include "coordinator/verdict/probes.h"
 #include "display/overview.h"
 #include "display/report.h"
 
@@ -18,13 +18,13 @@ namespace {
 
 class StoredResults final : public ReportSource {
  public:
-  StoredResults(const Catalogue& jobs, JobStore& store) : jobs_(jobs), store_(store) {}
+  StoredResults(const VisibleJobs& jobs, ResultStore& store) : jobs_(jobs), store_(store) {}
 
   absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& id,
                                                   const std::string& run) override {
     ASSIGN_OR_RETURN(const int index, jobs_.FindRun(id, run));
     v1::ListMetricsResponse all;
-    JobStore::Page<v1::StepMetrics> page;
+    ListPage<v1::StepMetrics> page;
     do {
       ASSIGN_OR_RETURN(page, store_.ListMetrics(id, index, page.cursor, 1000));
       all.mutable_metrics()->Add(page.items.begin(), page.items.end());
@@ -43,10 +43,11 @@ class StoredResults final : public ReportSource {
   }
 
  private:
-  const Catalogue& jobs_;
-  JobStore& store_;
+  const VisibleJobs& jobs_;
+  ResultStore& store_;
 };
 
+// Returns the secret in a Basic or Bearer Authorization header, or "" if it has none.
 std::string SecretOf(std::string_view authorization) {
   constexpr std::string_view kBasic = "Basic ";
   std::string login;
@@ -57,24 +58,25 @@ std::string SecretOf(std::string_view authorization) {
 }
 
 bool NamesThisHost(const std::string& header) {
-  const absl::StatusOr<HostPort> parts = ParseHostPort("", header);
-  const std::string host = parts.ok() ? parts->host : header;
+  const absl::StatusOr<HostPort> address = ParseHostPort("", header);
+  const std::string host = address.ok() ? address->host : header;
   return host == "localhost" || host == "::1" || host == "[::1]" ||
          (host.starts_with("127.") && host.find_first_not_of("0123456789.") == std::string::npos);
 }
 
+// Returns the first unfinished jobs that the caller may see, and counts all of them in `count`.
 std::vector<v1::Job> Queue(const std::list<ActiveJob>& jobs, const Caller& caller, int& count) {
   constexpr int kMostShown = 200;
   std::vector<v1::Job> shown;
   for (const ActiveJob& active : jobs) {
-    if (caller.Sees(active.job.team()) && ++count <= kMostShown)
-      shown.push_back(Published(active.job));
+    if (caller.MaySee(active.job.team()) && ++count <= kMostShown)
+      shown.push_back(PublicView(active.job));
   }
   return shown;
 }
 
 absl::StatusOr<std::string> FrontPage(const HttpServer::Request& request, const Caller& caller,
-                                      Parts& parts) {
+                                      Components& components) {
   int64_t cursor = 0;
   if (const auto given = request.query.find("before");
       given != request.query.end() && !absl::SimpleAtoi(given->second, &cursor))
@@ -82,31 +84,32 @@ absl::StatusOr<std::string> FrontPage(const HttpServer::Request& request, const 
   v1::ListJobsRequest finished;
   for (const v1::State state : {v1::SUCCEEDED, v1::FAILED, v1::CANCELLED})
     finished.add_states(state);
-  ASSIGN_OR_RETURN(auto page, Catalogue(parts, caller).List(finished, cursor, 50));
+  ASSIGN_OR_RETURN(auto page, VisibleJobs(components, caller).List(finished, cursor, 50));
   Overview overview;
   overview.team = caller.team();
-  overview.queue = Queue(parts.cluster->jobs(), caller, overview.unfinished);
-  overview.workers = parts.cluster->Workers();
+  overview.queue = Queue(components.cluster->unfinished_jobs(), caller, overview.unfinished);
+  overview.workers = components.cluster->admin_requests().ListWorkers();
   overview.finished = std::move(page.items);
   if (page.more) overview.older = absl::StrCat("?before=", page.cursor);
   return OverviewPage(overview);
 }
 
-absl::StatusOr<HttpServer::Response> Answer(const HttpServer::Request& request, Parts& parts,
+absl::StatusOr<HttpServer::Response> Answer(const HttpServer::Request& request,
+                                            Components& components,
                                             const prometheus::Registry& calls) {
   const bool is_scrape = request.path == "/metrics";
-  ASSIGN_OR_RETURN(const Caller caller,
-                   parts.gate.Admit(SecretOf(request.authorization),
-                                    is_scrape ? Right::kMonitor : Right::kRead));
-  if (is_scrape) return MetricsPage(parts, calls);
+  ASSIGN_OR_RETURN(const Caller caller, components.access.Authorize(
+                                            SecretOf(request.authorization),
+                                            is_scrape ? Permission::kMonitor : Permission::kRead));
+  if (is_scrape) return MetricsPage(components, calls);
   HttpServer::Response page = {.body = "", .type = "text/html; charset=utf-8"};
   if (std::string_view id = request.path; absl::ConsumePrefix(&id, "/jobs/")) {
-    const Catalogue jobs(parts, caller);
+    const VisibleJobs jobs(components, caller);
     ASSIGN_OR_RETURN(const v1::Job job, jobs.Get(std::string(id)));
-    StoredResults results(jobs, parts.store);
+    StoredResults results(jobs, components.stores.results());
     ASSIGN_OR_RETURN(page.body, ReportPage(results, job, /*is_served=*/true));
   } else if (request.path == "/") {
-    ASSIGN_OR_RETURN(page.body, FrontPage(request, caller, parts));
+    ASSIGN_OR_RETURN(page.body, FrontPage(request, caller, components));
   } else {
     return absl::NotFoundError("there are /, /jobs/ID, /metrics, /healthz and /readyz");
   }
@@ -115,11 +118,11 @@ absl::StatusOr<HttpServer::Response> Answer(const HttpServer::Request& request, 
 
 }  // namespace
 
-HttpServer::Response AnswerPage(const HttpServer::Request& request, Parts& parts,
+HttpServer::Response AnswerPage(const HttpServer::Request& request, Components& components,
                                 const prometheus::Registry& calls, bool is_local) {
   if (is_local && !NamesThisHost(request.host))
     return {403, "without tokens, these pages answer only to localhost\n"};
-  absl::StatusOr<HttpServer::Response> page = Answer(request, parts, calls);
+  absl::StatusOr<HttpServer::Response> page = Answer(request, components, calls);
   if (page.ok()) return *std::move(page);
   const std::string text = absl::StrCat(page.status().message(), "\n");
   switch (page.status().code()) {

@@ -6,10 +6,10 @@
 
 namespace lockstep {
 
-// Answers all of the coordinator's HTTP paths that need a token, and changes nothing. A browser
-// gives the token as the password of Basic authentication. With `is_local`, it answers only to the
-// names of this host, since a page from elsewhere could point its own name here.
-HttpServer::Response AnswerPage(const HttpServer::Request& request, Parts& parts,
+// Answers the HTTP paths that need a token: the overview, the jobs' reports and /metrics. None of
+// them changes anything. A browser gives the token as the password of Basic authentication. With
+// `is_local`, a request must name this host in its Host header, which prevents DNS rebinding.
+HttpServer::Response AnswerPage(const HttpServer::Request& request, Components& components,
                                 const prometheus::Registry& calls, bool is_local);
 
 }  // namespace lockstep

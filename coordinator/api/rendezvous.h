@@ -9,19 +9,19 @@
 
 namespace lockstep {
 
-// A key-value store for each open attempt, in memory. Thread-safe. Calls for any other attempt
-// are Aborted.
+// The key-value stores through which the ranks of an attempt find one another. Each open attempt
+// has one, in memory. Calls for any other attempt return Aborted. Thread-safe.
 class Rendezvous {
  public:
   void Open(const std::string& attempt);
   void Close(const std::string& attempt);
 
-  // ResourceExhausted past 256 MiB written to one attempt's store.
+  // Returns ResourceExhausted once more than 256 MiB were written to the attempt's store.
   absl::Status Set(const std::string& attempt, const std::string& key, const std::string& value);
-  // NotFound if the key is still unset after `wait`.
+  // Blocks until the key is set. Returns NotFound if it is still unset after `wait`.
   absl::StatusOr<std::string> Get(const std::string& attempt, const std::string& key,
                                   absl::Duration wait);
-  // Returns the counter's new value.
+  // Adds to a counter that starts at 0, and returns its new value in decimal.
   absl::StatusOr<std::string> Add(const std::string& attempt, const std::string& key,
                                   int64_t amount);
 

@@ -15,13 +15,10 @@
 #include "common/net/lease.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
-#include "coordinator/api/admin_service.h"
-#include "coordinator/api/file_service.h"
-#include "coordinator/api/job_service.h"
 #include "coordinator/api/maintenance.h"
 #include "coordinator/api/metrics.h"
 #include "coordinator/api/pages.h"
-#include "coordinator/api/worker_services.h"
+#include "coordinator/api/services.h"
 #include "coordinator/store/schema.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
@@ -46,7 +43,7 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> meters;
   meters.push_back(MeterCalls(calls));
   builder.experimental().SetInterceptorCreators(std::move(meters));
-  // With fewer, threads start and end with nearly every heartbeat of a large cluster.
+  // With fewer pollers, threads start and end with nearly every heartbeat of a large cluster.
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 16);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -65,6 +62,7 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
   return server;
 }
 
+// Refuses an address that other hosts can reach unless there are TLS and tokens, or --insecure.
 absl::Status CheckExposure(const CoordinatorOptions& options) {
   if (!absl::StrContains(options.listen, ':'))
     return ParseHostPort("--listen", options.listen).status();
@@ -86,20 +84,21 @@ absl::Status CheckExposure(const CoordinatorOptions& options) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(const CoordinatorOptions& options,
-                                                     JobStore& store, Rendezvous& rendezvous) {
-  // Several coordinators may use one shared folder.
-  ASSIGN_OR_RETURN(const std::string id, store.ClusterId());
+absl::StatusOr<std::unique_ptr<FileStore>> OpenFileStore(const CoordinatorOptions& options,
+                                                         Stores& stores) {
+  // Several coordinators may share one --checkpoint-dir, so each has a subfolder named by its id.
+  ASSIGN_OR_RETURN(const std::string id, stores.ClusterId());
   const bool has_folder = !options.checkpoint_dir.empty();
-  ASSIGN_OR_RETURN(const std::set<std::string> folders, store.FoldersInUse());
-  return Storage::Open({.state = options.state_dir,
-                        .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
-                        .is_shared = has_folder || !options.users_file.empty(),
-                        .upload_grace = options.upload_grace},
-                       folders, store.shared(), rendezvous);
+  ASSIGN_OR_RETURN(const std::set<std::string> folders, stores.FoldersInUse());
+  return FileStore::Open({.state = options.state_dir,
+                          .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
+                          .is_shared = has_folder || !options.users_file.empty(),
+                          .upload_grace = options.upload_grace},
+                         folders, stores.database());
 }
 
-// On a thread of its own, so that a slow chore holds up neither the leases nor another chore.
+// Repeats a chore on a thread of its own, so that a slow one holds up neither the leases nor
+// another chore.
 std::jthread Every(absl::Duration period, const absl::Notification& stop,
                    std::function<void()> chore) {
   return std::jthread([period, &stop, chore = std::move(chore)] {
@@ -108,34 +107,35 @@ std::jthread Every(absl::Duration period, const absl::Notification& stop,
 }
 
 // Serves until a signal comes, or the last user of a local cluster has gone.
-absl::Status Run(const CoordinatorOptions& options, Parts& parts, Certificate* certificate,
-                 const File& users) {
+absl::Status Run(const CoordinatorOptions& options, Components& components,
+                 Certificate* certificate, const File& users) {
   prometheus::Registry calls;
-  const std::array services = {MakeJobService(parts), MakeFileService(parts),
-                               MakeAdminService(parts), MakeWorkerService(parts),
-                               MakeRendezvousService(parts)};
+  const std::array services = {MakeJobService(components), MakeFileService(components),
+                               MakeAdminService(components), MakeWorkerService(components),
+                               MakeRendezvousService(components)};
   ASSIGN_OR_RETURN(const auto server, Listen(options.listen, services, certificate, calls));
   const absl::Duration lease = absl::Seconds(options.lease_seconds);
   std::atomic<int64_t> ticked = absl::ToUnixNanos(SteadyNow());
   const auto since_tick = [&] { return SteadyNow() - absl::FromUnixNanos(ticked); };
   const auto answer = [&](const HttpServer::Request& request) -> HttpServer::Response {
-    const bool is_ready = !parts.is_closing && since_tick() < lease;
+    const bool is_ready = !components.is_closing && since_tick() < lease;
     if (request.path == "/healthz" || (request.path == "/readyz" && is_ready))
       return {.body = "ok\n"};
     if (request.path == "/readyz") return {503, "the coordinator is stopping, or is held up\n"};
-    return AnswerPage(request, parts, calls, !parts.gate.asks_for_tokens() && !options.insecure);
+    return AnswerPage(request, components, calls,
+                      !components.access.asks_for_tokens() && !options.insecure);
   };
   const absl::StatusOr<std::unique_ptr<HttpServer>> pages =
       options.http.empty() ? nullptr : HttpServer::Start(options.http, certificate, answer);
   absl::Notification stop;
   const std::jthread reloader = Every(absl::Seconds(1), stop, [&] {
     if (certificate != nullptr) certificate->Reload();
-    parts.gate.Reload();
+    components.access.Reload();
   });
-  const absl::Duration tenth = parts.retention.value_or(absl::InfiniteDuration()) / 10;
+  const absl::Duration tenth = components.retention.value_or(absl::InfiniteDuration()) / 10;
   const std::jthread collector =
       Every(std::clamp(tenth, absl::Seconds(1), absl::Hours(1)), stop, [&] {
-        const absl::Status status = CollectGarbage({}, parts).status();
+        const absl::Status status = CollectGarbage({}, components).status();
         LOG_IF(WARNING, !status.ok()) << "cannot collect garbage: " << status.message();
       });
 
@@ -143,10 +143,10 @@ absl::Status Run(const CoordinatorOptions& options, Parts& parts, Certificate* c
   while (pages.ok() && WaitForStopSignal(absl::Milliseconds(has_users ? 20 : 100)) == 0) {
     if (has_users && users.TryLock(File::Lock::kExclusive)) break;
     if (since_tick() < std::min(lease / 10, absl::Milliseconds(500))) continue;
-    parts.cluster->Tick();
+    components.cluster->Tick();
     ticked = absl::ToUnixNanos(SteadyNow());
   }
-  parts.is_closing = true;
+  components.is_closing = true;
   stop.Notify();
   server->Shutdown(absl::ToChronoTime(absl::Now()));
   return pages.status();
@@ -160,7 +160,8 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
   if (!options.tls_cert.empty()) {
     ASSIGN_OR_RETURN(certificate, Certificate::Load(options.tls_cert, options.tls_key));
   }
-  // Declared first, so that a new user waits for its lock until the state folder is free.
+  // This is declared before the claim on the state folder, and so is closed after it. A new client
+  // that waits for the lock on this file then finds the state folder free.
   File users;
   if (!options.users_file.empty()) {
     ASSIGN_OR_RETURN(users, File::Open(options.users_file, O_RDWR));
@@ -171,36 +172,36 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
   ASSIGN_OR_RETURN(const File claim, ClaimStateFolder(state));
   ASSIGN_OR_RETURN(Database database, Database::Open(state / kDatabaseFile));
   RETURN_IF_ERROR(Migrate(database));
-  JobStore store(database, Reserve(state / "reserve"));
-  Gate gate(store.shared(),
-            {options.admin_token_file, options.worker_token_file, options.calls_per_second});
-  RETURN_IF_ERROR(gate.Load());
-  if (!gate.asks_for_tokens() && !options.insecure && !gate.List().empty()) {
+  Stores stores(database, DiskReserve(state / "reserve"));
+  AccessControl access(stores.database(), {options.admin_token_file, options.worker_token_file,
+                                           options.calls_per_second});
+  RETURN_IF_ERROR(access.Load());
+  if (!access.asks_for_tokens() && !options.insecure && !access.List().empty()) {
     return BadInput(state.string(), " has tokens, and without --admin-token-file nobody would be ",
                     "asked for one; give that flag, or --insecure");
   }
   Rendezvous rendezvous;
-  ASSIGN_OR_RETURN(const std::unique_ptr<Storage> storage, OpenStorage(options, store, rendezvous));
-  Feeds feeds;
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileStore> files, OpenFileStore(options, stores));
+  StateStreams streams;
   SharedCluster cluster(
-      store, *storage, feeds,
+      stores, *files, rendezvous, streams,
       {.lease = absl::Seconds(options.lease_seconds), .adopts = options.users_file.empty()});
   RETURN_IF_ERROR(cluster->Recover());
-  ASSIGN_OR_RETURN(const std::set<std::string> in_use, store.FoldersInUse());
-  storage->Sweep(in_use);
+  ASSIGN_OR_RETURN(const std::set<std::string> in_use, stores.FoldersInUse());
+  files->RemoveLeftovers(in_use);
 
-  Checks checks(feeds);
-  Parts parts = {store,
-                 *storage,
-                 rendezvous,
-                 gate,
-                 feeds,
-                 cluster,
-                 checks,
-                 certificate.get(),
-                 options.retention,
-                 options.max_upload_bytes};
-  return Run(options, parts, certificate.get(), users);
+  JobChecks checks(streams);
+  Components components = {stores,
+                           *files,
+                           rendezvous,
+                           access,
+                           streams,
+                           cluster,
+                           checks,
+                           certificate.get(),
+                           options.retention,
+                           options.max_upload_bytes};
+  return Run(options, components, certificate.get(), users);
 }
 
 }  // namespace lockstep

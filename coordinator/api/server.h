@@ -9,10 +9,10 @@
 
 namespace lockstep {
 
+// The coordinator's flags, which main.cc describes. A string is empty if its flag is not given.
 struct CoordinatorOptions {
   std::string listen;
   std::string state_dir;
-  // Each is empty if it is not given.
   std::string http;
   std::string tls_cert;
   std::string tls_key;
@@ -23,15 +23,14 @@ struct CoordinatorOptions {
   int64_t max_upload_bytes = 1'000'000'000'000;
   std::optional<absl::Duration> retention;
   absl::Duration upload_grace = absl::Hours(24);
-  // Shared storage for checkpoints, if there is any.
   std::string checkpoint_dir;
   double lease_seconds = absl::ToDoubleSeconds(kDefaultLease);
-  // If set, all workers are on this host and die with their clients, and the coordinator stops once
-  // nobody holds a lock on this file.
+  // Set for a local cluster that `lockstep` starts by itself. All workers are then on this host and
+  // end with their clients, and the coordinator stops once nobody holds a lock on this file.
   std::string users_file;
 };
 
-// Serves until it is told to stop.
+// Opens the state folder, recovers its jobs, and serves until a signal stops it.
 absl::Status ServeCoordinator(const CoordinatorOptions& options);
 
 }  // namespace lockstep

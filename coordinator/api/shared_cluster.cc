@@ -7,32 +7,36 @@
 namespace lockstep {
 namespace {
 
-Cluster::Time Now() { return {SteadyNow(), absl::Now()}; }
+ClusterTime RealTime() { return {SteadyNow(), absl::Now()}; }
 
 }  // namespace
 
-SharedCluster::Turn::Turn(SharedCluster& shared) : shared_(shared) {
+SharedCluster::Lock::Lock(SharedCluster& shared) : shared_(shared) {
   shared_.mutex_.lock();
-  shared_.cluster_.SetTime(Now());
+  shared_.cluster_.SetTime(RealTime());
 }
 
-SharedCluster::Turn::~Turn() {
-  const std::vector<Path> trash = shared_.storage_.TakeTrash();
-  const std::set<std::string> news = shared_.cluster_.TakeNews();
-  shared_.Publish(news);
+SharedCluster::Lock::~Lock() {
+  const std::vector<Path> trash = shared_.files_.TakeTrash();
+  const std::set<std::string> changed = shared_.cluster_.TakeChanges();
+  shared_.UpdateCopies(changed);
   shared_.mutex_.unlock();
-  shared_.feeds_.Announce(news);
-  // Heartbeats must not wait while large files are removed.
+  shared_.streams_.Notify(changed);
+  // This comes after the unlocking, as heartbeats must not wait while large files are removed.
   for (const Path& path : trash) Remove(path);
 }
 
-SharedCluster::SharedCluster(JobStore& store, Storage& storage, Feeds& feeds,
-                             Cluster::Options options)
-    : store_(store), storage_(storage), feeds_(feeds), cluster_(store, storage, options, Now()) {}
+SharedCluster::SharedCluster(Stores& stores, FileStore& files, Rendezvous& rendezvous,
+                             StateStreams& streams, ClusterOptions options)
+    : stores_(stores),
+      files_(files),
+      streams_(streams),
+      environment_(files, rendezvous),
+      cluster_(stores, environment_, options, RealTime()) {}
 
-void SharedCluster::Publish(const std::set<std::string>& news) {
-  for (const std::string& id : news) {
-    const ActiveJob* active = cluster_.FindJob(id);
+void SharedCluster::UpdateCopies(const std::set<std::string>& changed) {
+  for (const std::string& id : changed) {
+    const ActiveJob* active = cluster_.FindUnfinished(id);
     std::shared_ptr<const v1::Job> copy = active ? std::make_shared<v1::Job>(active->job) : nullptr;
     const absl::MutexLock lock(copies_mutex_);
     copy.swap(copies_[id]);
@@ -47,7 +51,7 @@ absl::StatusOr<v1::Job> SharedCluster::GetJob(const std::string& id) {
     if (const auto found = copies_.find(id); found != copies_.end()) copy = found->second;
   }
   if (copy) return *copy;
-  ASSIGN_OR_RETURN(ActiveJob stored, store_.Get(id));
+  ASSIGN_OR_RETURN(ActiveJob stored, stores_.jobs().Get(id));
   return std::move(stored.job);
 }
 

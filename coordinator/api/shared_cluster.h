@@ -5,45 +5,50 @@
 #include <string>
 
 #include "absl/synchronization/mutex.h"
+#include "coordinator/api/server_environment.h"
 #include "coordinator/api/state_streams.h"
-#include "coordinator/api/storage.h"
 #include "coordinator/cluster/cluster.h"
 
 namespace lockstep {
 
-// Lets threads take turns at the cluster, in real time.
+// Gives the server's threads access to the Cluster, one at a time, and tells it the real time.
 class SharedCluster {
  public:
-  // One turn. That of `->` lasts to the end of the full expression.
-  class Turn {
+  // Exclusive access to the cluster. On release it refreshes the streams that the cluster's changes
+  // concern, and removes the files that the cluster has discarded.
+  class Lock {
    public:
-    explicit Turn(SharedCluster& shared);
-    Turn(const Turn&) = delete;
-    ~Turn();
+    explicit Lock(SharedCluster& shared);
+    Lock(const Lock&) = delete;
+    ~Lock();
     Cluster* operator->() const { return &shared_.cluster_; }
 
    private:
     SharedCluster& shared_;
   };
 
-  // `feeds` hear the cluster's news.
-  SharedCluster(JobStore& store, Storage& storage, Feeds& feeds, Cluster::Options options);
+  // The references must outlive this object.
+  SharedCluster(Stores& stores, FileStore& files, Rendezvous& rendezvous, StateStreams& streams,
+                ClusterOptions options);
 
-  Turn operator->() { return Turn(*this); }
+  // Locks the cluster until the end of the full expression.
+  Lock operator->() { return Lock(*this); }
 
-  // The job as the last turn left it. This waits for no turn.
+  // Returns a job as the last holder of the lock left it, without waiting for the lock.
   absl::StatusOr<v1::Job> GetJob(const std::string& id);
 
  private:
-  void Publish(const std::set<std::string>& news);
+  void UpdateCopies(const std::set<std::string>& changed);
 
-  JobStore& store_;
-  Storage& storage_;
-  Feeds& feeds_;
+  Stores& stores_;
+  FileStore& files_;
+  StateStreams& streams_;
+  ServerEnvironment environment_;
   absl::Mutex mutex_;
   Cluster cluster_;
   absl::Mutex copies_mutex_;
-  // Of the unfinished jobs that there has been news of. The others are as they are stored.
+  // Copies of the unfinished jobs that have changed since the start, by id. The database has the
+  // current state of every other job.
   std::map<std::string, std::shared_ptr<const v1::Job>> copies_;
 };
 

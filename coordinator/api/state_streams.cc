@@ -2,7 +2,7 @@
 
 namespace lockstep {
 
-Feeds::~Feeds() {
+StateStreams::~StateStreams() {
   {
     const absl::MutexLock lock(mutex_);
     is_closing_ = true;
@@ -10,7 +10,7 @@ Feeds::~Feeds() {
   thread_.join();
 }
 
-void Feeds::Announce(const std::set<std::string>& topics) {
+void StateStreams::Notify(const std::set<std::string>& topics) {
   if (topics.empty()) return;
   const absl::MutexLock lock(mutex_);
   for (const std::string& topic : topics) {
@@ -19,16 +19,16 @@ void Feeds::Announce(const std::set<std::string>& topics) {
   }
 }
 
-void Feeds::AnnounceAll() {
+void StateStreams::NotifyAll() {
   const absl::MutexLock lock(mutex_);
-  for (const auto& [topic, feeds] : topics_) due_.insert(feeds.begin(), feeds.end());
+  for (const auto& [topic, streams] : topics_) due_.insert(streams.begin(), streams.end());
 }
 
-void Feeds::Pump() {
+void StateStreams::ServeDueStreams() {
   const auto has_work = [&] { return !due_.empty() || (is_closing_ && topics_.empty()); };
-  // It goes round the feeds that are due, so that a busy one cannot keep the others waiting.
-  for (Feed* last = nullptr;;) {
-    std::unique_ptr<Feed> done;
+  // The streams that are due take turns, so that a busy one cannot keep the others waiting.
+  for (AnyStream* last = nullptr;;) {
+    std::unique_ptr<AnyStream> done;
     {
       const absl::MutexLock lock(mutex_, absl::Condition(&has_work));
       if (due_.empty()) return;
@@ -45,15 +45,15 @@ void Feeds::Pump() {
   }
 }
 
-void Feeds::Change(Feed& feed, absl::FunctionRef<void()> change) {
+void StateStreams::Change(AnyStream& stream, absl::FunctionRef<void()> change) {
   const absl::MutexLock lock(mutex_);
   change();
-  due_.insert(&feed);
+  due_.insert(&stream);
 }
 
-bool Feeds::IsCancelled(const Feed& feed) {
+bool StateStreams::IsCancelled(const AnyStream& stream) {
   const absl::MutexLock lock(mutex_);
-  return feed.is_cancelled;
+  return stream.is_cancelled;
 }
 
 }  // namespace lockstep

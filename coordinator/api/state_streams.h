@@ -15,24 +15,28 @@
 
 namespace lockstep {
 
-// The server's streams that send the newest state of something whenever it changes. One thread
-// serves them all, and only when there is news of their topic. Thread-safe. It must outlive the
-// server.
-class Feeds {
+// Serves the streaming RPCs that send the newest state of something whenever it changes. Each
+// stream has a topic: a job's id for WatchJob, and a worker's name for Register. One thread serves
+// all streams, and reads a stream's state only when its topic is notified. Thread-safe. It must
+// outlive the gRPC server.
+class StateStreams {
  public:
-  // All three are called on the feeds' thread.
+  // Where a stream gets its messages. All three functions are called on this object's thread.
   template <typename Message>
   struct Source {
-    // An error ends the stream.
+    // Returns the current state, which is sent unless it equals the last one. An error ends the
+    // stream.
     std::function<absl::StatusOr<Message>()> read;
+    // Whether the stream ends after this message.
     std::function<bool(const Message&)> is_last = [](const Message&) { return false; };
-    // For a client that has gone.
+    // Is called if the client goes away.
     std::function<void()> on_cancel = [] {};
   };
 
-  Feeds() : thread_(&Feeds::Pump, this) {}
-  ~Feeds();
+  StateStreams() : thread_(&StateStreams::ServeDueStreams, this) {}
+  ~StateStreams();
 
+  // Starts a stream, and returns the reactor that the RPC's handler must return.
   template <typename Message>
   grpc::ServerWriteReactor<Message>* Open(const std::string& topic, Source<Message> source) {
     auto* stream = new Stream<Message>(*this, topic, std::move(source));
@@ -42,33 +46,34 @@ class Feeds {
     return stream;
   }
 
-  void Announce(const std::set<std::string>& topics);
-  void AnnounceAll();
+  // Makes the streams of these topics read their state again. It does not wait for that.
+  void Notify(const std::set<std::string>& topics);
+  void NotifyAll();
 
  private:
-  // Only the feeds' thread finishes or deletes one, so it is alive whenever that thread has it.
-  class Feed {
+  // Only `thread_` finishes or deletes a stream, so it may use one without holding the mutex.
+  class AnyStream {
    public:
-    explicit Feed(std::string topic) : topic(std::move(topic)) {}
-    virtual ~Feed() = default;
+    explicit AnyStream(std::string topic) : topic(std::move(topic)) {}
+    virtual ~AnyStream() = default;
     virtual void Refresh() = 0;
 
     const std::string topic;
-    // Under the mutex.
+    // `mutex_` guards these three.
     bool is_writing = false;
     bool is_cancelled = false;
     bool is_done = false;
   };
 
   template <typename Message>
-  class Stream final : public Feed, public grpc::ServerWriteReactor<Message> {
+  class Stream final : public AnyStream, public grpc::ServerWriteReactor<Message> {
    public:
-    Stream(Feeds& feeds, std::string topic, Source<Message> source)
-        : Feed(std::move(topic)), feeds_(feeds), source_(std::move(source)) {}
+    Stream(StateStreams& streams, std::string topic, Source<Message> source)
+        : AnyStream(std::move(topic)), streams_(streams), source_(std::move(source)) {}
 
     void Refresh() override {
       if (has_finished_) return;
-      if (feeds_.IsCancelled(*this)) {
+      if (streams_.IsCancelled(*this)) {
         source_.on_cancel();
         return End(grpc::Status::CANCELLED);
       }
@@ -76,23 +81,23 @@ class Feeds {
       absl::StatusOr<Message> next = source_.read();
       if (!next.ok()) return End(ToRpc(next.status()));
       if (sent_ && google::protobuf::util::MessageDifferencer::Equals(*next, *sent_)) return;
-      feeds_.Change(*this, [&] { is_writing = true; });
+      streams_.Change(*this, [&] { is_writing = true; });
       this->StartWrite(&sent_.emplace(*std::move(next)));
     }
 
     void OnWriteDone(bool is_sent) override {
-      feeds_.Change(*this, [&] {
+      streams_.Change(*this, [&] {
         is_writing = false;
         is_cancelled = is_cancelled || !is_sent;
       });
     }
 
     void OnCancel() override {
-      feeds_.Change(*this, [&] { is_cancelled = true; });
+      streams_.Change(*this, [&] { is_cancelled = true; });
     }
 
     void OnDone() override {
-      feeds_.Change(*this, [&] { is_done = true; });
+      streams_.Change(*this, [&] { is_done = true; });
     }
 
    private:
@@ -101,20 +106,21 @@ class Feeds {
       this->Finish(status);
     }
 
-    Feeds& feeds_;
+    StateStreams& streams_;
     const Source<Message> source_;
     std::optional<Message> sent_;
     bool has_finished_ = false;
   };
 
-  void Pump();
-  // Changes a feed's flags, and has it looked at again.
-  void Change(Feed& feed, absl::FunctionRef<void()> change);
-  bool IsCancelled(const Feed& feed);
+  void ServeDueStreams();
+  // Changes a stream's flags under the mutex, and makes the stream due.
+  void Change(AnyStream& stream, absl::FunctionRef<void()> change);
+  bool IsCancelled(const AnyStream& stream);
 
   absl::Mutex mutex_;
-  std::map<std::string, std::set<Feed*>> topics_;
-  std::set<Feed*> due_;
+  std::map<std::string, std::set<AnyStream*>> topics_;
+  // The streams that `thread_` must look at.
+  std::set<AnyStream*> due_;
   bool is_closing_ = false;
   std::thread thread_;
 };

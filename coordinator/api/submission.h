@@ -1,4 +1,5 @@
-// What a caller may ask of the cluster. The errors are those of the RPCs of the same names.
+// The RPCs that submit a job. Each checks that the caller's team may use the job's priority, data
+// roots and files before it passes the job on. The errors are those that the RPCs document.
 #pragma once
 
 #include "absl/functional/function_ref.h"
@@ -7,10 +8,11 @@
 namespace lockstep {
 
 absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest request,
-                                     Parts& parts);
+                                     Components& components);
 absl::StatusOr<v1::Job> ResumeJobFor(const Caller& caller, const v1::ResumeJobRequest& request,
-                                     Parts& parts);
+                                     Components& components);
+// Blocks until a worker has checked the job, or until `is_wanted` returns false.
 absl::StatusOr<v1::Plan> PlanJobFor(const Caller& caller, const v1::PlanJobRequest& request,
-                                    Parts& parts, absl::FunctionRef<bool()> is_wanted);
+                                    Components& components, absl::FunctionRef<bool()> is_wanted);
 
 }  // namespace lockstep

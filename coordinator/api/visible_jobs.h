@@ -6,19 +6,22 @@
 
 namespace lockstep {
 
-// The jobs that one caller may see. The errors are those of the RPCs.
-class Catalogue {
+// Reads jobs and their results on behalf of one caller. To a caller whose token is limited to a
+// team, the jobs of other teams are NotFound. The other errors are those that the RPCs document.
+class VisibleJobs {
  public:
-  // The arguments must outlive it.
-  Catalogue(Parts& parts, const Caller& caller) : parts_(parts), caller_(caller) {}
+  // The arguments must outlive this object.
+  VisibleJobs(Components& components, const Caller& caller)
+      : components_(components), caller_(caller) {}
 
-  // As the coordinator has it, with the probes among its runs.
+  // Returns a job as the coordinator holds it, with its probes among its runs.
   absl::StatusOr<v1::Job> Find(const std::string& id) const;
-  // As the API shows it.
+  // Returns a job as the API shows it.
   absl::StatusOr<v1::Job> Get(const std::string& id) const;
+  // Returns the index of a job's run or probe. An empty name means the first run.
   absl::StatusOr<int> FindRun(const std::string& id, const std::string& run) const;
-  absl::StatusOr<JobStore::Page<v1::Job>> List(v1::ListJobsRequest filter, int64_t cursor,
-                                               int limit) const;
+  absl::StatusOr<ListPage<v1::Job>> List(v1::ListJobsRequest filter, int64_t cursor,
+                                         int limit) const;
 
   absl::StatusOr<v1::Checkpoint> Checkpoint(const v1::GetCheckpointRequest& request) const;
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
@@ -28,7 +31,7 @@ class Catalogue {
                                           bool of_twins) const;
 
  private:
-  Parts& parts_;
+  Components& components_;
   const Caller& caller_;
 };
 

@@ -1,5 +1,3 @@
-#include "coordinator/api/worker_services.h"
-
 #include <algorithm>
 
 #include "absl/strings/str_replace.h"
@@ -7,6 +5,7 @@
 #include "common/net/rpc.h"
 #include "common/status.h"
 #include "coordinator/api/authorize.h"
+#include "coordinator/api/services.h"
 #include "lockstep/v1/rendezvous_service.grpc.pb.h"
 #include "lockstep/v1/worker_service.grpc.pb.h"
 
@@ -27,133 +26,142 @@ std::string PeerAddress(std::string_view peer) {
 }
 
 template <typename Response, typename Handler>
-grpc::Status ServeWorker(Parts& parts, const grpc::ServerContext* context, Response* response,
-                         Handler handle) {
-  return Serve(parts.gate, context, Right::kWork, response,
+grpc::Status ServeWorker(Components& components, const grpc::ServerContext* context,
+                         Response* response, Handler handle) {
+  return Serve(components.access, context, Permission::kWork, response,
                [&](const Caller&) { return handle(); });
 }
 
 class WorkerService final
     : public v1::WorkerService::WithCallbackMethod_Register<v1::WorkerService::Service> {
  public:
-  explicit WorkerService(Parts& parts) : parts_(parts) {}
+  explicit WorkerService(Components& components) : components_(components) {}
 
   grpc::ServerWriteReactor<v1::RegisterResponse>* Register(
       grpc::CallbackServerContext* context, const v1::RegisterRequest* request) override {
-    const auto visit =
-        std::make_shared<Visit>(Admit(parts_.gate, *context, Right::kWork), *request);
+    const auto registration = std::make_shared<Registration>(
+        Authorize(components_.access, *context, Permission::kWork), *request);
     if (request->worker().address().empty())
-      visit->request.mutable_worker()->set_address(PeerAddress(context->peer()));
-    return parts_.feeds.Open<v1::RegisterResponse>(
-        request->worker().name(), {.read = [this, visit] { return Wanted(*visit); },
-                                   .on_cancel = [this, visit] { End(*visit); }});
+      registration->request.mutable_worker()->set_address(PeerAddress(context->peer()));
+    return components_.streams.Open<v1::RegisterResponse>(
+        request->worker().name(),
+        {.read = [this, registration] { return WantedState(*registration); },
+         .on_cancel = [this, registration] { End(*registration); }});
   }
 
   grpc::Status Heartbeat(grpc::ServerContext* context, const v1::HeartbeatRequest* request,
                          Empty* none) override {
-    return ServeWorker(parts_, context, none, [&] { return parts_.cluster->Heartbeat(*request); });
+    return ServeWorker(components_, context, none,
+                       [&] { return components_.cluster->worker_requests().Heartbeat(*request); });
   }
 
   grpc::Status ReportAttempt(grpc::ServerContext* context, const v1::ReportAttemptRequest* request,
                              Empty* none) override {
-    return ServeWorker(parts_, context, none, [&] { return parts_.cluster->Report(*request); });
+    return ServeWorker(components_, context, none,
+                       [&] { return components_.cluster->worker_requests().Report(*request); });
   }
 
   grpc::Status GetRestorePoint(grpc::ServerContext* context,
                                const v1::GetRestorePointRequest* request,
                                v1::RestorePoint* point) override {
-    return ServeWorker(parts_, context, point, [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(JobStore::SavedCheckpoint saved, parts_.cluster->RestorePoint(*request));
+    return ServeWorker(components_, context, point, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(SavedCheckpoint saved,
+                       components_.cluster->worker_requests().RestorePoint(*request));
       *point->mutable_checkpoint() = std::move(saved.manifest);
-      point->set_folder(parts_.storage.LocateShared(saved.folder));
+      point->set_folder(components_.files.LocateShared(saved.folder));
       return absl::OkStatus();
     });
   }
 
   grpc::Status WriteShard(grpc::ServerContext* context, const v1::WriteShardRequest* request,
                           Empty* none) override {
-    return ServeWorker(parts_, context, none, [&] {
-      RETURN_IF_ERROR(parts_.cluster->CheckAttempt(request->lease_id(), request->attempt_id()));
-      return Within("on the coordinator", parts_.storage.WriteShard(*request));
+    return ServeWorker(components_, context, none, [&] {
+      RETURN_IF_ERROR(components_.cluster->worker_requests().CheckAttempt(request->lease_id(),
+                                                                          request->attempt_id()));
+      return Within("on the coordinator", components_.files.WriteShard(*request));
     });
   }
 
   grpc::Status ReportCheck(grpc::ServerContext* context, const v1::ReportCheckRequest* request,
                            Empty* none) override {
-    return ServeWorker(parts_, context, none, [&] {
-      parts_.checks.Answer(*request);
+    return ServeWorker(components_, context, none, [&] {
+      components_.checks.Answer(*request);
       return absl::OkStatus();
     });
   }
 
  private:
-  // One call of Register.
-  struct Visit {
+  // One call of Register. It has a stream once the cluster has accepted the worker.
+  struct Registration {
     absl::StatusOr<Caller> caller;
     v1::RegisterRequest request;
-    std::optional<Cluster::Session> session = {};
+    std::optional<WorkerStream> stream = {};
   };
 
-  void End(const Visit& visit) {
-    if (visit.session && !parts_.is_closing) parts_.cluster->Disconnect(*visit.session);
+  void End(const Registration& registration) {
+    if (registration.stream && !components_.is_closing)
+      components_.cluster->worker_requests().Disconnect(*registration.stream);
   }
 
-  absl::StatusOr<v1::RegisterResponse> Wanted(Visit& visit) {
-    const absl::Status admitted =
-        visit.caller.ok() ? parts_.gate.Recheck(*visit.caller) : visit.caller.status();
-    if (!admitted.ok()) {
-      End(visit);
-      return admitted;
+  absl::StatusOr<v1::RegisterResponse> WantedState(Registration& registration) {
+    const absl::Status authorized = registration.caller.ok()
+                                        ? components_.access.Recheck(*registration.caller)
+                                        : registration.caller.status();
+    if (!authorized.ok()) {
+      End(registration);
+      return authorized;
     }
-    if (!visit.session) {
-      ASSIGN_OR_RETURN(visit.session, parts_.cluster->Join(visit.request));
+    if (!registration.stream) {
+      ASSIGN_OR_RETURN(registration.stream,
+                       components_.cluster->worker_requests().Register(registration.request));
     }
-    ASSIGN_OR_RETURN(v1::RegisterResponse wanted, parts_.cluster->Assignments(*visit.session));
-    parts_.checks.ListFor(visit.request.worker().name(), wanted);
+    ASSIGN_OR_RETURN(v1::RegisterResponse wanted,
+                     components_.cluster->worker_requests().Assignments(*registration.stream));
+    components_.checks.ListFor(registration.request.worker().name(), wanted);
     return wanted;
   }
 
-  Parts& parts_;
+  Components& components_;
 };
 
 class RendezvousService final : public v1::RendezvousService::Service {
  public:
-  explicit RendezvousService(Parts& parts) : parts_(parts) {}
+  explicit RendezvousService(Components& components) : components_(components) {}
 
   grpc::Status SetKey(grpc::ServerContext* context, const v1::SetKeyRequest* request,
                       Empty* none) override {
-    return ServeWorker(parts_, context, none, [&] {
-      return parts_.rendezvous.Set(request->attempt_id(), request->key(), request->value());
+    return ServeWorker(components_, context, none, [&] {
+      return components_.rendezvous.Set(request->attempt_id(), request->key(), request->value());
     });
   }
 
   grpc::Status GetKey(grpc::ServerContext* context, const v1::GetKeyRequest* request,
                       v1::KeyValue* result) override {
-    return ServeWorker(parts_, context, result->mutable_value(), [&] {
+    return ServeWorker(components_, context, result->mutable_value(), [&] {
       const auto wait = absl::Milliseconds(std::clamp(request->wait_milliseconds(), 0, 1000));
-      return parts_.rendezvous.Get(request->attempt_id(), request->key(), wait);
+      return components_.rendezvous.Get(request->attempt_id(), request->key(), wait);
     });
   }
 
   grpc::Status AddToKey(grpc::ServerContext* context, const v1::AddToKeyRequest* request,
                         v1::KeyValue* result) override {
-    return ServeWorker(parts_, context, result->mutable_value(), [&] {
-      return parts_.rendezvous.Add(request->attempt_id(), request->key(), request->amount());
+    return ServeWorker(components_, context, result->mutable_value(), [&] {
+      return components_.rendezvous.Add(request->attempt_id(), request->key(), request->amount());
     });
   }
 
  private:
-  Parts& parts_;
+  Components& components_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeWorkerService(Parts& parts) {
-  return std::make_unique<WorkerService>(parts);
+std::unique_ptr<grpc::Service> MakeWorkerService(Components& components) {
+  return std::make_unique<WorkerService>(components);
 }
 
-std::unique_ptr<grpc::Service> MakeRendezvousService(Parts& parts) {
-  return std::make_unique<RendezvousService>(parts);
+std::unique_ptr<grpc::Service> MakeRendezvousService(Components& components) {
+  return std::make_unique<RendezvousService>(components);
 }
 
 }  // namespace lockstep

@@ -18,6 +18,7 @@ unity_library(
         "//proto:checkpoint",
         "//proto:job_service",
         "//proto:record",
+        "//proto:worker_service",
         "@env//:absl",
         "@env//:protobuf",
     ],

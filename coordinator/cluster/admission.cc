@@ -60,8 +60,8 @@ absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
                     run.checkpoint_step(), "; give the new total");
   }
   v1::JobSpec& spec = *run.mutable_spec();
-  // With no step to add, the run only checks its last checkpoint, and makes it again if it is
-  // damaged.
+  // A run is queued even if it has no step to add. It then only checks its last checkpoint. If that
+  // is damaged, it trains again from the one before and rewrites it.
   run.set_state(v1::QUEUED);
   if (steps == spec.steps()) return absl::OkStatus();
   const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
@@ -91,18 +91,19 @@ void Requeue(v1::Run& run) {
 
 std::string RequestKey(const v1::CreateJobRequest& request) {
   const std::string& id = request.request_id();
-  // Keys that were stored before there were teams are bare.
+  // The default team's keys have no prefix, so that they match those in databases from before
+  // schema version 3, which had no teams.
   const bool is_bare = TeamOf(request) == kDefaultTeam && id.find('\n') == std::string::npos;
   return id.empty() || is_bare ? id : absl::StrCat(TeamOf(request), "\n", id);
 }
 
-absl::Status MissingInput(const v1::InputFile& input, const absl::Status& found) {
+absl::Status InputError(const v1::InputFile& input, const absl::Status& found) {
   absl::Status status = Within("inputs: " + input.path(), found);
   if (!absl::IsNotFound(status)) return status;
   return absl::FailedPreconditionError(absl::StrCat(status.message(), "; upload it first"));
 }
 
-absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
+absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request) {
   RETURN_IF_ERROR(CheckPlainName("the team", TeamOf(request)));
   if (!request.worker().empty() && !request.rank_workers().empty())
     return BadInput("worker and rank_workers exclude each other");
@@ -110,7 +111,7 @@ absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request) {
   const absl::Status too_large = BadInput("the job with its resolved runs is larger than 2 MiB");
   if (request.ByteSizeLong() > kMaxJobBytes) return too_large;
   v1::JobSpec seeded = request.spec();
-  // A picked seed is short, so that people can copy it into a job file.
+  // A seed that is drawn here is short, so that people can copy it into a job file.
   if (!seeded.has_seed()) seeded.set_seed(absl::Uniform<uint32_t>(absl::BitGen()));
   ASSIGN_OR_RETURN(const JobPlan plan, PlanJob(seeded));
 
@@ -150,15 +151,15 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   return MessageDifferencer::Equals(first, request);
 }
 
-absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request) {
+absl::StatusOr<v1::Job> AdmitResumedJob(v1::Job job, const v1::ResumeJobRequest& request) {
   RETURN_IF_ERROR(CheckRequestId(request.request_id()));
   if (!request.has_mesh() && !request.run().empty())
     return BadInput("run only says whose mesh changes; give a mesh too, or leave it out");
   if (request.has_mesh() && request.run().empty() && job.runs_size() > 1)
     return BadInput(job.id(), " is a comparison; say with --run whose mesh changes");
-  // A job that did not succeed may lack only a verdict.
+  // A job that did not succeed has work left even if all its runs did, as it lacks a verdict.
   bool has_work = job.state() != v1::SUCCEEDED;
-  ForgetVerdicts(job);
+  ClearVerdicts(job);
   ASSIGN_OR_RETURN(const int chosen, FindRun(job, request.run()));
   for (v1::Run& run : *job.mutable_runs()) {
     if (request.has_steps()) RETURN_IF_ERROR(ChangeSteps(request.steps(), run, job));
@@ -187,6 +188,21 @@ absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request
   job.clear_end_time();
   job.clear_cancel_requested();
   return job;
+}
+
+absl::Status CheckTeamLimits(const v1::Team& team, const v1::JobSpec& run) {
+  if (team.has_max_priority() && run.priority() > team.max_priority()) {
+    return absl::PermissionDeniedError(absl::StrCat("priority is ", run.priority(), ", and team ",
+                                                    team.name(), " may give at most ",
+                                                    team.max_priority()));
+  }
+  for (const std::string& root : DataRoots(run)) {
+    if (std::ranges::count(team.data_roots(), root) > 0) continue;
+    return absl::PermissionDeniedError(
+        absl::StrCat("team ", team.name(), " has no data root ", root,
+                     "; an admin gives it one with `lockstep teams set`"));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

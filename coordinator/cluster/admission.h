@@ -1,24 +1,32 @@
-// Checks the requests that queue a job. Pure functions, but for the seed and the date.
+// Checks the requests that queue a job, and builds the job. These functions touch no state; a new
+// job takes only its creation time and, if it has none, a random seed from outside.
 #pragma once
 
+#include <string>
+
 #include "absl/status/statusor.h"
+#include "lockstep/v1/admin_service.pb.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {
 
-// Makes a request's queued job, with a seed and resolved runs but no id.
-absl::StatusOr<v1::Job> Admit(const v1::CreateJobRequest& request);
+// Returns the queued job that a request describes, with a seed and resolved runs but no id.
+absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request);
 
-// Its request id, set apart from those of other teams; empty if it has none.
+// Returns a finished job queued again, with the request's changes. Its cut stays as it is.
+absl::StatusOr<v1::Job> AdmitResumedJob(v1::Job job, const v1::ResumeJobRequest& request);
+
+// Returns the key under which a request is recognised when it is repeated. That is its request id,
+// made distinct from those of other teams, or "" if it has none.
 std::string RequestKey(const v1::CreateJobRequest& request);
 
-// The error of a request for which looking up an input gave `found`.
-absl::Status MissingInput(const v1::InputFile& input, const absl::Status& found);
-
-// Whether `job` came from a request like this one.
+// Whether `job` was made by a request with the same content as this one.
 bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job);
 
-// Returns a finished job queued again. Its cut stays as it is.
-absl::StatusOr<v1::Job> Readmit(v1::Job job, const v1::ResumeJobRequest& request);
+// Turns the result of looking up one of a job's inputs into the request's error. OK stays OK.
+absl::Status InputError(const v1::InputFile& input, const absl::Status& found);
+
+// Returns PermissionDenied if a run asks for a priority or a data root that the team may not use.
+absl::Status CheckTeamLimits(const v1::Team& team, const v1::JobSpec& run);
 
 }  // namespace lockstep

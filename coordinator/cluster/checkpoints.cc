@@ -1,26 +1,27 @@
 #include "coordinator/cluster/checkpoints.h"
 
 #include "common/formats/manifest.h"
-#include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
 
 namespace lockstep {
 namespace {
 
-absl::Status Commit(ActiveJob& active, v1::AttemptRecord& attempt, v1::Checkpoint manifest,
-                    JobStore& store, Premises& premises) {
+absl::Status SealAndCommit(ActiveJob& active, v1::AttemptRecord& attempt, v1::Checkpoint manifest,
+                           Stores& stores, ClusterEnvironment& environment) {
   RETURN_IF_ERROR(CheckManifest(manifest));
-  ASSIGN_OR_RETURN(const std::string folder, premises.Seal(attempt.id(), manifest));
+  ASSIGN_OR_RETURN(const std::string folder, environment.Seal(attempt.id(), manifest));
   manifest.set_id(Path(folder).filename().string());
 
+  // The job in memory changes only once the commit has succeeded.
   ActiveJob next = active;
   v1::Run& run = next.RunOf(attempt);
   const int step = manifest.step();
   run.set_checkpoint_step(step);
   std::ranges::find(*next.record.mutable_attempts(), attempt.id(), &v1::AttemptRecord::id)
       ->set_saved_step(step);
-  v1::Event& event = next.Note(v1::Event::CHECKPOINT_SAVED, absl::StrCat("of step ", step), &run);
+  v1::Event& event =
+      next.AddEvent(v1::Event::CHECKPOINT_SAVED, absl::StrCat("of step ", step), &run);
   event.set_step(step);
   v1::CheckpointSummary summary;
   summary.set_step(step);
@@ -29,13 +30,13 @@ absl::Status Commit(ActiveJob& active, v1::AttemptRecord& attempt, v1::Checkpoin
   *summary.mutable_mesh() = run.mesh();
   *summary.mutable_create_time() = event.time();
 
-  const absl::StatusOr<JobStore::Garbage> garbage = store.Commit(
+  const absl::StatusOr<UnusedFiles> unused = stores.CommitCheckpoint(
       next, attempt.run(), {std::move(manifest), summary, folder}, CheckpointsToKeep(run.spec()));
-  if (!garbage.ok()) {
-    premises.EraseSealed(folder);
-    return garbage.status();
+  if (!unused.ok()) {
+    environment.EraseSealed(folder);
+    return unused.status();
   }
-  Erase(*garbage, premises);
+  EraseFiles(*unused, environment);
   active.events.clear();
   active.RunOf(attempt).set_checkpoint_step(step);
   attempt.set_saved_step(step);
@@ -44,41 +45,43 @@ absl::Status Commit(ActiveJob& active, v1::AttemptRecord& attempt, v1::Checkpoin
 
 }  // namespace
 
-absl::Status CommitCheckpoints(ActiveJob& active, v1::AttemptRecord& attempt, JobStore& store,
-                               Premises& premises) {
+absl::Status CommitCheckpoints(ActiveJob& active, v1::AttemptRecord& attempt, Stores& stores,
+                               ClusterEnvironment& environment) {
   const int ranks = RankCount(active.RunOf(attempt).mesh());
   while (true) {
-    ASSIGN_OR_RETURN(auto whole, store.WholeCheckpoint(active.job.id(), attempt.run(), ranks));
-    if (!whole) return absl::OkStatus();
-    const std::string context = absl::StrCat("cannot save the checkpoint of step ", whole->step());
-    RETURN_IF_ERROR(Within(context, Commit(active, attempt, *std::move(whole), store, premises)));
+    ASSIGN_OR_RETURN(auto merged, stores.checkpoints().MergeCompleteParts(active.job.id(),
+                                                                          attempt.run(), ranks));
+    if (!merged) return absl::OkStatus();
+    const std::string context = absl::StrCat("cannot save the checkpoint of step ", merged->step());
+    RETURN_IF_ERROR(
+        Within(context, SealAndCommit(active, attempt, *std::move(merged), stores, environment)));
   }
 }
 
-absl::Status SetAsideCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
-                                JobStore& store) {
+absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
+                                           CheckpointStore& checkpoints) {
   const std::string& id = active.job.id();
-  ASSIGN_OR_RETURN(auto saved, store.GetCheckpoint(id, attempt.run(), attempt.start_step()));
+  ASSIGN_OR_RETURN(auto saved, checkpoints.Get(id, attempt.run(), attempt.start_step()));
   if (!saved) return absl::DataLossError(attempt.failure().text());
   saved->summary.set_damage(attempt.failure().text());
-  RETURN_IF_ERROR(store.MarkDamaged(id, attempt.run(), saved->summary));
-  ASSIGN_OR_RETURN(const int earlier, store.CheckpointStep(id, attempt.run()));
+  RETURN_IF_ERROR(checkpoints.MarkDamaged(id, attempt.run(), saved->summary));
+  ASSIGN_OR_RETURN(const int earlier, checkpoints.NewestStep(id, attempt.run()));
   v1::Run& run = active.RunOf(attempt);
   run.set_checkpoint_step(earlier);
   const std::string text =
       absl::StrCat("the checkpoint of step ", attempt.start_step(), " is damaged, so run ",
                    run.name(), " falls back to step ", earlier);
-  active.Note(v1::Event::CHECKPOINT_DAMAGED, text, &run);
+  active.AddEvent(v1::Event::CHECKPOINT_DAMAGED, text, &run);
   constexpr int kMostWarnings = 300;
   if (active.job.warnings_size() < kMostWarnings) active.job.add_warnings(text);
   return absl::OkStatus();
 }
 
-absl::Status CheckResumable(const v1::Job& job, JobStore& store) {
+absl::Status CheckResumable(const v1::Job& job, CheckpointStore& checkpoints) {
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
     if (run.state() != v1::QUEUED || run.spec().precision() != v1::JobSpec::FP16) continue;
-    ASSIGN_OR_RETURN(const auto saved, store.GetCheckpoint(job.id(), index, std::nullopt));
+    ASSIGN_OR_RETURN(const auto saved, checkpoints.Get(job.id(), index, std::nullopt));
     if (!saved || saved->manifest.has_scaler()) continue;
     return absl::FailedPreconditionError(
         absl::StrCat("run ", run.name(), " was saved by a release that did not keep fp16's loss ",
@@ -87,27 +90,9 @@ absl::Status CheckResumable(const v1::Job& job, JobStore& store) {
   return absl::OkStatus();
 }
 
-void Erase(const JobStore::Garbage& garbage, Premises& premises) {
-  for (const std::string& digest : garbage.inputs) premises.EraseInput(digest);
-  for (const std::string& folder : garbage.folders) premises.EraseSealed(folder);
-}
-
-absl::StatusOr<bool> CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt,
-                                 JobStore& store) {
-  v1::Run& run = active.RunOf(attempt);
-  // Once the last checkpoint is committed, it no longer matters how the ranks ended.
-  const bool is_done = SavesCheckpoints(run) ? attempt.saved_step() == run.spec().steps()
-                                             : run.step() == run.spec().steps() &&
-                                                   !attempt.has_failure() && !active.stopping();
-  if (!attempt.ready() || !is_done) return false;
-  ASSIGN_OR_RETURN(const double median, store.MedianStepSeconds(active.job.id(), attempt.run()));
-  run.set_median_step_seconds(median);
-  run.set_state(v1::SUCCEEDED);
-  active.Note(
-      v1::Event::ATTEMPT_SUCCEEDED,
-      run.fingerprint().empty() ? "the trace was read" : "with fingerprint " + run.fingerprint(),
-      &run);
-  return true;
+void EraseFiles(const UnusedFiles& unused, ClusterEnvironment& environment) {
+  for (const std::string& digest : unused.input_digests) environment.EraseInput(digest);
+  for (const std::string& folder : unused.sealed_folders) environment.EraseSealed(folder);
 }
 
 }  // namespace lockstep

@@ -1,28 +1,25 @@
-// What the coordinator makes of an attempt's work.
+// Commits the checkpoints that ranks write, and decides from which of them a run can go on.
 #pragma once
 
 #include "absl/status/status.h"
 #include "coordinator/cluster/environment.h"
-#include "coordinator/store/job_store.h"
+#include "coordinator/store/stores.h"
 
 namespace lockstep {
 
-// Commits each checkpoint of which all of the attempt's ranks have stored their parts. Older ones
-// go only after that is durable.
-absl::Status CommitCheckpoints(ActiveJob& active, v1::AttemptRecord& attempt, JobStore& store,
-                               Premises& premises);
+// Commits each checkpoint for which all of the attempt's ranks have reported their parts. Older
+// checkpoints are removed only after the new one is durable.
+absl::Status CommitCheckpoints(ActiveJob& active, v1::AttemptRecord& attempt, Stores& stores,
+                               ClusterEnvironment& environment);
 
-// Sets aside the checkpoint from which the attempt could not start.
-absl::Status SetAsideCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
-                                JobStore& store);
+// Marks the checkpoint that the attempt could not load as damaged, so that the run's next attempt
+// starts from the one before, or from step 0.
+absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
+                                           CheckpointStore& checkpoints);
 
-// FailedPrecondition if a queued run's checkpoint lacks something that it needs to go on.
-absl::Status CheckResumable(const v1::Job& job, JobStore& store);
+// Returns FailedPrecondition if a queued run's checkpoint lacks state that the run needs to go on.
+absl::Status CheckResumable(const v1::Job& job, CheckpointStore& checkpoints);
 
-// For an attempt that is over: marks its run SUCCEEDED if it has done all there is, and says so.
-absl::StatusOr<bool> CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt,
-                                 JobStore& store);
-
-void Erase(const JobStore::Garbage& garbage, Premises& premises);
+void EraseFiles(const UnusedFiles& unused, ClusterEnvironment& environment);
 
 }  // namespace lockstep

@@ -9,10 +9,10 @@
 #include "coordinator/cluster/recovery.h"
 
 namespace lockstep {
-
 namespace {
 
-// The ranks of a tensor group lie `spatial` apart.
+// Returns how many consecutive ranks hold whole tensor-parallel groups. The ranks of one such group
+// lie `spatial` apart.
 int BlockOf(const v1::MeshShape& mesh) {
   return mesh.tensor() > 1 ? mesh.tensor() * mesh.spatial() : 1;
 }
@@ -51,8 +51,8 @@ Dispatch ChooseLargest(const v1::Run& run, Demand demand, int most,
   return {{}, {{}, Place(demand, workers).reason}};
 }
 
-void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
-                  const Dispatch& dispatch, std::span<const WorkerView> workers) {
+void AddAttempt(ActiveJob& active, int index, const std::string& id, int step,
+                const Dispatch& dispatch, std::span<const WorkerView> workers) {
   v1::Job& job = active.job;
   v1::Run& run = *job.mutable_runs(index);
   const v1::Worker& first = workers[dispatch.placement.slots[0].worker].worker;
@@ -61,13 +61,13 @@ void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
       if (!other.spec().device()) other.mutable_spec()->set_device(first.device());
     }
   }
-  // Only a resume that allows other numerics leaves a run with steps and none.
+  // A run has a checkpoint but no numerics only after a resume that allowed other numerics.
   if (run.numerics().empty() && step > 0) {
     job.add_warnings(absl::StrCat("after step ", step, ", run ", run.name(),
                                   " was allowed other numerics, and has: ", first.numerics()));
   }
   const std::string split =
-      absl::StrCat("the workers have too few slots each to hold the tensor ", "axis of run ",
+      absl::StrCat("the workers have too few slots each to hold the tensor axis of run ",
                    run.name(), ", so it crosses between them");
   if (dispatch.placement.splits_blocks && !run.has_probe() &&
       std::ranges::count(job.warnings(), split) == 0)
@@ -102,10 +102,10 @@ void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
     rank.set_slot(slot.slot);
     run.add_rank_workers(view.worker.name());
   }
-  active.Note(v1::Event::ATTEMPT_STARTED,
-              absl::StrCat("from step ", step, " with ", MeshText(run.mesh()), " on ",
-                           absl::StrJoin(names, ", ")),
-              &run);
+  active.AddEvent(v1::Event::ATTEMPT_STARTED,
+                  absl::StrCat("from step ", step, " with ", MeshText(run.mesh()), " on ",
+                               absl::StrJoin(names, ", ")),
+                  &run);
 }
 
 v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& attempt,
@@ -130,7 +130,7 @@ v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& at
   assignment.set_served_rendezvous(spans_workers);
   assignment.set_address(spans_workers ? part.worker().address() : "127.0.0.1");
   assignment.set_observe(job.runs_size() > 1);
-  // Distances are needed only where two runs may differ by rounding.
+  // Sketches are needed only by a candidate that rounds differently, and by its reference.
   const auto rounds_otherwise = [&](const v1::Run& other) {
     return !other.has_probe() && &other != &job.runs(0) && (attempt.run() == 0 || &other == &run) &&
            !RoundingDifferences(job.runs(0).spec(), other.spec()).empty();

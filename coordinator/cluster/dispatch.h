@@ -9,23 +9,25 @@
 
 namespace lockstep {
 
+// The mesh on which a run is to start, and the slot of each of its ranks.
 struct Dispatch {
   v1::MeshShape mesh;
   Placement placement;
 };
 
-// For the mesh that the run asks for.
+// Returns what a run needs of the workers on the mesh that it asks for.
 Demand DemandOf(const v1::Job& job, const v1::Run& run);
 
-// The largest mesh of at most `most` ranks on which an interrupted run can go on now.
+// Places an interrupted run on the largest mesh that fits now and has at most `most` ranks. If none
+// fits, the placement has no slots, and says why the run's smallest mesh does not.
 Dispatch ChooseLargest(const v1::Run& run, Demand demand, int most,
                        std::span<const WorkerView> workers);
 
-// Adds an attempt of the job's run number `index`, which starts after `step`.
-void BeginAttempt(ActiveJob& active, int index, const std::string& id, int step,
-                  const Dispatch& dispatch, std::span<const WorkerView> workers);
+// Adds an attempt of the run with this index to the job in memory. It starts after `step`.
+void AddAttempt(ActiveJob& active, int index, const std::string& id, int step,
+                const Dispatch& dispatch, std::span<const WorkerView> workers);
 
-// All but the checkpoint folder.
+// Returns what one worker must do for an attempt. The caller fills in `checkpoint_folder`.
 v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& attempt,
                             const v1::AttemptRecord::Part& part);
 

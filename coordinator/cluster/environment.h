@@ -7,27 +7,31 @@
 
 namespace lockstep {
 
-// All that the cluster's decisions touch outside the job database.
-class Premises {
+// All that the cluster does outside the database: drawing ids, handling files, and opening the
+// rendezvous in which an attempt's ranks meet. The server implements it with real files, and the
+// simulation in memory.
+class ClusterEnvironment {
  public:
-  virtual ~Premises() = default;
+  virtual ~ClusterEnvironment() = default;
 
-  // 16 hexadecimal digits that were not used before.
+  // Returns 16 hexadecimal digits that were not returned before.
   virtual std::string NewId() = 0;
 
-  // NotFound if the input was not uploaded.
+  // Returns NotFound if the input was not uploaded.
   virtual absl::Status FindInput(const std::string& digest) = 0;
+  // Removes an input that no job names, unless a client is about to submit a job with it.
   virtual void EraseInput(const std::string& digest) = 0;
 
-  // Gives an attempt its rendezvous and a place for shards, or finds the place again.
+  // Gives an attempt its rendezvous and a folder for its shards. The folder may exist already.
   virtual absl::Status OpenAttempt(const std::string& id) = 0;
-  // Takes both away, with the shards that were not sealed. Nothing can be written there afterwards.
+  // Removes both, with the shards that were not sealed. The attempt can write nothing afterwards.
   virtual void CloseAttempt(const std::string& id) = 0;
-  // That place, if ranks write to it themselves; else empty.
+  // Returns the attempt's folder if ranks write to it directly, and "" if they send their shards to
+  // the coordinator.
   virtual std::string SharedFolder(const std::string& attempt_id) = 0;
 
-  // Moves a checkpoint's shards out of the attempt's reach, durably, and returns their folder.
-  // Repeating it is harmless.
+  // Durably moves a checkpoint's shards to a folder in which the attempt cannot change them, and
+  // returns that folder. Sealing a checkpoint again is harmless.
   virtual absl::StatusOr<std::string> Seal(const std::string& attempt_id,
                                            const v1::Checkpoint& checkpoint) = 0;
   virtual void EraseSealed(const std::string& folder) = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <set>
 #include <string>
@@ -7,66 +8,78 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "coordinator/store/shared_database.h"
-#include "lockstep/v1/record.pb.h"
+#include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {
 
-// The workers that hold a lease, and what is remembered of each name. Not thread-safe.
-class Roster {
+// A worker's right to run ranks, which lasts for as long as its heartbeats arrive.
+struct Lease {
+  std::string id;
+  // The worker as it described itself when it registered.
+  v1::Worker worker;
+  absl::Time last_heard;
+  // The number of the Register stream that holds the lease, or 0 if no stream has taken it yet.
+  int64_t stream = 0;
+  // The worker has asked to shut down, and waits for its runs to move.
+  bool leaving = false;
+  // An admin has removed the worker. It is told to exit, and is not listed.
+  bool removed = false;
+  // Until this time, the loss of the worker is put down to the coordinator's own absence.
+  absl::Time excused_until = absl::InfinitePast();
+  // The ids of all jobs that have ranks on the worker, and perhaps of some that had.
+  std::set<std::string> jobs = {};
+
+  bool has_stream() const { return stream != 0; }
+};
+
+// Identifies one Register stream. A worker that reconnects keeps its lease on a new stream.
+struct WorkerStream {
+  std::string lease_id;
+  int64_t number = 0;
+};
+
+// The leases of all workers, at most one for each name. It lives in memory, reads no clock, and is
+// not thread-safe. Times are on a steady clock. Pointers to a lease are valid until it is ended.
+class LeaseTable {
  public:
-  struct Member {
-    v1::Worker worker;
-    std::string lease;
-    absl::Time heard;
-    // Numbers its stream. 0 for one that has not come back since the coordinator started.
-    int64_t stream = 0;
-    bool leaving = false;
-    // It has been told to exit, and is no longer listed.
-    bool removed = false;
-    // Until then, losing it may be the doing of the coordinator's own absence.
-    absl::Time excused_until = absl::InfinitePast();
-    // The ids of all jobs that have ranks on it, and perhaps of some that had.
-    std::set<std::string> jobs = {};
-  };
+  // A lease expires after `duration` without a heartbeat.
+  explicit LeaseTable(absl::Duration duration) : duration_(duration) {}
 
-  // `database` must outlive the roster.
-  explicit Roster(SharedDatabase& database) : database_(database) {}
-  absl::Status Load();
+  // Returns an error if a connected worker has this name: Unavailable if that worker has fallen
+  // silent, so that waiting may help, and otherwise AlreadyExists.
+  absl::Status CheckNameIsFree(const std::string& name, absl::Time now) const;
+  // Adds a lease without a stream. No lease may have this id or this worker's name.
+  Lease& Grant(const std::string& id, const v1::Worker& worker, absl::Time now);
+  // Like Grant, for a lease from before the coordinator's restart. Its worker is excused.
+  Lease& Restore(const std::string& id, const v1::Worker& worker, absl::Time now);
+  // Renews a lease and gives it to a new stream, which supersedes any earlier one.
+  WorkerStream Connect(Lease& lease, absl::Time now);
+  // Takes a heartbeat. Returns Aborted if the lease has ended.
+  absl::StatusOr<Lease*> Renew(const std::string& id, absl::Time now);
+  // For a coordinator that was held up and could hear no heartbeats: renews all leases, and excuses
+  // their workers for one and a half times the lease's duration.
+  void ExcuseAll(absl::Time now);
+  // Returns the leases that have run out. They stay in the table until they are ended.
+  std::vector<Lease*> Expired(absl::Time now);
+  void End(const Lease& lease);
 
-  // By name.
-  std::map<std::string, Member>& members() { return members_; }
-  Member& Add(Member member);
-  void Remove(const Member& member);
-  // Null if there is none.
-  Member* Named(const std::string& name);
-  // Aborted if there is none.
-  absl::StatusOr<Member*> Holder(const std::string& lease);
-
-  bool IsDraining(const Member& member) const;
-  // With `draining`, `cordoned` and `quarantined_slots`.
-  v1::Worker Describe(const Member& member, absl::Time date) const;
-
-  absl::Status Drain(const std::string& name);
-  absl::Status Cordon(const std::string& name);
-  // Drops all that is remembered of the name.
-  absl::Status Forget(const std::string& name);
-  bool Remembers(const std::string& name) const { return records_.contains(name); }
-  // Counts a fault of a slot. Returns why the slot is quarantined now, or nothing if it is not.
-  std::string Strike(const std::string& name, int slot, absl::Time date);
-  // The same for a slot whose device gave a wrong result, which stays out until it is let back.
-  std::string Condemn(const std::string& name, int slot, absl::Time date);
-  // The slot's rank ended well.
-  void Acquit(const std::string& name, int slot);
+  // Returns Aborted if the lease has ended.
+  absl::StatusOr<Lease*> Find(const std::string& id);
+  // Like Find, but returns Cancelled if a newer stream holds the lease.
+  absl::StatusOr<Lease*> FindByStream(const WorkerStream& stream);
+  // Returns null if no worker of this name has a lease.
+  Lease* FindByName(const std::string& name);
+  // The lease must exist.
+  Lease& At(const std::string& id) { return by_name_.at(name_of_id_.at(id)); }
+  const std::map<std::string, Lease>& by_name() const { return by_name_; }
 
  private:
-  absl::Status Store(v1::WorkerRecord record);
-  v1::WorkerRecord RecordOf(const std::string& name) const;
+  void Excuse(Lease& lease, absl::Time now) const;
 
-  SharedDatabase& database_;
-  std::map<std::string, Member> members_;
-  std::map<std::string, std::string> names_;  // By lease.
-  std::map<std::string, v1::WorkerRecord> records_;
+  const absl::Duration duration_;
+  std::map<std::string, Lease> by_name_;
+  std::map<std::string, std::string> name_of_id_;
+  int64_t last_stream_ = 0;
 };
 
 }  // namespace lockstep

@@ -11,22 +11,24 @@
 namespace lockstep {
 namespace {
 
-// Workers that compute the same bits and can reach one another.
+// Workers that compute the same bits and can reach one another. A run stays within one pool.
 struct Pool {
   std::vector<size_t> members;
   int slots = 0;
   int free = 0;
-  // The same in whole blocks.
+  // The same two counts, without the slots that do not make up a whole block on their worker.
   int whole_slots = 0;
   int whole_free = 0;
 };
 
-// What the workers have for a demand.
+// The slots that the allowed workers offer for a demand.
 struct Supply {
   v1::Device device;
+  // The key is the numerics identity, and whether the workers have a loopback address.
   std::map<std::pair<std::string_view, bool>, Pool> pools = {};
-  // Of that device, whatever their numerics.
+  // All slots of that device, whatever their numerics.
   int slots = 0;
+  // Those of them that are cordoned, drained or in quarantine.
   int withheld_slots = 0;
 };
 
@@ -41,12 +43,13 @@ bool IsAllowed(const Demand& demand, const v1::Worker& worker) {
          });
 }
 
-// How many of a worker's `slots` the run can use.
+// Returns how many of a worker's `slots` the run can use.
 int Usable(const Demand& demand, size_t slots, int block) {
   const int most = demand.has_one_rank_a_worker ? 1 : INT32_MAX;
   return std::min(static_cast<int>(slots), most) / block * block;
 }
 
+// Places the ranks in a pool that has room for them.
 Placement Fill(Pool pool, const Demand& demand, int block, std::span<const WorkerView> workers) {
   const auto free = [&](size_t worker) {
     return Usable(demand, workers[worker].free_slots.size(), block);
@@ -91,7 +94,7 @@ Supply SupplyFor(const Demand& demand, std::span<const WorkerView> workers) {
   return supply;
 }
 
-// For a demand that no pool could meet, even if it were idle.
+// Says why no pool could meet the demand, even if it were idle.
 std::string WhyNever(const Demand& demand, const Supply& supply) {
   const std::string with_roots =
       demand.data_roots.empty()
@@ -120,7 +123,7 @@ int Capacity(const Demand& demand, std::span<const WorkerView> workers) {
 
 Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
   Supply supply = SupplyFor(demand, workers);
-  // Once the numerics are fixed, the other runs no longer bear on the choice.
+  // Once the job's numerics are fixed, the size of its other runs does not matter here.
   const int least = demand.numerics.empty() ? demand.largest_ranks : demand.ranks;
   const auto is_too_small = [&](const auto& entry) { return entry.second.slots < least; };
   if (std::ranges::all_of(supply.pools, is_too_small)) return {{}, WhyNever(demand, supply)};

@@ -10,20 +10,21 @@
 namespace lockstep {
 namespace {
 
-// In the order in which axes are kept.
-using Sizes = std::array<int, 5>;
+// The sizes of a mesh's axes. Those that save the most memory come first, and shrink last.
+using AxisSizes = std::array<int, 5>;
 
-Sizes SizesOf(const v1::MeshShape& mesh) {
+AxisSizes SizesOf(const v1::MeshShape& mesh) {
   return {mesh.shard(), mesh.tensor(), mesh.spatial(), mesh.pipeline(), mesh.replicate()};
 }
 
-Sizes LeastSizes(const v1::Run& run) {
-  Sizes least = SizesOf(MinMesh(run.spec()));
+AxisSizes LeastSizes(const v1::Run& run) {
+  AxisSizes least = SizesOf(MinMesh(run.spec()));
   std::ranges::transform(least, SizesOf(run.spec().mesh()), least.begin(), std::ranges::min);
   return least;
 }
 
-struct Search {
+// Tries all sizes from `most` down to `least`, and keeps the first mesh with the most ranks.
+struct MeshSearch {
   void Try(size_t axis, int ranks) {
     if (axis == sizes.size()) {
       if (ranks > best_ranks) std::tie(best, best_ranks) = std::pair(sizes, ranks);
@@ -35,11 +36,11 @@ struct Search {
     }
   }
 
-  Sizes least;
-  Sizes most;
+  AxisSizes least;
+  AxisSizes most;
   int slots;
-  Sizes sizes = {};
-  Sizes best = {};
+  AxisSizes sizes = {};
+  AxisSizes best = {};
   int best_ranks = 0;
 };
 
@@ -47,7 +48,7 @@ struct Search {
 
 std::optional<v1::MeshShape> LargestMesh(const v1::Run& run, int slots) {
   if (slots >= RankCount(run.spec().mesh())) return run.spec().mesh();
-  Search search = {LeastSizes(run), SizesOf(run.spec().mesh()), slots};
+  MeshSearch search = {LeastSizes(run), SizesOf(run.spec().mesh()), slots};
   search.Try(0, 1);
   if (search.best_ranks <= run.too_few_ranks()) return std::nullopt;
   v1::MeshShape mesh;
@@ -67,7 +68,8 @@ int FewestRanks(const v1::Run& run) {
   return ranks;
 }
 
-std::pair<const v1::AttemptRecord::Part*, int> PlaceOf(const v1::AttemptRecord& attempt, int rank) {
+std::pair<const v1::AttemptRecord::Part*, int> LocateRank(const v1::AttemptRecord& attempt,
+                                                          int rank) {
   for (const v1::AttemptRecord::Part& part : attempt.parts()) {
     const auto found = std::ranges::find(part.ranks(), rank, &v1::Assignment::Rank::rank);
     if (found != part.ranks().end()) return {&part, found->slot()};
@@ -77,13 +79,13 @@ std::pair<const v1::AttemptRecord::Part*, int> PlaceOf(const v1::AttemptRecord& 
 
 v1::Failure ExplainStall(const v1::AttemptRecord& attempt) {
   std::vector<v1::Position> all(attempt.positions().begin(), attempt.positions().end());
-  std::erase_if(all, [&](const v1::Position& at) { return !PlaceOf(attempt, at.rank()).first; });
-  // A rank that does not answer or whose GPU hangs is the likeliest cause, and then one that waits
-  // for nothing.
-  const auto innocence = [](const v1::Position& at) {
-    return at.silent() || at.gpu_hangs() ? 0 : at.collective().empty() ? 1 : 2;
+  std::erase_if(all, [&](const v1::Position& at) { return !LocateRank(attempt, at.rank()).first; });
+  // The likelier causes of the stall come first.
+  enum Activity : uint8_t { kHung, kWorking, kWaiting };
+  const auto activity = [](const v1::Position& at) {
+    return at.silent() || at.gpu_hangs() ? kHung : at.collective().empty() ? kWorking : kWaiting;
   };
-  std::ranges::sort(all, {}, [&](const auto& at) { return std::pair(innocence(at), at.rank()); });
+  std::ranges::sort(all, {}, [&](const auto& at) { return std::pair(activity(at), at.rank()); });
   v1::Failure failure = attempt.failure();
   if (all.empty()) return failure;
 
@@ -92,18 +94,18 @@ v1::Failure ExplainStall(const v1::AttemptRecord& attempt) {
   std::string text =
       absl::StrCat(step == 0 ? "before its first step" : absl::StrCat("in step ", step), " (",
                    failure.text(), ")");
-  if (innocence(first) == 2) {
+  if (activity(first) == kWaiting) {
     text = absl::StrCat("the ranks cannot reach one another ", text);
   } else {
     const char* what = first.silent()      ? " stalled "
                        : first.gpu_hangs() ? " has a GPU that hung "
                                            : " was still at work ";
     text = absl::StrCat("rank ", first.rank(), " on worker ",
-                        PlaceOf(attempt, first.rank()).first->worker().name(), what, text);
+                        LocateRank(attempt, first.rank()).first->worker().name(), what, text);
   }
-  // A step that is too long for its deadline says nothing against a slot.
-  if (innocence(first) == 0) failure.set_rank(first.rank());
-  const auto waiting = std::ranges::find(all, 2, innocence);
+  // Only a hung rank counts against its slot. One that is at work may just have too long a step.
+  if (activity(first) == kHung) failure.set_rank(first.rank());
+  const auto waiting = std::ranges::find(all, kWaiting, activity);
   if (waiting != all.end())
     absl::StrAppend(&text, "; rank ", waiting->rank(), " waits in ", waiting->collective());
   failure.set_text(text);

@@ -1,4 +1,4 @@
-// Decisions after a failure. Pure functions.
+// Decides how a run goes on after a failure, and what caused a stall. These are pure functions.
 #pragma once
 
 #include <optional>
@@ -8,17 +8,20 @@
 
 namespace lockstep {
 
-// The mesh with the most ranks that fits in `slots`, among those on which a run may go on. Of equal
-// ones it takes that which splits the most memory.
+// Of the meshes to which a run may shrink, returns the one with the most ranks that fits in
+// `slots`. Among meshes of equal size it keeps the axes that save the most memory.
 std::optional<v1::MeshShape> LargestMesh(const v1::Run& run, int slots);
 
-// The fewest slots for which that gives a mesh.
+// Returns the fewest slots for which LargestMesh finds a mesh.
 int FewestRanks(const v1::Run& run);
 
-// Names the rank that holds the others up, and what they wait for.
+// Returns the failure of a stalled attempt with a text that names the rank that holds the others
+// up, and the collective in which they wait.
 v1::Failure ExplainStall(const v1::AttemptRecord& attempt);
 
-// The part that has a rank, or null, and its slot there.
-std::pair<const v1::AttemptRecord::Part*, int> PlaceOf(const v1::AttemptRecord& attempt, int rank);
+// Returns the attempt's part that has a rank, and the rank's slot there. The part is null if the
+// attempt has no such rank.
+std::pair<const v1::AttemptRecord::Part*, int> LocateRank(const v1::AttemptRecord& attempt,
+                                                          int rank);
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "common/spec/run_spec.h"
 #include "common/text.h"
 #include "coordinator/cluster/recovery.h"
+#include "coordinator/cluster/transitions.h"
 
 namespace lockstep {
 namespace {
@@ -17,11 +18,11 @@ bool IsShrunk(const v1::Run& run) {
          RankCount(run.mesh()) < RankCount(run.spec().mesh());
 }
 
-// One walk down the order.
+// Makes one pass over the jobs. Visit must be called for each of them, in their order.
 class Scheduler {
  public:
   Scheduler(std::list<ActiveJob>& jobs, std::vector<WorkerView> workers,
-            const std::map<std::string, v1::Team>& teams, Starter start)
+            const std::map<std::string, v1::Team>& teams, AttemptStarter start)
       : workers_(std::move(workers)), teams_(teams), start_(start) {
     std::map<std::string_view, size_t> by_lease;
     for (const WorkerView& view : workers_) {
@@ -35,10 +36,10 @@ class Scheduler {
     }
   }
 
-  void Serve(ActiveJob& active) {
+  void Visit(ActiveJob& active) {
     const size_t first = passed_;
     while (passed_ < holders_.size() && holders_[passed_].active == &active) ++passed_;
-    // The slots of a job that is ending for good are within everybody's reach.
+    // The attempts of a stopping job never count as ahead, so any later job may claim their slots.
     if (active.stopping()) return;
     for (Holder& holder : std::span(holders_).subspan(first, passed_ - first)) {
       holder.is_ahead = true;
@@ -47,24 +48,26 @@ class Scheduler {
     }
     for (size_t own = first; own < passed_; ++own) PlanNextAttempt(holders_[own]);
     for (int index = 0; index < active.job.runs_size() && !active.stopping(); ++index) {
-      if (active.job.runs(index).state() == v1::QUEUED) active.Wait(index, Admit(active, index));
+      if (active.job.runs(index).state() == v1::QUEUED)
+        SetWaitingReason(active, index, TryToStart(active, index));
     }
   }
 
  private:
-  // In place of a holder's index.
+  // The owner of a slot is a holder's index or one of these. A slot is taken if it is withheld from
+  // all runs, or was reserved earlier in this pass.
   static constexpr int kFree = -1;
   static constexpr int kTaken = -2;
 
-  // An attempt that had slots as the walk began.
+  // An attempt that held slots when the pass began.
   struct Holder {
     ActiveJob* active;
     int attempt;
     int ranks;
     bool is_ending;
-    // Of the job that is being served.
+    // Whether it belongs to the job that is being visited, or to one ahead of that.
     bool is_ahead = false;
-    // Its slots count as free in the placement that is being tried.
+    // Whether it is paused to free its team's quota, so that its slots count as free.
     bool yields = false;
 
     v1::AttemptRecord& record() const { return *active->record.mutable_attempts(attempt); }
@@ -88,7 +91,8 @@ class Scheduler {
          active.stopping() || attempt.has_failure() || !attempt.pause_reason().empty()});
   }
 
-  // The workers as they would be without the holders that are `gone`.
+  // Returns the workers as they would be without the holders that are `gone`. The next call
+  // overwrites the result.
   std::span<const WorkerView> Without(absl::FunctionRef<bool(const Holder&)> gone) {
     for (size_t worker = 0; worker < workers_.size(); ++worker) {
       std::vector<int>& free = workers_[worker].free_slots;
@@ -111,14 +115,15 @@ class Scheduler {
   }
 
   // Keeps slots from all later runs, and counts `ranks` more against the team.
-  void Take(const Placement& placement, const std::string& team, int ranks) {
+  void ReserveSlots(const Placement& placement, const std::string& team, int ranks) {
     for (const auto [worker, slot] : placement.slots) owners_[worker][slot] = kTaken;
     held_[team] += ranks;
     ahead_[team] += ranks;
     refusals_.clear();
   }
 
-  // Keeps for an attempt that ends the slots that its run will want, and ends one that could grow.
+  // If an attempt is ending, reserves the slots that its run will want next. If it has shrunk and
+  // could grow again, pauses it and reserves the slots of the larger mesh.
   void PlanNextAttempt(Holder& own) {
     const v1::Job& job = own.active->job;
     const v1::Run& run = own.active->RunOf(own.record());
@@ -128,8 +133,8 @@ class Scheduler {
         Without([&](const Holder& holder) { return !holder.is_ahead || &holder == &own; }));
     const int more = static_cast<int>(next.placement.slots.size()) - own.ranks;
     if (!own.is_ending && more <= 0) return;
-    own.active->Pause(own.record(), "there are slots to grow to " + MeshText(next.mesh));
-    Take(next.placement, job.team(), std::max(more, 0));
+    PauseAttempt(*own.active, own.record(), "there are slots to grow to " + MeshText(next.mesh));
+    ReserveSlots(next.placement, job.team(), std::max(more, 0));
   }
 
   // A run starts on the mesh that it asks for, and after an interruption on the largest that fits.
@@ -140,7 +145,7 @@ class Scheduler {
   }
 
   // Starts a queued run, or returns why it waits.
-  std::string Admit(ActiveJob& active, int index) {
+  std::string TryToStart(ActiveJob& active, int index) {
     const std::string team = active.job.team();
     const v1::Run& run = active.job.runs(index);
     const Demand demand = DemandOf(active.job, run);
@@ -168,11 +173,12 @@ class Scheduler {
     if (std::ssize(dispatch.placement.slots) < ranks || held_[team] > QuotaOf(team) - ranks)
       return MakeRoom(active, run, demand, ranks);
     const absl::Status started = start_(active, index, dispatch, workers_);
-    if (started.ok()) Take(dispatch.placement, team, ranks);
+    if (started.ok()) ReserveSlots(dispatch.placement, team, ranks);
     return std::string(started.message());
   }
 
-  // Pauses as few of the later runs as will do, for a run that fits if all of them go.
+  // For a run that would fit without the later jobs' attempts, pauses as few of them as it needs.
+  // Returns why the run waits meanwhile.
   std::string MakeRoom(const ActiveJob& active, const v1::Run& run, const Demand& demand,
                        int ranks) {
     const std::string& team = active.job.team();
@@ -186,8 +192,8 @@ class Scheduler {
     const auto pause = [&](Holder& holder) {
       const int gap = active.job.spec().priority() - holder.active->job.spec().priority();
       const bool is_known = holder.active->job.team() == team;
-      holder.active->Pause(
-          holder.record(),
+      PauseAttempt(
+          *holder.active, holder.record(),
           absl::StrCat("it makes room for ", is_known ? active.job.id() : "another team's job",
                        ", which has ", gap > 0 ? "a higher priority" : "waited longer"));
       holder.is_ending = true;
@@ -200,7 +206,7 @@ class Scheduler {
       pause(*holder);
     }
 
-    // More of them can only help, so the fewest that do are found by halving.
+    // Pausing more attempts can only help, so a binary search finds the fewest that suffice.
     const auto place_without = [&](size_t count) {
       std::vector<bool> goes(holders_.size());
       for (const Holder* holder : std::span(later).first(count))
@@ -216,29 +222,25 @@ class Scheduler {
     for (const auto [worker, slot] : placement.slots) {
       if (owners_[worker][slot] >= 0) pause(holders_[owners_[worker][slot]]);
     }
-    Take(placement, team, ranks);
+    ReserveSlots(placement, team, ranks);
     return "its slots are being cleared, as the runs on them save and step aside";
   }
 
   std::vector<WorkerView> workers_;
   const std::map<std::string, v1::Team>& teams_;
-  const Starter start_;
-  std::vector<Holder> holders_;  // In the jobs' order.
-  size_t passed_ = 0;
+  const AttemptStarter start_;
+  std::vector<Holder> holders_;           // In the jobs' order.
+  size_t passed_ = 0;                     // How many holders belong to the jobs that were visited.
   std::vector<std::vector<int>> owners_;  // By worker and slot.
-  // By team, the slots of all of its attempts, and of those ahead. Both include what was taken.
+  // By team, the slots of all its attempts, and of those that are ahead. Both include the slots
+  // that were reserved in this pass.
   std::map<std::string, int> held_;
   std::map<std::string, int> ahead_;
-  // Spares a long queue of like jobs the same search.
+  // Why each demand could not be placed. It spares a long queue of similar jobs the same search.
   std::map<Demand, std::string> refusals_;
 };
 
 }  // namespace
-
-bool IsAhead(const ActiveJob& a, const ActiveJob& b) {
-  return std::pair(-a.job.spec().priority(), a.record.turn()) <
-         std::pair(-b.job.spec().priority(), b.record.turn());
-}
 
 bool WantsSlots(const std::list<ActiveJob>& jobs) {
   return std::ranges::any_of(jobs, [](const ActiveJob& active) {
@@ -249,9 +251,9 @@ bool WantsSlots(const std::list<ActiveJob>& jobs) {
 }
 
 void Schedule(std::list<ActiveJob>& jobs, std::vector<WorkerView> workers,
-              const std::map<std::string, v1::Team>& teams, Starter start) {
+              const std::map<std::string, v1::Team>& teams, AttemptStarter start) {
   Scheduler scheduler(jobs, std::move(workers), teams, start);
-  for (ActiveJob& active : jobs) scheduler.Serve(active);
+  for (ActiveJob& active : jobs) scheduler.Visit(active);
 }
 
 }  // namespace lockstep

@@ -1,9 +1,9 @@
-// Decides which runs start, which wait and which make room.
+// Decides which runs start, which wait, and which are preempted.
 //
-// Jobs stand in one order: by priority, and then by their turn. A run may have any slot that no job
-// ahead of it holds. If those are not free, the runs that hold them save and step aside, the last
-// in the order first. So a later job may fill a gap, but never delays an earlier one by more than a
-// checkpoint, and a large job cannot starve.
+// Jobs stand in one order: by priority, and then by when they were queued. A run may have any slot
+// that no job ahead of it holds. If later jobs hold those slots, their runs save a checkpoint and
+// pause, the last in the order first. So a later job may fill a gap, but never delays an earlier
+// one by more than a checkpoint, and a large job cannot starve.
 #pragma once
 
 #include <list>
@@ -19,18 +19,17 @@
 
 namespace lockstep {
 
-bool IsAhead(const ActiveJob& a, const ActiveJob& b);
-
-// Whether any run waits, or has fewer ranks than it asks for.
+// Whether any run is queued, or has fewer ranks than it asks for. If not, Schedule has no work.
 bool WantsSlots(const std::list<ActiveJob>& jobs);
 
-// Gives the job's run with this index an attempt, as BeginAttempt does, or says why it cannot.
-using Starter = absl::FunctionRef<absl::Status(ActiveJob&, int run, const Dispatch&,
-                                               std::span<const WorkerView>)>;
+// Adds an attempt of the run with this index to the job, or returns why it cannot.
+using AttemptStarter = absl::FunctionRef<absl::Status(ActiveJob&, int run, const Dispatch&,
+                                                      std::span<const WorkerView>)>;
 
-// Starts and pauses runs, and tells the others why they wait. `jobs` are in their order. The
-// `free_slots` of the workers are all that may get a rank, whether or not they have one now.
+// Starts and pauses runs, and gives those that must wait a reason. `jobs` must be sorted by
+// IsAhead. The workers' `free_slots` are all slots that may get a rank, including those that have
+// one.
 void Schedule(std::list<ActiveJob>& jobs, std::vector<WorkerView> workers,
-              const std::map<std::string, v1::Team>& teams, Starter start);
+              const std::map<std::string, v1::Team>& teams, AttemptStarter start);
 
 }  // namespace lockstep

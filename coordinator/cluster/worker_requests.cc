@@ -1,7 +1,7 @@
-// The cluster's answers to workers.
+#include "coordinator/cluster/worker_requests.h"
+
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
 #include "common/log.h"
 #include "common/net/lease.h"
 #include "common/proto_time.h"
@@ -9,14 +9,14 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/cluster/checkpoints.h"
-#include "coordinator/cluster/cluster.h"
+#include "coordinator/cluster/reconcile.h"
+#include "coordinator/cluster/transitions.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kMaxSlots = 4096;
-
-absl::Status CheckWorker(const v1::RegisterRequest& request) {
+absl::Status CheckRegistration(const v1::RegisterRequest& request) {
+  constexpr int kMaxSlots = 4096;
   if (request.protocol() != kWorkerProtocol) {
     return absl::FailedPreconditionError(
         absl::StrCat("the worker speaks protocol ", std::max(request.protocol(), 1),
@@ -32,177 +32,127 @@ absl::Status CheckWorker(const v1::RegisterRequest& request) {
 
 }  // namespace
 
-absl::StatusOr<Cluster::Session> Cluster::Join(const v1::RegisterRequest& request) {
-  RETURN_IF_ERROR(CheckWorker(request));
+absl::StatusOr<WorkerStream> WorkerRequests::Register(const v1::RegisterRequest& request) {
+  RETURN_IF_ERROR(CheckRegistration(request));
   const v1::Worker& worker = request.worker();
-  Roster::Member* member = roster_.Named(worker.name());
-  if (request.lease_id().empty()) {
-    if (member != nullptr && member->stream != 0) {
-      // It may be this worker's own earlier life, whose lease has yet to run out.
-      if (now_.steady - member->heard > kDefaultLease / 2)
-        return absl::UnavailableError(
-            "a worker of that name has fallen silent, and still has its lease");
-      return absl::AlreadyExistsError(absl::StrCat(
-          "a worker named ", worker.name(), " is connected already; give this one another --name"));
-    }
-    if (member != nullptr) Dismiss(*member, "gave up its lease");
-    member = &roster_.Add({worker, premises_.NewId(), now_.steady});
-    LogEvent("worker_joined", "with " + Counted(worker.slots(), "slot"),
-             {{"worker", worker.name()}});
-  } else {
-    ASSIGN_OR_RETURN(member, roster_.Holder(request.lease_id()));
-  }
-  for (const Duty& duty : DutiesOf(member->lease)) {
-    if (std::ranges::count(request.attempt_ids(), duty.attempt.id()) == 0) {
-      // It never heard of the attempt, or is done with it. It must not start it now.
-      duty.active.Blame(duty.attempt, Interruption("the coordinator was out of reach"));
-      duty.part.set_released(true);
-      duty.active.is_dirty = true;
-    } else if (member->stream == 0 && !duty.attempt.has_failure()) {
-      duty.active.Note(v1::Event::ATTEMPT_ADOPTED, "on worker " + worker.name(),
-                       &duty.active.RunOf(duty.attempt));
+  ASSIGN_OR_RETURN(Lease * lease, request.lease_id().empty()
+                                      ? GrantLease(worker)
+                                      : state_.leases.Find(request.lease_id()));
+  for (const auto& [active, attempt, part] : LivePartsOf(state_, *lease)) {
+    if (std::ranges::count(request.attempt_ids(), attempt.id()) == 0) {
+      // The worker never heard of this attempt, or has finished with it. The two cannot be told
+      // apart, so it must not start the attempt now.
+      AbortAttempt(active, attempt, Interruption("the coordinator was out of reach"));
+      part.set_released(true);
+      active.is_dirty = true;
+    } else if (!lease->has_stream() && !attempt.has_failure()) {
+      active.AddEvent(v1::Event::ATTEMPT_ADOPTED, "on worker " + worker.name(),
+                      &active.RunOf(attempt));
     }
   }
-  member->heard = now_.steady;
-  member->stream = ++streams_;
-  news_.insert(worker.name());
-  Advance();
-  return Session{member->lease, member->stream};
+  WorkerStream stream = state_.leases.Connect(*lease, state_.now.steady);
+  state_.changed.insert(worker.name());
+  Reconcile(state_);
+  return stream;
 }
 
-absl::Status Cluster::Heartbeat(const v1::HeartbeatRequest& request) {
-  ASSIGN_OR_RETURN(Roster::Member * member, roster_.Holder(request.lease_id()));
-  member->heard = now_.steady;
-  if (request.has_free_disk_bytes()) member->worker.set_free_disk_bytes(request.free_disk_bytes());
-  if (request.leaving() && !std::exchange(member->leaving, true)) {
-    news_.insert(member->worker.name());
-    Advance();
-  }
-  return absl::OkStatus();
+absl::StatusOr<Lease*> WorkerRequests::GrantLease(const v1::Worker& worker) {
+  RETURN_IF_ERROR(state_.leases.CheckNameIsFree(worker.name(), state_.now.steady));
+  // A lease under this name was restored after a restart, but its worker has started afresh.
+  if (Lease* restored = state_.leases.FindByName(worker.name()))
+    DropWorker(state_, *restored, "gave up its lease");
+  LogEvent("worker_joined", "with " + Counted(worker.slots(), "slot"), {{"worker", worker.name()}});
+  return &state_.leases.Grant(state_.environment.NewId(), worker, state_.now.steady);
 }
 
-void Cluster::Disconnect(const Session& session) {
-  const absl::StatusOr<Roster::Member*> member = roster_.Holder(session.lease);
-  if (!member.ok() || (*member)->stream != session.stream) return;
-  Dismiss(**member, "disconnected");
-  Advance();
-}
-
-absl::StatusOr<v1::RegisterResponse> Cluster::Assignments(const Session& session) {
-  ASSIGN_OR_RETURN(const Roster::Member* member, roster_.Holder(session.lease));
-  if (member->stream != session.stream) return absl::CancelledError("a newer stream has the lease");
+absl::StatusOr<v1::RegisterResponse> WorkerRequests::Assignments(const WorkerStream& stream) {
+  ASSIGN_OR_RETURN(Lease * lease, state_.leases.FindByStream(stream));
   v1::RegisterResponse response;
-  response.set_lease_id(session.lease);
-  *response.mutable_lease() = ToProto(options_.lease);
-  response.set_leaving(member->leaving);
-  response.set_removed(member->removed);
-  for (const Duty& duty : DutiesOf(session.lease)) {
-    v1::Assignment& assignment = *response.add_assignments() =
-        AssignmentOf(duty.active, duty.attempt, duty.part);
-    assignment.set_checkpoint_folder(premises_.SharedFolder(duty.attempt.id()));
+  response.set_lease_id(lease->id);
+  *response.mutable_lease() = ToProto(state_.options.lease);
+  response.set_leaving(lease->leaving);
+  response.set_removed(lease->removed);
+  for (const auto& [active, attempt, part] : LivePartsOf(state_, *lease)) {
+    v1::Assignment& assignment = *response.add_assignments() = AssignmentOf(active, attempt, part);
+    assignment.set_checkpoint_folder(state_.environment.SharedFolder(attempt.id()));
   }
   return response;
 }
 
-absl::Status Cluster::Report(const v1::ReportAttemptRequest& request) {
-  ASSIGN_OR_RETURN(const Duty duty, FindDuty(request.lease_id(), request.attempt_id()));
-  const v1::Report& report = request.report();
-  const int64_t expected = duty.part.sequence() + 1;
-  if (request.sequence() < expected) return absl::OkStatus();
-  for (const v1::Failure& failure : report.failures()) Blame(duty, failure);
-  duty.part.set_released(report.released());
-  if (request.sequence() > expected) {
-    // A report could not be stored, so nothing after it may be.
-    duty.active.Blame(duty.attempt, Interruption("the coordinator lost a report"));
-    duty.active.is_dirty = true;
-  } else if (const absl::Status taken = Take(duty, report); !taken.ok()) {
-    Blame(duty, MakeFailure(v1::Failure::PERMANENT, taken.message()));
+absl::Status WorkerRequests::Heartbeat(const v1::HeartbeatRequest& request) {
+  ASSIGN_OR_RETURN(Lease * lease, state_.leases.Renew(request.lease_id(), state_.now.steady));
+  if (request.has_free_disk_bytes()) lease->worker.set_free_disk_bytes(request.free_disk_bytes());
+  if (request.leaving() && !std::exchange(lease->leaving, true)) {
+    state_.changed.insert(lease->worker.name());
+    Reconcile(state_);
   }
-  news_.insert(duty.active.job.id());
-  if (report.released()) news_.insert(duty.part.worker().name());
-  const bool has_ended =
-      std::ranges::all_of(duty.attempt.parts(), &v1::AttemptRecord::Part::released);
-  if (!has_ended && report.failures().empty() && !duty.active.is_dirty) return absl::OkStatus();
-  duty.active.has_news = true;
-  Advance();
   return absl::OkStatus();
 }
 
-absl::Status Cluster::Take(const Duty& duty, const v1::Report& report) {
-  duty.active.TakeProgress(duty.attempt, report);
-  duty.part.set_sequence(duty.part.sequence() + 1);
-  const absl::Status stored = store_.Record(duty.active, duty.attempt.run(), report);
-  if (!stored.ok()) duty.part.set_sequence(duty.part.sequence() - 1);
+void WorkerRequests::Disconnect(const WorkerStream& stream) {
+  const absl::StatusOr<Lease*> lease = state_.leases.FindByStream(stream);
+  if (!lease.ok()) return;
+  DropWorker(state_, **lease, "disconnected");
+  Reconcile(state_);
+}
+
+absl::Status WorkerRequests::Report(const v1::ReportAttemptRequest& request) {
+  ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
+  const v1::Report& report = request.report();
+  const int64_t expected = live.part.sequence() + 1;
+  if (request.sequence() < expected) return absl::OkStatus();
+  for (const v1::Failure& failure : report.failures()) RecordFailure(state_, live, failure);
+  live.part.set_released(report.released());
+  if (request.sequence() > expected) {
+    // An earlier report was lost, and storing later ones would leave a hole in the run's results.
+    AbortAttempt(live.active, live.attempt, Interruption("the coordinator lost a report"));
+    live.active.is_dirty = true;
+  } else if (const absl::Status stored = StoreReport(live, report); !stored.ok()) {
+    RecordFailure(state_, live, MakeFailure(v1::Failure::PERMANENT, stored.message()));
+  }
+  state_.changed.insert(live.active.job.id());
+  if (report.released()) state_.changed.insert(live.part.worker().name());
+  // Most reports only show progress, from which nothing follows for other jobs.
+  if (!AreAllPartsReleased(live.attempt) && report.failures().empty() && !live.active.is_dirty)
+    return absl::OkStatus();
+  live.active.needs_notification = true;
+  Reconcile(state_);
+  return absl::OkStatus();
+}
+
+absl::Status WorkerRequests::StoreReport(const LivePart& live, const v1::Report& report) {
+  ApplyProgress(live.active, live.attempt, report);
+  // The report's number is saved in the same transaction as its content.
+  live.part.set_sequence(live.part.sequence() + 1);
+  const absl::Status stored = state_.stores.AddReport(live.active, live.attempt.run(), report);
+  if (!stored.ok()) live.part.set_sequence(live.part.sequence() - 1);
   if (!stored.ok() || report.parts().empty()) return stored;
-  return CommitCheckpoints(duty.active, duty.attempt, store_, premises_);
+  return CommitCheckpoints(live.active, live.attempt, state_.stores, state_.environment);
 }
 
-absl::Status Cluster::CheckAttempt(const std::string& lease, const std::string& attempt_id) {
-  return FindDuty(lease, attempt_id).status();
+absl::Status WorkerRequests::CheckAttempt(const std::string& lease_id,
+                                          const std::string& attempt_id) {
+  return FindPart(lease_id, attempt_id).status();
 }
 
-absl::StatusOr<JobStore::SavedCheckpoint> Cluster::RestorePoint(
+absl::StatusOr<SavedCheckpoint> WorkerRequests::RestorePoint(
     const v1::GetRestorePointRequest& request) {
-  ASSIGN_OR_RETURN(const Duty duty, FindDuty(request.lease_id(), request.attempt_id()));
-  ASSIGN_OR_RETURN(auto saved, store_.GetCheckpoint(duty.active.job.id(), duty.attempt.run(),
-                                                    duty.attempt.start_step()));
+  ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
+  ASSIGN_OR_RETURN(auto saved,
+                   state_.stores.checkpoints().Get(live.active.job.id(), live.attempt.run(),
+                                                   live.attempt.start_step()));
   if (saved) return *std::move(saved);
-  return absl::NotFoundError("the attempt starts from no checkpoint");
+  return absl::NotFoundError("the attempt does not start from a checkpoint");
 }
 
-std::vector<Cluster::Duty> Cluster::DutiesOf(const std::string& lease) {
-  std::vector<Duty> duties;
-  const absl::StatusOr<Roster::Member*> member = roster_.Holder(lease);
-  if (!member.ok()) return duties;
-  std::erase_if((*member)->jobs, [&](const std::string& id) {
-    ActiveJob* active = FindJob(id);
-    if (active == nullptr) return true;
-    const size_t before = duties.size();
-    for (v1::AttemptRecord& attempt : *active->record.mutable_attempts()) {
-      for (v1::AttemptRecord::Part& part : *attempt.mutable_parts()) {
-        if (!part.released() && part.lease_id() == lease)
-          duties.push_back({*active, attempt, part});
-      }
+absl::StatusOr<LivePart> WorkerRequests::FindPart(const std::string& lease_id,
+                                                  const std::string& attempt_id) {
+  if (const absl::StatusOr<Lease*> lease = state_.leases.Find(lease_id); lease.ok()) {
+    for (const LivePart& live : LivePartsOf(state_, **lease)) {
+      if (live.attempt.id() == attempt_id) return live;
     }
-    return duties.size() == before;
-  });
-  return duties;
-}
-
-absl::StatusOr<Cluster::Duty> Cluster::FindDuty(const std::string& lease,
-                                                const std::string& attempt_id) {
-  for (const Duty& duty : DutiesOf(lease)) {
-    if (duty.attempt.id() == attempt_id) return duty;
   }
   return absl::AbortedError(absl::StrCat("attempt ", attempt_id, " is over"));
-}
-
-void Cluster::Dismiss(const Roster::Member& member, std::string_view how) {
-  const std::string event = absl::StrCat("worker ", member.worker.name(), " ", how);
-  LogEvent("worker_left", how, {{"worker", member.worker.name()}});
-  news_.insert(member.worker.name());
-  for (const Duty& duty : DutiesOf(member.lease)) {
-    std::vector<int> ranks;
-    for (const v1::Assignment::Rank& rank : duty.part.ranks()) ranks.push_back(rank.rank());
-    Blame(duty,
-          MakeFailure(v1::Failure::LOST_WORKER, absl::StrCat(event, ", and with it went rank ",
-                                                             absl::StrJoin(ranks, ", rank "))));
-    duty.part.set_released(true);
-    duty.active.is_dirty = true;
-  }
-  roster_.Remove(member);
-}
-
-void Cluster::Blame(const Duty& duty, v1::Failure failure) {
-  const v1::Failure::Kind kind = failure.kind();
-  const auto is_excused = [&](const v1::AttemptRecord::Part& part) {
-    return !part.released() && now_.steady <= (*roster_.Holder(part.lease_id()))->excused_until;
-  };
-  if (std::ranges::any_of(duty.attempt.parts(), is_excused) &&
-      (kind == v1::Failure::LOST_WORKER || kind == v1::Failure::LOST_TOUCH)) {
-    failure = Interruption("the coordinator was away, and " + failure.text());
-  }
-  duty.active.Blame(duty.attempt, failure);
 }
 
 }  // namespace lockstep

@@ -1,43 +1,15 @@
 #include "coordinator/store/active_job.h"
 
-#include <algorithm>
-
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "common/log.h"
-#include "common/spec/failure.h"
-#include "common/spec/job_plan.h"
-#include "common/spec/job_state.h"
-#include "common/spec/run_spec.h"
 #include "google/protobuf/util/time_util.h"
 
 namespace lockstep {
-namespace {
 
-using google::protobuf::util::TimeUtil;
-
-// Ranks lose touch or stall because of something else, which may come to light later.
-int Directness(const v1::Failure& failure) {
-  return failure.kind() == v1::Failure::LOST_TOUCH ? 0
-         : failure.kind() == v1::Failure::STALL    ? 1
-                                                   : 2;
-}
-
-void AddToMean(const v1::StepSplit& step, v1::StepSplit& mean) {
-  mean.set_steps(mean.steps() + 1);
-  const auto moved = [&](double from, double to) { return from + (to - from) / mean.steps(); };
-  mean.set_compute(moved(mean.compute(), step.compute()));
-  mean.set_communication(moved(mean.communication(), step.communication()));
-  mean.set_data(moved(mean.data(), step.data()));
-  mean.set_waiting(moved(mean.waiting(), step.waiting()));
-}
-
-}  // namespace
-
-v1::Event& ActiveJob::Note(v1::Event::Kind kind, std::string_view text, const v1::Run* run) {
+v1::Event& ActiveJob::AddEvent(v1::Event::Kind kind, std::string_view text, const v1::Run* run) {
   is_dirty = true;
   v1::Event& event = events.emplace_back();
-  *event.mutable_time() = TimeUtil::GetCurrentTime();
+  *event.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
   event.set_kind(kind);
   event.set_text(text);
   if (run != nullptr) {
@@ -48,120 +20,6 @@ v1::Event& ActiveJob::Note(v1::Event::Kind kind, std::string_view text, const v1
   LogEvent(absl::AsciiStrToLower(v1::Event::Kind_Name(kind)), text,
            {{"job", job.id()}, {"team", job.team()}, {"run", event.run()}});
   return event;
-}
-
-void ActiveJob::Fail(int run, std::string_view cause) {
-  if (stopping()) return;
-  is_dirty = true;
-  job.mutable_runs(run)->set_state(v1::FAILED);
-  if (job.runs(run).has_probe()) return job.mutable_runs(run)->set_interruption(cause);
-  job.set_error(job.runs_size() == 1 ? std::string(cause)
-                                     : absl::StrCat("run ", job.runs(run).name(), ": ", cause));
-}
-
-void ActiveJob::Wait(int run, std::string_view reason) {
-  v1::Run& waiting = *job.mutable_runs(run);
-  if (waiting.state() != v1::QUEUED || waiting.waiting_reason() == reason) return;
-  has_news = true;
-  waiting.set_waiting_reason(reason);
-  if (!waiting.has_waiting_since()) *waiting.mutable_waiting_since() = TimeUtil::GetCurrentTime();
-}
-
-void ActiveJob::Blame(v1::AttemptRecord& attempt, const v1::Failure& failure) {
-  if (attempt.has_failure() && Directness(failure) <= Directness(attempt.failure())) return;
-  is_dirty = true;
-  *attempt.mutable_failure() = failure;
-}
-
-void ActiveJob::Pause(v1::AttemptRecord& attempt, std::string_view reason) {
-  if (stopping() || attempt.has_failure() || !attempt.pause_reason().empty()) return;
-  if (!attempt.ready() || !SavesCheckpoints(RunOf(attempt)))
-    return Blame(attempt, MakeFailure(v1::Failure::INTERRUPTION, reason));
-  attempt.set_pause_reason(reason);
-  Note(v1::Event::ATTEMPT_PAUSING, reason, &RunOf(attempt));
-}
-
-void ActiveJob::TakeProgress(v1::AttemptRecord& attempt, const v1::Report& report) {
-  v1::Run& run = RunOf(attempt);
-  if (report.has_ready()) {
-    attempt.set_ready(true);
-    run.mutable_spec()->set_steps(report.ready().steps());
-    run.set_most_stages(report.ready().most_stages());
-    if (report.ready().has_recording()) *run.mutable_recording() = report.ready().recording();
-    const std::string& dependence = report.ready().cut_dependence();
-    if (!run.has_probe() && run.cut_dependence() != dependence &&
-        run.spec().cut().data() != job.runs(0).spec().cut().data())
-      job.add_warnings(CutDependenceWarning(run.name(), dependence));
-    run.set_cut_dependence(dependence);
-  }
-  if (!report.metrics().empty()) {
-    *run.mutable_latest() = *report.metrics().rbegin();
-    run.set_step(run.latest().step());
-  }
-  for (const v1::StepSplit& split : report.splits()) AddToMean(split, *run.mutable_step_split());
-  if (report.has_fingerprint()) {
-    run.set_fingerprint(absl::StrCat(absl::Hex(report.fingerprint(), absl::kZeroPad16)));
-  }
-  for (const int64_t peak : report.peak_memory_bytes()) {
-    run.set_peak_memory_bytes(std::max(run.peak_memory_bytes(), peak));
-  }
-  for (const int64_t peak : report.peak_tensor_bytes()) {
-    run.set_peak_tensor_bytes(std::max(run.peak_tensor_bytes(), peak));
-  }
-  attempt.mutable_positions()->MergeFrom(report.positions());
-}
-
-void ActiveJob::Retry(const v1::AttemptRecord& attempt) {
-  v1::Run& run = RunOf(attempt);
-  run.clear_fingerprint();
-  if (stopping()) {
-    Note(v1::Event::ATTEMPT_INTERRUPTED,
-         job.cancel_requested() ? "the job was cancelled" : "the job failed", &run);
-    return;
-  }
-  v1::Failure failure = attempt.failure();
-  if (!attempt.has_failure()) {
-    failure = attempt.pause_reason().empty()
-                  ? MakeFailure(v1::Failure::CRASH, "its ranks ended without a last checkpoint")
-                  : MakeFailure(v1::Failure::INTERRUPTION, attempt.pause_reason());
-  }
-  std::string cause = failure.text();
-  const int ranks = RankCount(run.mesh());
-  // That the run does not fit a smaller mesh than it asked for is no fault of the job.
-  if (failure.kind() == v1::Failure::OUT_OF_MEMORY && ranks < RankCount(run.spec().mesh())) {
-    run.set_too_few_ranks(ranks);
-    failure.set_kind(v1::Failure::INTERRUPTION);
-  }
-  const bool is_free = failure.kind() == v1::Failure::INTERRUPTION ||
-                       failure.kind() == v1::Failure::DAMAGED_CHECKPOINT;
-  Note(is_free ? v1::Event::ATTEMPT_INTERRUPTED : v1::Event::ATTEMPT_FAILED, cause, &run);
-  run.set_failed_attempts(run.failed_attempts() + (is_free ? 0 : 1));
-  if (failure.kind() == v1::Failure::PERMANENT || failure.kind() == v1::Failure::OUT_OF_MEMORY)
-    return Fail(attempt.run(), cause);
-  if (const int most = MaxAttempts(run.spec()); run.failed_attempts() >= most)
-    return Fail(attempt.run(), absl::StrCat(cause, " (max_attempts is ", most, ")"));
-  run.set_state(v1::QUEUED);
-  run.set_interruption(cause);
-}
-
-void ActiveJob::FinishIfDone() {
-  const bool all_succeeded = std::ranges::all_of(job.runs(), [&](const v1::Run& run) {
-    return run.has_probe() ||
-           (run.state() == v1::SUCCEEDED && (run.verdict() || &run == &job.runs(0)));
-  });
-  if (IsFinal(job.state()) || !record.attempts().empty() || !(stopping() || all_succeeded)) return;
-  job.set_state(all_succeeded            ? v1::SUCCEEDED
-                : job.cancel_requested() ? v1::CANCELLED
-                                         : v1::FAILED);
-  *job.mutable_end_time() = TimeUtil::GetCurrentTime();
-  for (v1::Run& run : *job.mutable_runs()) {
-    run.clear_waiting_reason();
-    run.clear_waiting_since();
-    if (!IsFinal(run.state())) run.set_state(v1::CANCELLED);
-    if (all_succeeded) job.set_verdict(std::max(job.verdict(), run.verdict()));
-  }
-  Note(v1::Event::JOB_ENDED,
-       absl::StrCat(v1::State_Name(job.state()), job.error().empty() ? "" : ": ", job.error()));
 }
 
 }  // namespace lockstep

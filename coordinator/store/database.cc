@@ -24,8 +24,8 @@ absl::StatusOr<Database> Database::Open(const Path& path) {
   const int result = sqlite3_open(path.c_str(), &connection);
   database.connection_.reset(connection);
   if (result != SQLITE_OK) return database.Failure();
-  // The state folder's lock admits one process, and in exclusive mode the log needs no shared
-  // memory, which network file systems lack.
+  // Only one process uses a state folder, so the exclusive mode costs nothing. In that mode the
+  // write-ahead log needs no shared memory, which network file systems lack.
   RETURN_IF_ERROR(database.Script(
       "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
       "PRAGMA foreign_keys = ON"));
@@ -76,6 +76,15 @@ absl::Status Database::Query(std::string_view sql, Values values,
   return result == SQLITE_DONE ? absl::OkStatus() : Failure();
 }
 
+absl::StatusOr<std::vector<std::string>> Database::QueryTexts(std::string_view sql, Values values) {
+  std::vector<std::string> texts;
+  RETURN_IF_ERROR(Query(sql, values, [&](const Row& row) {
+    texts.emplace_back(row.Bytes(0));
+    return absl::OkStatus();
+  }));
+  return texts;
+}
+
 absl::Status Database::Transaction(absl::FunctionRef<absl::Status()> body) {
   RETURN_IF_ERROR(Execute("BEGIN", {}));
   absl::Status status = body();
@@ -86,7 +95,7 @@ absl::Status Database::Transaction(absl::FunctionRef<absl::Status()> body) {
 
 absl::Status Database::CopyTo(Database& target, absl::FunctionRef<void()> between) {
   constexpr int kPagesAtOnce = 256;
-  // The last step would otherwise wait for the disk to take all of them.
+  // Otherwise the last step would wait until the whole copy is on the disk.
   RETURN_IF_ERROR(target.Script("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF"));
   sqlite3_backup* copy =
       sqlite3_backup_init(target.connection_.get(), "main", connection_.get(), "main");

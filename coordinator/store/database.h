@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -18,22 +19,24 @@
 
 namespace lockstep {
 
-// One connection. Not thread-safe. A full disk is ResourceExhausted.
+// Bytes to bind as a BLOB. A bare string is bound as text.
+struct Blob {
+  std::string_view bytes;
+};
+
+// One connection to a database. Not thread-safe. Writes return ResourceExhausted on a full disk.
 class Database {
  public:
-  struct Blob {
-    std::string_view bytes;
-  };
   using Values = std::initializer_list<std::variant<int64_t, double, std::string_view, Blob>>;
 
-  // Valid during the callback that receives it.
+  // One row of a result. It is valid only during the callback that receives it.
   class Row {
    public:
     explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
     int64_t Integer(int column) const { return sqlite3_column_int64(statement_, column); }
     double Real(int column) const { return sqlite3_column_double(statement_, column); }
     std::string_view Bytes(int column) const;
-    // DataLoss if the bytes are no such message.
+    // Returns DataLoss if the column does not hold a message of this type.
     absl::Status Parse(int column, google::protobuf::MessageLite& message) const;
 
    private:
@@ -49,10 +52,13 @@ class Database {
   absl::Status Execute(std::string_view sql, Values values);
   absl::Status Query(std::string_view sql, Values values,
                      absl::FunctionRef<absl::Status(const Row&)> on_row);
-  // Commits durably if `body` returns OK, and rolls back if not.
+  // Returns the first column of each row.
+  absl::StatusOr<std::vector<std::string>> QueryTexts(std::string_view sql, Values values);
+  // Runs `body` in a transaction, which commits durably if it returns OK and rolls back if not.
   absl::Status Transaction(absl::FunctionRef<absl::Status()> body);
 
-  // Copies in small steps. This connection may write during `between`, and the copy has that too.
+  // Copies the database to `target` in small steps, and calls `between` after each. What this
+  // connection writes during `between` reaches the copy too.
   absl::Status CopyTo(Database& target, absl::FunctionRef<void()> between);
 
  private:
@@ -61,7 +67,7 @@ class Database {
 
   std::unique_ptr<sqlite3, decltype(&sqlite3_close)> connection_{nullptr, sqlite3_close};
   Path path_;
-  // By their text.
+  // The prepared statements, by their SQL.
   std::map<std::string, std::unique_ptr<sqlite3_stmt, decltype(&sqlite3_finalize)>, std::less<>>
       statements_;
 };

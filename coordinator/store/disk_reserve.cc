@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-void Reserve::Take() const {
+void DiskReserve::Refill() const {
   constexpr int64_t kBytes = 16 << 20;
   constexpr int64_t kStepBytes = 256 << 10;
   const absl::StatusOr<File> file = File::Open(path_, O_WRONLY | O_CREAT);
@@ -14,6 +14,6 @@ void Reserve::Take() const {
     size += kStepBytes;
 }
 
-void Reserve::Release() const { File::Open(path_, O_WRONLY | O_TRUNC).IgnoreError(); }
+void DiskReserve::Release() const { File::Open(path_, O_WRONLY | O_TRUNC).IgnoreError(); }
 
 }  // namespace lockstep

@@ -2,19 +2,19 @@
 
 #include <utility>
 
-#include "absl/status/status.h"
 #include "common/io/file.h"
 
 namespace lockstep {
 
-// Disk space that is held back, so that jobs can be ended and deleted once the rest is full.
-class Reserve {
+// A file that holds back 16 MiB of the disk. Releasing it gives the database enough room to end
+// and delete jobs when the disk is otherwise full.
+class DiskReserve {
  public:
-  // An empty path holds nothing.
-  explicit Reserve(Path path = {}) : path_(std::move(path)) { Take(); }
+  // With an empty path, no space is reserved.
+  explicit DiskReserve(Path path = {}) : path_(std::move(path)) { Refill(); }
 
-  // Takes as much of the space as is free.
-  void Take() const;
+  // Grows the file towards its full size, as far as the disk has room.
+  void Refill() const;
   void Release() const;
 
  private:

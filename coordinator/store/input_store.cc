@@ -8,12 +8,12 @@
 
 namespace lockstep {
 
-InputStore::Hold::Hold(InputStore& store) : store_(store) {
+InputStore::RemovalPause::RemovalPause(InputStore& store) : store_(store) {
   const absl::MutexLock lock(store.mutex_);
-  ++store.holds_;
+  ++store.pauses_;
 }
 
-absl::Status InputStore::Promise(const std::string& team, const std::string& digest,
+absl::Status InputStore::Reserve(const std::string& team, const std::string& digest,
                                  absl::FunctionRef<absl::Status()> provide) {
   mutex_.lock();
   const absl::Cleanup arrived = [this, entry = arriving_.insert(digest)] {
@@ -25,11 +25,11 @@ absl::Status InputStore::Promise(const std::string& team, const std::string& dig
   return database_.Execute(
       "INSERT INTO promises VALUES (?1, ?2, 1, ?3)"
       " ON CONFLICT DO UPDATE SET count = iif(time < ?4, 1, count + 1), time = ?3",
-      {digest, team, absl::ToUnixMicros(absl::Now()), OldestValid()});
+      {digest, team, absl::ToUnixMicros(absl::Now()), ExpiryLimit()});
 }
 
-void InputStore::Redeem(const std::string& team, const std::string& digest) {
-  // If it fails, the promise lapses instead.
+void InputStore::EndReservation(const std::string& team, const std::string& digest) {
+  // If this fails, the reservation expires instead.
   database_
       .Execute("UPDATE promises SET count = count - 1 WHERE digest = ? AND team = ? AND count > 0",
                {digest, team})
@@ -37,50 +37,50 @@ void InputStore::Redeem(const std::string& team, const std::string& digest) {
 }
 
 absl::Status InputStore::CheckOwner(const std::string& team, const std::string& digest) {
-  ASSIGN_OR_RETURN(
-      const auto rows,
-      database_.Texts("SELECT 1 FROM promises WHERE digest = ?1 AND team = ?2 AND count > 0"
-                      " UNION ALL SELECT 1 FROM files CROSS JOIN jobs ON id = job WHERE digest = "
-                      "?1 AND team = ?2"
-                      " UNION ALL SELECT 1 FROM shards CROSS JOIN jobs ON id = job WHERE digest = "
-                      "?1 AND team = ?2"
-                      " LIMIT 1",
-                      {digest, team}));
+  ASSIGN_OR_RETURN(const auto rows,
+                   database_.ReadTexts(
+                       "SELECT 1 FROM promises WHERE digest = ?1 AND team = ?2 AND count > 0"
+                       " UNION ALL SELECT 1 FROM files CROSS JOIN jobs ON id = job WHERE digest = "
+                       "?1 AND team = ?2"
+                       " UNION ALL SELECT 1 FROM shards CROSS JOIN jobs ON id = job WHERE digest = "
+                       "?1 AND team = ?2"
+                       " LIMIT 1",
+                       {digest, team}));
   return rows.empty() ? NoSuchFile(digest) : absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<DigestStore::Stored>> InputStore::Unwanted(
-    const std::set<std::string>& jobs) {
-  std::vector<DigestStore::Stored> unwanted;
+absl::StatusOr<std::vector<DigestStore::Stored>> InputStore::ListUnused(
+    const std::set<std::string>& doomed_jobs) {
+  std::vector<DigestStore::Stored> unused;
   for (DigestStore::Stored& file : files_.List()) {
     const absl::MutexLock lock(mutex_);
-    ASSIGN_OR_RETURN(const bool is_wanted, IsWanted(file.digest, jobs));
-    if (!is_wanted) unwanted.push_back(std::move(file));
+    ASSIGN_OR_RETURN(const bool is_used, IsUsed(file.digest, doomed_jobs));
+    if (!is_used) unused.push_back(std::move(file));
   }
-  return unwanted;
+  return unused;
 }
 
-void InputStore::Discard(const std::string& digest) {
+void InputStore::RemoveIfUnused(const std::string& digest) {
   const absl::MutexLock lock(mutex_);
-  if (!is_held() && !IsWanted(digest, {}).value_or(true)) files_.Erase(digest);
+  if (!is_removal_paused() && !IsUsed(digest, {}).value_or(true)) files_.Erase(digest);
 }
 
-absl::Status InputStore::ForgetLapsedPromises() {
-  return database_.Execute("DELETE FROM promises WHERE count = 0 OR time < ?", {OldestValid()});
+absl::Status InputStore::DropExpiredReservations() {
+  return database_.Execute("DELETE FROM promises WHERE count = 0 OR time < ?", {ExpiryLimit()});
 }
 
-absl::StatusOr<bool> InputStore::IsWanted(const std::string& digest,
-                                          const std::set<std::string>& but_by) {
+absl::StatusOr<bool> InputStore::IsUsed(const std::string& digest,
+                                        const std::set<std::string>& doomed_jobs) {
   if (arriving_.contains(digest)) return true;
-  // One more than could be excused is enough to tell.
+  // With one row more than there are doomed jobs, at least one user is not among them.
   ASSIGN_OR_RETURN(
       const auto users,
-      database_.Texts("SELECT '' FROM promises WHERE digest = ?1 AND count > 0 AND time >= ?2"
-                      " UNION ALL SELECT job FROM files WHERE digest = ?1 LIMIT ?3",
-                      {digest, OldestValid(), std::ssize(but_by) + 1}));
-  return std::ranges::any_of(users, [&](const auto& job) { return !but_by.contains(job); });
+      database_.ReadTexts("SELECT '' FROM promises WHERE digest = ?1 AND count > 0 AND time >= ?2"
+                          " UNION ALL SELECT job FROM files WHERE digest = ?1 LIMIT ?3",
+                          {digest, ExpiryLimit(), std::ssize(doomed_jobs) + 1}));
+  return std::ranges::any_of(users, [&](const auto& job) { return !doomed_jobs.contains(job); });
 }
 
-int64_t InputStore::OldestValid() const { return absl::ToUnixMicros(absl::Now() - grace_); }
+int64_t InputStore::ExpiryLimit() const { return absl::ToUnixMicros(absl::Now() - grace_); }
 
 }  // namespace lockstep

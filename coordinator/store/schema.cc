@@ -12,8 +12,6 @@
 namespace lockstep {
 namespace {
 
-using Blob = Database::Blob;
-
 absl::StatusOr<std::vector<v1::Job>> AllJobs(Database& database) {
   std::vector<v1::Job> jobs;
   RETURN_IF_ERROR(database.Query("SELECT message FROM jobs", {}, [&](const Database::Row& row) {
@@ -60,12 +58,12 @@ absl::Status ToVersion1(Database& database) {
   )sql");
 }
 
-// A run of version 1 has a checkpoint, of its last step, if it succeeded.
+// In version 1, a run has one checkpoint, of its last step, if it succeeded, and otherwise none.
 absl::Status SummariseCheckpoints(Database& database, v1::Job& job) {
   for (int index = 0; index < job.runs_size(); ++index) {
     v1::Run& run = *job.mutable_runs(index);
     if (run.attempts() > 0) *run.mutable_mesh() = run.spec().mesh();
-    // It has no record of its attempt, so it starts again.
+    // Version 1 stores no attempts, so a running run must start again.
     if (run.state() == v1::RUNNING) run.set_state(v1::QUEUED);
     v1::Checkpoint checkpoint;
     RETURN_IF_ERROR(database.Query(

@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Brings a new or an earlier job database to the current version, in one transaction.
-// FailedPrecondition if a later release wrote it.
+// Brings an empty database, or one of an earlier release, to the current schema in one transaction.
+// Returns FailedPrecondition if a later release wrote it.
 absl::Status Migrate(Database& database);
 
 }  // namespace lockstep

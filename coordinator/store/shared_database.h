@@ -1,55 +1,120 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "common/status.h"
 #include "coordinator/store/database.h"
 #include "coordinator/store/disk_reserve.h"
 
 namespace lockstep {
 
-// Lets threads take turns at the job database. Each write is atomic, and durable unless it is lazy.
+// Consecutive items of a list. A list starts at cursor 0.
+template <typename Item>
+struct ListPage {
+  std::vector<Item> items;
+  // The cursor from which to ask for the items that follow.
+  int64_t cursor = 0;
+  bool more = false;
+};
+
+// A thread-safe view of one database connection, which all stores share.
 class SharedDatabase {
  public:
-  using Body = absl::FunctionRef<absl::Status()>;
+  // The statements of a transaction. It must use the connection that it is given, as this object
+  // stays locked while it runs.
+  using Body = absl::FunctionRef<absl::Status(Database&)>;
 
-  // `database` must outlive this object. Only a Body may use it directly.
-  SharedDatabase(Database& database, Reserve reserve)
+  enum class WriteMode : uint8_t {
+    // The write is on the disk when the call returns.
+    kDurable,
+    // The write survives a crash of this process, but may be lost with the host until the next
+    // durable write.
+    kLazy,
+    // The write is durable, and is tried again with the reserved space if the disk is full. Its
+    // body may therefore run twice.
+    kUrgent,
+  };
+
+  // `database` must outlive this object.
+  SharedDatabase(Database& database, DiskReserve reserve)
       : database_(database), reserve_(std::move(reserve)) {}
 
   absl::Status Read(std::string_view sql, Database::Values values,
                     absl::FunctionRef<absl::Status(const Database::Row&)> on_row);
-  // The first column of each row.
-  absl::StatusOr<std::vector<std::string>> Texts(std::string_view sql, Database::Values values);
+  // Returns the first column of each row.
+  absl::StatusOr<std::vector<std::string>> ReadTexts(std::string_view sql, Database::Values values);
+  // Parses the first column of each row.
   template <typename Message>
-  absl::StatusOr<std::vector<Message>> Messages(std::string_view sql, Database::Values values) {
-    std::vector<Message> messages;
-    const absl::Status status = Read(sql, values, [&](const Database::Row& row) {
-      return row.Parse(0, messages.emplace_back());
-    });
-    if (!status.ok()) return status;
-    return messages;
-  }
+  absl::StatusOr<std::vector<Message>> ReadMessages(std::string_view sql, Database::Values values);
+  // Parses the first column of the only row, if there is one.
+  template <typename Message>
+  absl::StatusOr<std::optional<Message>> ReadMessage(std::string_view sql, Database::Values values);
+  // Reads up to `limit` items, or about 2 MiB of them. `sql` must select each item's cursor and its
+  // message, for the items after `cursor`.
+  template <typename Message>
+  absl::StatusOr<ListPage<Message>> ReadPage(std::string_view sql, Database::Values values,
+                                             int64_t cursor, int limit);
 
-  absl::Status Write(Body body);
-  // Outlasts the end of this process at once, but the end of its host only with the next Write.
-  absl::Status WriteLazily(Body body);
-  // Runs `body` again with the reserve if the disk is full.
-  absl::Status WriteUrgently(Body body);
-  // The same for one statement.
+  // Runs `body` as one transaction.
+  absl::Status Write(WriteMode mode, Body body);
+  // Runs one statement as an urgent write.
   absl::Status Execute(std::string_view sql, Database::Values values);
-  // Gives the reserve the room that was made since the disk was full.
-  void Replenish() const { reserve_.Take(); }
+  // Reserves disk space again, in case the disk was full and room has been made since.
+  void RefillReserve() const { reserve_.Refill(); }
 
-  // Makes `target` what this database is at the call's end. Others get their turns meanwhile.
+  // Makes `target` a copy of the database as it is when the call returns. Other threads may read
+  // and write while the copy is made.
   absl::Status CopyTo(Database& target);
 
  private:
   absl::Mutex mutex_;
   Database& database_;
-  Reserve reserve_;
+  DiskReserve reserve_;
 };
+
+template <typename Message>
+absl::StatusOr<std::vector<Message>> SharedDatabase::ReadMessages(std::string_view sql,
+                                                                  Database::Values values) {
+  std::vector<Message> messages;
+  RETURN_IF_ERROR(Read(sql, values, [&](const Database::Row& row) {
+    return row.Parse(0, messages.emplace_back());
+  }));
+  return messages;
+}
+
+template <typename Message>
+absl::StatusOr<std::optional<Message>> SharedDatabase::ReadMessage(std::string_view sql,
+                                                                   Database::Values values) {
+  std::optional<Message> message;
+  RETURN_IF_ERROR(
+      Read(sql, values, [&](const Database::Row& row) { return row.Parse(0, message.emplace()); }));
+  return message;
+}
+
+template <typename Message>
+absl::StatusOr<ListPage<Message>> SharedDatabase::ReadPage(std::string_view sql,
+                                                           Database::Values values, int64_t cursor,
+                                                           int limit) {
+  // This is well below the 4 MiB that gRPC clients accept by default.
+  constexpr size_t kPageBytes = 2 << 20;
+  ListPage<Message> page;
+  page.cursor = cursor;
+  size_t bytes = 0;
+  const absl::Status status = Read(sql, values, [&](const Database::Row& row) {
+    page.more = std::ssize(page.items) == limit || bytes > kPageBytes;
+    if (page.more) return absl::CancelledError();  // Stops the query.
+    page.cursor = row.Integer(0);
+    bytes += row.Bytes(1).size();
+    return row.Parse(1, page.items.emplace_back());
+  });
+  if (!page.more) RETURN_IF_ERROR(status);
+  return page;
+}
 
 }  // namespace lockstep

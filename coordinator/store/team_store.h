@@ -5,28 +5,27 @@
 
 #include "coordinator/store/shared_database.h"
 #include "lockstep/v1/admin_service.pb.h"
-#include "lockstep/v1/job_spec.pb.h"
 
 namespace lockstep {
 
-// The settings of the teams that have any. Not thread-safe.
-class Teams {
+// Stores the teams' settings, and keeps a copy in memory. Not thread-safe.
+class TeamStore {
  public:
-  // `database` must outlive this object.
-  explicit Teams(SharedDatabase& database) : database_(database) {}
+  // `database` must outlive the store.
+  explicit TeamStore(SharedDatabase& database) : database_(database) {}
+  // Reads the stored settings. Call it before any other method.
   absl::Status Load();
 
+  // The teams that have settings, by name.
   const std::map<std::string, v1::Team>& all() const { return teams_; }
-  // Any name has a team.
-  v1::Team Named(const std::string& name) const;
+  // Teams need not be created, so an unknown name gives a team with the default settings.
+  v1::Team Get(const std::string& name) const;
+  // Checks a team's settings, and stores them in place of its earlier ones.
   absl::Status Set(v1::Team team);
 
  private:
   SharedDatabase& database_;
   std::map<std::string, v1::Team> teams_;
 };
-
-// PermissionDenied if a run asks for a priority or a data root that the team's members lack.
-absl::Status CheckAllowance(const v1::Team& team, const v1::JobSpec& run);
 
 }  // namespace lockstep

@@ -11,6 +11,7 @@ unity_library(
         "//common",
         "//common/spec",
         "//coordinator/store",
+        "//proto:job",
         "//proto:job_service",
         "//proto:report",
         "@env//:absl",

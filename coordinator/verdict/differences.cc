@@ -9,22 +9,22 @@
 namespace lockstep {
 namespace {
 
-using Key = Observed::Key;
+using Key = ObservationReader::Key;
 
-absl::Status Seek(int step, std::initializer_list<Observed*> runs) {
-  for (Observed* run : runs) RETURN_IF_ERROR(run->Seek(step));
+absl::Status SeekAll(int step, std::initializer_list<ObservationReader*> runs) {
+  for (ObservationReader* run : runs) RETURN_IF_ERROR(run->Seek(step));
   return absl::OkStatus();
 }
 
-// A script's trace has no batch, loss or buffer, and need not have the optimizer's state.
-bool IsRecorded(const Observed& script, const Key& key) {
+// Whether a tensor is compared with the script. A trace has no batch, loss or buffer, and need not
+// have the optimizer's state, but a gradient that it lacks is a difference.
+bool IsRecorded(const ObservationReader& script, const Key& key) {
   return key.first == v1::GRADIENT ? script.Has(key.first) : script.Has(key);
 }
 
-}  // namespace
-
-v1::Difference DifferenceAt(int step, const Observed& reference, const Observed& candidate,
-                            const Key& key) {
+// Describes the difference in one tensor of the step at which both readers stand.
+v1::Difference DifferenceAt(int step, const ObservationReader& reference,
+                            const ObservationReader& candidate, const Key& key) {
   v1::Difference difference;
   difference.set_step(step);
   difference.set_phase(key.first);
@@ -37,11 +37,13 @@ v1::Difference DifferenceAt(int step, const Observed& reference, const Observed&
   return difference;
 }
 
-absl::StatusOr<std::optional<v1::Difference>> FirstDifference(Observed reference,
-                                                              Observed candidate,
+}  // namespace
+
+absl::StatusOr<std::optional<v1::Difference>> FirstDifference(ObservationReader reference,
+                                                              ObservationReader candidate,
                                                               std::optional<v1::Phase> only) {
   for (int step = 0;; ++step) {
-    RETURN_IF_ERROR(Seek(step, {&reference, &candidate}));
+    RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
     if (reference.ended() && candidate.ended()) return std::nullopt;
     for (const Key& key : KeysOf(reference, candidate)) {
       if (key.first == only.value_or(key.first) && !HaveEqualBits(reference, candidate, key))
@@ -50,15 +52,15 @@ absl::StatusOr<std::optional<v1::Difference>> FirstDifference(Observed reference
   }
 }
 
-absl::StatusOr<Agreement> CompareTwins(Observed reference, Observed candidate, bool is_recorded,
-                                       std::optional<Observed> nudged) {
+absl::StatusOr<Agreement> CompareTwins(ObservationReader reference, ObservationReader candidate,
+                                       bool is_recorded, std::optional<ObservationReader> nudged) {
   constexpr double kMargin = 1e3;
   double tolerance = kTwinTolerance;
   Agreement agreement;
   agreement.twin.set_steps(0);
   agreement.twin.set_worst_distance(0);
   for (int step = 0; step <= kTwinSteps; ++step) {
-    RETURN_IF_ERROR(Seek(step, {&reference, &candidate}));
+    RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
     if (reference.ended() || candidate.ended()) break;
     if (nudged) {
       RETURN_IF_ERROR(nudged->Seek(step));
@@ -82,16 +84,17 @@ absl::StatusOr<Agreement> CompareTwins(Observed reference, Observed candidate, b
   return agreement;
 }
 
-absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(Observed twin,
-                                                                   Observed reference,
-                                                                   Observed script, double floor) {
+absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(ObservationReader twin,
+                                                                   ObservationReader reference,
+                                                                   ObservationReader script,
+                                                                   double floor) {
   constexpr double kMargin = 30;
-  // A kink that the script's rounding crosses and ours does not makes the two part ways at once, so
-  // only the first steps are judged.
+  // Rounding can put the script on the other side of a kink, such as ReLU's, after which correct
+  // runs part quickly. So only the first steps are judged.
   constexpr int kSteps = 3;
   double drift = 0;
   for (int step = 1; step <= kSteps; ++step) {
-    RETURN_IF_ERROR(Seek(step, {&twin, &reference, &script}));
+    RETURN_IF_ERROR(SeekAll(step, {&twin, &reference, &script}));
     if (twin.ended() || script.ended() || !reference.Has(v1::GRADIENT)) break;
     std::vector<Key> keys = KeysOf(twin, script);
     std::erase_if(keys, [](const Key& key) { return key.first != v1::GRADIENT; });
@@ -100,13 +103,14 @@ absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(Observed twin
       if (Distance(twin, script, key) > std::max(floor, kMargin * drift))
         return DifferenceAt(step, twin, script, key);
     }
-    // What the script has drifted itself may grow in the next step.
+    // The script's own rounding error may grow in the next step too.
     for (const Key& key : keys) drift = std::max(drift, Distance(twin, script, key));
   }
   return std::nullopt;
 }
 
-std::optional<v1::Difference> PlainDifference(const Observed& reference, const Observed& script) {
+std::optional<v1::Difference> ScaledOrMissingGradient(const ObservationReader& reference,
+                                                      const ObservationReader& script) {
   const bool is_scaled =
       std::abs(std::log(ConstantRatio(reference, script, 0.1).value_or(1))) > 0.3;
   for (const Key& key : reference.keys()) {
@@ -117,8 +121,8 @@ std::optional<v1::Difference> PlainDifference(const Observed& reference, const O
   return std::nullopt;
 }
 
-std::optional<double> ConstantRatio(const Observed& reference, const Observed& candidate,
-                                    double spread) {
+std::optional<double> ConstantRatio(const ObservationReader& reference,
+                                    const ObservationReader& candidate, double spread) {
   const double ratio = candidate.Norm(v1::GRADIENT) / reference.Norm(v1::GRADIENT);
   if (!std::isfinite(ratio) || ratio == 0 || std::abs(std::log(ratio)) < 2 * spread)
     return std::nullopt;
@@ -133,13 +137,14 @@ std::optional<double> ConstantRatio(const Observed& reference, const Observed& c
   return tensors > 1 ? std::optional(ratio) : std::nullopt;
 }
 
-absl::StatusOr<v1::Distances> MeasureDistances(Observed reference, Observed candidate, int steps) {
+absl::StatusOr<v1::Distances> MeasureDistances(ObservationReader reference,
+                                               ObservationReader candidate, int steps) {
   v1::Distances table;
   table.set_are_lower_bounds(true);
   std::map<Key, int> rows;
   for (int step = 1; step <= steps; ++step) {
     if (!IsSketched(step, steps)) continue;
-    RETURN_IF_ERROR(Seek(step, {&reference, &candidate}));
+    RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
     if (reference.ended() || candidate.ended()) break;
     table.add_steps(step);
     for (v1::Distances::Row& row : *table.mutable_rows()) row.add_distances(-1);

@@ -1,56 +1,64 @@
-// Compares the observations of two runs. Pure functions, which read the runs from step 0.
+// Finds where the observations of two runs differ. These are pure functions.
+//
+// A function that takes readers by value walks through the runs from their start. One that takes
+// them by reference looks only at the step at which they stand.
 #pragma once
 
 #include <optional>
 
 #include "coordinator/verdict/observation_reader.h"
+#include "lockstep/v1/job.pb.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {
 
-// In fp64, the relative distance that rounding stays below and faults do not.
+// In fp64, rounding stays below this relative distance, and faults exceed it.
 inline constexpr double kTwinTolerance = 1e-8;
 
-// The first difference in the bits, in any phase or in one; nothing if the runs agree throughout. A
-// tensor or a step that only one has is a difference.
-absl::StatusOr<std::optional<v1::Difference>> FirstDifference(Observed reference,
-                                                              Observed candidate,
+// Finds the first tensor whose bits differ, in any phase or in the phase `only`. A tensor or a step
+// that only one run has counts as a difference.
+absl::StatusOr<std::optional<v1::Difference>> FirstDifference(ObservationReader reference,
+                                                              ObservationReader candidate,
                                                               std::optional<v1::Phase> only = {});
 
+// The result of comparing two runs in fp64.
 struct Agreement {
+  // The steps over which the runs agree, and their largest distance in those steps.
   v1::Twin twin;
-  // Absent if the runs agree for as long as they can be judged.
+  // The first difference that rounding does not explain, if there is one.
   std::optional<v1::Difference> difference;
-  // Rounding itself grew past the tolerance after the steps that `twin` covers.
+  // Whether the comparison stopped early because rounding alone had outgrown the tolerance.
   bool is_chaotic = false;
 };
 
-// Judges two runs in fp64 by their sketches, in the phases that the candidate has if it is
-// recorded.
-// With a `nudged` reference, a distance counts only if it is far larger than the nudge's.
-absl::StatusOr<Agreement> CompareTwins(Observed reference, Observed candidate, bool is_recorded,
-                                       std::optional<Observed> nudged = {});
+// Compares two fp64 runs by their sketches, over at most kTwinSteps steps. If the candidate is a
+// recorded script, only what its trace holds is compared. If `nudged` is given, a distance counts
+// as a difference only if it is 1,000 times the distance of `nudged` from the reference.
+absl::StatusOr<Agreement> CompareTwins(ObservationReader reference, ObservationReader candidate,
+                                       bool is_recorded,
+                                       std::optional<ObservationReader> nudged = {});
 
-// The first gradient of a script that lies further from the `twin`'s than `floor`, and much further
-// than those of our own `reference` do, which has the script's precision.
-absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(Observed twin,
-                                                                   Observed reference,
-                                                                   Observed script, double floor);
+// Judges a script that does not compute in fp64. `reference` is our run in the script's precision,
+// and `twin` is that run in fp64. Finds the first gradient of the script whose distance from the
+// twin's is above `floor`, and far above the distances that rounding has caused so far.
+absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(ObservationReader twin,
+                                                                   ObservationReader reference,
+                                                                   ObservationReader script,
+                                                                   double floor);
 
-// What no rounding does to the gradients of step 1, at which both stand: to scale them all by a
-// third or more, or to leave out a large one.
-std::optional<v1::Difference> PlainDifference(const Observed& reference, const Observed& script);
+// Finds a fault in a script's gradients that no precision explains: they are all scaled by about a
+// third or more, or a large one is missing. Both readers must stand at step 1.
+std::optional<v1::Difference> ScaledOrMissingGradient(const ObservationReader& reference,
+                                                      const ObservationReader& script);
 
-// Describes the difference in one subject of the step at which both stand.
-v1::Difference DifferenceAt(int step, const Observed& reference, const Observed& candidate,
-                            const Observed::Key& key);
+// Returns the factor by which all of the candidate's gradients differ from the reference's, if they
+// share one that is clearly not 1. Each gradient may deviate from it by the fraction `spread`.
+std::optional<double> ConstantRatio(const ObservationReader& reference,
+                                    const ObservationReader& candidate, double spread);
 
-// The factor by which all of the step's gradients differ, give or take `spread` of it, if there is
-// one that is clearly not 1.
-std::optional<double> ConstantRatio(const Observed& reference, const Observed& candidate,
-                                    double spread);
-
-// Of the parameters and their gradients, in runs of at most `steps`.
-absl::StatusOr<v1::Distances> MeasureDistances(Observed reference, Observed candidate, int steps);
+// Tabulates the distance of each parameter and gradient, at each step at which a run of `steps`
+// steps takes sketches.
+absl::StatusOr<v1::Distances> MeasureDistances(ObservationReader reference,
+                                               ObservationReader candidate, int steps);
 
 }  // namespace lockstep

@@ -8,13 +8,13 @@
 
 namespace lockstep {
 
-absl::Status Observed::Seek(int step) {
-  // A step leaves out its subjects if they are those of the one before.
+absl::Status ObservationReader::Seek(int step) {
+  // No step can be skipped, as an observation names its tensors only when they change.
   while (step_ < step) RETURN_IF_ERROR(ReadNext());
   return absl::OkStatus();
 }
 
-absl::Status Observed::ReadNext() {
+absl::Status ObservationReader::ReadNext() {
   ASSIGN_OR_RETURN(std::optional<v1::Observation> next, source_(++step_));
   current_ = std::move(next).value_or(v1::Observation());
   if (ended() || !current_.subjects().empty()) {
@@ -38,15 +38,15 @@ absl::Status Observed::ReadNext() {
   return absl::OkStatus();
 }
 
-double Observed::Norm(const Key& key) const {
+double ObservationReader::Norm(const Key& key) const {
   return Has(key) ? FactorOf(key.first) * current_.norms(index_.at(key)) : 0;
 }
 
-double Observed::Norm(v1::Phase phase) const {
+double ObservationReader::Norm(v1::Phase phase) const {
   return Has(phase) ? FactorOf(phase) * phase_norms_.at(phase) : 0;
 }
 
-std::vector<double> Observed::Sketch(const Key& key) const {
+std::vector<double> ObservationReader::Sketch(const Key& key) const {
   std::vector<double> sums;
   if (!Has(key) || current_.sketches().empty()) return sums;
   for (const double sum : current_.sketches(index_.at(key)).sums())
@@ -54,30 +54,33 @@ std::vector<double> Observed::Sketch(const Key& key) const {
   return sums;
 }
 
-std::vector<uint64_t> Observed::RankFingerprints(v1::Phase phase) const {
+std::vector<uint64_t> ObservationReader::RankFingerprints(v1::Phase phase) const {
   for (const auto& entry : current_.by_rank()) {
     if (entry.phase() == phase) return {entry.fingerprints().begin(), entry.fingerprints().end()};
   }
   return {};
 }
 
-std::vector<Observed::Key> KeysOf(const Observed& reference, const Observed& candidate) {
-  std::vector<Observed::Key> keys = reference.keys();
+std::vector<ObservationReader::Key> KeysOf(const ObservationReader& reference,
+                                           const ObservationReader& candidate) {
+  std::vector<ObservationReader::Key> keys = reference.keys();
   std::ranges::copy_if(candidate.keys(), std::back_inserter(keys),
-                       [&](const Observed::Key& key) { return !reference.Has(key); });
-  std::ranges::stable_sort(keys, {}, &Observed::Key::first);
+                       [&](const ObservationReader::Key& key) { return !reference.Has(key); });
+  std::ranges::stable_sort(keys, {}, &ObservationReader::Key::first);
   return keys;
 }
 
-bool HaveEqualBits(const Observed& one, const Observed& other, const Observed::Key& key) {
+bool HaveEqualBits(const ObservationReader& one, const ObservationReader& other,
+                   const ObservationReader::Key& key) {
   return one.Has(key) && other.Has(key) && one.Fingerprint(key) == other.Fingerprint(key);
 }
 
-double ScaleOf(const Observed& reference, const Observed::Key& key) {
+double ScaleOf(const ObservationReader& reference, const ObservationReader::Key& key) {
   return reference.Norm(key) + 1e-3 * reference.Norm(key.first);
 }
 
-double Distance(const Observed& reference, const Observed& candidate, const Observed::Key& key) {
+double Distance(const ObservationReader& reference, const ObservationReader& candidate,
+                const ObservationReader::Key& key) {
   if (HaveEqualBits(reference, candidate, key) && reference.Fingerprint(key) != 0) return 0;
   const std::vector<double> ours = reference.Sketch(key);
   const std::vector<double> theirs = candidate.Sketch(key);

@@ -1,4 +1,4 @@
-// Reads a run's observations, and measures how far two runs lie apart. Pure functions.
+// Reads the observations of a run, and measures how far apart the tensors of two runs are.
 #pragma once
 
 #include <functional>
@@ -12,38 +12,46 @@
 
 namespace lockstep {
 
-// Gives a run's observation of a step, or nothing past its last.
-using Observations = std::function<absl::StatusOr<std::optional<v1::Observation>>(int step)>;
+// Returns a run's observation of a step, or nothing if the run did not take that step.
+using ObservationSource = std::function<absl::StatusOr<std::optional<v1::Observation>>(int step)>;
 
-// One step of a run.
-class Observed {
+// A cursor over the steps of one run. It gives the fingerprint, the norm and the sketch of each
+// tensor in the current step. It starts before step 0, which holds the initial state.
+class ObservationReader {
  public:
+  // Identifies a tensor within a step, by its phase and its name.
   using Key = std::pair<v1::Phase, std::string>;
 
-  // With `clip_norm` above 0, gradients read as they are after clipping to it.
-  explicit Observed(Observations source, double clip_norm = 0)
+  // Runs observe their gradients before clipping. With `clip_norm` above 0, the reader scales them
+  // as clipping to that norm would.
+  explicit ObservationReader(ObservationSource source, double clip_norm = 0)
       : source_(std::move(source)), clip_norm_(clip_norm) {}
 
-  // Moves on to `step`, which is not before the current one.
+  // Moves forward to `step`. Returns DataLoss if an observation on the way is malformed.
   absl::Status Seek(int step);
 
+  // Whether the current step is past the run's last.
   bool ended() const { return current_.fingerprints().empty(); }
-  // In the order of comparison.
+  // The step's tensors, in the order in which they are compared.
   const std::vector<Key>& keys() const { return keys_; }
   bool Has(const Key& key) const { return index_.contains(key); }
   bool Has(v1::Phase phase) const { return phase_norms_.contains(phase); }
+  // The step must have this tensor.
   uint64_t Fingerprint(const Key& key) const { return current_.fingerprints(index_.at(key)); }
-  // These are 0 or empty for what the step lacks.
+
+  // The remaining methods return 0 or an empty vector for anything that the step lacks.
   double Norm(const Key& key) const;
+  // Returns the norm of all of a phase's tensors together.
   double Norm(v1::Phase phase) const;
   std::vector<double> Sketch(const Key& key) const;
+  // Returns, by rank, what each rank's own elements add to the fingerprints of a phase.
   std::vector<uint64_t> RankFingerprints(v1::Phase phase) const;
 
  private:
   absl::Status ReadNext();
   double FactorOf(v1::Phase phase) const { return phase == v1::GRADIENT ? clip_factor_ : 1; }
 
-  Observations source_;
+  ObservationSource source_;
   double clip_norm_;
   int step_ = -1;
   v1::Observation current_;
@@ -53,17 +61,23 @@ class Observed {
   double clip_factor_ = 1;
 };
 
-// The subjects of both by phase, and within it those of `reference` first.
-std::vector<Observed::Key> KeysOf(const Observed& reference, const Observed& candidate);
+// Returns the tensors that either run has, ordered by phase. Within a phase, those that only the
+// candidate has come last.
+std::vector<ObservationReader::Key> KeysOf(const ObservationReader& reference,
+                                           const ObservationReader& candidate);
 
-bool HaveEqualBits(const Observed& one, const Observed& other, const Observed::Key& key);
+// Whether both runs have the tensor, with the same fingerprint.
+bool HaveEqualBits(const ObservationReader& one, const ObservationReader& other,
+                   const ObservationReader::Key& key);
 
-// What a distance is relative to: the tensor's norm, and a thousandth of its phase's, as a tensor
-// that should be 0 holds only rounding.
-double ScaleOf(const Observed& reference, const Observed::Key& key);
+// Returns the size that a tensor's distance is relative to: its norm plus a thousandth of its
+// phase's norm. The second term matters for a tensor that should be 0 and holds only rounding.
+double ScaleOf(const ObservationReader& reference, const ObservationReader::Key& key);
 
-// ‖candidate − reference‖ relative to that; a missing tensor counts as zeros, and one that is not
-// finite as infinitely far. Without sketches it is the difference of the norms, which is no larger.
-double Distance(const Observed& reference, const Observed& candidate, const Observed::Key& key);
+// Estimates ‖candidate − reference‖ / ScaleOf(reference) from the sketches. A missing tensor counts
+// as zeros, and one that is not finite as infinitely far away. Without sketches it uses the
+// difference of the norms, which is a lower bound.
+double Distance(const ObservationReader& reference, const ObservationReader& candidate,
+                const ObservationReader::Key& key);
 
 }  // namespace lockstep

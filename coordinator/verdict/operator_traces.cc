@@ -13,41 +13,43 @@ namespace {
 using Operator = v1::Difference::Operator;
 using Entry = v1::Trace::Entry;
 
-// Sorts in the order of a step: the pass, and then the site and the stage, backwards in backward.
-using Moment = std::tuple<int, int, int>;
-// The tile's first row, the slice, the slab, and whether the value is logical.
-using Tile = std::tuple<int64_t, int, int, bool>;
+// The pass, the operator's index in the model, and the stage within the operator. The last two are
+// negated in backward, so that positions sort in the order in which a step reaches them.
+using StepPosition = std::tuple<int, int, int>;
+// The micro-batch's first row, the slice, the slab, and `Trace.Entry.is_logical`.
+using TracedTile = std::tuple<int64_t, int, int, bool>;
 
-struct Seen {
+struct TracedValue {
   const v1::Trace::Stage* stage;
   Entry entry;
   int rank;
 };
 
-// Several ranks hold copies of a value that is not cut.
-using Table = std::map<Moment, std::multimap<Tile, Seen>>;
+// A tile appears more than once if several ranks hold copies of it.
+using TraceTable = std::map<StepPosition, std::multimap<TracedTile, TracedValue>>;
 
-Table Tabulate(Traces traces, Likeness likeness) {
-  Table table;
+TraceTable Tabulate(OperatorTraces traces, ExpectedMatch match) {
+  TraceTable table;
   const auto first = std::ranges::find(traces, 0, &v1::Trace::rank);
   if (first == traces.end()) return table;
   for (const v1::Trace& trace : traces) {
     for (const Entry& entry : trace.entries()) {
       if (entry.stage() < 0 || entry.stage() >= first->stages_size()) continue;
-      if (likeness == Likeness::kWhole && !entry.is_logical()) continue;
+      if (match == ExpectedMatch::kWholeTensors && !entry.is_logical()) continue;
       const v1::Trace::Stage& stage = first->stages(entry.stage());
       const int sign = entry.pass() == Operator::BACKWARD ? -1 : 1;
-      const int order = likeness == Likeness::kWhole ? 0 : stage.order();
+      const int order = match == ExpectedMatch::kWholeTensors ? 0 : stage.order();
       table[{entry.pass(), sign * stage.site(), sign * order}].emplace(
-          Tile{entry.first_row(), entry.slice(), entry.slab(), entry.is_logical()},
-          Seen{&stage, entry, trace.rank()});
+          TracedTile{entry.first_row(), entry.slice(), entry.slab(), entry.is_logical()},
+          TracedValue{&stage, entry, trace.rank()});
     }
   }
   return table;
 }
 
-// Sums do not depend on the layout, so those of all tiles make those of the whole tensor.
-Entry Whole(const std::multimap<Tile, Seen>& tiles) {
+// Adds up the tiles' statistics, counting each tile once. The result describes the whole tensor,
+// and does not depend on the cut.
+Entry SumOfTiles(const std::multimap<TracedTile, TracedValue>& tiles) {
   Entry whole;
   for (auto next = tiles.begin(); next != tiles.end(); next = tiles.upper_bound(next->first)) {
     const Entry& entry = next->second.entry;
@@ -58,12 +60,12 @@ Entry Whole(const std::multimap<Tile, Seen>& tiles) {
   return whole;
 }
 
-// The largest root mean square in each pass.
-std::map<int, double> Magnitudes(const Table& table) {
+// Returns the largest root mean square of any tensor in each pass.
+std::map<int, double> LargestRmsByPass(const TraceTable& table) {
   std::map<int, double> largest;
-  for (const auto& [moment, tiles] : table) {
-    const Entry whole = Whole(tiles);
-    double& value = largest[std::get<0>(moment)];
+  for (const auto& [position, tiles] : table) {
+    const Entry whole = SumOfTiles(tiles);
+    double& value = largest[std::get<0>(position)];
     if (whole.elements() > 0)
       value = std::max(value, std::sqrt(whole.squares() / whole.elements()));
   }
@@ -79,40 +81,42 @@ bool AreApart(const Entry& ours, const Entry& theirs, double magnitude) {
 
 }  // namespace
 
-std::optional<Culprit> FirstOperator(Traces reference, Traces candidate, Likeness likeness,
-                                     bool only_forward) {
-  const Table ours = Tabulate(reference, likeness);
-  std::map<int, double> magnitudes = Magnitudes(ours);
-  for (const auto& [moment, tiles] : Tabulate(candidate, likeness)) {
-    const auto [pass, site, order] = moment;
+std::optional<DifferingOperator> FirstDifferingOperator(OperatorTraces reference,
+                                                        OperatorTraces candidate,
+                                                        ExpectedMatch match, bool only_forward) {
+  const TraceTable ours = Tabulate(reference, match);
+  std::map<int, double> magnitudes = LargestRmsByPass(ours);
+  for (const auto& [position, tiles] : Tabulate(candidate, match)) {
+    const auto [pass, site, order] = position;
     if (only_forward && pass != Operator::FORWARD) break;
     const int own_pass = pass == Operator::RECOMPUTE ? Operator::FORWARD : pass;
     const auto wanted = ours.find({own_pass, site, order});
     if (wanted == ours.end()) continue;
-    Culprit culprit = {tiles.begin()->second.stage->operator_(), {}};
-    culprit.op.set_pass(static_cast<Operator::Pass>(pass));
-    if (likeness == Likeness::kWhole) {
-      // The counts differ for what each tile has a copy or a term of, and not a part.
-      const Entry one = Whole(wanted->second);
-      const Entry other = Whole(tiles);
+    DifferingOperator differing = {tiles.begin()->second.stage->operator_(), {}};
+    differing.op.set_pass(static_cast<Operator::Pass>(pass));
+    if (match == ExpectedMatch::kWholeTensors) {
+      // If the element counts differ, each tile holds a copy or a partial sum of the value, and the
+      // totals cannot be compared.
+      const Entry one = SumOfTiles(wanted->second);
+      const Entry other = SumOfTiles(tiles);
       if (one.elements() == other.elements() && AreApart(one, other, magnitudes[own_pass]))
-        return culprit;
+        return differing;
       continue;
     }
     for (const auto& [tile, seen] : tiles) {
       const auto found = wanted->second.find(tile);
       if (found == wanted->second.end()) continue;
       const Entry& entry = found->second.entry;
-      if (likeness == Likeness::kBits ? entry.fingerprint() != seen.entry.fingerprint()
-                                      : AreApart(entry, seen.entry, magnitudes[own_pass]))
-        culprit.ranks.insert(seen.rank);
+      if (match == ExpectedMatch::kBits ? entry.fingerprint() != seen.entry.fingerprint()
+                                        : AreApart(entry, seen.entry, magnitudes[own_pass]))
+        differing.ranks.insert(seen.rank);
     }
-    if (!culprit.ranks.empty()) return culprit;
+    if (!differing.ranks.empty()) return differing;
   }
   return std::nullopt;
 }
 
-std::vector<v1::Checkpoint::Piece> PiecesOf(Traces candidate) {
+std::vector<v1::Checkpoint::Piece> PiecesOf(OperatorTraces candidate) {
   std::vector<v1::Checkpoint::Piece> pieces;
   for (const v1::Trace& trace : candidate) {
     for (const v1::Trace::Part& part : trace.parts()) pieces.push_back(part.piece());
@@ -120,9 +124,10 @@ std::vector<v1::Checkpoint::Piece> PiecesOf(Traces candidate) {
   return pieces;
 }
 
-Shards CompareShards(Traces reference, Traces candidate, double tolerance) {
+ShardComparison CompareShards(OperatorTraces reference, OperatorTraces candidate,
+                              double tolerance) {
   const auto pieces = std::ssize(PiecesOf(candidate));
-  Shards shards;
+  ShardComparison shards;
   int index = 0;
   for (const v1::Trace& trace : candidate) {
     shards.holders += trace.parts().empty() ? 0 : 1;
@@ -145,7 +150,7 @@ Shards CompareShards(Traces reference, Traces candidate, double tolerance) {
   return shards;
 }
 
-std::optional<double> MeanOfMeans(Traces traces) {
+std::optional<double> MeanOfMeans(OperatorTraces traces) {
   std::map<int64_t, double> losses;
   for (const v1::Trace& trace : traces)
     losses.insert(trace.tile_losses().begin(), trace.tile_losses().end());

@@ -1,23 +1,17 @@
-// Reaches each candidate's verdict, by way of the probes that it needs.
-//
-// Within the coordinator a job's probes follow its own runs in `Job.runs`, so that they are placed
-// and recovered as any run is.
+// Gives the verdicts of a comparison, and plans the probes that they need.
 #pragma once
 
-#include "coordinator/store/job_store.h"
+#include "absl/status/status.h"
+#include "coordinator/store/active_job.h"
+#include "coordinator/store/result_store.h"
 
 namespace lockstep {
 
-// Gives the verdicts that can now be given, and queues the probes that the others wait for.
-absl::Status Inquire(ActiveJob& active, JobStore& store);
+// Gives each verdict that can be given by now, and queues the probes that the others need. Call it
+// whenever one of the job's runs or probes ends. It does nothing to a job that is no comparison.
+absl::Status AdvanceVerdicts(ActiveJob& active, ResultStore& results);
 
-// Drops the probes and the verdicts, for a job whose runs go on.
-void ForgetVerdicts(v1::Job& job);
-
-// The job as the API shows it.
-v1::Job Published(v1::Job job);
-
-absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, bool of_twins,
-                                          JobStore& store);
+// Drops a job's probes and verdicts, which are out of date once its runs train further.
+void ClearVerdicts(v1::Job& job);
 
 }  // namespace lockstep

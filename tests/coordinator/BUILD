@@ -1,67 +1,30 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
-load("//tests:defs.bzl", "TEST_COPTS")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:defs.bzl", "unity_test")
 
-package(default_visibility = ["//tests:__subpackages__"])
-
-cc_test(
-    name = "decisions_test",
-    size = "small",
-    srcs = ["decisions_test.cc"],
-    copts = TEST_COPTS,
+unity_test(
+    name = "coordinator_test",
     deps = [
+        ":test_support",  # keep
         "//common/spec",
         "//coordinator/cluster",
+        "//coordinator/store",
         "//coordinator/verdict",
-        "@env//:gtest",
-    ],
-)
-
-cc_test(
-    name = "scheduler_test",
-    size = "small",
-    srcs = ["scheduler_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        "//common/spec",
-        "//coordinator/cluster",
         "@env//:absl",
-        "@env//:gtest",
+        "@env//:protobuf",
     ],
 )
 
 cc_library(
-    name = "simulated_premises",
+    name = "test_support",
     testonly = True,
-    hdrs = ["simulated_premises.h"],
+    hdrs = glob(["*.h"]),
     deps = [
-        "//coordinator/cluster",
-        "@env//:absl",
-    ],
-)
-
-cc_library(
-    name = "simulation",
-    testonly = True,
-    srcs = ["simulation.cc"],
-    hdrs = ["simulation.h"],
-    deps = [
-        ":simulated_premises",
-        "//common/net",
+        "//common",
         "//common/spec",
-        "//coordinator/cluster",
         "//coordinator/store",
-    ],
-)
-
-cc_test(
-    name = "simulation_test",
-    size = "medium",
-    srcs = ["simulation_test.cc"],
-    copts = TEST_COPTS,
-    deps = [
-        ":simulation",
-        "//coordinator/store",
+        "//coordinator/verdict",
         "@env//:absl",
         "@env//:gtest",
+        "@env//:protobuf",
     ],
 )

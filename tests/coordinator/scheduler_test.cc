@@ -6,6 +6,8 @@
 #include "absl/log/globals.h"
 #include "absl/strings/str_cat.h"
 #include "common/spec/run_spec.h"
+#include "coordinator/cluster/job_queue.h"
+#include "coordinator/cluster/transitions.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
@@ -14,7 +16,7 @@ namespace {
 
 using testing::HasSubstr;
 
-// Jobs whose attempts start at once, and end only when they are told to.
+// A queue of jobs whose attempts start at once, and end only when the test says so.
 class SchedulerTest : public testing::Test {
  protected:
   SchedulerTest() { absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal); }
@@ -46,15 +48,15 @@ class SchedulerTest : public testing::Test {
     *run.mutable_spec()->mutable_mesh() = WithAllAxes(mesh);
     if (!shrinks) *run.mutable_spec()->mutable_min_mesh() = mesh;
     jobs_.sort(IsAhead);
-    Walk();
+    Reschedule();
     return active;
   }
 
-  void Walk() {
+  void Reschedule() {
     Schedule(jobs_, workers_, teams_,
              [](ActiveJob& active, int run, const Dispatch& dispatch,
                 std::span<const WorkerView> views) {
-               BeginAttempt(active, run, "attempt", 0, dispatch, views);
+               AddAttempt(active, run, "attempt", 0, dispatch, views);
                active.record.mutable_attempts(0)->set_ready(true);
                return absl::OkStatus();
              });
@@ -73,15 +75,15 @@ class SchedulerTest : public testing::Test {
     for (int saves = 0;; ++saves) {
       const auto paused = std::ranges::find_if(jobs_, IsPausing);
       if (paused == jobs_.end() || saves > 1000) return saves;
-      paused->Retry(paused->record.attempts(0));
+      RetryOrFail(*paused, paused->record.attempts(0));
       paused->record.clear_attempts();
-      Walk();
+      Reschedule();
     }
   }
 
   void Finish(const ActiveJob& done) {
     jobs_.remove_if([&](const ActiveJob& active) { return &active == &done; });
-    Walk();
+    Reschedule();
   }
 
   std::list<ActiveJob> jobs_;
@@ -96,7 +98,7 @@ TEST_F(SchedulerTest, AHigherPriorityTakesTheSlotsOfTheLastJobsAndNoMore) {
   const ActiveJob& second = Submit(1);
   const ActiveJob& third = Submit(1);
   const ActiveJob& urgent = Submit(1, 5);
-  Walk();
+  Reschedule();
   EXPECT_FALSE(IsPausing(first) || IsPausing(second));
   EXPECT_THAT(third.record.attempts(0).pause_reason(), HasSubstr("higher priority"));
   EXPECT_THAT(urgent.job.runs(0).waiting_reason(), HasSubstr("being cleared"));

@@ -8,13 +8,13 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/cluster/environment.h"
 
-namespace lockstep {
+namespace lockstep::simulation {
 
-// The coordinator's files in memory. The coordinator may die in the middle of any change to them.
-class SimulatedPremises final : public Premises {
+// The coordinator's files, in memory. The coordinator may crash just before or after any change.
+class FakeEnvironment final : public ClusterEnvironment {
  public:
-  // Asked before and after each change. Once it says so, nothing has an effect.
-  std::function<bool()> is_dead;
+  // Is called before and after each change. Once it returns true, changes have no effect.
+  std::function<bool()> has_crashed;
   // The steps for which each open attempt has shards.
   std::map<std::string, std::set<int>> open;
   // Whether each sealed folder is damaged.
@@ -49,12 +49,12 @@ class SimulatedPremises final : public Premises {
 
  private:
   void Change(const std::function<void()>& change) const {
-    if (is_dead()) return;
+    if (has_crashed()) return;
     change();
-    is_dead();
+    has_crashed();
   }
 
   uint64_t ids_ = 0;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::simulation

@@ -1,4 +1,4 @@
-#include "coordinator/api/storage.h"
+#include "coordinator/store/file_store.h"
 
 #include <fcntl.h>
 
@@ -12,14 +12,12 @@ constexpr char kOwnRoot[] = "shards";
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Storage>> Storage::Open(Options options,
-                                                       const std::set<std::string>& folders,
-                                                       SharedDatabase& database,
-                                                       Rendezvous& rendezvous) {
+absl::StatusOr<std::unique_ptr<FileStore>> FileStore::Open(
+    Options options, const std::set<std::string>& folders_in_use, SharedDatabase& database) {
   options.state = std::filesystem::absolute(options.state).lexically_normal();
   options.root = options.root.empty() ? options.state / kOwnRoot
                                       : std::filesystem::absolute(options.root).lexically_normal();
-  for (const Path folder : folders) {
+  for (const Path folder : folders_in_use) {
     if (!folder.is_absolute() || Exists(folder.parent_path()) ||
         Exists(options.root / folder.filename()))
       continue;
@@ -31,18 +29,18 @@ absl::StatusOr<std::unique_ptr<Storage>> Storage::Open(Options options,
   RETURN_IF_ERROR(MakeFolder(options.root));
   RETURN_IF_ERROR(MakeFolder(options.state / "files"));
   AtomicFile::RemoveLeftovers(options.state / "files");
-  return std::unique_ptr<Storage>(new Storage(std::move(options), database, rendezvous));
+  return std::unique_ptr<FileStore>(new FileStore(std::move(options), database));
 }
 
-int64_t Storage::FreeBytes() const {
+int64_t FileStore::FreeBytes() const {
   return std::min(lockstep::FreeBytes(options_.state), lockstep::FreeBytes(options_.root));
 }
 
-void Storage::Sweep(const std::set<std::string>& kept) const {
+void FileStore::RemoveLeftovers(const std::set<std::string>& folders_in_use) const {
   Remove(scratch());
-  // By name, which stays the same if the root is mounted elsewhere.
+  // Folders are matched by name, which stays the same if the root is mounted elsewhere.
   std::set<Path> names;
-  for (const std::string& folder : kept) names.insert(Path(folder).filename());
+  for (const std::string& folder : folders_in_use) names.insert(Path(folder).filename());
   for (const Path& root : {options_.root, options_.state / kOwnRoot}) {
     std::error_code absent;
     for (const auto& entry : std::filesystem::directory_iterator(root, absent)) {
@@ -51,7 +49,7 @@ void Storage::Sweep(const std::set<std::string>& kept) const {
   }
 }
 
-absl::Status Storage::CheckRoom(const Path& file, size_t bytes) {
+absl::Status FileStore::CheckRoom(const Path& file, size_t bytes) {
   constexpr size_t kSpareBytes = 8 << 20;
   std::error_code unknown;
   if (std::filesystem::space(file.parent_path(), unknown).available >= bytes + kSpareBytes)
@@ -59,7 +57,7 @@ absl::Status Storage::CheckRoom(const Path& file, size_t bytes) {
   return absl::ErrnoToStatus(ENOSPC, "cannot write " + file.string());
 }
 
-absl::Status Storage::WriteShard(const v1::WriteShardRequest& request) const {
+absl::Status FileStore::WriteShard(const v1::WriteShardRequest& request) const {
   RETURN_IF_ERROR(CheckDigest(request.digest()));
   const Path folder = options_.root / request.attempt_id() / absl::StrCat(request.step());
   RETURN_IF_ERROR(MakeSubfolder(folder));
@@ -76,44 +74,38 @@ absl::Status Storage::WriteShard(const v1::WriteShardRequest& request) const {
   return SyncFolder(folder);
 }
 
-absl::Status Storage::CopyToInputs(const std::string& folder, const std::string& digest) const {
+absl::Status FileStore::CopyToInputs(const std::string& folder, const std::string& digest) const {
   ASSIGN_OR_RETURN(const File shard, File::OpenToRead(Locate(folder) / digest));
   return inputs_.files().Put(digest, [&](ByteSink sink) { return shard.StreamAll(sink); });
 }
 
-Path Storage::Locate(const std::string& folder) const {
+Path FileStore::Locate(const std::string& folder) const {
   const Path here = options_.root / Path(folder).filename();
   return !folder.empty() && Exists(here) ? here : options_.state / folder;
 }
 
-std::string Storage::LocateShared(const std::string& folder) const {
+std::string FileStore::LocateShared(const std::string& folder) const {
   const Path path = Locate(folder);
   return options_.is_shared && path.parent_path() == options_.root ? path.string() : "";
 }
 
-absl::Status Storage::FindInput(const std::string& digest) {
-  return inputs_.files().Find(digest).status();
+absl::Status FileStore::MakeAttemptFolder(const std::string& attempt_id) const {
+  return MakeSubfolder(options_.root / attempt_id);
 }
 
-absl::Status Storage::OpenAttempt(const std::string& id) {
-  RETURN_IF_ERROR(MakeSubfolder(options_.root / id));
-  rendezvous_.Open(id);
-  return absl::OkStatus();
+void FileStore::DiscardAttemptFolder(const std::string& attempt_id) {
+  // Without the renaming, a rank that is still alive could add files as fast as they are removed.
+  const Path open = options_.root / attempt_id;
+  const Path closed = options_.root / ("closed-" + attempt_id);
+  trash_.push_back(Rename(open, closed).ok() ? closed : open);
 }
 
-void Storage::CloseAttempt(const std::string& id) {
-  rendezvous_.Close(id);
-  // A rank that lives on could add files as fast as they are removed.
-  const Path closed = options_.root / ("closed-" + id);
-  trash_.push_back(Rename(options_.root / id, closed).ok() ? closed : options_.root / id);
-}
-
-std::string Storage::SharedFolder(const std::string& attempt_id) {
+std::string FileStore::SharedAttemptFolder(const std::string& attempt_id) const {
   return options_.is_shared ? (options_.root / attempt_id).string() : "";
 }
 
-absl::StatusOr<std::string> Storage::Seal(const std::string& attempt_id,
-                                          const v1::Checkpoint& checkpoint) {
+absl::StatusOr<std::string> FileStore::Seal(const std::string& attempt_id,
+                                            const v1::Checkpoint& checkpoint) const {
   const Path sealed = options_.root / absl::StrCat(attempt_id, ".", checkpoint.step());
   if (!Exists(sealed))
     RETURN_IF_ERROR(Rename(options_.root / attempt_id / absl::StrCat(checkpoint.step()), sealed));
@@ -125,7 +117,7 @@ absl::StatusOr<std::string> Storage::Seal(const std::string& attempt_id,
   return status;
 }
 
-std::string Storage::Portable(const Path& path) const {
+std::string FileStore::Portable(const Path& path) const {
   const Path relative = path.lexically_relative(options_.state);
   return *relative.begin() == ".." ? path : relative;
 }

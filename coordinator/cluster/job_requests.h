@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "coordinator/cluster/state.h"
+
+namespace lockstep {
+
+// The part of a Cluster that answers clients' requests about jobs. The methods return the errors
+// that the JobService documents. They do not check who is asking.
+class JobRequests {
+ public:
+  explicit JobRequests(ClusterState& state) : state_(state) {}
+
+  // `submitter` is the name of the caller's token. Repeating a request that has a request id
+  // returns the job that it made.
+  absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request,
+                                 const std::string& submitter = "");
+  // Queues a finished job again. Repeating the last request that has a request id is harmless.
+  absl::StatusOr<v1::Job> Resume(const v1::ResumeJobRequest& request);
+  // Returns any job, finished or not, with its probes among its runs.
+  absl::StatusOr<v1::Job> Get(const std::string& id);
+  // The job stays unfinished until its ranks are gone.
+  absl::StatusOr<v1::Job> Cancel(const std::string& id);
+  // Returns FailedPrecondition unless the job had ended by `ended_by`.
+  absl::Status Delete(const std::string& id, absl::Time ended_by = absl::InfiniteFuture());
+
+ private:
+  // If the job is confined to one worker, checks that this worker can run it.
+  absl::Status CheckConfinement(const v1::Job& job);
+  absl::Status CheckBacklog(const std::string& team) const;
+  void Enqueue(ActiveJob active);
+  void Dequeue(const std::string& id);
+
+  ClusterState& state_;
+};
+
+}  // namespace lockstep

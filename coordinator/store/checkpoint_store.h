@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "coordinator/store/shared_database.h"
+#include "lockstep/v1/job_service.pb.h"
+#include "lockstep/v1/report.pb.h"
+
+namespace lockstep {
+
+struct SavedCheckpoint {
+  v1::Checkpoint manifest;
+  v1::CheckpointSummary summary;
+  // The sealed folder that holds its shards. It is empty for a checkpoint of schema version 1,
+  // whose shards lie among the uploaded inputs.
+  std::string folder;
+};
+
+// Stores the manifests of checkpoints. FileStore holds their shards. Thread-safe.
+//
+// Each rank reports its part of a manifest. Once all parts of a step have arrived, they are merged
+// and replaced by one checkpoint. A run is identified by its job's id and its index in `Job.runs`.
+class CheckpointStore {
+ public:
+  // `database` must outlive the store.
+  explicit CheckpointStore(SharedDatabase& database) : database_(database) {}
+
+  // The static functions are steps of the transactions in Stores.
+  static absl::Status AddParts(Database& transaction, std::string_view job, int run,
+                               const v1::Report& report);
+  static absl::Status DropParts(Database& transaction, std::string_view job, int run);
+  // Stores a checkpoint in place of its parts, and drops the checkpoints that are older than the
+  // newest `keep` undamaged ones. Returns the folders of the checkpoints that were dropped.
+  static absl::StatusOr<std::vector<std::string>> Add(Database& transaction, std::string_view job,
+                                                      int run, const SavedCheckpoint& checkpoint,
+                                                      int keep);
+  static absl::StatusOr<std::vector<std::string>> FoldersOfJob(Database& transaction,
+                                                               std::string_view job);
+
+  // Marks the checkpoint of `summary.step()` as damaged, and replaces its summary.
+  absl::Status MarkDamaged(std::string_view job, int run, const v1::CheckpointSummary& summary);
+
+  // Merges the parts of the earliest step for which all of the run's `ranks` have reported one.
+  absl::StatusOr<std::optional<v1::Checkpoint>> MergeCompleteParts(std::string_view job, int run,
+                                                                   int ranks);
+  // Returns the checkpoint of `step`, even if it is damaged. Without a step, it returns the newest
+  // undamaged one.
+  absl::StatusOr<std::optional<SavedCheckpoint>> Get(std::string_view job, int run,
+                                                     std::optional<int> step);
+  // Returns the step of the newest undamaged checkpoint, or 0 if there is none.
+  absl::StatusOr<int> NewestStep(std::string_view job, int run);
+  // Lists a run's checkpoints by step. The cursor is a step.
+  absl::StatusOr<ListPage<v1::CheckpointSummary>> List(std::string_view job, int run,
+                                                       int64_t cursor, int limit);
+  // Returns the size of the tensors in all of a job's sealed folders.
+  absl::StatusOr<int64_t> BytesOfJob(std::string_view job);
+
+  // Returns a folder that holds the shard with this digest, or "" if none does. A `checkpoint_id`
+  // that is not empty limits the search to that checkpoint.
+  absl::StatusOr<std::string> FolderOfShard(std::string_view digest,
+                                            std::string_view checkpoint_id);
+  absl::StatusOr<std::vector<std::string>> AllFolders();
+
+ private:
+  SharedDatabase& database_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "coordinator/store/checkpoint_store.h"
+#include "coordinator/store/job_store.h"
+#include "coordinator/store/result_store.h"
+
+namespace lockstep {
+
+// The files that a transaction has left unreferenced. The caller removes them.
+struct UnusedFiles {
+  std::vector<std::string> input_digests;
+  std::vector<std::string> sealed_folders;
+};
+
+// The stores of jobs, results and checkpoints, and the transactions that span several of them.
+// Thread-safe.
+class Stores {
+ public:
+  // `database` must have been migrated, and must outlive this object.
+  explicit Stores(Database& database, DiskReserve reserve = DiskReserve())
+      : database_(database, std::move(reserve)) {}
+
+  JobStore& jobs() { return jobs_; }
+  ResultStore& results() { return results_; }
+  CheckpointStore& checkpoints() { return checkpoints_; }
+  // The stores of inputs, teams, workers and tokens are built on this connection too.
+  SharedDatabase& database() { return database_; }
+
+  // Saves the job, and forgets what the run with index `run` reported after `step`, where its new
+  // attempt starts.
+  absl::Status RewindRun(ActiveJob& active, int run, int step);
+  // Saves the job with the results and checkpoint parts of a report. The last few reports may be
+  // lost if the host goes down. That leaves a gap in their sequence numbers, on which the cluster
+  // restarts the run from its checkpoint.
+  absl::Status AddReport(ActiveJob& active, int run, const v1::Report& report);
+  // Saves the job with a new checkpoint, and drops those older than the newest `keep` undamaged
+  // ones.
+  absl::StatusOr<UnusedFiles> CommitCheckpoint(ActiveJob& active, int run,
+                                               const SavedCheckpoint& checkpoint, int keep);
+  // Deletes a job with its results and checkpoints. This works on a full disk too.
+  absl::StatusOr<UnusedFiles> DeleteJob(std::string_view id);
+
+  // Returns the folders of all checkpoints, and those of the open attempts, which are named by
+  // their ids.
+  absl::StatusOr<std::set<std::string>> FoldersInUse();
+  // Returns a random id that tells this coordinator's files from another's on shared storage.
+  absl::StatusOr<std::string> ClusterId();
+
+ private:
+  SharedDatabase database_;
+  JobStore jobs_{database_};
+  ResultStore results_{database_};
+  CheckpointStore checkpoints_{database_};
+};
+
+}  // namespace lockstep

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "coordinator/store/active_job.h"
+#include "coordinator/store/result_store.h"
+#include "coordinator/verdict/differences.h"
+
+namespace lockstep {
+
+// The index of the reference in `Job.runs`.
+inline constexpr int kReferenceRun = 0;
+
+// The comparison of one candidate with the reference. It offers the steps from which a verdict is
+// built: reading a run, asking for a probe, and recording the result. Runs and probes are
+// identified by their index in `Job.runs`.
+//
+// It keeps no state of its own. Whenever a run ends, the candidate is judged again from the start,
+// and finds the probes that it asked for before.
+class Comparison {
+ public:
+  // `active` and `results` must outlive this object.
+  Comparison(ActiveJob& active, int candidate, ResultStore& results)
+      : active_(active), candidate_(candidate), results_(results) {}
+
+  const ActiveJob& active() const { return active_; }
+  ResultStore& results() const { return results_; }
+  int candidate_index() const { return candidate_; }
+  const v1::Run& run(int index) const { return active_.job.runs(index); }
+  const v1::Run& reference() const { return run(kReferenceRun); }
+  const v1::Run& candidate() const { return run(candidate_); }
+
+  // Returns a reader of a run's observations, which stands before step 0.
+  ObservationReader Read(int index) const;
+  // Like Read, but if the candidate is a script, the gradients are clipped as its own are.
+  ObservationReader ReadReference(int index) const;
+
+  // These return the index of a probe, which they queue unless the job has it already.
+  int Twin(int original);
+  int Replay(const std::string& purpose, int original, int step, const v1::Probe& probe);
+
+  bool IsPending(int probe) const;
+  // For a probe that is not pending.
+  bool HasFailed(int probe) const { return run(probe).state() != v1::SUCCEEDED; }
+  // Returns "NAME failed: CAUSE".
+  std::string FailureOf(int probe) const;
+
+  // Compares the reference's twin with the fp64 run `other`. A difference counts only once a nudged
+  // twin has shown that rounding could not have grown to it. Returns nothing while that is pending.
+  absl::StatusOr<std::optional<Agreement>> CompareInFp64(int other);
+
+  // Records the candidate's verdict, with an event.
+  absl::Status GiveVerdict(v1::Verdict verdict, const std::string& reason,
+                           const std::optional<v1::Difference>& first_difference);
+  // For runs in which fp64 shows no fault. The verdict is EQUIVALENT, or INCONCLUSIVE if not even
+  // one step could be judged. `why` is the start of the reason, and says why the bits differ.
+  absl::Status GiveVerdictOfAgreement(const std::string& why, const Agreement& agreement,
+                                      const std::optional<v1::Difference>& first_difference);
+
+ private:
+  ActiveJob& active_;
+  const int candidate_;
+  ResultStore& results_;
+};
+
+// Tabulates the distances between a candidate and the reference, or between their twins.
+absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, bool of_twins,
+                                          ResultStore& results);
+
+}  // namespace lockstep

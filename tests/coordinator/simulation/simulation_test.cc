@@ -1,0 +1,32 @@
+#include "tests/coordinator/simulation/simulation.h"
+
+#include <iostream>
+
+#include "absl/log/globals.h"
+#include "gtest/gtest.h"
+
+namespace lockstep::simulation {
+namespace {
+
+// Whatever crashes, partitions, full disks and late messages there are:
+// - no job is lost or run twice when the coordinator restarts;
+// - an attempt that has ended writes nothing, and no two attempts share a slot;
+// - a run loads only a committed checkpoint, and falls back from a damaged one;
+// - a checkpoint is removed only after a newer one is committed;
+// - every run that succeeds has the weights of an undisturbed one.
+TEST(SimulationTest, TheInvariantsHoldThroughTenThousandSchedules) {
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
+  Tally tally;
+  ASSERT_NO_THROW(tally = Simulate(10'000));
+
+  for (const auto& [what, count] : tally) std::cout << what << ": " << count << '\n';
+  // The schedules must reach the situations that the invariants are about.
+  for (const char* what :
+       {"SUCCEEDED", "FAILED", "CANCELLED", "ATTEMPT_ADOPTED", "ATTEMPT_FAILED", "ATTEMPT_PAUSING",
+        "CHECKPOINT_DAMAGED", "crashes within a call", "late reports", "stale reports", "restores",
+        "preemptions", "resumes", "smaller meshes"})
+    EXPECT_GE(tally[what], 50) << what;
+}
+
+}  // namespace
+}  // namespace lockstep::simulation
