@@ -1,0 +1,11 @@
+load("//tests:defs.bzl", "unity_test")
+
+unity_test(
+    name = "client_test",
+    deps = [
+        "//client",
+        "//common/spec",
+        "//tests/common:support",
+        "@env//:absl",
+    ],
+)
