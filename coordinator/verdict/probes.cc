@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/spec/fields.h"
 #include "common/spec/job_state.h"
 
 namespace lockstep {
@@ -15,9 +16,7 @@ v1::JobSpec ProbeSpec(const v1::Run& original, int steps, v1::Probe::Kind kind) 
   spec.set_steps(std::min(steps, spec.steps()));
   // The probe may not shrink, as a fault of the original's mesh would not show on another one.
   *spec.mutable_min_mesh() = *spec.mutable_mesh() = original.mesh();
-  spec.clear_validation();
-  spec.clear_audit();
-  spec.clear_profile();
+  ClearFields(v1::FieldRole::MEASUREMENT, spec);
   spec.clear_cuda_graphs();
   if (kind != v1::Probe::REPLAY) spec.set_precision(v1::JobSpec::FP64);
   return spec;
