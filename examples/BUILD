@@ -30,3 +30,6 @@ filegroup(
     ] + glob(["*.yaml"]),
     visibility = ["//visibility:public"],
 )
+
+# For the build in workspace/.
+exports_files(["session.cc"])

@@ -52,7 +52,10 @@ def proto_cc_libraries(name, files, services):
       files: The names of all .proto files, without folder or extension.
       services: Those of them that declare a service.
     """
-    protoc = "{0}/bin/protoc -Iproto -I{0}/include".format(PREFIX)
+
+    # In another workspace, this repository lies under external/.
+    folder = "{}/{}".format(native.package_relative_label(name).workspace_root, native.package_name()).lstrip("/")
+    protoc = "{0}/bin/protoc -I{1} -I{0}/include".format(PREFIX, folder)
     plugin = "--plugin=protoc-gen-grpc={}/bin/grpc_cpp_plugin".format(PREFIX)
     native.genrule(
         name = name + "_generate",
