@@ -3,13 +3,13 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/hash/hash.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
 #include "coordinator/verdict/verdicts.h"
@@ -44,13 +44,9 @@ struct FakeStep {
       v1::Observation::Subject& subject = *observation.add_subjects();
       subject.set_phase(tensor.phase);
       subject.set_tensor(tensor.name);
-      uint64_t fingerprint = 1;
       double squares = 0;
-      for (const double value : tensor.values) {
-        fingerprint = fingerprint * 1'000'003 + std::bit_cast<uint64_t>(value);
-        squares += value * value;
-      }
-      observation.add_fingerprints(has_fingerprints ? fingerprint : 0);
+      for (const double value : tensor.values) squares += value * value;
+      observation.add_fingerprints(has_fingerprints ? absl::HashOf(tensor.values) : 0);
       observation.add_norms(std::sqrt(squares));
       observation.add_sketches()->mutable_sums()->Assign(tensor.values.begin(),
                                                          tensor.values.end());

@@ -189,7 +189,7 @@ TEST_F(TwinTest, EqualBitsNeedNoTwinWhateverTheCut) {
 }
 
 TEST_F(TwinTest, ATwinRepeatsTwentyStepsInFp64OnTheMeshThatTheRunHad) {
-  Submit("cut { data: 3 } mesh { shard: 3 }", "steps: 30 audit { every: 2 }");
+  Submit("cut { data: 4 } mesh { shard: 3 }", "steps: 30 audit { every: 2 }");
   Finish("reference");
   *RunNamed("c").mutable_mesh() = Parse<v1::MeshShape>("shard: 2");
   Finish("c", GradientOff(1e-6));
@@ -200,7 +200,7 @@ TEST_F(TwinTest, ATwinRepeatsTwentyStepsInFp64OnTheMeshThatTheRunHad) {
   EXPECT_EQ(twin.precision(), v1::JobSpec::FP64);
   EXPECT_EQ(twin.steps(), 20);
   EXPECT_EQ(twin.optimizer().schedule().total_steps(), 30);
-  EXPECT_EQ(twin.cut().data(), 3);
+  EXPECT_EQ(twin.cut().data(), 4);
   EXPECT_EQ(twin.mesh().shard(), 2);
   EXPECT_EQ(twin.min_mesh().shard(), 2);
   EXPECT_FALSE(twin.has_audit());
