@@ -9,10 +9,45 @@ from secured import SecuredCluster
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record-pins",
+        action="store_true",
+        help="add the bits that numerics/pins.json lacks; those that it has are never replaced",
+    )
+
+
 @pytest.fixture
 def cli(tmp_path):
     with Cli(tmp_path) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def lasting_cluster(tmp_path_factory):
+    with Cli(tmp_path_factory.mktemp("cluster")) as client:
+        client.start_coordinator()
+        client.start_worker("shared", 8)
+        yield client
+
+
+@pytest.fixture
+def shared_cluster(cli, request):
+    """Sends the jobs of `cli` to a cluster that many tests share, and removes them afterwards.
+
+    Otherwise each command starts a local cluster, whose worker loads LibTorch once more. Tests
+    marked `full` do keep that, as it has just the slots for their largest run.
+    """
+    if request.node.get_closest_marker("full"):
+        yield
+        return
+    cluster = request.getfixturevalue("lasting_cluster")
+    cli.env["LOCKSTEP_COORDINATOR"] = cluster.address
+    yield
+    for job in cluster.json("list").get("jobs", []):
+        if job["state"] in ("QUEUED", "RUNNING"):
+            cluster("cancel", job["id"])
+        cluster("delete", job["id"])
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 SGD = {"sgd": {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.01}, "clip_norm": 2.0}
 
 

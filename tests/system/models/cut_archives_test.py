@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 
 def cut_job(cli, model, data, plan, cut, loss=None):
     lockstep.export(model, oracle.batch_of(data, 0, 4), cli.folder / "model.pt2", loss=loss)

@@ -8,6 +8,8 @@ from harness import SMALL_REGNET, TINY_LLAMA, assert_same_exports, tiny_job
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 KINDS = ("consolidated", "sliced", "sharded")
 HEAD = {"widths": [32, 16], "prototypes": [30]}
 

@@ -13,6 +13,8 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from torchvision.transforms import functional
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 SIZE = 16
 
 

@@ -11,6 +11,8 @@ import tokenizers
 from harness import TINY_LLAMA, tiny_job
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 PASSAGES = [
     # English prose and code that come with Python.
     pydoc_data.topics.topics["execmodel"],

@@ -11,6 +11,8 @@ import transformers
 from harness import TINY_LLAMA, read_metrics, tiny_job
 from safetensors.torch import load_file, save_file
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 50.0,

@@ -15,6 +15,8 @@ from torch.nn import functional
 from torchvision.models import regnet
 from vision_oracle import ROWS, START
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 SGD = {"sgd": {"lr": 0.02, "momentum": 0.9}}
 EXACT = {"precision": "fp64", "batch_norm": {"sync": True}, "cut": {"data": 3}, "optimizer": SGD}
 
@@ -294,9 +296,9 @@ def test_running_means_follow_their_groups(cli, micro_batches, changes, means):
         **{"steps": 1, "mesh": {"shard": 2}, "cut": {"data": micro_batches}} | changes,
     )
     state = stock.whole_state(cli, cli.run(job))
-    for tile, mean in enumerate(means):
+    for index, mean in enumerate(means):
         torch.testing.assert_close(
-            state["running_mean" + (f"@tile{tile}" if tile else "")],
+            state["running_mean" + (f"@tile{index}" if index else "")],
             torch.full((8,), float(mean)),
             rtol=1e-5,
             atol=1e-8,
@@ -304,7 +306,7 @@ def test_running_means_follow_their_groups(cli, micro_batches, changes, means):
 
 
 # The batch of 5 makes two micro-batches, and the images of 9 rows make two slabs.
-def test_sync_batch_norm_of_unequal_tiles_is_that_of_the_whole_batch(cli):
+def test_sync_batch_norm_of_unequal_micro_batches_is_that_of_the_whole_batch(cli):
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3, padding=1),
         nn.BatchNorm2d(4, momentum=0.3),
@@ -331,6 +333,16 @@ def tiny_example(precision, norm):
     }
 
 
+def assert_same_state_on_both_ranks(cli, done, is_synchronised):
+    """Verdicts and exports take the buffers of the first micro-batch, so this reads checkpoints,
+    which also have those that the second rank holds."""
+    ddp, *others = (stock.whole_state(cli, done, run) for run in range(len(done["runs"])))
+    for fsdp in others:
+        torch.testing.assert_close(fsdp, ddp, rtol=0, atol=0)
+    means = [name for name in ddp if name.endswith("running_mean")]
+    assert {torch.equal(ddp[name], ddp[f"{name}@tile1"]) for name in means} == {is_synchronised}
+
+
 # A bucket size of 0 is what other FSDPs call not flattening, and a gather group of batch norms is
 # what they call wrapping those.
 @pytest.mark.parametrize(
@@ -350,12 +362,11 @@ def test_the_tiny_regnet_under_ddp_and_fsdp(cli, biases):
     for precision, norm in itertools.product(("fp32", "fp16"), ("plain", "sync")):
         job = tiny_example(precision, norm) | {"data": ROWS}
         job["model"]["regnet"] |= dict(zip(("conv_bias", "linear_bias"), biases, strict=True))
-        assert_same_exports(
-            cli,
-            cli.run(
-                ddp_against(job, {}, wrapped, {"bucket_size": 0}, wrapped | {"bucket_size": 0})
-            ),
+        done = cli.run(
+            ddp_against(job, {}, wrapped, {"bucket_size": 0}, wrapped | {"bucket_size": 0})
         )
+        assert_same_exports(cli, done)
+        assert_same_state_on_both_ranks(cli, done, is_synchronised=norm == "sync")
         state = load_file(cli.folder / "out/reference/model.safetensors")
         assert {tensor.dtype for tensor in state.values()} == {torch.float32, torch.int64}
         assert read_metrics(cli.folder / "out/reference")["skipped"].count(0) >= 5

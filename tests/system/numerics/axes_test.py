@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 LLAMA = TINY_LLAMA | {"hidden_size": 32, "num_attention_heads": 8, "num_key_value_heads": 4}
 GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3}
 CLIPPED = {"adamw": {"lr": 1e-2}, "clip_norm": 0.05}

@@ -10,6 +10,8 @@ import zoo
 from harness import TINY_LLAMA, on_meshes, tiny_job
 from safetensors.torch import save_file
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 DEEP = {"vocab_size": 101, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 48}
 DEEP |= {"num_attention_heads": 4}
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from harness import TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 SHARDINGS = ("optimizer", "gradients", "parameters")
 GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3}
 LLAMA = TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}

@@ -14,6 +14,8 @@ from torch import nn
 from torch.nn import functional
 from vision_oracle import ROWS, START, save_start
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 LLAMA = {"llama": TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}}
 GPT2 = {"gpt2": {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 2}}
 

@@ -6,6 +6,8 @@ import re
 import pytest
 from harness import read_metrics, tiny_job
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 
 def test_a_profile_has_nested_spans_for_each_rank_and_changes_no_bit(cli):
     plain = cli.run(tiny_job(steps=5, mesh={"shard": 3}))

@@ -13,6 +13,8 @@ import torch
 import transformers
 from harness import ROOT, TINY_LLAMA
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 LAST = "lm_head.weight"
 # For each fault of script.py: the model's wrapper; the step, phase, tensor and pattern of the first
 # difference; and the step at which it shows in fp32, if it does.

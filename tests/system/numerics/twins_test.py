@@ -10,6 +10,8 @@ import zoo
 from harness import QUIET, TINY_LLAMA, tiny_job
 from safetensors.torch import save_file
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 GPT2 = {"vocab_size": 101, "n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 16}
 REGNET = {
     "model": {

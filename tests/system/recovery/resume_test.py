@@ -70,6 +70,7 @@ def curves(cli):
     return str({k: v for k, v in read_metrics(cli.folder / "out").items() if k != "step_seconds"})
 
 
+@pytest.mark.usefixtures("shared_cluster")
 @pytest.mark.parametrize(
     "case",
     [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.full]) for case in CASES],
@@ -101,6 +102,7 @@ def test_checkpoints_are_kept_listed_and_exported_by_step(cli):
     assert "attempt succeeded" in cli("events", job["id"]).stdout
 
 
+@pytest.mark.usefixtures("shared_cluster")
 def test_a_comparison_is_extended_and_judged_again(cli):
     job = cli.run(tiny_job(compare={"candidates": [{"name": "fsdp", "mesh": {"shard": 3}}]}))
     assert "--run" in cli("resume", job["id"], "--steps", 6, "--mesh", "shard=2", code=2).stderr

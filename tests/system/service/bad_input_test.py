@@ -5,6 +5,8 @@ import pytest
 from harness import TINY_LLAMA, tiny_job
 from safetensors.numpy import save_file
 
+pytestmark = pytest.mark.usefixtures("shared_cluster")
+
 CLEAN = """\
 seed: 7
 device: cpu
@@ -175,5 +177,6 @@ def test_a_wrong_model_folder_is_refused(cli):
 
 
 def test_cuda_never_falls_back_to_the_cpu(cli):
+    del cli.env["LOCKSTEP_COORDINATOR"]
     cli.env["CUDA_VISIBLE_DEVICES"] = ""
     assert "the device is cuda, but" in cli.refusal(tiny_job(device="cuda"))

@@ -119,10 +119,11 @@ ROWS = {"tensors": "rows.safetensors", "shuffle": False}
 START = {"weights": {"from": "start.safetensors"}}
 
 
-def whole_state(cli, job, *options):
+def whole_state(cli, job, run=0):
     """Returns every tensor of a run's checkpoint, with the buffers of every micro-batch."""
-    folder = cli.folder / "sharded"
-    cli("export", job["id"], folder, "--format", "sharded", *options)
+    name = job["runs"][run]["name"]
+    folder = cli.folder / "sharded" / job["id"] / name
+    cli("export", job["id"], folder, "--format", "sharded", "--run", name)
     manifest = json.loads((folder / "checkpoint.json").read_text())
     pieces = {}
     for index, shard in enumerate(manifest["shards"]):
