@@ -69,19 +69,19 @@ class FaultyReducer final : public Reducer {
   FaultyReducer(std::unique_ptr<Reducer> real, int rounds)
       : real_(std::move(real)), rounds_(rounds) {}
 
-  void Scatter(int round, int unit, const GradientSource& gradient) override {
+  void ReduceScatter(int round, int unit, const GradientSource& gradient) override {
     const GradientSource wrong = [&](int64_t begin, int64_t length) {
       const at::Tensor term = gradient(begin, length);
       if (Is("sum_in_bf16")) term.copy_(term.to(at::kBFloat16));
       if (Is("last_micro_batch_only") && round + 1 < rounds_) term.zero_();
       return term;
     };
-    real_->Scatter(round, unit, gradient ? wrong : nullptr);
+    real_->ReduceScatter(round, unit, gradient ? wrong : nullptr);
   }
   void StartSecondHop() override { real_->StartSecondHop(); }
-  void Fold(int round, int unit) override { real_->Fold(round, unit); }
-  void Combine() override { real_->Combine(); }
-  void Spread() override { real_->Spread(); }
+  void Accumulate(int round, int unit) override { real_->Accumulate(round, unit); }
+  void ReduceAcrossGroups() override { real_->ReduceAcrossGroups(); }
+  void AllGatherTotal() override { real_->AllGatherTotal(); }
   at::Tensor Finish() override { return real_->Finish().mul_(Is("divided_twice") ? 0.5 : 1); }
 
  private:

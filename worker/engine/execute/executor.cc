@@ -94,7 +94,7 @@ void Executor::Run(const Action& action) {
     case Action::kBackward:
       return Backward(action);
     case Action::kReduceScatter:
-      return Scatter(action);
+      return ReduceScatter(action);
     case Action::kSecondHop:
       return reducers_.at(action.bucket)->StartSecondHop();
     case Action::kAccumulate:
@@ -182,7 +182,7 @@ void Executor::Backward(const Action& action) {
   }
 }
 
-void Executor::Scatter(const Action& action) {
+void Executor::ReduceScatter(const Action& action) {
   std::unique_ptr<Reducer>& reducer = reducers_[action.bucket];
   if (!reducer) reducer = setting_.make_reducer(action.bucket);
   const Bucket& bucket = parameters_.buckets()[action.bucket];

@@ -69,7 +69,7 @@ class Executor {
   void Cross(const Action& action);
   void Forward(const Action& action);
   void Backward(const Action& action);
-  void Scatter(const Action& action);
+  void ReduceScatter(const Action& action);
 
   std::span<const Action> actions_;  // Those still to run.
   PassSetting setting_;

@@ -92,10 +92,10 @@ class Pricer {
       case Action::kSecondHop:
         break;
       case Action::kAccumulate:
-        Fold(action, tile != nullptr, part);
+        Accumulate(action, tile != nullptr, part);
         break;
       case Action::kReduceAcrossGroups:
-        Combine(action.bucket);
+        ReduceAcrossGroups(action.bucket);
         break;
       case Action::kAllGatherTotal:
         Send(kReplicateAxis, bytes / deal_.ranks() * (deal_.replicate - 1));
@@ -192,7 +192,7 @@ class Pricer {
     return {first, std::min(first + deal_.reduction_group_size(), group.end)};
   }
 
-  void Fold(const Action& action, bool has_tile, int64_t part) {
+  void Accumulate(const Action& action, bool has_tile, int64_t part) {
     TreeSum<int>& sum = sums_.try_emplace({action.bucket, action.unit}, deal_.tiles).first->second;
     const TileRange tiles = Arrivals(action.round);
     const int64_t before = std::ssize(sum.subtrees()) + tiles.size() +
@@ -204,7 +204,7 @@ class Pricer {
     Keep(action.bucket, (std::ssize(sum.subtrees()) - before) * part);
   }
 
-  void Combine(int bucket) {
+  void ReduceAcrossGroups(int bucket) {
     const int64_t uses =
         std::ranges::count_if(buckets_[bucket].units, std::bind_front(&Stage::Has, &stage_));
     const int64_t chunk = Bytes(bucket) / deal_.ranks();
