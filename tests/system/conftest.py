@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 
@@ -15,6 +16,17 @@ def pytest_addoption(parser):
         action="store_true",
         help="add the bits that numerics/pins.json lacks; those that it has are never replaced",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the million objects that PyTorch and Transformers import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
@@ -56,9 +68,9 @@ def secured(cli):
     return SecuredCluster(cli)
 
 
-@pytest.fixture
-def browser(tmp_path):
-    with open_browser(tmp_path) as opened:
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    with open_browser(tmp_path_factory.mktemp("browser")) as opened:
         yield opened
 
 

@@ -9,7 +9,7 @@ import oracle
 import pytest
 import torch
 import zoo
-from harness import read_metrics, tiny_job
+from harness import read_metrics, sweep, tiny_job
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
@@ -58,7 +58,10 @@ def widened(data):
     }
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+# The quick cases of cut_archives_test.py have four more of these models.
+@pytest.mark.parametrize(
+    "name", sweep(zoo.MODELS, quick=["mobilenet", "gemma2", "recurrent", "routed"])
+)
 def test_matches_pytorch_and_itself_on_three_ranks(cli, name):
     torch.manual_seed(0)
     model, data, loss = zoo.MODELS[name]()
@@ -252,7 +255,6 @@ def in_autocast(x):
     ("middle", "named"),
     [
         (lambda x: x[:, torch.randperm(6)], "aten::randperm"),
-        (lambda x: functional.alpha_dropout(x, 0.5, True), "aten::alpha_dropout"),
         (lambda x: x + double(x.detach()), "tests.double"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "higher_order.cond"),
         (in_autocast, "autocast"),

@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 import zoo
-from harness import assert_same_exports, on_meshes, tiny_job
+from harness import assert_same_exports, on_meshes, sweep, tiny_job
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -133,9 +133,7 @@ class RandomNet(nn.Module):
         return functional.mse_loss(seen[-1].flatten(2).mean(2), x.flatten(2).sum(2))
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 15))]
-)
+@pytest.mark.parametrize("seed", sweep(range(15), quick=[0]))
 def test_random_graphs_cuts_and_meshes(cli, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

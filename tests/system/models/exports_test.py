@@ -4,7 +4,7 @@ import lockstep
 import pytest
 import torch
 import vision_oracle as stock
-from harness import SMALL_REGNET, TINY_LLAMA, assert_same_exports, tiny_job
+from harness import SMALL_REGNET, TINY_LLAMA, assert_same_exports, sweep, tiny_job
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
@@ -31,7 +31,7 @@ def from_each_kind(cli, done, job, *options, **weights):
 
 
 # An exported torchvision model is trained, and the built-in one loads it.
-@pytest.mark.parametrize("with_heads", [True, False])
+@pytest.mark.parametrize("with_heads", sweep([True, False], quick=[False]))
 def test_each_kind_gives_the_trained_trunk(cli, with_heads):
     torch.manual_seed(0)
     model = stock.network(lambda width: stock.mlp(width, **HEAD))

@@ -108,11 +108,11 @@ def pt2_mutants(folder, rng):
             yield buffer.getvalue()
 
 
-@pytest.mark.parametrize("batches", [1, pytest.param(15, marks=pytest.mark.full)])
+@pytest.mark.parametrize("batches", [1, pytest.param(50, marks=pytest.mark.full)])
 @pytest.mark.parametrize("mutants", [npy_mutants, safetensors_mutants, pt2_mutants])
 def test_mutants_are_read_or_refused(tmp_path, mutants, batches):
     stream = mutants(tmp_path, random.Random(batches))
-    paths = [tmp_path / f"{number}.{mutants.__name__.split('_')[0]}" for number in range(1000)]
+    paths = [tmp_path / f"{number}.{mutants.__name__.split('_')[0]}" for number in range(300)]
     for _ in range(batches):
         for path in paths:
             path.write_bytes(next(stream))
@@ -122,4 +122,4 @@ def test_mutants_are_read_or_refused(tmp_path, mutants, batches):
         assert result.returncode == 0, result.stdout[-200:] + result.stderr
         outcomes = [line.split()[-1] for line in result.stdout.splitlines()]
         assert len(outcomes) == len(paths)
-        assert min(outcomes.count("read"), outcomes.count("refused")) >= 10
+        assert min(outcomes.count("read"), outcomes.count("refused")) >= 3

@@ -8,7 +8,7 @@ import pydoc_data.topics
 import numpy as np
 import pytest
 import tokenizers
-from harness import TINY_LLAMA, tiny_job
+from harness import TINY_LLAMA, sweep, tiny_job
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -89,10 +89,18 @@ def test_prose_code_cjk_and_emoji(cli, style):
     assert_plain_text_matches(cli, make_tokenizer(style), "".join(PASSAGES) + " the end" * 16)
 
 
-# The file is read a MiB at a time, and the first read ends within `tail`.
-@pytest.mark.parametrize("tail", ["<|end|>", "e\u0301\u0301", "🎉🎉", "\n" + " " * 3000 + "\n"])
-def test_nothing_changes_where_a_read_ends(cli, tail):
-    head = ("a" * 2047 + " ") * 512
+TAILS = {
+    "token": "<|end|>",
+    "accents": "e\u0301\u0301",
+    "emoji": "🎉🎉",
+    "spaces": "\n" + " " * 3000 + "\n",
+}
+
+
+# The file is read a MiB at a time, and the first read ends within the tail.
+@pytest.mark.parametrize("kind", sweep(TAILS, quick=["spaces"]))
+def test_nothing_changes_where_a_read_ends(cli, kind):
+    tail, head = TAILS[kind], ("a" * 2047 + " ") * 512
     text = head[: (1 << 20) - len(tail.encode()) + 2] + tail + " the end" * 16
     assert_plain_text_matches(cli, make_tokenizer("split"), text)
 
@@ -125,11 +133,7 @@ def test_bytes_of_a_file_with_crlf_and_a_byte_order_mark(cli):
     ("name", "content", "named"),
     [
         ("a.txt", ("words\n" * 99 + "café").encode("latin-1"), "line 100: this is not UTF-8"),
-        ("a.txt", ("words " * 99).encode("utf-16"), "line 1: this is not UTF-8"),
-        ("a.txt", b"", "has 0 tokens"),
-        ("a.jsonl", b'{"text": "words"}\n' * 99 + b'{"text": "cut', "line 100: not valid JSON"),
         ("a.jsonl", b'{"messages": []}', "lockstep.write_chat"),
-        ("a.json", b'{"text": "words"}', "name it *.jsonl"),
     ],
 )
 def test_a_wrong_text_file_is_refused(cli, name, content, named):

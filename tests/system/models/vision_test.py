@@ -345,26 +345,27 @@ def assert_same_state_on_both_ranks(cli, done, is_synchronised):
 
 # A bucket size of 0 is what other FSDPs call not flattening, and a gather group of batch norms is
 # what they call wrapping those.
+WRAPPED = {"gather_groups": ["stem.1", "*.proj.1", "*.f.?.1"]}
+LAYOUTS = [{}, WRAPPED, {"bucket_size": 0}, WRAPPED | {"bucket_size": 0}]
+
+
 @pytest.mark.parametrize(
-    "biases",
+    ("biases", "layouts"),
     [
-        (False, False),
+        ((False, False), LAYOUTS[-1:]),
         *(
-            pytest.param(pair, marks=pytest.mark.full)
-            for pair in [(False, True), (True, False), (True, True)]
+            pytest.param(pair, LAYOUTS, marks=pytest.mark.full)
+            for pair in itertools.product((False, True), repeat=2)
         ),
     ],
 )
-def test_the_tiny_regnet_under_ddp_and_fsdp(cli, biases):
+def test_the_tiny_regnet_under_ddp_and_fsdp(cli, biases, layouts):
     save_file({"input": torch.rand(20, 2, 2, 2)}, cli.folder / "rows.safetensors")
-    wrapped = {"gather_groups": ["stem.1", "*.proj.1", "*.f.?.1"]}
     norms = {}
     for precision, norm in itertools.product(("fp32", "fp16"), ("plain", "sync")):
         job = tiny_example(precision, norm) | {"data": ROWS}
         job["model"]["regnet"] |= dict(zip(("conv_bias", "linear_bias"), biases, strict=True))
-        done = cli.run(
-            ddp_against(job, {}, wrapped, {"bucket_size": 0}, wrapped | {"bucket_size": 0})
-        )
+        done = cli.run(ddp_against(job, *layouts))
         assert_same_exports(cli, done)
         assert_same_state_on_both_ranks(cli, done, is_synchronised=norm == "sync")
         state = load_file(cli.folder / "out/reference/model.safetensors")

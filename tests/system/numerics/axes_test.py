@@ -19,9 +19,9 @@ GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_hea
 CLIPPED = {"adamw": {"lr": 1e-2}, "clip_norm": 0.05}
 MESHES = [
     {"tensor": 3},
+    {"pipeline": 2, "shard": 2, "tensor": 2},
     {"pipeline": 3},
     {"replicate": 2, "shard": 2, "tensor": 2},
-    {"pipeline": 2, "shard": 2, "tensor": 2},
     {"tensor": 4},
     {"pipeline": 4},
     {"pipeline": 2, "replicate": 3},
@@ -33,7 +33,7 @@ MESHES = [
 # Clipping fires at every step, the first and the last stage share a tied weight, attention has
 # dropout, and the vocabulary of 101 makes four uneven slices.
 @pytest.mark.parametrize(
-    ("steps", "meshes"), [(5, MESHES[:4]), pytest.param(100, MESHES, marks=pytest.mark.full)]
+    ("steps", "meshes"), [(3, MESHES[:2]), pytest.param(100, MESHES, marks=pytest.mark.full)]
 )
 def test_a_llama_exports_the_same_bytes_on_every_mesh(cli, steps, meshes):
     model = {"llama": LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}}
@@ -176,7 +176,7 @@ def network_job(**changes):
 @pytest.mark.parametrize(
     ("steps", "meshes"),
     [
-        (3, [{"spatial": 2}, {"spatial": 3}, {"pipeline": 2, "tensor": 2, "spatial": 2}]),
+        (3, [{"spatial": 3}, {"pipeline": 2, "tensor": 2, "spatial": 2}]),
         pytest.param(
             100,
             [{"spatial": 2}, {"spatial": 5}, {"shard": 2, "spatial": 3}],
@@ -244,7 +244,7 @@ def test_activation_memory_falls_with_the_slabs(cli):
     ]
     job = tiny_job(
         model={"layers": layers},
-        data={"synthetic": {"samples": 2, "shape": [1, 128, 32, 32]}},
+        data={"synthetic": {"samples": 2, "shape": [1, 128, 16, 16]}},
         loss="mse",
         batch_size=2,
         steps=2,

@@ -174,17 +174,9 @@ def find(cli, job, faults, reference):
     return found
 
 
-# The quick cases take one fault for each kind of explanation.
-QUICK = {
-    "mean_of_means",
-    "divided_twice",
-    "samples_replayed",
-    "recompute_draws_again",
-    "flipped_bit",
-    "bit_flips_once",
-    "missing_reduction",
-    "halo_off_by_one",
-}
+# The quick cases are faults that only an operator trace explains. tests/coordinator checks the
+# other explanations on constructed observations.
+QUICK = {"recompute_draws_again", "flipped_bit", "missing_reduction", "halo_off_by_one"}
 
 
 @pytest.mark.parametrize("suite", SUITES)

@@ -7,12 +7,12 @@ import torch
 import torchvision
 import transformers
 import zoo
-from harness import TINY_LLAMA, on_meshes, tiny_job
+from harness import TINY_LLAMA, on_meshes, sweep, tiny_job
 from safetensors.torch import save_file
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
-DEEP = {"vocab_size": 101, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 48}
+DEEP = {"vocab_size": 101, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 48}
 DEEP |= {"num_attention_heads": 4}
 
 
@@ -86,7 +86,7 @@ def test_plan_foresees_activations_and_partial_sums(cli, model):
     )
 
 
-@pytest.mark.parametrize("family", ["resnet", "vit"])
+@pytest.mark.parametrize("family", sweep(["resnet", "vit"], quick=["vit"]))
 def test_plan_foresees_an_archive(cli, family):
     images, labels = torch.randn(32, 3, 64, 64), torch.randint(2, (32,))
     if family == "resnet":

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from harness import TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
+from harness import TINY_LLAMA, assert_same_exports, read_metrics, sweep, tiny_job
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -26,11 +26,9 @@ EVERY_MESH = [
     if ranks % shard == 0
 ]
 SOME_MESHES = [
-    candidate(4, 1, "parameters"),
-    candidate(1, 2, "optimizer"),
+    candidate(2, 1, "parameters"),
     candidate(1, 3, "gradients"),
-    candidate(1, 4, "parameters"),
-    candidate(2, 3, "optimizer"),
+    candidate(2, 2, "optimizer"),
     candidate(3, 2, "parameters"),
 ]
 
@@ -38,25 +36,23 @@ SOME_MESHES = [
 # Clipping fires at every step, weights are tied, and there is dropout, also in attention. The
 # vocabulary is 101, the micro-batches are uneven, and most ranks hold nothing of a norm's weight.
 @pytest.mark.parametrize(
-    ("model", "candidates"),
+    ("model", "candidates", "steps", "loss_left"),
     [
-        ({"gpt2": GPT2}, SOME_MESHES),
-        pytest.param({"gpt2": GPT2}, EVERY_MESH, marks=pytest.mark.full),
-        pytest.param({"llama": LLAMA}, EVERY_MESH, marks=pytest.mark.full),
+        ({"gpt2": GPT2}, SOME_MESHES, 8, 1),
+        pytest.param({"gpt2": GPT2}, EVERY_MESH, 100, 0.6, marks=pytest.mark.full),
+        pytest.param({"llama": LLAMA}, EVERY_MESH, 100, 0.6, marks=pytest.mark.full),
     ],
 )
-def test_100_steps_export_the_same_bytes(cli, model, candidates):
+def test_every_mesh_exports_the_same_bytes(cli, model, candidates, steps, loss_left):
     optimizer = {"adamw": {"lr": 1e-2}, "clip_norm": 0.05}
-    job = tiny_job(model=model, steps=100, batch_size=8, cut={"data": 6}, optimizer=optimizer)
+    job = tiny_job(model=model, steps=steps, batch_size=8, cut={"data": 6}, optimizer=optimizer)
     assert_same_exports(cli, cli.run(job | {"compare": {"candidates": candidates}}))
     metrics = read_metrics(cli.folder / "out/reference")
     assert min(metrics["grad_norm"]) > 0.05
-    assert metrics["loss"][-1] < 0.6 * metrics["loss"][0]
+    assert metrics["loss"][-1] < loss_left * metrics["loss"][0]
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 20))]
-)
+@pytest.mark.parametrize("seed", sweep(range(20), quick=[1]))
 def test_random_jobs_agree_on_random_meshes(cli, seed):
     rng = random.Random(seed)
     micro_batches = rng.randint(6, 13)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from harness import TINY_LLAMA, assert_same_exports, read_metrics, tiny_job
+from harness import TINY_LLAMA, assert_same_exports, read_metrics, sweep, tiny_job
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
@@ -25,8 +25,8 @@ def linear(inner, outer, **more):
 
 
 # Dropout is on and the reference does not recompute, so a recomputation must draw the same masks.
-@pytest.mark.parametrize(("precision", "model"), [("fp32", GPT2), ("bf16", LLAMA), ("fp16", GPT2)])
-def test_no_mesh_and_no_memory_option_changes_a_bit(cli, precision, model):
+@pytest.mark.parametrize("precision", sweep(["fp32", "bf16", "fp16"], quick=["bf16"]))
+def test_no_mesh_and_no_memory_option_changes_a_bit(cli, precision):
     candidates = [
         {"mesh": {"shard": 3}, "recompute": True, "prefetch": False, "bucket_size": 1000},
         {
@@ -38,7 +38,7 @@ def test_no_mesh_and_no_memory_option_changes_a_bit(cli, precision, model):
         {"mesh": {"shard": 2, "tensor": 2}, "sharding": "optimizer", "recompute": True},
     ]
     job = tiny_job(
-        model=model,
+        model=LLAMA if precision == "bf16" else GPT2,
         precision=precision,
         steps=6,
         cut={"data": 4, "tensor": 2},
@@ -49,7 +49,7 @@ def test_no_mesh_and_no_memory_option_changes_a_bit(cli, precision, model):
     assert 0 in read_metrics(cli.folder / "out/reference")["skipped"]
 
 
-@pytest.mark.parametrize("family", ["resnet", "bert"])
+@pytest.mark.parametrize("family", sweep(["resnet", "bert"], quick=["bert"]))
 def test_an_archive_is_recomputed_in_bf16(cli, family):
     model, data, loss = getattr(zoo, family)()
     lockstep.export(model, oracle.batch_of(data, 0, 4), cli.folder / "model.pt2", loss=loss)

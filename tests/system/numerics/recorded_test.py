@@ -11,7 +11,7 @@ import lockstep
 import pytest
 import torch
 import transformers
-from harness import ROOT, TINY_LLAMA
+from harness import ROOT, TINY_LLAMA, sweep
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -38,12 +38,8 @@ SOUND = [
     "fsdp-fp32-clipped",
     "ddp-bf16-sound",
 ]
-QUICK = [
-    ("mean_of_means", "fp64"),
-    ("divided_twice", "bf16"),
-    ("never_syncs", "fp32"),
-    ("scaled_rate", "fp64"),
-]
+QUICK_SOUND = [SOUND[0], "fsdp-fp64-recompute"]
+QUICK = [("mean_of_means", "fp64"), ("never_syncs", "fp32")]
 CASES = [
     pytest.param(fault, dtype, marks=[] if (fault, dtype) in QUICK else [pytest.mark.full])
     for fault in FAULTS
@@ -56,10 +52,10 @@ CASES = [
 def traces(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("traces")
     transformers.LlamaConfig(**TINY_LLAMA).save_pretrained(folder / "model")
-    cases = (
-        QUICK if "not full" in request.config.option.markexpr else [case.values for case in CASES]
-    )
+    is_quick = "not full" in request.config.option.markexpr
+    cases = QUICK if is_quick else [case.values for case in CASES]
     variants = [f"{FAULTS[fault][0]}-{dtype}-{fault}" for fault, dtype in cases]
+    variants += QUICK_SOUND if is_quick else [*SOUND, "ddp-fp64-dropout"]
     launcher = [
         sys.executable,
         "-m",
@@ -68,9 +64,8 @@ def traces(tmp_path_factory, request):
         "--local-addr=127.0.0.1",
     ]
     command = [*launcher, "--nproc-per-node=2", Path(__file__).with_name("script.py"), folder]
-    command += [*SOUND, "ddp-fp64-dropout", *variants]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
-    subprocess.run(command, env=environment, check=True, timeout=900)
+    subprocess.run([*command, *variants], env=environment, check=True, timeout=900)
     return folder
 
 
@@ -87,7 +82,7 @@ def job_for(traces, variant, **changes):
     } | changes
 
 
-@pytest.mark.parametrize("variant", SOUND)
+@pytest.mark.parametrize("variant", sweep(SOUND, QUICK_SOUND))
 def test_a_correct_script_is_equivalent_in_fp64_and_never_diverged(cli, traces, variant):
     is_wide = "fp64" in variant
     run = cli.run(job_for(traces, variant), code=0 if is_wide else 1)["runs"][1]

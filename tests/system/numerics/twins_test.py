@@ -110,7 +110,8 @@ def test_unsynchronised_batch_norm_under_two_cuts_is_warned_of_and_still_runs(cl
     assert (found["pattern"], found["operator"]["name"]) == ("BY_CONSTRUCTION", "aten::batch_norm")
 
 
-@pytest.mark.parametrize(("depth", "rate"), [(6, 3), pytest.param(24, 0.1, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize(("depth", "rate"), [(6, 3), (24, 0.1)])
 def test_rounding_that_training_amplifies_is_not_taken_for_a_fault(cli, depth, rate):
     job = job_of(cli, "regnet") | {"optimizer": {"sgd": {"lr": rate}}, "batch_size": 4, "steps": 6}
     job["model"] = job["model"] | {"regnet": job["model"]["regnet"] | {"depth": depth}}

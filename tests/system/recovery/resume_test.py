@@ -1,7 +1,7 @@
 """A job that is resumed on another mesh ends as one that never stopped."""
 
 import pytest
-from harness import TINY_LLAMA, read_metrics, tiny_job
+from harness import TINY_LLAMA, read_metrics, sweep, tiny_job
 
 LLAMA = TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}
 RECIPE = {
@@ -59,7 +59,6 @@ CASES = {
         ["shard=1", "replicate=2", "shard=2"],
     ),
 }
-QUICK = ("fewer_ranks", "spatial_with_buffers")
 
 
 def exported(cli, folder="out"):
@@ -71,10 +70,7 @@ def curves(cli):
 
 
 @pytest.mark.usefixtures("shared_cluster")
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.full]) for case in CASES],
-)
+@pytest.mark.parametrize("case", sweep(CASES, quick=["fewer_ranks", "spatial_with_buffers"]))
 def test_a_resume_on_any_mesh_gives_the_uninterrupted_bits(cli, case):
     changes, first, later = CASES[case]
     whole = cli.run(tiny_job(steps=3 + 3 * len(later), **changes))

@@ -1,4 +1,7 @@
-"""A wrong job is refused before it queues, with exit code 2 and the cause."""
+"""A wrong job is refused before it queues, with exit code 2 and the cause.
+
+The mistakes that can be found without the engine have their cases in tests/client and tests/common.
+"""
 
 import numpy as np
 import pytest
@@ -7,60 +10,11 @@ from safetensors.numpy import save_file
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
-CLEAN = """\
-seed: 7
-device: cpu
-model:
-  llama: {vocab_size: 101, hidden_size: 8, intermediate_size: 8, num_hidden_layers: 1,
-          num_attention_heads: 2, rms_norm_eps: 0.00001}
-data: {tokens: tokens.npy, sequence_length: 9}
-steps: 2
-batch_size: 4
-optimizer:
-  adamw: {lr: 0.0001}
-"""
 
-
-def run_text(cli, content, *arguments, code=0):
-    (cli.folder / "job.yaml").write_bytes(
-        content if isinstance(content, bytes) else content.encode()
-    )
-    return cli("run", "job.yaml", *arguments, code=code)
-
-
-def test_a_file_as_people_save_it_reads_as_a_clean_one(cli):
-    def fingerprint(content, *arguments):
-        return run_text(cli, content, *arguments).stdout.splitlines()[1].split()[-1]
-
-    want = fingerprint(CLEAN)
-    assert fingerprint("\ufeff" + CLEAN.replace("\n", "\r\n")) == want
-    assert fingerprint(CLEAN.replace("\n", "\r")) == want
-    assert (
-        fingerprint("---\n" + CLEAN.replace("0.0001", "1e-4").replace("0.00001", "1e-5").strip())
-        == want
-    )
-    assert fingerprint(CLEAN.replace("0.0001", "0.5"), "--set", "optimizer.adamw.lr=1E-4") == want
-    assert fingerprint(CLEAN.replace("0.0001", "0.5")) != want
-
-
-@pytest.mark.parametrize(
-    ("content", "named"),
-    [
-        (CLEAN.replace("steps", "stpes"), "line 7: stpes is an unknown key; did you mean steps?"),
-        (CLEAN + "steps: 3\n", "line 11: steps is given twice"),
-        (CLEAN + "epochs: 3\n", "epochs cannot be given with steps"),
-        (CLEAN + "attention: fused\n", "attention is not available in this release"),
-        (CLEAN + "precision: fp8\n", "this release has fp32, fp64, bf16, fp16"),
-        (CLEAN.replace("steps: 2", "steps: 2.5"), "whole number"),
-        (CLEAN.replace("  adamw", "\tadamw"), "tabs"),
-        (CLEAN.replace("steps: ", "steps:\u00a0"), "no-break spaces"),
-        (CLEAN.encode("utf-16"), "save the file as UTF-8"),
-        (CLEAN + "labels: " + "[" * 5000, "line 11"),
-        ("", "empty"),
-    ],
-)
-def test_a_wrong_job_file_is_refused_with_its_line(cli, content, named):
-    assert named in run_text(cli, content, code=2).stderr
+def test_a_wrong_job_file_is_refused_with_its_line(cli):
+    (cli.folder / "job.yaml").write_text("seed: 7\nstpes: 2\n")
+    error = cli("run", "job.yaml", code=2).stderr
+    assert "line 2: stpes is an unknown key; did you mean steps?" in error
 
 
 def with_optimizer(**fields):
@@ -71,12 +25,6 @@ def with_optimizer(**fields):
     ("changes", "named"),
     [
         ({"steps": None}, "steps is missing"),
-        ({"cut": {"data": 8}}, "use a cut.data from 1 to 7"),
-        ({"cut": {"data": 2}, "mesh": {"shard": 3}}, "mesh.shard is 3"),
-        ({"cut": {"data": 2}, "micro_batch_size": 2}, "disagree"),
-        ({"mesh": {"tensor": 2}, "cut": {"tensor": 1}}, "mesh.tensor is 2, but cut.tensor 1"),
-        ({"optimizer": {"adamw": {"lr": -1}}}, "optimizer.adamw.lr is -1"),
-        (with_optimizer(schedule={"min_lr_ratio": 0.1}), "no effect without a decay"),
         (
             with_optimizer(groups=[{"match": ["*.bais"]}]),
             "groups[0].match: *.bais matches no parameter",
@@ -89,7 +37,6 @@ def with_optimizer(**fields):
             with_optimizer(groups=[{"match": ["*"], "frozen": True}]),
             "no parameter that is not frozen",
         ),
-        ({"compare": {"candidates": [{"name": "../up"}]}}, "cannot name a folder"),
         (
             {"compare": {"candidates": [{"model": {"llama": TINY_LLAMA | {"vocab_size": 9}}}]}},
             "run candidate-1",
@@ -101,8 +48,6 @@ def with_optimizer(**fields):
             "holds 100, but the model takes 0 to 99",
         ),
         ({"model": {"gpt2": {"n_positions": 8}}}, "sequence_length, the model takes at most 8"),
-        ({"model": {"hugging_face": "nowhere"}}, "model.hugging_face"),
-        ({"data": {"tokens": "nowhere.npy", "sequence_length": 9}}, "data.tokens"),
         ({"data": {"tokens": "tokens.npy", "sequence_length": 5000}}, "fewer than one sample"),
         ({"data": {"tokens": "job.yaml", "sequence_length": 9}}, "job.yaml: it is not a .npy file"),
         (

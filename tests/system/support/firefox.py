@@ -46,13 +46,13 @@ class Browser:
 
 
 @contextlib.contextmanager
-def open_browser(tmp_path):
+def open_browser(folder):
     prefix = Path(os.environ["LOCKSTEP_BROWSER"])
     port = free_port()
     environment = os.environ | {
         "LD_LIBRARY_PATH": str(prefix / "lib"),
-        "HOME": str(tmp_path),
-        "TMPDIR": str(tmp_path),
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
     }
     command = [prefix / "bin/geckodriver", "--port", str(port), "--websocket-port", "0"]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as driver:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).absolute().parents[3]
 # Bazel's outputs, such as the programs that exist only for tests.
@@ -48,6 +49,12 @@ def tiny_job(**changes):
 def write_tokens(folder):
     # Each token follows from the one before it, so there is something to learn.
     np.save(folder / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 2000)) % 101)
+
+
+def sweep(values, quick):
+    """Returns the cases for `parametrize`, with all but the `quick` ones marked `full`."""
+    assert set(quick) <= set(values)
+    return [pytest.param(one, marks=[] if one in quick else [pytest.mark.full]) for one in values]
 
 
 def wait_for(condition, seconds=60, pause=0.05):
@@ -146,7 +153,8 @@ class Cli:
 
     def await_run(self, job_id, condition, seconds=60):
         """Returns the job's first run once it meets the condition."""
-        return wait_for(lambda: condition(run := self.first_run(job_id)) and run, seconds)
+        # Each look starts a client, which takes 50 ms of CPU.
+        return wait_for(lambda: condition(run := self.first_run(job_id)) and run, seconds, 0.15)
 
     def await_training(self, job_id, attempt=1):
         """Waits until that attempt, or a later one, has finished a step."""
