@@ -1,6 +1,5 @@
 #include "worker/engine/ops/traits.h"
 
-#include <ATen/autocast_mode.h>
 #include <fnmatch.h>
 
 #include <set>
@@ -36,7 +35,7 @@ TEST(TraitsTest, EveryNameIsListedOnceAndReachesAnOperatorOfTheDispatcher) {
   EXPECT_GT(seen.size(), 200);
 }
 
-TEST(TraitsTest, RowsAgreeWithSchemasAndWithLibTorchsAutocast) {
+TEST(TraitsTest, RowsAgreeWithSchemasAndWithCudasAutocast) {
   for (const OperatorWithTraits& op : AllOperators()) {
     const c10::FunctionSchema& schema = op.schema();
     const OperatorTraits& traits = op.traits();
@@ -56,10 +55,32 @@ TEST(TraitsTest, RowsAgreeWithSchemasAndWithLibTorchsAutocast) {
     // Our own convolution is a composite of stock operators, to which autocast applies.
     if (traits.autocast == OperatorTraits::Autocast::kNarrowsArguments && !schema.is_mutable() &&
         schema.overload_name().empty() && schema.name() != "lockstep::conv2d") {
-      EXPECT_TRUE(op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU));
       EXPECT_TRUE(op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA));
     }
   }
+}
+
+// An archive with core operators has aten::convolution, for which the CPU's autocast has no policy.
+TEST(TraitsTest, TheGeneralConvolutionNarrowsItsArgumentsAsConv2dDoes) {
+  const auto run = [](bool is_general) {
+    Builder b(at::kFloat);
+    b.BeginUnit("all");
+    std::vector<Operand> operands = {b.Parameter("input", {1, 2, 4, 4}, 0.0),
+                                     b.Parameter("weight", {3, 2, 3, 3}, 0.0),
+                                     b.Parameter("bias", {3}, 0.0),
+                                     Ints{1, 1},
+                                     Ints{0, 0},
+                                     Ints{1, 1}};
+    if (is_general) operands.insert(operands.end(), {false, Ints{0, 0}, 1});
+    const Term y = b.Call(is_general ? "aten::convolution" : "aten::conv2d", operands);
+    const Graph graph = b.Finish(b.Call("aten::sum", {y})).graph;
+    return Evaluate(graph, {}, StateOf(graph), {.autocast = at::kBFloat16});
+  };
+  const Evaluation general = run(true);
+  const Evaluation stock = run(false);
+  EXPECT_EQ(general.loss.scalar_type(), at::kBFloat16);
+  EXPECT_TRUE(general.loss.equal(stock.loss));
+  EXPECT_TRUE(std::ranges::equal(general.gradients, stock.gradients, &at::Tensor::equal));
 }
 
 TEST(TraitsTest, AnExactNameWinsOverTheFunctionalFormAndThatOverAPattern) {

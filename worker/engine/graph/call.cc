@@ -87,6 +87,21 @@ void MatchDestination(torch::jit::Stack& stack) {
   }
 }
 
+// We cast the first argument, so that products can share the copy, and autocast casts the others.
+// But the CPU's autocast misses some operators that CUDA's covers, such as aten::convolution.
+void Narrow(const Node& node, at::ScalarType dtype, torch::jit::Stack& stack) {
+  const auto is_fp32 = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().scalar_type() == at::kFloat;
+  };
+  if (is_fp32(stack[0])) stack[0] = SharedCast(stack[0].toTensor(), dtype);
+  if (node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) ||
+      !node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA))
+    return;
+  for (c10::IValue& value : stack) {
+    if (is_fp32(value)) value = value.toTensor().to(dtype);
+  }
+}
+
 bool NeedsFp32OnCuda(const Node& node) {
   if (const std::optional<bool> is_needed = node.op.traits().cuda.needs_fp32) return *is_needed;
   return node.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) &&
@@ -122,8 +137,7 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   const OperatorTraits& traits = node.op.traits();
   if (context.autocast && traits.autocast == OperatorTraits::Autocast::kMatchesDestination)
     MatchDestination(stack);
-  if (context.autocast && NarrowsArguments(node) && stack[0].toTensor().scalar_type() == at::kFloat)
-    stack[0] = SharedCast(stack[0].toTensor(), *context.autocast);
+  if (context.autocast && NarrowsArguments(node)) Narrow(node, *context.autocast, stack);
   if (traits.kind == OperatorTraits::Kind::kMove) {
     stack[0] = Apply(node.move, context.slices[node.axis], stack[0].toTensorVector());
   } else if (context.device.is_cuda() && traits.cuda.avoids_cudnn) {
