@@ -2,8 +2,7 @@
 //
 // - lockstep::moments gives each channel's count, sum and sum of squares, as [1, 3, C] in fp64.
 // - lockstep::batch_coefficients takes the moments of all blocks, updates the running statistics,
-// and
-//   gives the factor and the offset that normalise the input, ready to broadcast.
+//   and gives the factor and the offset that normalise the input, ready to broadcast.
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/addcmul.h>

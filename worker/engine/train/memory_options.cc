@@ -29,8 +29,7 @@ std::vector<std::string> GroupsOf(const State& state, std::span<const std::strin
 }
 
 // Keeps each parameter all-gathered from the first unit of its innermost group to the last. The
-// group
-// "" is the whole model.
+// group "" is the whole model.
 void HoldByGroups(const Graph& graph, std::span<const std::string> globs,
                   std::vector<ParameterUse>& uses) {
   std::map<std::string, std::set<int>> units = {
