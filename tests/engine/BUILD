@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load("//tests:defs.bzl", "TEST_COPTS")
 
 package(default_visibility = ["//tests:__subpackages__"])
@@ -25,5 +25,23 @@ cc_binary(
         "//worker/engine/files",
         "//worker/engine/graph",
         "//worker/engine/passes",
+    ],
+)
+
+cc_test(
+    name = "released_headers_test",
+    size = "small",
+    srcs = ["released_headers_test.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//worker/engine/mesh",
+        "//worker/engine/mesh:distributed_tensor",
+        "//worker/engine/mesh:moves",
+        "//worker/engine/mesh:random",
+        "//worker/engine/mesh:tiles",
+        "//worker/engine/models:modules",
+        "//worker/engine/train:axes",
+        "//worker/engine/train:session",
+        "@env//:gtest",
     ],
 )
