@@ -20,6 +20,7 @@ FOLDERS = {
     "numerics": [
         "//examples:jobs",
         "//examples:library",
+        "//examples:session",
         "//python:package",
         "//tests/nccl_rules:dist",
         "//tests/planted:dist",

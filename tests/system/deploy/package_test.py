@@ -26,12 +26,39 @@ with lockstep.Client(sys.argv[1]) as client:
     }))
 """
 
+UPLOADS = """
+import json
+from google.protobuf import text_format
+from lockstep import _fields
+from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec
+spec = text_format.Parse('''
+    name: "no" labels { key: "no" value: "no" } gather_groups: "no"
+    model { hugging_face: "m" weights { from: "w" allow_missing: "no" } }
+    data { text: "a.jsonl" field: "no" }
+    validation { data { images: "val" } }
+    compare {
+        reference { data { tokens: "root://r/t.npy" } }
+        candidates { recorded: "trace/" }
+        candidates { model { exported: "m.pt2" } data { tensors: "rows" } }
+    }''', JobSpec())
+print(json.dumps({path: FieldRole.Input.Name(k) for path, k in _fields.uploads(spec).items()}))
+"""
+
 
 def call(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+def assert_inputs_are_found(python, environment):
+    files = ["a.jsonl", "m.pt2", "rows", "trace/trace.json"]
+    files += [f"trace/{name}.safetensors" for name in ("initial", "batches", "sketches")]
+    want = {"m": "MODEL_FOLDER", "w": "WEIGHTS", "val": "IMAGE_FOLDER"}
+    want |= dict.fromkeys(files, "SINGLE_FILE")
+    assert json.loads(call(python, "-c", UPLOADS, env=environment)) == want
+
+
 def assert_client_works(cli, python, environment):
+    assert_inputs_are_found(python, environment)
     cli.start_coordinator()
     cli.start_worker("one", 2)
     for shade, name in enumerate(

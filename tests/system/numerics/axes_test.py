@@ -1,13 +1,11 @@
 """Tensor, pipeline and spatial cuts: the same bits on any mesh, and PyTorch's maths."""
 
-import subprocess
-
 import oracle
 import pytest
 import torch
 import transformers
 import yaml
-from harness import BUILT, ROOT, TINY_LLAMA, assert_same_exports, on_meshes, read_metrics, tiny_job
+from harness import ROOT, TINY_LLAMA, assert_same_exports, on_meshes, read_metrics, tiny_job
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -305,10 +303,3 @@ def test_a_pipeline_holds_no_more_for_more_micro_batches(cli):
 )
 def test_a_cut_that_cannot_work_is_refused_with_those_that_can(cli, job, named):
     assert named in cli.refusal(job)
-
-
-def test_the_library_example(tmp_path):
-    commands = [[BUILT / "examples/library", str(rank), tmp_path / "meet"] for rank in range(4)]
-    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    (printed,) = {rank.communicate(timeout=120)[0].splitlines()[-1] for rank in ranks}
-    assert "the gradient is right" in printed
