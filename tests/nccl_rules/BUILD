@@ -4,11 +4,11 @@ load("//tools:dist.bzl", "dist")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
+# It is optimised, unlike other test code, as it writes and checks every byte of every transfer.
 cc_library(
     name = "backend",
     testonly = True,
     srcs = ["backend.cc"],
-    copts = TEST_COPTS,
     deps = [
         "//worker/engine/comm:backends",
         "@env//:torch",

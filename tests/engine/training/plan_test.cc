@@ -7,15 +7,18 @@
 namespace lockstep {
 namespace {
 
-// Four layers of 256 × 256 weights. No bucket needs padding on up to 256 ranks.
+// Each layer is a unit with 256 × 256 weights, whose bucket needs no padding. There are enough
+// layers that the two in flight are a small part of the model.
+constexpr int64_t kLayers = 16;
 constexpr int64_t kLayerBytes = int64_t{256} * 256 * sizeof(float);
-constexpr int64_t kModelBytes = 4 * kLayerBytes;
+constexpr int64_t kModelBytes = kLayers * kLayerBytes;
 
 absl::StatusOr<v1::RunPlan> PlanOf(const std::string& settings, const std::string& of_model = "") {
-  const std::string layer = "layers { linear { in_features: 256 out_features: 256 bias: false } }";
+  std::string layers;
+  for (int layer = 0; layer < kLayers; ++layer)
+    layers += "layers { linear { in_features: 256 out_features: 256 bias: false } }";
   v1::JobSpec job;
-  EXPECT_TRUE(google::protobuf::TextFormat::MergeFromString("model {" + layer + layer + layer +
-                                                                layer + of_model + R"(}
+  EXPECT_TRUE(google::protobuf::TextFormat::MergeFromString("model {" + layers + of_model + R"(}
         data { synthetic { samples: 64 shape: 256 } }
         loss { mse {} }
         optimizer { adamw { lr: 0.1 } }
@@ -31,10 +34,10 @@ absl::StatusOr<v1::RunPlan> PlanOf(const std::string& settings, const std::strin
 TEST(PlanTest, CountsAllParametersAndThoseThatTrain) {
   const v1::RunPlan plan =
       PlanOf("optimizer { groups { match: '1.weight' frozen: true } }").value();
-  EXPECT_EQ(plan.parameters(), 4 * 256 * 256);
-  EXPECT_EQ(plan.trainable_parameters(), 3 * 256 * 256);
+  EXPECT_EQ(plan.parameters(), kLayers * 256 * 256);
+  EXPECT_EQ(plan.trainable_parameters(), (kLayers - 1) * 256 * 256);
   ASSERT_EQ(plan.ranks_size(), 1);
-  EXPECT_EQ(plan.ranks(0).optimizer_bytes(), 2 * 3 * kLayerBytes);
+  EXPECT_EQ(plan.ranks(0).optimizer_bytes(), 2 * (kModelBytes - kLayerBytes));
   EXPECT_EQ(plan.ranks(0).sent_bytes(), 0);
 }
 
@@ -64,15 +67,15 @@ TEST(PlanTest, EachStageOfZeroHoldsLessAndOnlyTheThirdSendsMore) {
   EXPECT_LT(second.peak_tensor_bytes(), first.peak_tensor_bytes());
   EXPECT_LT(third.peak_tensor_bytes(), second.peak_tensor_bytes());
   EXPECT_LE(third.parameter_bytes(), kModelBytes / 4 + kLayerBytes);
-  // Backward all-gathers every layer again but the last, which is still there.
-  EXPECT_EQ(third.sent_bytes(), 3 * kOneCollective - kLayerBytes * 3 / 4);
+  // Backward all-gathers the parameters a second time.
+  EXPECT_EQ(third.sent_bytes(), 3 * kOneCollective);
 }
 
 TEST(PlanTest, APipelineHasTheBubbleOfOneFOneBAndSendsItsActivations) {
   for (const int micro_batches : {1, 4, 8}) {
     const v1::RunPlan plan =
         PlanOf("mesh { pipeline: 2 } cut { data: " + std::to_string(micro_batches) + " }").value();
-    EXPECT_THAT(plan.stages(), testing::ElementsAre(0, 2));
+    EXPECT_THAT(plan.stages(), testing::ElementsAre(0, kLayers / 2));
     EXPECT_NEAR(plan.idle_share(), 1.0 / (micro_batches + 1), 0.01);
     for (const v1::RankPlan& rank : plan.ranks()) {
       EXPECT_EQ(rank.parameter_bytes(), kModelBytes / 2);
@@ -86,14 +89,14 @@ TEST(PlanTest, AColumnAndRowPairAllReducesOnceInEachDirection) {
       PlanOf("mesh { tensor: 2 } cut { tensor: 2 }", "tensor_plan { column: '1' row: '2' }")
           .value();
   EXPECT_THAT(plan.fallbacks(), testing::IsEmpty());
-  EXPECT_EQ(plan.ranks(1).parameter_bytes(), 3 * kLayerBytes);
+  EXPECT_EQ(plan.ranks(1).parameter_bytes(), kModelBytes - kLayerBytes);
   EXPECT_EQ(plan.ranks(1).tensor_all_reduce_bytes(), 2 * 8 * 256 * sizeof(float));
 }
 
 TEST(PlanTest, ACutThatCannotWorkNamesTheFix) {
   EXPECT_THAT(PlanOf("cut { tensor: 2 }").status().message(),
               testing::HasSubstr("model.tensor_plan"));
-  EXPECT_THAT(PlanOf("mesh { pipeline: 6 }").status().message(),
+  EXPECT_THAT(PlanOf("mesh { pipeline: 17 }").status().message(),
               testing::HasSubstr("mesh.pipeline"));
 }
 
