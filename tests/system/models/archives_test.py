@@ -126,7 +126,7 @@ def test_a_static_archive_takes_exactly_the_micro_batch_that_it_was_exported_wit
     model, data = Net(), rows()
     model.layers[0].weight.data = model.layers[0].weight.data.t()
     save_plain(cli, model, data)
-    assert "tile of 10 samples, but model.exported takes exactly 5" in cli.refusal(
+    assert "micro-batch of 10 samples, but model.exported takes exactly 5" in cli.refusal(
         archive_job(cli, data)
     )
     job = archive_job(cli, data, mesh={"shard": 2})

@@ -339,8 +339,10 @@ def assert_same_state_on_both_ranks(cli, done, is_synchronised):
     ddp, *others = (stock.whole_state(cli, done, run) for run in range(len(done["runs"])))
     for fsdp in others:
         torch.testing.assert_close(fsdp, ddp, rtol=0, atol=0)
-    means = [name for name in ddp if name.endswith("running_mean")]
-    assert {torch.equal(ddp[name], ddp[f"{name}@tile1"]) for name in means} == {is_synchronised}
+    copies = [name for name in ddp if name.endswith("@tile1")]
+    assert len(copies) == 3 * sum(name.endswith("running_mean") for name in ddp) > 0
+    are_equal = [torch.equal(ddp[name], ddp[name.removesuffix("@tile1")]) for name in copies]
+    assert all(are_equal) == is_synchronised
 
 
 # A bucket size of 0 is what other FSDPs call not flattening, and a gather group of batch norms is
@@ -446,7 +448,7 @@ SWAV = swav_job(SMALL_REGNET, [8], 5, CROPS, data={"synthetic": {"samples": 9}, 
         (tiny_job(batch_norm={"sync": True}), "the model has no batch norm"),
         (
             tiny_example("fp32", "plain") | {"batch_size": 6},
-            "a tile of 3 samples, but model.regnet takes exactly 2",
+            "a micro-batch of 3 samples, but model.regnet takes exactly 2",
         ),
         (
             tiny_job(

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
-DEEP = {"vocab_size": 101, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 48}
+DEEP = {"vocab_size": 101, "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 48}
 DEEP |= {"num_attention_heads": 4}
 
 
