@@ -3,7 +3,7 @@
 load("@env//:paths.bzl", "PREFIX")
 
 def _clang_tidy(target, ctx):
-    if CcInfo not in target or "generated" in ctx.rule.attr.tags:
+    if not ctx.rule.kind.startswith("cc_") or "generated" in ctx.rule.attr.tags:
         return []
     libraries = [target] + getattr(ctx.rule.attr, "implementation_deps", [])
     context = cc_common.merge_compilation_contexts(
