@@ -26,6 +26,7 @@ FOLDERS = {
         "//tests/planted:dist",
     ],
     "recovery": [],
+    "released": ["//python:package"],
     "service": ["//bench:scale"],
 }
 
