@@ -64,7 +64,10 @@ TEST(PlanTest, EachStageOfZeroHoldsLessAndOnlyTheThirdSendsMore) {
     EXPECT_EQ(rank.optimizer_bytes(), 2 * kModelBytes / 4);
     EXPECT_EQ(rank.sent_bytes(), 2 * kOneCollective);
   }
-  EXPECT_LT(second.peak_tensor_bytes(), first.peak_tensor_bytes());
+  // With one micro-batch, even ZeRO 1 reduces each gradient at once. It keeps them all only while
+  // it accumulates.
+  EXPECT_GE(rank_of("sharding: OPTIMIZER cut { data: 8 }").gradient_bytes(), kModelBytes);
+  EXPECT_LT(rank_of("sharding: GRADIENTS cut { data: 8 }").gradient_bytes(), kModelBytes * 3 / 4);
   EXPECT_LT(third.peak_tensor_bytes(), second.peak_tensor_bytes());
   EXPECT_LE(third.parameter_bytes(), kModelBytes / 4 + kLayerBytes);
   // Backward all-gathers the parameters a second time.
