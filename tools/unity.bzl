@@ -9,8 +9,8 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 def _unit(ctx):
     out = ctx.actions.declare_file(ctx.label.name + ".cc")
-    line = '#include "{}"  // NOLINT(bugprone-suspicious-include)\n'
-    ctx.actions.write(out, "".join([line.format(source.path) for source in ctx.files.srcs]))
+    line = '#include "{}/{}"  // NOLINT(bugprone-suspicious-include)\n'
+    ctx.actions.write(out, "".join([line.format(source.owner.package, source.owner.name) for source in ctx.files.srcs]))
     return [DefaultInfo(files = depset([out]))]
 
 _unity_unit = rule(implementation = _unit, attrs = {"srcs": attr.label_list(allow_files = [".cc"])})
