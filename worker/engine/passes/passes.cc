@@ -51,6 +51,7 @@ absl::Status RunPassesInOrder(Model& model) {
 }  // namespace
 
 absl::Status RunPasses(Model& model) {
+  if (!model.is_imported()) return RunPassesInOrder(model);
   // An archive is untrusted, and its nodes may have arguments of any kind.
   try {
     return RunPassesInOrder(model);

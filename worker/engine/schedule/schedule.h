@@ -25,8 +25,7 @@ struct Action {
     kBackward,
     // Starts to reduce-scatter one unit's gradient of a bucket within the reduction group.
     kReduceScatter,
-    // Starts the second hop of a reduce-scatter, which is_pipeline_transfer between hosts. It
-    // continues a
+    // Starts the second hop of a reduce-scatter, which crosses between hosts. It continues a
     // kReduceScatter, or a kReduceAcrossGroups if the action has no unit.
     kSecondHop,
     // Waits for a kReduceScatter, and adds what has arrived to the group's partial tree sums.
