@@ -88,6 +88,34 @@ def test_a_resnet_with_batch_norm_is_cut_in_space(cli):
     assert_matches(cli, job | {"steps": 2}, model, data, loss)
 
 
+class IndirectNet(nn.Module):
+    """The trunk reaches the sliced layers only through a view or through complex numbers."""
+
+    def __init__(self, through):
+        super().__init__()
+        self.through = through
+        self.trunk, self.up, self.down = nn.Linear(4, 4), nn.Linear(4, 6), nn.Linear(6, 1)
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        if self.through == "view":
+            padded = x.new_zeros(x.shape[0], 5, 4)
+            padded[:, :3] = hidden
+            hidden = padded
+        else:
+            hidden = torch.fft.irfft(torch.fft.rfft(hidden))
+        return self.down(self.up(hidden).tanh()).square().mean()
+
+
+@pytest.mark.parametrize("through", ["view", "complex"])
+def test_a_gradient_is_summed_over_the_slices_however_it_reaches_the_trunk(cli, through):
+    torch.manual_seed(0)
+    model, data = IndirectNet(through), {"x": torch.randn(8, 3, 4)}
+    plan = {"column": ["up"], "row": ["down"]}
+    job = cut_job(cli, model, data, plan, {"data": 2, "tensor": 3})
+    assert_matches(cli, on_meshes(job, {"tensor": 3}, {"tensor": 2}), model, data)
+
+
 class RandomNet(nn.Module):
     """Blocks of two convolutions around random operators, with skips from any earlier block."""
 
