@@ -39,6 +39,7 @@ FOLDERS = {
         ) + [
             "conftest.py",
             "//:dist",
+            "//tests/fork_server",
         ],
         folder = "tests/system/" + folder,
     )

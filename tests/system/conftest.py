@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from firefox import open_browser
+from fork_server import with_forked_ranks
 from harness import Cli
 from secured import SecuredCluster
 
@@ -35,20 +36,27 @@ def cli(tmp_path):
         yield client
 
 
+@pytest.fixture
+def forked_ranks(cli):
+    """Spares each rank of `cli` the loading of LibTorch."""
+    cli.programs = with_forked_ranks()
+
+
 @pytest.fixture(scope="session")
 def lasting_cluster(tmp_path_factory):
     with Cli(tmp_path_factory.mktemp("cluster")) as client:
+        client.programs = with_forked_ranks()
         client.start_coordinator()
         client.start_worker("shared", 8)
         yield client
 
 
 @pytest.fixture
-def shared_cluster(cli, request):
+def shared_cluster(cli, forked_ranks, request):
     """Sends the jobs of `cli` to a cluster that many tests share, and removes them afterwards.
 
-    Otherwise each command starts a local cluster, whose worker loads LibTorch once more. Tests
-    marked `full` do keep that, as it has just the slots for their largest run.
+    Otherwise each command starts a local cluster. Tests marked `full` do keep that, as it has just
+    the slots for their largest run.
     """
     if request.node.get_closest_marker("full"):
         yield

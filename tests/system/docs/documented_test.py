@@ -17,6 +17,7 @@ def test_quickstart(cli):
     assert cli.processes() == []
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("axis", ["tensor", "pipeline", "spatial"])
 def test_the_example_of_each_axis(cli, axis):
     job = cli.json("run", ROOT / f"examples/{axis}.yaml", "--set", "device=cpu", "--out", "out")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fork_server import with_forked_ranks
 from harness import BUILT, TINY_LLAMA, tiny_job
 from safetensors.numpy import save_file
 
@@ -150,7 +151,7 @@ SUITES = {
 
 @pytest.fixture
 def planted(cli):
-    cli.programs = BUILT / "tests/planted/dist/bin"
+    cli.programs = with_forked_ranks(BUILT / "tests/planted/dist/bin")
     ids = np.random.default_rng(0).integers(101, size=(32, 9))
     labels = np.where(np.arange(9) <= 1 + np.arange(32)[:, None] % 8, ids, -100)
     save_file({"input_ids": ids, "labels": labels}, cli.folder / "masked.safetensors")

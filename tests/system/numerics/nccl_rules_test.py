@@ -2,8 +2,11 @@
 
 import padding
 import pytest
+from fork_server import with_forked_ranks
 from harness import BUILT, TINY_LLAMA, tiny_job
 from safetensors.torch import save_file
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
 
 LLAMA = TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}
 LANGUAGE = tiny_job(
@@ -57,7 +60,7 @@ def fingerprints(cli, job, candidates):
 def test_meshes_over_two_hosts_give_the_bits_of_one_usual_rank(cli, job, candidates):
     save_file(padding.rows_of("padded_documents"), cli.folder / "rows.safetensors")
     usual = cli.json("run", cli.write(job))["runs"][0]["fingerprint"]
-    cli.programs = BUILT / "tests/nccl_rules/dist/bin"
+    cli.programs = with_forked_ranks(BUILT / "tests/nccl_rules/dist/bin")
     cli.start_coordinator()
     cli.start_worker("four", 4)
     cli.start_worker("two", 2)

@@ -7,7 +7,7 @@ import lockstep
 import pytest
 import torch
 import zoo
-from harness import QUIET, TINY_LLAMA, tiny_job
+from harness import BIN, QUIET, TINY_LLAMA, tiny_job
 from safetensors.torch import save_file
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -82,6 +82,7 @@ def test_a_twin_names_the_steps_that_it_covered(cli):
 
 @pytest.mark.full
 def test_a_resume_under_other_numerics_is_judged_by_twins(cli):
+    cli.programs = BIN
     job = cli.run(tiny_job(compare={"candidates": [{"mesh": {"shard": 2}}]}))
     # Only the candidate is computed again, as only its checkpoint is lost.
     for shard in max(
@@ -124,6 +125,7 @@ def test_rounding_that_training_amplifies_is_not_taken_for_a_fault(cli, depth, r
 
 @pytest.mark.full
 def test_a_twin_that_cannot_run_leaves_the_verdict_open(cli):
+    cli.programs = BIN
     cli.start_coordinator()
     # The weights, their gradients and their moments fit in fp32, but not in fp64.
     cli.start_worker("one", 1, prefix=["prlimit", f"--data={1800 << 20}"])

@@ -1,7 +1,9 @@
 """A job that is resumed on another mesh ends as one that never stopped."""
 
 import pytest
-from harness import TINY_LLAMA, read_metrics, sweep, tiny_job
+from harness import BIN, TINY_LLAMA, read_metrics, sweep, tiny_job
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
 
 LLAMA = TINY_LLAMA | {"attention_dropout": 0.1, "tie_word_embeddings": True}
 RECIPE = {
@@ -123,6 +125,7 @@ def test_a_resume_that_cannot_work_says_why(cli):
     assert cli.json("status", job["id"]) == job
     assert "decays towards step 5 instead of 3" in cli("resume", job["id"], "--steps", 5).stderr
 
+    cli.programs = BIN
     cli.env["ATEN_CPU_CAPABILITY"] = "default"
     assert "--allow-other-numerics" in cli("resume", job["id"], "--steps", 6, code=2).stderr
     job = cli.json("resume", job["id"], "--steps", 6, "--allow-other-numerics")

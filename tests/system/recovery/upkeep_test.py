@@ -15,6 +15,8 @@ from harness import QUIET, tiny_job, wait_for
 from secured import wire
 from undisturbed import endless_job, finish
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 HERE = Path(__file__).parent
 UPLOAD = "lockstep.v1.FileService/UploadFile"
 

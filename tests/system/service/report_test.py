@@ -1,6 +1,9 @@
 """The report, in a real browser."""
 
+import pytest
 from harness import TINY_LLAMA, tiny_job
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
 
 NAME = '</title><script>document.title="ran"</script> & Å'
 RUN = '"><img src=x onerror=alert(1)>'

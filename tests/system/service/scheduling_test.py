@@ -4,9 +4,12 @@ import os
 import shutil
 
 import numpy as np
-from harness import ENDLESS, QUIET, SMALL_REGNET, read_metrics, tiny_job, wait_for
+import pytest
+from harness import BIN, ENDLESS, QUIET, SMALL_REGNET, read_metrics, tiny_job, wait_for
 from PIL import Image
 from undisturbed import endless_job, finish
+
+pytestmark = pytest.mark.usefixtures("forked_ranks")
 
 
 def reason(cli, job_id):
@@ -203,6 +206,7 @@ def test_the_cache_keeps_its_bound_and_what_is_in_use(cli):
 
 
 def test_ranks_get_the_workers_variables_but_not_its_token(secured, cli):
+    cli.programs = BIN
     secured.start()
     node = secured.user("node", "worker")
     node.env |= {"CUDA_VISIBLE_DEVICES": "3,1", "NCCL_IB_HCA": "mlx5"}

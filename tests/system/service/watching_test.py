@@ -9,6 +9,8 @@ from harness import ENDLESS, QUIET, free_port, read_metrics, tiny_job, wait_for
 from secured import fetch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 NAME = '<img src=x onerror="document.title=1"> \\ Å'
 
 

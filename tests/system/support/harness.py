@@ -114,7 +114,11 @@ class Cli:
         self.stop()
         wait_for(lambda: not self.processes())
 
+    def has_forked_ranks(self):
+        return (self.programs / "libserver.so").exists()
+
     def start(self, program, *arguments, prefix=None, **options):
+        assert not ((prefix or self.prefix) and self.has_forked_ranks()), "set cli.programs = BIN"
         command = [*(prefix or self.prefix), self.programs / program, *map(str, arguments)]
         self.started.append(
             subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
@@ -163,6 +167,7 @@ class Cli:
 
     def pid_of_rank(self, job_id, rank):
         """Returns the rank's process id in the last attempt in which it has started."""
+        assert not self.has_forked_ranks(), "set cli.programs = BIN"
         pattern = rf"rank {rank}: process (\d+)"
         return int(wait_for(lambda: re.findall(pattern, self("logs", job_id).stdout))[-1])
 

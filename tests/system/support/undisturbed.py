@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from fork_server import with_forked_ranks
 from harness import ENDLESS, TINY_LLAMA, Cli, tiny_job
 
 _CALM = {}
@@ -37,6 +38,7 @@ def assert_undisturbed(cli, job):
     if key not in _CALM:
         with tempfile.TemporaryDirectory(dir=cli.folder) as folder:
             calm = Cli(Path(folder))
+            calm.programs = with_forked_ranks()
             np.save(calm.folder / "tokens.npy", np.load(cli.folder / "tokens.npy"))
             same = endless_job(steps=key[0], seed=int(key[1]), mesh=None, checkpoint=None)
             _CALM[key] = outcome(calm, calm.run(same))
