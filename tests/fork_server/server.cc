@@ -25,8 +25,9 @@ Main program_main = nullptr;
 
 // Libraries read these variables as they load, which for a child is too early.
 std::set<std::string_view> LoadTimeVariables(char** variables) {
-  constexpr std::array kPrefixes = {"ATEN_", "DNNL_",   "GLIBC_", "KMP_",     "LD_",   "MALLOC_",
-                                    "MKL_",  "ONEDNN_", "OMP_",   "PYTORCH_", "TORCH_"};
+  constexpr std::array kPrefixes = {"ATEN_", "DNNL_",         "GLIBC_",       "KMP_",
+                                    "LD_",   "MALLOC_",       "MKL_",         "ONEDNN_",
+                                    "OMP_",  "PYTORCH_ALLOC", "PYTORCH_CUDA", "TORCH_"};
   std::set<std::string_view> found;
   for (; *variables != nullptr; ++variables) {
     const std::string_view variable = *variables;
@@ -69,7 +70,11 @@ std::set<std::string_view> LoadTimeVariables(char** variables) {
 }
 
 int Serve(int /*argc*/, char** argv, char** /*variables*/) {
+  // LD_PRELOAD names this library first. A stub's has only those after it.
+  const std::string preloaded = std::getenv("LD_PRELOAD");
   unsetenv("LD_PRELOAD");
+  if (const size_t colon = preloaded.find(':'); colon != std::string::npos)
+    setenv("LD_PRELOAD", &preloaded[colon + 1], /*replace=*/1);
   sigset_t child_signal;
   sigemptyset(&child_signal);
   sigaddset(&child_signal, SIGCHLD);

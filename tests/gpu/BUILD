@@ -12,6 +12,7 @@ pytest_folder(
         "//tests/dry_gpu",
         "//tests/dry_gpu:dist",
         "//tests/dry_gpu:planted",
+        "//tests/fork_server",
     ],
     folder = "tests/gpu",
 )

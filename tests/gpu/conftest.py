@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from dry_gpu import DryGpu
+from fork_server import with_forked_ranks
 from harness import BUILT, Cli, read_metrics, wait_for
 
 MODE = os.environ.get("LOCKSTEP_GPU", "dry")
@@ -36,6 +37,9 @@ class GpuCli(Cli):
         if MODE == "dry":
             self.dry = DryGpu(DRY_LIBRARY, folder / "dry-gpu")
             self.env |= self.dry.environment | {"PYTORCH_KERNEL_CACHE_PATH": str(folder.parent)}
+            # A rehearsal of check-gpu starts its ranks as the real check does.
+            if "LOCKSTEP_BIN" not in os.environ:
+                self.programs = with_forked_ranks(PROGRAMS, DRY_LIBRARY)
 
     def start_hosts(self, count, slots=1):
         """Starts workers that NCCL takes for separate hosts, as only those may share a GPU."""

@@ -12,11 +12,11 @@ from harness import BIN, BUILT
 
 
 @functools.cache
-def with_forked_ranks(programs=BIN):
+def with_forked_ranks(programs=BIN, *preloaded):
     """Returns a folder with copies of `programs`, whose ranks are forks of one process.
 
     Such a rank is no child of its worker, so it does not suit a test that looks at a rank's process
-    or that gives the worker limits or namespaces.
+    or that gives the worker limits or namespaces. `preloaded` is what the test puts in LD_PRELOAD.
     """
     folder = Path(tempfile.mkdtemp(prefix="lockstep-forked-"))
     atexit.register(shutil.rmtree, folder)
@@ -30,7 +30,7 @@ def with_forked_ranks(programs=BIN):
     server = subprocess.Popen(
         [programs / "lockstep-rank"],
         cwd=copies,
-        env=os.environ | {"LD_PRELOAD": "./libserver.so"},
+        env=os.environ | {"LD_PRELOAD": ":".join(["./libserver.so", *map(str, preloaded)])},
         stdout=subprocess.PIPE,
     )
     atexit.register(server.kill)
