@@ -101,7 +101,7 @@ std::string CutNotes(const v1::RunPlan& run) {
 std::string RanksTable(const v1::RunPlan& run) {
   const auto axes = AxesOf(run.spec().mesh());
   std::vector<Row> rows = {
-      {"  RANKS", "TILES", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "PEAK"}};
+      {"  RANKS", "MICRO-BATCHES", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "PEAK"}};
   for (const auto& [axis, size] : axes) rows[0].push_back("SENT ON " + absl::AsciiStrToUpper(axis));
   std::map<Row, std::vector<int>> ranks;
   for (int index = 0; index < run.ranks_size(); ++index) {

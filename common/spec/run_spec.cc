@@ -215,7 +215,7 @@ absl::Status CheckModelCuts(const v1::JobSpec& run) {
     if (slices >= ranks) continue;
     return BadInput("mesh.", axis, " is ", ranks, ", but cut.", axis, " ", slices,
                     " leaves a rank without a tile; use a mesh.", axis, " from 1 to ", slices,
-                    ", or a larger cut");
+                    ", or, in a new job, a larger cut");
   }
   if (cut.has_spatial_dim() && cut.spatial_dim() < 2) {
     return BadInput("cut.spatial_dim is ", cut.spatial_dim(),
@@ -231,9 +231,9 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
   const int tiles = run.cut().data();
   const std::string axes = absl::StrCat("mesh.replicate × mesh.shard is ", ranks);
   if (ranks > run.batch_size()) {
-    return BadInput(axes, ", so cut.data must be at least that, but batch_size ", run.batch_size(),
-                    " fills at most that many micro-batches; use 1 to ", run.batch_size(),
-                    " ranks, or a larger batch");
+    return BadInput(axes, ", and each of those ranks needs a sample, but batch_size is ",
+                    run.batch_size(), "; use 1 to ", run.batch_size(),
+                    " ranks, or, in a new job, a larger batch");
   }
   std::string cut = absl::StrCat("cut.data ", tiles);
   if (run.has_micro_batch_size()) {
@@ -243,11 +243,13 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
       return BadInput(cut, ": the two disagree for batch_size ", run.batch_size(), "; keep one");
     }
   }
-  const std::string fix =
-      absl::StrCat(": ", axes, " and batch_size is ", run.batch_size(), ", so use a cut.data from ",
-                   ranks, " to ", run.batch_size());
-  if (tiles > run.batch_size()) return BadInput(cut, " leaves a tile empty", fix);
-  if (tiles < ranks) return BadInput(cut, " leaves a rank without a tile", fix);
+  const std::string fix = absl::StrCat("use a cut.data from ", ranks, " to ", run.batch_size());
+  if (tiles > run.batch_size())
+    return BadInput(cut, " leaves a tile empty, as batch_size is ", run.batch_size(), "; ", fix);
+  if (tiles < ranks) {
+    return BadInput(cut, " leaves a rank without a tile, as ", axes, "; use at most ", tiles,
+                    " of those ranks, or, in a new job, ", fix);
+  }
   return absl::OkStatus();
 }
 

@@ -50,7 +50,8 @@ absl::Status ChangeMesh(const v1::MeshShape& mesh, v1::Run& run) {
   RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(run.spec())));
   if (run.most_stages() == 0 || mesh.pipeline() <= run.most_stages()) return absl::OkStatus();
   return BadInput("mesh.pipeline is ", mesh.pipeline(),
-                  ", but a stage needs a unit of its own; use 1 to ", run.most_stages());
+                  ", but each stage needs a unit, such as a transformer block; use 1 to ",
+                  run.most_stages());
 }
 
 absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {

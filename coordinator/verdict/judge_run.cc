@@ -148,7 +148,7 @@ absl::Status JudgeRun(Comparison& comparison) {
   if (comparison.active().record.mixes_numerics()) rounding.emplace_back("numerics");
   if (rounding.empty()) {
     return ReportDivergedRun(comparison, {kReferenceRun, candidate, ExpectedMatch::kBits},
-                             "The runs do the same arithmetic, so their bits must be equal.",
+                             "The runs round alike, so rounding cannot explain a difference.",
                              *bits);
   }
   const std::string why =

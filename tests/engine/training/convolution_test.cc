@@ -196,7 +196,7 @@ TEST(ConvolutionTest, EachBrokenRuleIsAnError) {
       {{.kernel = 4, .is_circular = false, .stride = 2}, "kernel 4, stride 2"},
       {{.kernel = 11}, "narrower than the halo"},
       {{.kernel = 11, .is_circular = false}, "narrower than the halo"},
-      {{.cut_dim = 3}, "no dim 3"}};
+      {{.cut_dim = 3}, "along dim 3 (cut.spatial_dim), as it has only 3 dims"}};
   for (const auto& [c, cause] : table) {
     EXPECT_THAT(PartOfCase(c, Build(c).model, 4, 0).status().message(), testing::HasSubstr(cause));
   }

@@ -115,8 +115,8 @@ absl::StatusOr<Cut> ShardInput(const Graph& graph, const Values& shapes, int64_t
   const Input& input = graph.inputs[0];
   const at::Tensor& shape = shapes[input.value].toTensor();
   if (dim >= shape.dim())
-    return BadInput("finds no dim ", dim, " (cut.spatial_dim) in ", input.name, ", which has ",
-                    shape.dim());
+    return BadInput("cannot split ", input.name, " along dim ", dim,
+                    " (cut.spatial_dim), as it has only ", shape.dim(), " dims");
   if (shape.size(dim) < slabs) return BadInput("leaves a slab of ", input.name, " empty");
   return Cut::Evenly(dim, shape.size(dim), slabs);
 }

@@ -69,7 +69,7 @@ absl::StatusOr<std::vector<int>> CutIntoStages(const Graph& graph, const Values&
   if (auto boundaries = BalanceStages(UnitCosts(graph, shapes), open, stages))
     return *std::move(boundaries);
   return BadInput(
-      "mesh.pipeline is ", stages, ", but a stage needs a unit of its own",
+      "mesh.pipeline is ", stages, ", but each stage needs a unit, such as a transformer block",
       graph.differentiates ? ", and a gradient in the loss makes the model one unit" : "",
       "; use 1 to ", MostStages(graph));
 }
