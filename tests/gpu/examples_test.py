@@ -1,13 +1,11 @@
 """The job files of examples/, with `device: cuda`."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 import transformers
 import yaml
-from harness import ROOT
+from harness import ROOT, run_python
 
 pytestmark = pytest.mark.full
 PRETRAINED = ("distilgpt2", "smollm2", "vit")
@@ -24,9 +22,9 @@ def example(cli, name):
     for script in (ROOT / "examples").glob("*.py"):
         shutil.copy(script, cli.folder)
     if name in PRETRAINED:
-        subprocess.run([sys.executable, cli.folder / "prepare.py", name], check=True)
+        run_python(cli.folder / "prepare.py", name)
     if name == "swav":
-        subprocess.run([sys.executable, cli.folder / "draw_patterns.py"], check=True)
+        run_python(cli.folder / "draw_patterns.py")
     return yaml.safe_load(text)
 
 

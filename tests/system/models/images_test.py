@@ -1,13 +1,11 @@
 """Folders of images: what the model sees is what Pillow and torchvision give."""
 
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, assert_same_exports, read_metrics, tiny_job
+from harness import ROOT, assert_same_exports, read_metrics, run_python, tiny_job
 from lockstep import _images
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
@@ -167,7 +165,7 @@ def test_blur_and_grey_match_torchvision(cli):
 def test_the_swav_example(cli, steps):
     for name in ("swav.yaml", "draw_patterns.py"):
         shutil.copy(ROOT / "examples" / name, cli.folder)
-    subprocess.run([sys.executable, cli.folder / "draw_patterns.py"], check=True)
+    run_python(cli.folder / "draw_patterns.py")
     assert_same_exports(
         cli,
         cli.json(

@@ -1,8 +1,6 @@
 """The examples, on real pretrained models from the Hugging Face hub."""
 
 import shutil
-import subprocess
-import sys
 
 import lockstep
 import oracle
@@ -10,7 +8,7 @@ import pytest
 import torch
 import transformers
 import yaml
-from harness import ROOT, read_metrics
+from harness import ROOT, read_metrics, run_python
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.full
@@ -21,7 +19,7 @@ def prepare(cli):
     def run(example):
         for name in ("prepare.py", f"{example}.yaml"):
             shutil.copy(ROOT / "examples" / name, cli.folder)
-        subprocess.run([sys.executable, cli.folder / "prepare.py", example], check=True)
+        run_python(cli.folder / "prepare.py", example)
 
     yield run
     # The checkpoints take gigabytes.

@@ -1,17 +1,14 @@
 """Users' own PyTorch scripts, judged by their traces."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import lockstep
 import pytest
 import torch
 import transformers
-from harness import ROOT, TINY_LLAMA, sweep
+from harness import TINY_LLAMA, run_python, sweep
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -56,16 +53,9 @@ def traces(tmp_path_factory, request):
     cases = QUICK if is_quick else [case.values for case in CASES]
     variants = [f"{FAULTS[fault][0]}-{dtype}-{fault}" for fault, dtype in cases]
     variants += QUICK_SOUND if is_quick else [*SOUND, "ddp-fp64-dropout"]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    command = [*launcher, "--nproc-per-node=2", Path(__file__).with_name("script.py"), folder]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
-    subprocess.run([*command, *variants], env=environment, check=True, timeout=900)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = Path(__file__).with_name("script.py")
+    run_python(*launcher, "--nproc-per-node=2", script, folder, *variants, timeout=900)
     return folder
 
 

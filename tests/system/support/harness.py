@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def sweep(values, quick):
     """Returns the cases for `parametrize`, with all but the `quick` ones marked `full`."""
     assert set(quick) <= set(values)
     return [pytest.param(one, marks=[] if one in quick else [pytest.mark.full]) for one in values]
+
+
+def run_python(*arguments, timeout=None):
+    """Runs Python as the docs do, so that a script can import the checkout's `lockstep`."""
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    subprocess.run([sys.executable, *arguments], env=variables, check=True, timeout=timeout)
 
 
 def wait_for(condition, seconds=60, pause=0.05):
