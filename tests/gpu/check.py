@@ -18,7 +18,9 @@ HOME = Path(__file__).absolute().parents[2]
 sys.path.append(str(HOME / "bench"))
 from dry_gpu import DryGpu  # noqa: E402
 
+# The time limit of a stage. A rehearsal runs on CPUs that other work may share.
 SECONDS = 570
+REHEARSAL_SECONDS = 1800
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v", "--tb=short", "-rfEs"]
 # How the summaries of pytest and of GoogleTest tell of a skipped test.
 SKIPPED = re.compile(r"^(=+ .*\d+ skipped|\[  SKIPPED \])", re.MULTILINE)
@@ -115,7 +117,7 @@ def run(command, mode, report):
         except FileNotFoundError:
             return f"FAILED, as {command[0]} is not on PATH"
         try:
-            status = process.wait(SECONDS)
+            status = process.wait(SECONDS if mode == "real" else REHEARSAL_SECONDS)
         except (subprocess.TimeoutExpired, KeyboardInterrupt) as cause:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
