@@ -24,7 +24,7 @@ struct WaitOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
 };
 
-// The released name of WaitOptions.
+// A deprecated alias of WaitOptions, for programs written against release 0.2.
 using Watch = WaitOptions;
 
 // Both connectors make groups that use NCCL on a GPU and Gloo on the CPU. Gloo listens at the IP

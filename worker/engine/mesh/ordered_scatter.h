@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-// A reduce-scatter that adds in the order of the tree sum; see schedule/tree_sum.h. The sums of
-// gradients and the all-reduce of tensor parallelism are both this, followed by an all-gather.
+// A reduce-scatter that adds in the order of the tree sum; see schedule/tree_sum.h. The all-reduce
+// of gradients and that of tensor parallelism both call it, and then all-gather its result.
 //
 // Each member starts with a vector that it has summed over its own consecutive tiles, and ends with
 // one piece of the sum over all tiles. If the group spans hosts, the sum takes two hops: the first

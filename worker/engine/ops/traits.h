@@ -153,7 +153,8 @@ struct OperatorTraits {
   // Computes the shape of the first result from the tensors that the node reads, and throws if they
   // do not fit. It stands in for a meta kernel that LibTorch lacks, or that checks too little.
   std::vector<int64_t> (*shape)(const Node& node, const std::vector<at::Tensor>& reads) = nullptr;
-  // Counts the multiply-adds for each element of the result. Null means that memory is the limit.
+  // Counts the multiply-adds for each element of the result. It is null for an operator that is
+  // memory-bound.
   int64_t (*multiply_adds)(const Node& node, const Values& shapes) = nullptr;
 
   // Whether it takes random numbers from the job's stream; see operators.h.
@@ -163,7 +164,7 @@ struct OperatorTraits {
 
   // Whether the result is linear in the first argument while the other arguments are constants.
   bool is_linear = false;
-  // Whether the result of an integer argument has the same elements.
+  // Whether the result holds the same values as the first argument, if those are integers.
   bool keeps_elements = false;
   // Whether a result may share memory with the first argument although the schema does not say so.
   bool aliases_undeclared = false;

@@ -40,7 +40,7 @@ struct Deal {
   std::vector<int> TilesOf(int rank) const;
   int RankOf(int tile) const;
 
-  // The released names of four of the methods above.
+  // Deprecated aliases of four methods above, for programs written against release 0.2.
   int team_size() const { return reduction_group_size(); }
   int teams() const { return reduction_groups(); }
   int TeamOf(int rank) const { return ReductionGroupOf(rank); }

@@ -22,7 +22,7 @@ struct MemoryOptions {
   std::vector<std::string> gather_groups = {};
 };
 
-// The name under which released programs know MemoryOptions.
+// A deprecated alias of MemoryOptions, for programs written against release 0.2.
 using Savers = MemoryOptions;
 
 // Checks that each glob matches a module that has a parameter.

@@ -36,12 +36,14 @@ class Session {
     bool is_ordered = true;
     uint64_t seed = 0;
     v1::Optimizer optimizer = {};
-    // The settings of each tensor, by index. Empty means the optimizer's own for all.
+    // The optimizer settings of each of the model's tensors, by index. If the list is empty, every
+    // tensor takes the settings in `optimizer`.
     std::vector<ParameterRule> rules = {};
     // The 16-bit type of autocast, if it is on. fp16 comes with loss scaling.
     std::optional<at::ScalarType> autocast = {};
     // Whether each training forward starts with the first micro-batch's buffers, as under DDP.
     bool broadcasts_buffers = false;
+    // How the session trades time for memory.
     MemoryOptions savers = {};
     // If set, passes that repeat become CUDA graphs. WhyNoCudaGraph must accept the model.
     CudaGraphRunner::Capture recorder = nullptr;
