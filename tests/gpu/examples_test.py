@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 import transformers
 import yaml
 from harness import ROOT, run_python
@@ -47,11 +48,14 @@ def test_distilgpt2_in_bf16(cli):
 
 @pytest.mark.two_ranks
 def test_distilgpt2s_config_learns_with_the_same_bits_on_one_rank_and_on_two(cli):
+    # Where oneDNN has no bf16 kernels, LibTorch's matrix product is about 100 times slower in bf16
+    # than in fp32, and a rehearsal of this job on CPU ranks would take hours.
+    has_bf16 = cli.device == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     transformers.GPT2Config(n_layer=6).save_pretrained(cli.folder / "config")
     job = yaml.safe_load((ROOT / "examples/distilgpt2.yaml").read_text()) | {
         "model": {"hugging_face": "config", "init": "random"},
         "data": {"tokens": "tokens.npy", "sequence_length": 64},
-        "precision": "bf16",
+        "precision": "bf16" if has_bf16 else "fp32",
     }
     done = cli.train(job)
     assert done["verdict"] == "IDENTICAL"
