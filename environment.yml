@@ -21,6 +21,7 @@ dependencies:
   - libsqlite=3
   - libtorch=2.10.0=cpu_mkl*
   - libutf8proc=2.11
+  - libwebp-base=1.6
   - libzip=1
   - mimalloc=3.4
   - nlohmann_json=3.12
@@ -48,6 +49,7 @@ dependencies:
   - python-build=1
   - pytorch=2.10.0=cpu_mkl*
   - safetensors=0.8
+  - setuptools=80  # TensorBoard 2.20 imports pkg_resources, which later releases lack.
   - tensorboard=2.20
   - torchvision=0.25
   - transformers=5.17
