@@ -38,6 +38,7 @@ absl::Status CheckModel(const v1::Model& model) {
 }
 
 absl::Status CheckLoss(const v1::JobSpec& run) {
+  if (run.loss().has_whole_batch()) return BadInput("loss.whole_batch is not available; remove it");
   if (run.model().layers().empty() && !run.model().has_head()) {
     return run.has_loss() ? BadInput("loss does not apply, as this model brings its own; remove it")
                           : absl::OkStatus();
