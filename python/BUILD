@@ -1,7 +1,7 @@
 filegroup(
     name = "package",
     srcs = glob([
-        "lockstep/*.py",
+        "lockstep/**/*.py",
         "proto/**",
     ]) + [
         "MANIFEST.in",

@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lockstep.chat import write_chat
     from lockstep.client import Client
-    from lockstep.exporter import export
+    from lockstep.exporter import ExportError, export
     from lockstep.recorder import Recorder
 
-__all__ = ["Client", "Recorder", "export", "write_chat"]
+__all__ = ["Client", "ExportError", "Recorder", "export", "write_chat"]
 
-_MODULES = {"Client": "client", "Recorder": "recorder", "export": "exporter", "write_chat": "chat"}
+_MODULES = {
+    "Client": "client",
+    "ExportError": "exporter",
+    "Recorder": "recorder",
+    "export": "exporter",
+    "write_chat": "chat",
+}
 
 
 def __getattr__(name: str) -> object:

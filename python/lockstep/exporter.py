@@ -1,36 +1,27 @@
 """Writes a model and its loss as an archive that a job's `model.exported` names."""
 
-import functools
 import inspect
+import itertools
+import json
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from lockstep._export import compare, state
+from lockstep._export.eager import EagerModel, refuse_hooks
+from lockstep._export.refusal import ExportError
+from lockstep._export.trace import trace
+
+__all__ = ["ExportError", "LossFunction", "export"]
+
 LossFunction = Callable[..., torch.Tensor]
 
-
-class _WithLoss(torch.nn.Module):
-    """Wraps a model so that its forward returns the loss.
-
-    It shares the model's own tables of children and tensors, so that their names gain no prefix.
-    """
-
-    def __init__(self, model: torch.nn.Module, loss: LossFunction) -> None:
-        super().__init__()
-        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            self.__dict__[table] = model.__dict__[table]
-        self._compute = functools.partial(loss, model)
-
-    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        result = self._compute(**batch)
-        if not isinstance(result, torch.Tensor) or result.dim() != 0:
-            found = (
-                tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
-            )
-            raise ValueError(f"the loss must be a tensor with no dims, not {found}")
-        return result
+# The version of the archive's entry extra/lockstep.json, which the engine reads.
+_NOTES_VERSION = 1
+_MOST_DIFFERENCES = 5
 
 
 def _own_loss(model: torch.nn.Module, /, **batch: torch.Tensor) -> torch.Tensor:
@@ -38,12 +29,85 @@ def _own_loss(model: torch.nn.Module, /, **batch: torch.Tensor) -> torch.Tensor:
     output: Any = model(**batch, **({"use_cache": False} if accepts_cache else {}))
     if isinstance(output, Mapping):
         if "loss" not in output:
-            raise ValueError(
+            raise ExportError(
                 "the model gave no loss; add its labels to the example, or pass `loss`"
             )
         output = output["loss"]
     result: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
     return result
+
+
+def _forward_of(model: torch.nn.Module, loss: LossFunction) -> compare.Forward:
+    def forward(batch: compare.Batch) -> torch.Tensor:
+        result = loss(model, **batch)
+        if not isinstance(result, torch.Tensor) or result.dim() != 0:
+            found = (
+                tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
+            )
+            raise ExportError(f"the loss must be a tensor with no dims, not {found}")
+        return result
+
+    return forward
+
+
+def _enter_training_mode(model: torch.nn.Module) -> None:
+    """A model in training mode keeps the modules that its user has put in eval mode."""
+    if not model.training:
+        model.train()
+        return
+    resting = [
+        f"{path}.{name}".removeprefix(".")
+        for path, module in model.named_modules()
+        for name, child in module.named_children()
+        if module.training and not child.training
+    ]
+    if resting:
+        more = f" and {len(resting) - 5} more" if len(resting) > 5 else ""
+        warnings.warn(
+            f"these modules are in eval mode, and stay so in training: {', '.join(resting[:5])}"
+            f"{more}; if that is not intended, call model.train() before the export",
+            stacklevel=3,
+        )
+
+
+def _compare(eager: EagerModel, archive: compare.Forward, wanted: list[compare.Outcome]) -> None:
+    for step, outcome in enumerate(wanted, 1):
+        found = compare.run_step(eager.model, archive, eager.example)
+        differences = compare.differences(found, outcome)
+        if listed := list(itertools.islice(differences, _MOST_DIFFERENCES)):
+            advice = (
+                "Look there for a hook on an autograd node, a seed that the model sets, or a batch "
+                "norm under a checkpoint, which PyTorch updates twice (use the job's `recompute`)"
+                if step == 1
+                else "The model keeps something between steps outside its buffers; make it a "
+                "buffer, and update that in place"
+            )
+            raise ExportError(
+                f"the archive would not train as the model does. In step {step} on the example, "
+                f"{'; '.join(listed)}. {advice}"
+            )
+    eager.start.restore()
+
+
+def _eval_difference(eager: EagerModel, archive: compare.Forward) -> str:
+    """Says how the engine's validation of the archive differs from the model in eval mode."""
+    with compare.EngineEvalMode():
+        found = compare.call(archive, eager.example).detach()
+    eager.start.restore()
+    try:
+        eager.model.eval()
+        wanted = compare.call(eager.forward, eager.example).detach()
+        differs = not compare.are_close(found, wanted)
+        detail = f"its loss on the example is {wanted.item():.6g}, not {found.item():.6g}"
+    except Exception as error:  # The model need not work in eval mode at all.
+        differs, detail = True, f"it fails on the example ({str(error)[:100]})"
+    eager.start.restore()
+    if not differs:
+        return ""
+    return (
+        "the archive holds the code of training mode, with only dropout and batch norm switched. "
+        f"The model's own eval mode differs from that: {detail}"
+    )
 
 
 def export(
@@ -52,33 +116,45 @@ def export(
     path: str | os.PathLike[str],
     *,
     loss: LossFunction | None = None,
+    check: bool = True,
 ) -> None:
     """Saves `model` and its loss as an archive, in training mode and for batches of any size.
 
     Args:
-        model: The model to train. Its train and eval modes are restored afterwards. The weights
-            that the job exports can be loaded into it with `load_state_dict`.
+        model: The model to train, which is left as it was found. The weights that the job exports
+            can be loaded into it with `load_state_dict`.
         example: A batch of at least two samples, named as the tensors in the job's data.
         path: The archive to write, whose name should end in `.pt2`.
         loss: Called as `loss(model, **example)`. By default the model is called with the example,
             and must return the loss: alone, as its first output, or under the key `loss`.
+        check: Runs the model and the archive for two steps on the example, and compares their
+            losses, gradients and buffers. Turn it off only if the model is too large for that.
+
+    Raises:
+        ExportError: The archive would not train as the model does. Nothing is written.
     """
     rows = {name: len(tensor) if tensor.dim() else 0 for name, tensor in example.items()}
     if len(set(rows.values())) != 1 or min(rows.values()) < 2:
-        raise ValueError(f"the example's tensors need the same number of rows, at least 2: {rows}")
-    # Without copies, torch.export would treat a tensor that has two names as a single input.
-    batch = {name: tensor.clone() for name, tensor in example.items()}
-    modes = {module: module.training for module in model.modules()}
-    model.train()
+        raise ExportError(f"the example's tensors need the same number of rows, at least 2: {rows}")
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ExportError(f"{name} has no shape yet; run the model once before the export")
+    refuse_hooks(model)
+    forward = _forward_of(model, loss or _own_loss)
+    as_found = state.Snapshot(model, loss)
     try:
-        program = torch.export.export(
-            _WithLoss(model, loss or _own_loss),
-            (batch,),
-            dynamic_shapes={"batch": {name: {0: torch.export.Dim.DYNAMIC} for name in batch}},
-            strict=False,
+        _enter_training_mode(model)
+        eager = EagerModel(model, loss, forward, example, state.Snapshot(model, loss, as_found))
+        outcomes = eager.run_two_steps() if check else []
+        program = trace(model, forward, eager.example)
+        eager.start.restore()
+        notes: dict[str, object] = {"version": _NOTES_VERSION}
+        if check:
+            archive = compare.forward_of(program)
+            _compare(eager, archive, outcomes)
+            notes["eval_difference"] = _eval_difference(eager, archive)
+        torch.export.save(
+            program, os.fspath(path), extra_files={"lockstep.json": json.dumps(notes)}
         )
     finally:
-        for module, mode in modes.items():
-            module.training = mode
-    program.example_inputs = None
-    torch.export.save(program, os.fspath(path))
+        as_found.restore()

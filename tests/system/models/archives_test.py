@@ -4,37 +4,17 @@ import copy
 import json
 import zipfile
 
-import lockstep
 import oracle
 import pytest
 import torch
 import zoo
-from harness import read_metrics, sweep, tiny_job
-from safetensors.torch import load_file, save_file
+from exported import archive_job, export, widened
+from harness import read_metrics, sweep
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
-
-SGD = {"sgd": {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.01}, "clip_norm": 2.0}
-
-
-def archive_job(cli, data, **changes):
-    save_file(
-        {name: column.contiguous() for name, column in data.items()},
-        cli.folder / "rows.safetensors",
-    )
-    usual = {
-        "model": {"exported": "model.pt2"},
-        "data": {"tensors": "rows.safetensors", "shuffle": False},
-        "batch_size": 10,
-        "optimizer": SGD,
-    }
-    return tiny_job(**usual | changes)
-
-
-def export(cli, model, data, loss=None):
-    lockstep.export(model, oracle.batch_of(data, 0, 4), cli.folder / "model.pt2", loss=loss)
 
 
 def by_micro_batches(model, batch, loss):
@@ -49,13 +29,6 @@ def by_micro_batches(model, batch, loss):
         buffers = buffers or {name: buffer.clone() for name, buffer in model.named_buffers()}
     model.load_state_dict(buffers, strict=False)
     return total
-
-
-def widened(data):
-    return {
-        name: column.double() if column.is_floating_point() else column
-        for name, column in data.items()
-    }
 
 
 # The quick cases of cut_archives_test.py have four more of these models.
@@ -204,7 +177,7 @@ def test_random_operators_have_their_distributions_on_any_mesh(cli):
     )
     result = cli("run", cli.write(job), "--out", "out")
     assert "IDENTICAL" in result.stdout
-    assert "may depend on cut.data" in result.stderr
+    assert "warning" not in result.stderr
     model(**data).backward()
     moments = -load_file(cli.folder / "out/reference/model.safetensors")["weights"]
     torch.testing.assert_close(moments, model.weights.grad, rtol=0.04, atol=0.04)
