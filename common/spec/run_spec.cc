@@ -38,7 +38,14 @@ absl::Status CheckModel(const v1::Model& model) {
 }
 
 absl::Status CheckLoss(const v1::JobSpec& run) {
-  if (run.loss().has_whole_batch()) return BadInput("loss.whole_batch is not available; remove it");
+  if (run.loss().has_whole_batch()) {
+    if (!run.model().has_exported()) {
+      return BadInput("loss.whole_batch is only for model.exported, as the built-in losses always ",
+                      "see the whole batch; remove it");
+    }
+    if (run.loss().kind_case() == v1::Loss::KIND_NOT_SET && !run.loss().has_gradient_penalty())
+      return absl::OkStatus();
+  }
   if (run.model().layers().empty() && !run.model().has_head()) {
     return run.has_loss() ? BadInput("loss does not apply, as this model brings its own; remove it")
                           : absl::OkStatus();

@@ -17,6 +17,8 @@
 #include "worker/engine/failures.h"
 #include "worker/engine/job/trace_reader.h"
 #include "worker/engine/job/trainer.h"
+#include "worker/engine/job/trial.h"
+#include "worker/engine/job/warnings.h"
 #include "worker/engine/plan/estimate.h"
 #include "worker/engine/worker_link.h"
 
@@ -133,6 +135,7 @@ v1::CheckResult CheckRuns(const v1::CheckTask& request) {
           PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
       RETURN_IF_ERROR(VerifyImages(task, verified));
       if (run.has_recorded()) return ReadTrace(task, inputs).status();
+      RETURN_IF_ERROR(TryFirstStep(task));
       std::vector<std::string> warnings = task.model.warnings;
       if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
         warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));

@@ -16,6 +16,7 @@ unity_test(
         "//worker/engine/partition",
         "//worker/engine/passes",
         "//worker/engine/plan",
+        "//worker/engine/rows",
         "@env//:absl",
         "@env//:protobuf",
         "@env//:torch",

@@ -76,8 +76,7 @@ inline Evaluation Evaluate(const Graph& graph, const Tensors& inputs, const Tens
     leaves.push_back(state[i].clone().requires_grad_(graph.state[i].requires_grad));
     result.values[graph.state[i].value] = leaves.back();
   }
-  for (int node = 0; node < std::ssize(graph.nodes); ++node)
-    RunNode(graph, node, context, result.values);
+  RunWholeBatch(graph, context, result.values);
   result.loss = result[{graph.loss}];
   if (graph.count) result.loss = result.loss.div(result[{*graph.count}]);
   if (result.loss.requires_grad()) torch::autograd::backward({result.loss});

@@ -106,7 +106,7 @@ TEST(PassesTest, TheyLeaveEveryBuiltInModelAsItIs) {
         std::ranges::equal(after.graph.state, before.graph.state, {}, &State::role, &State::role));
     EXPECT_TRUE(std::ranges::equal(after.graph.inputs, before.graph.inputs, {}, &Input::elements,
                                    &Input::elements));
-    EXPECT_FALSE(after.loss_depends_on_cut);
+    EXPECT_EQ(after.cut_dependence, "");
     for (int index = 0; index < std::ssize(after.graph.nodes); ++index)
       EXPECT_EQ(RandomSiteOf(after.graph, index), index);
   }

@@ -132,7 +132,7 @@ TEST(MeanLossTest, AMultipleOfAMeanCrossEntropyBecomesAFusedSumWithACount) {
   Sketch b;
   const Model model =
       AfterPasses(b.Finish(b.Call("aten::div.Scalar", {CrossEntropy(b), 3})), b.inputs);
-  EXPECT_FALSE(model.loss_depends_on_cut);
+  EXPECT_EQ(model.cut_dependence, "");
   EXPECT_THAT(OurOperatorsOf(model), ElementsAre("lockstep::cross_entropy_loss"));
   EXPECT_EQ(Evaluate(model.graph, b.inputs)[{model.graph.count.value()}].item<int>(), 4);
 }
@@ -154,13 +154,24 @@ TEST(MeanLossTest, AMeanOverElementsNeedsNoCount) {
   const Model model =
       AfterPasses(b.Finish(b.Call("aten::mse_loss", {x, b.FeedNormal({6, 6})})), b.inputs);
   EXPECT_FALSE(model.graph.count);
-  EXPECT_FALSE(model.loss_depends_on_cut);
+  EXPECT_EQ(model.cut_dependence, "");
 }
 
-TEST(MeanLossTest, AnyOtherLossIsLeftAsItIsAndMarked) {
+TEST(MeanLossTest, ACrossEntropyAmongOtherTermsDividesByATotalOfItsOwn) {
+  Sketch b;
+  const Term other = b.Call("aten::mean", {b.Call("aten::sin", {b.Weight("other", {2})})});
+  const Model model =
+      AfterPasses(b.Finish(b.Call("aten::add.Tensor", {CrossEntropy(b), other})), b.inputs);
+  EXPECT_EQ(model.cut_dependence, "");
+  EXPECT_FALSE(model.graph.count);
+  ASSERT_EQ(model.graph.totals.size(), 1);
+  EXPECT_EQ(Evaluate(model.graph, b.inputs)[{model.graph.totals[0]}].item<int>(), 4);
+  EXPECT_THAT(OurOperatorsOf(model), Contains("lockstep::cross_entropy_loss"));
+}
+
+TEST(MeanLossTest, ALossThatDoesNotAddUpIsLeftAsItIsAndMarked) {
   const std::vector<std::function<Term(Sketch&)>> losses = {
       [](Sketch& b) { return b.Call("aten::sqrt", {CrossEntropy(b)}); },
-      [](Sketch& b) { return b.Call("aten::add.Scalar", {CrossEntropy(b), 1}); },
       [](Sketch& b) { return b.Call("aten::div.Tensor", {1.0, CrossEntropy(b)}); },
       [](Sketch& b) {
         const Term loss = CrossEntropy(b);
@@ -175,7 +186,7 @@ TEST(MeanLossTest, AnyOtherLossIsLeftAsItIsAndMarked) {
     Sketch b;
     const Model before = b.Finish(loss(b));
     const Model after = AfterPasses(before, b.inputs);
-    EXPECT_TRUE(after.loss_depends_on_cut);
+    EXPECT_NE(after.cut_dependence, "");
     EXPECT_FALSE(after.graph.count);
     EXPECT_EQ(OperatorsOf(after.graph), OperatorsOf(before.graph));
   }

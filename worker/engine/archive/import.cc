@@ -10,6 +10,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kSchemaMajor = 8;
+constexpr int kExportNotesVersion = 1;
 
 absl::StatusOr<Json> ReadProgram(const Zip& zip) {
   if (!zip.Has("models/model.json") || !zip.Has("data/weights/model_weights_config.json")) {
@@ -81,6 +82,19 @@ absl::Status UseOutputs(const Json& module, const std::vector<Argument>& outputs
   return graph.loss < 0 ? BadInput("it has no output that could be the loss") : absl::OkStatus();
 }
 
+// Reads what lockstep.export found out about the model. Other archives have no such entry.
+absl::Status ReadExportNotes(const Zip& zip, Model& model) {
+  const std::string entry = "extra/lockstep.json";
+  if (!zip.Has(entry)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Json notes, zip.ReadJson(entry));
+  if (const Json& version = notes.at("version"); version != kExportNotesVersion) {
+    return BadInput("its notes have version ", version.dump(), ", not ", kExportNotesVersion,
+                    "; export it with this release of the Python package");
+  }
+  model.eval_difference = notes.value("eval_difference", "");
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const Zip zip, Zip::Open(file, "torch.export.save"));
   ASSIGN_OR_RETURN(const Json program, ReadProgram(zip));
@@ -92,6 +106,8 @@ absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
                    NodeReader(interface.precision, graph, model.recorded_shapes)
                        .Read(module.at("graph"), interface.scope));
   RETURN_IF_ERROR(UseOutputs(module, outputs, interface, graph));
+  model.size_conditions = program.value("guards_code", std::vector<std::string>());
+  RETURN_IF_ERROR(ReadExportNotes(zip, model));
   return model;
 }
 

@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "common/status.h"
 #include "worker/engine/archive/admit.h"
+#include "worker/engine/graph/editor.h"
 #include "worker/engine/ops/arithmetic.h"
 
 namespace lockstep {
@@ -181,6 +182,19 @@ absl::Status NodeReader::ReadBlock(const Json& node, Scope& scope, bool records_
   return absl::OkStatus();
 }
 
+// The trace accepts class indices of any integer type, but the kernels take only int64.
+void NodeReader::WidenTargets(Node& node) {
+  if (!node.op.Is(OperatorTraits::Kind::kClassLoss)) return;
+  Argument& target = *FindArgument(node, "target");
+  const RecordedShapes::Shape* recorded = shapes_.Find(target.value);
+  if (recorded == nullptr || (recorded->dtype != at::kInt && recorded->dtype != at::kShort)) return;
+  RecordedShapes::Shape wide = *recorded;
+  wide.dtype = at::kLong;
+  target = GraphEditor(graph_, NodeAttributes::Of(node))
+               .Call("aten::to.dtype", {target, Argument::Constant(at::kLong)});
+  shapes_.Record(target.value, std::move(wide));
+}
+
 absl::StatusOr<std::vector<Argument>> NodeReader::Read(const Json& source, Scope scope,
                                                        bool records_gradient) {
   const Json& tensors = source.at("tensor_values");
@@ -201,6 +215,7 @@ absl::StatusOr<std::vector<Argument>> NodeReader::Read(const Json& source, Scope
       if (tensors.contains(name))
         RETURN_IF_ERROR(RecordShape(value, tensors[name], precision_, shapes_));
     }
+    WidenTargets(node);
     RETURN_IF_ERROR(Admit(std::move(node), graph_));
   }
   std::vector<Argument> outputs;

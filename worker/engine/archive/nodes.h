@@ -33,6 +33,7 @@ class NodeReader {
                                     const Scope& scope) const;
   absl::StatusOr<Node> ReadCall(const Json& node, const Scope& scope) const;
   absl::Status ReadBlock(const Json& node, Scope& scope, bool records_gradient);
+  void WidenTargets(Node& node);
 
   Precision precision_;
   Graph& graph_;

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Nodes that read no float and no model tensor give the same result on every device.
+// Nodes that read no float, no total and no model tensor give the same result on every device.
 bool ReadOnlyIntegerInputs(const Graph& graph, const std::vector<int>& nodes) {
   std::set<ValueId> barred;
   for (const State& state : graph.state) barred.insert(state.value);
@@ -19,7 +19,8 @@ bool ReadOnlyIntegerInputs(const Graph& graph, const std::vector<int>& nodes) {
     if (c10::isFloatingType(input.dtype)) barred.insert(input.value);
   }
   return std::ranges::none_of(nodes, [&](int node) {
-    return std::ranges::any_of(ValuesOf(graph.nodes[node]),
+    return graph.nodes[node].op.Is(OperatorTraits::Kind::kTotal) ||
+           std::ranges::any_of(ValuesOf(graph.nodes[node]),
                                [&](ValueId id) { return barred.contains(id); });
   });
 }
@@ -32,7 +33,7 @@ BatchLoss::BatchLoss(const RankLayout& layout) : layout_(layout) {
   counts_on_host_ = ReadOnlyIntegerInputs(layout.whole, count_nodes_);
 }
 
-double BatchLoss::CountTargets(Tile tile, TileContext context, const Bind& bind) const {
+double BatchLoss::CountTargets(Tile tile, TileContext context, const BindTile& bind) const {
   const std::optional<ValueId> count = layout_.whole.count;
   if (!count || tile.rows == 0) return static_cast<double>(tile.rows);
   const TimedScope timed(kData, "count the targets");
@@ -40,13 +41,8 @@ double BatchLoss::CountTargets(Tile tile, TileContext context, const Bind& bind)
     tile.inputs = tile.on_host;
     context.device = at::kCPU;
   }
-  // The nodes may write to an input, which the forward must find as it was.
-  for (at::Tensor& input : tile.inputs) {
-    if (input.defined()) input = input.clone();
-  }
-  Values values = bind(tile);
-  for (const int node : count_nodes_) RunNode(layout_.whole, node, context, values);
-  return values[*count].toTensor().item<double>();
+  return ComputeFromInputs(layout_.whole, count_nodes_, *count, std::move(tile), context, bind)
+      .item<double>();
 }
 
 // Here and in End, one rank has each micro-batch's number and the others have 0. A sum of those as

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <utility>
 #include <vector>
 
-#include "worker/engine/execute/tile.h"
-#include "worker/engine/state/rank_layout.h"
+#include "worker/engine/execute/data_only.h"
 
 namespace lockstep {
 
@@ -23,14 +21,11 @@ struct Loss {
 // micro-batch can run its backward as soon as its own forward has ended.
 class BatchLoss {
  public:
-  // Gives the values with which a graph starts on a micro-batch: its inputs and the buffers.
-  using Bind = std::function<Values(const Tile&)>;
-
   // `layout` must outlive this.
   explicit BatchLoss(const RankLayout& layout);
 
   // What a micro-batch adds to the denominator: the graph's count if it has one, and else its rows.
-  double CountTargets(Tile tile, TileContext context, const Bind& bind) const;
+  double CountTargets(Tile tile, TileContext context, const BindTile& bind) const;
 
   // Starts a batch. `counts` holds CountTargets of each of this rank's `tiles`. Collective.
   void Begin(const std::vector<Tile>& tiles, const std::vector<double>& counts);

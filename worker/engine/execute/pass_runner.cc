@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/mesh/axes.h"
 #include "worker/engine/observe/tracer.h"
 #include "worker/engine/ops/attention.h"
@@ -26,12 +27,17 @@ PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
       gradients_(gradients),
       options_(std::move(options)),
       has_documents_(ReadsDocuments(layout_.whole)),
+      needs_batch_rows_(NeedsBatchRows(layout_.whole) || CouplesTiles(layout_.part.graph)),
       loss_(layout_) {
+  for (const ValueId total : layout_.whole.totals)
+    total_nodes_.push_back(DataOnlySlice(layout_.whole, total).value());
   JoinGroups();
   if (options_.capture) cuda_graphs_.emplace(layout_.mesh.world(), options_.capture);
-  ScheduleOptions schedule_options = {options_.prefetches, CouplesTiles(layout_.part.graph)};
+  ScheduleOptions schedule_options = {options_.prefetches};
   if (options_.is_ordered) FindTwoHopSums(layout_.data_mesh, layout_.deal, schedule_options);
   for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
+    schedule_options.couples_tiles = pass == Pass::kForwardOnly ? GathersRows(layout_.part.graph)
+                                                                : CouplesTiles(layout_.part.graph);
     schedules_[pass] = Schedule(state.parameters().buckets(), layout_.stage, layout_.deal,
                                 layout_.data_mesh.rank(), pass, schedule_options);
   }
@@ -62,12 +68,11 @@ void PassRunner::Start(const Request& request, std::vector<Tile> tiles) {
   const bool is_training = request.is_training;
   if (!is_training) state_.buffers().ShareFirstTile();
   if (is_training && request.syncs && options_.broadcasts_buffers) state_.buffers().Broadcast();
-  if (is_training && data_tiles_.group != nullptr) {
-    data_tiles_.rows.assign(layout_.deal.tiles, 0);
-    for (size_t round = 0; round < tiles_.size(); ++round)
-      data_tiles_.rows[layout_.own_tiles[round]] = tiles_[round].rows;
-    data_tiles_.group->SumIntegers(data_tiles_.rows);
-  }
+  documents_.clear();
+  for (const Tile& tile : tiles_)
+    documents_.push_back(has_documents_ && tile.rows > 0 ? DocumentsIn(tile, layout_.whole) : 0);
+  if (needs_batch_rows_) ExchangeRows();
+  SumTotals();
   CountTargets();
   if (!loss_.has_targets()) return;
 
@@ -104,12 +109,40 @@ void PassRunner::DropCudaGraph() {
   if (cuda_graphs_) cuda_graphs_->Drop();
 }
 
+void PassRunner::ExchangeRows() {
+  std::vector<int64_t>& rows = data_tiles_.rows;
+  rows.assign(layout_.deal.tiles, 0);
+  for (size_t round = 0; round < tiles_.size() && layout_.owns_tiles(); ++round)
+    rows[layout_.own_tiles[round]] = tiles_[round].rows;
+  layout_.mesh.world().SumIntegers(rows);
+  batch_rows_ = c10::sum_integers(rows);
+  TORCH_CHECK(std::ranges::count(rows, 0) == 0 || std::ranges::max(rows) == batch_rows_ ||
+                  !GathersRows(layout_.whole),
+              "the loss needs the whole batch, so give rows to every micro-batch or to only one");
+}
+
+void PassRunner::SumTotals() {
+  const Graph& graph = layout_.whole;
+  totals_.assign(graph.totals.size(), {});
+  for (size_t total = 0; total < totals_.size(); ++total) {
+    const TimedScope timed(kData, "add up a total");
+    std::vector<at::Tensor> parts(tiles_.size());
+    for (int round = 0; round < std::ssize(tiles_); ++round) {
+      if (tiles_[round].rows == 0) continue;
+      parts[round] =
+          ComputeFromInputs(graph, total_nodes_[total], graph.totals[total], tiles_[round],
+                            ContextOf(round), std::bind_front(&PassRunner::Bind, this, round));
+    }
+    const at::Tensor sum = SumOverBatch(layout_, data_tiles_.rows, parts);
+    const auto part = std::ranges::find_if(parts, &at::Tensor::defined);
+    if (part != parts.end()) totals_[total] = sum.view(part->sizes()).to(part->scalar_type());
+  }
+}
+
 void PassRunner::CountTargets() {
-  documents_.clear();
   std::vector<double> counts;
   for (int round = 0; round < std::ssize(tiles_); ++round) {
     const Tile& tile = tiles_[round];
-    documents_.push_back(has_documents_ && tile.rows > 0 ? DocumentsIn(tile, layout_.whole) : 0);
     counts.push_back(loss_.CountTargets(tile, ContextOf(round),
                                         std::bind_front(&PassRunner::Bind, this, round)));
     if (Tracer* tracer = request_.followers.tracer)
@@ -139,7 +172,7 @@ PassResult PassRunner::RunAsCudaGraph() {
   std::vector<double> key = {loss_.count(), request_.loss_scale};
   for (const int64_t frozen : options_.frozen_steps) key.push_back(request_.step > frozen ? 1 : 0);
   key.insert(key.end(), documents_.begin(), documents_.end());
-  std::vector<at::Tensor> inputs;
+  std::vector<at::Tensor> inputs = totals_;
   for (const Tile& tile : tiles_)
     std::ranges::copy_if(tile.inputs, std::back_inserter(inputs), &at::Tensor::defined);
   for (const at::Tensor& input : inputs)
@@ -160,7 +193,9 @@ TileContext PassRunner::ContextOf(int round) const {
           .slices = slices_,
           .tiles = &data_tiles_,
           .autocast = options_.autocast,
-          .documents = documents_[round]};
+          .documents = documents_[round],
+          .batch_rows = batch_rows_,
+          .totals = totals_};
 }
 
 Values PassRunner::Bind(int round, const Tile& tile) const {

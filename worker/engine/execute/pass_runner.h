@@ -59,6 +59,8 @@ class PassRunner {
 
  private:
   void JoinGroups();
+  void ExchangeRows();
+  void SumTotals();
   void CountTargets();
   bool IsTrained(int entry) const;
   // Null if this rank has no samples in those rounds.
@@ -76,6 +78,8 @@ class PassRunner {
   DataTiles data_tiles_;
   std::map<Pass, std::vector<Action>> schedules_;
   bool has_documents_ = false;
+  bool needs_batch_rows_ = false;
+  std::vector<std::vector<int>> total_nodes_;  // The nodes that compute each of the graph's totals.
   BatchLoss loss_;
   std::optional<CudaGraphRunner> cuda_graphs_;
 
@@ -83,6 +87,8 @@ class PassRunner {
   Request request_;
   std::vector<Tile> tiles_;
   std::vector<int64_t> documents_;  // How many documents each of `tiles_` has.
+  int64_t batch_rows_ = 1;
+  std::vector<at::Tensor> totals_;
   std::optional<Executor> executor_;
 };
 

@@ -44,7 +44,7 @@ c10::IValue Coerce(const c10::IValue& value, const c10::TypePtr& declared) {
   return value;
 }
 
-c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site,
+c10::IValue Resolve(const Node& node, const Argument& argument, const c10::TypePtr& type, int site,
                     const TileContext& context, const Values& values) {
   switch (argument.kind) {
     case Argument::kConstant:
@@ -61,10 +61,20 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
       return context.first_row;
     case Argument::kDocuments:
       return context.documents;
-    case Argument::kRandomKey:
-      return RandomPlace(context.seed, context.step, context.first_row, context.rows,
-                         argument.constant.isNone() ? std::vector<int64_t>{site}
-                                                    : argument.constant.toIntVector());
+    case Argument::kRows:
+      return context.rows;
+    case Argument::kBatchRows:
+      return context.batch_rows;
+    case Argument::kTotal:
+      return context.totals[argument.constant.toInt()];
+    case Argument::kRandomKey: {
+      std::vector<int64_t> place =
+          RandomPlace(context.seed, context.step, context.first_row, context.rows,
+                      argument.constant.isNone() ? std::vector<int64_t>{site}
+                                                 : argument.constant.toIntVector());
+      PlaceRows(node.rows.dim, node.rows.repeats, context.batch_rows, place);
+      return place;
+    }
     case Argument::kList:
       break;
   }
@@ -72,7 +82,7 @@ c10::IValue Resolve(const Argument& argument, const c10::TypePtr& type, int site
       WithoutOptional(type)->expectRef<c10::ListType>().getElementType();
   c10::impl::GenericList list(item_type);
   for (const Argument& item : argument.items) {
-    list.push_back(Resolve(item, item_type, site, context, values));
+    list.push_back(Resolve(node, item, item_type, site, context, values));
   }
   return list;
 }
@@ -125,6 +135,19 @@ void CallWithoutCudnn(const Node& node, torch::jit::Stack& stack) {
   node.op.callBoxed(stack);
 }
 
+// GatherTiles joins blocks along dim 0, so the rows are brought there and back.
+std::vector<at::Tensor> GatherRows(const Node& node, std::span<const TileValues> tiles,
+                                   std::vector<at::Tensor> blocks) {
+  const int64_t dim = node.arguments[1].constant.toInt();
+  const int64_t repeats = node.arguments[2].constant.toInt();
+  for (size_t i = 0; i < blocks.size(); ++i)
+    blocks[i] = blocks[i].unflatten(dim, {repeats, tiles[i].context.rows, -1}).movedim(dim + 1, 0);
+  blocks = GatherTiles(*tiles[0].context.tiles, /*group_size=*/0, /*by_rows=*/true, blocks);
+  for (at::Tensor& block : blocks)
+    block = block.movedim(0, dim + 1).contiguous().flatten(dim, dim + 2);
+  return blocks;
+}
+
 }  // namespace
 
 void Call(const Node& node, int site, const TileContext& context, Values& values) {
@@ -132,7 +155,7 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   torch::jit::Stack stack;
   stack.reserve(declared.size());
   for (size_t i = 0; i < declared.size(); ++i) {
-    stack.push_back(Resolve(node.arguments[i], declared[i].type(), site, context, values));
+    stack.push_back(Resolve(node, node.arguments[i], declared[i].type(), site, context, values));
   }
   const OperatorTraits& traits = node.op.traits();
   if (context.autocast && traits.autocast == OperatorTraits::Autocast::kMatchesDestination)
@@ -179,19 +202,37 @@ void RunNode(const Graph& graph, int index, const TileContext& context, Values& 
   }
 }
 
+void RunWholeBatch(const Graph& graph, TileContext context, Values& values) {
+  std::vector<at::Tensor> totals;
+  context.batch_rows = context.rows;
+  for (int index = 0; index < std::ssize(graph.nodes); ++index) {
+    // A total's node follows the one that computes the micro-batch's part of it.
+    if (graph.nodes[index].op.Is(OperatorTraits::Kind::kTotal)) {
+      const auto number = graph.nodes[index].arguments[0].constant.toInt();
+      totals.resize(graph.totals.size());
+      totals[number] = values[graph.totals[number]].toTensor();
+      context.totals = totals;
+    }
+    RunNode(graph, index, context, values);
+  }
+}
+
 void RunNode(const Graph& graph, int index, std::span<TileValues> tiles) {
   const Node& node = graph.nodes[index];
-  if (!tiles[0].context.training || !CouplesTiles(node)) {
+  const TileContext& first = tiles[0].context;
+  const bool gathers_rows = node.op.Is(OperatorTraits::Kind::kGatherRows);
+  if (gathers_rows ? first.rows == first.batch_rows : !first.training || !CouplesTiles(node)) {
     for (TileValues& tile : tiles) RunNode(graph, index, tile.context, tile.values);
     return;
   }
   std::vector<at::Tensor> blocks;
   for (const TileValues& tile : tiles)
     blocks.push_back(tile.values[node.arguments[0].value].toTensor());
-  const c10::AutoGradMode mode(node.records_gradient);
-  blocks =
-      GatherTiles(*tiles[0].context.tiles, static_cast<int>(node.arguments[1].constant.toInt()),
-                  node.arguments[2].constant.toBool(), blocks);
+  const c10::AutoGradMode mode(first.training && node.records_gradient);
+  blocks = gathers_rows
+               ? GatherRows(node, tiles, std::move(blocks))
+               : GatherTiles(*first.tiles, static_cast<int>(node.arguments[1].constant.toInt()),
+                             node.arguments[2].constant.toBool(), blocks);
   for (size_t i = 0; i < tiles.size(); ++i) tiles[i].values[node.results[0]] = blocks[i];
 }
 

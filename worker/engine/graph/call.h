@@ -26,6 +26,10 @@ struct TileContext {
   std::optional<c10::ScalarType> autocast = {};
   // What CountDocuments returns for the micro-batch.
   int64_t documents = 0;
+  // The rows of the whole batch, and the sums of the graph's totals. They are set if
+  // NeedsBatchRows.
+  int64_t batch_rows = 1;
+  std::span<const at::Tensor> totals = {};
 };
 
 // Runs a node in the caller's modes of autograd and autocast, and stores its results in `values`.
@@ -35,6 +39,9 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
 // Runs the node `index` for one micro-batch, with eager autograd and in the node's own modes. An
 // exception names the node.
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values);
+
+// Runs all nodes for a batch that is a single micro-batch, and so needs no other for its totals.
+void RunWholeBatch(const Graph& graph, TileContext context, Values& values);
 
 struct TileValues {
   TileContext context;

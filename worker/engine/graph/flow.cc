@@ -70,6 +70,11 @@ ValueId Aliases::Root(ValueId value) const {
   return value;
 }
 
+bool KeepsHistoryUnrecorded(const Node& node) {
+  return !node.records_gradient && node.op.schema().is_mutable() && node.results.size() == 1 &&
+         node.arguments[0].kind == Argument::kValue;
+}
+
 std::vector<bool> OverwrittenValues(const Graph& graph) {
   const Aliases aliases(graph);
   std::set<ValueId> roots;
@@ -97,6 +102,8 @@ bool GradientReach::Visit(const Node& node, const Values& shapes) {
       node.op.Is(OperatorTraits::Kind::kWatch) ||
       (node.records_gradient &&
        std::ranges::any_of(ValuesOf(node), [&](ValueId value) { return Reaches(value); }));
+  if (KeepsHistoryUnrecorded(node) && Reaches(node.arguments[0].value))
+    reached_.insert(node.results[0]);
   if (!has_backward || node.op.Is(OperatorTraits::Kind::kDetach)) return has_backward;
 
   const auto is_differentiable = [&](ValueId value) {

@@ -33,6 +33,10 @@ class Aliases {
 // For each value, says whether some node writes to its memory in place, by a final write or not.
 std::vector<bool> OverwrittenValues(const Graph& graph);
 
+// Whether the node writes to its first argument under no_grad. Its result is that same tensor, so
+// the gradient passes the node unchanged.
+bool KeepsHistoryUnrecorded(const Node& node);
+
 // Works out which values will require a gradient in training, as the caller visits the graph's
 // nodes in order. It errs only towards saying that a value does.
 class GradientReach {

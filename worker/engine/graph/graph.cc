@@ -9,10 +9,42 @@ const NamedOutput* Graph::FindOutput(std::string_view name) const {
   return found == outputs.end() ? nullptr : &*found;
 }
 
-bool CouplesTiles(const Node& node) { return node.op.Is(OperatorTraits::Kind::kGatherTiles); }
+bool CouplesTiles(const Node& node) {
+  return node.op.Is(OperatorTraits::Kind::kGatherTiles) ||
+         node.op.Is(OperatorTraits::Kind::kGatherRows);
+}
 
 bool CouplesTiles(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Node& node) { return CouplesTiles(node); });
+}
+
+bool IsTrainingBatchNorm(const Node& node) {
+  if (!node.op.Is(OperatorTraits::Kind::kBatchNorm) || node.rows.dim == RowPlace::kNowhere)
+    return false;
+  // A batch norm with no running statistics uses the batch's in either mode.
+  const Argument* mode = FindArgument(node, "training");
+  return mode != nullptr && (mode->kind == Argument::kTraining || mode->constant == true);
+}
+
+bool GathersRows(const Graph& graph) {
+  return std::ranges::any_of(
+      graph.nodes, [](const Node& node) { return node.op.Is(OperatorTraits::Kind::kGatherRows); });
+}
+
+bool NeedsBatchRows(const Graph& graph) {
+  const auto lists_batch_rows = [](const Argument& argument) {
+    return std::ranges::count(argument.items, Argument::kBatchRows, &Argument::kind) > 0;
+  };
+  return !graph.totals.empty() || std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    return CouplesTiles(node) || node.rows != RowPlace() ||
+           std::ranges::any_of(node.arguments, lists_batch_rows);
+  });
+}
+
+std::vector<ValueId> CountedValues(const Graph& graph) {
+  std::vector<ValueId> values = graph.totals;
+  if (graph.count) values.push_back(*graph.count);
+  return values;
 }
 
 bool ReadsDocuments(const Graph& graph) {

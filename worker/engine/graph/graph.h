@@ -43,6 +43,9 @@ struct Graph {
   bool differentiates = false;
   // The results of the model itself, for a loss to read. A step returns only the loss.
   std::vector<NamedOutput> outputs = {};
+  // Values that follow from the inputs alone, and whose sums over all micro-batches the graph reads
+  // through lockstep::total. Each may depend on the sums of those before it.
+  std::vector<ValueId> totals = {};
   // The random sites below this number are taken. It is 0 until FixRandomSites has run.
   int64_t random_sites = 0;
 };
@@ -50,6 +53,18 @@ struct Graph {
 // Whether a node, or any node of a graph, needs all micro-batches at once in training.
 bool CouplesTiles(const Node& node);
 bool CouplesTiles(const Graph& graph);
+
+// Whether the node is a batch norm that takes its statistics from the rows of a micro-batch.
+bool IsTrainingBatchNorm(const Node& node);
+
+// Whether a node of the graph needs all micro-batches at once in eval mode too.
+bool GathersRows(const Graph& graph);
+
+// Whether running the graph takes the numbers of rows of the other micro-batches.
+bool NeedsBatchRows(const Graph& graph);
+
+// Lists the values that are computed from the inputs before a pass: the totals, and the count.
+std::vector<ValueId> CountedValues(const Graph& graph);
 
 // Whether a node of the graph reads the number of documents in the micro-batch.
 bool ReadsDocuments(const Graph& graph);

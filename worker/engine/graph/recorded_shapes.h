@@ -30,6 +30,11 @@ class RecordedShapes {
   // Gives the value `to` the record of the value `from`.
   void Copy(ValueId from, ValueId to) { shapes_[to] = shapes_.at(from); }
 
+  // Returns null for a value with no record, such as a number.
+  const Shape* Find(ValueId value) const {
+    const auto found = shapes_.find(value);
+    return found == shapes_.end() ? nullptr : &found->second;
+  }
   // Returns Undefined for a value with no record.
   c10::ScalarType TypeOf(ValueId value) const;
   bool IsFloating(ValueId value) const;

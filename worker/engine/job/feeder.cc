@@ -42,7 +42,8 @@ Feeder::Tiles Feeder::Read(const Samples& samples, int64_t first, int64_t rows,
   const uint64_t seed = task_.spec.seed();
   std::vector<Tile> tiles;
   for (const int index : own_tiles_) {
-    Tile& tile = tiles.emplace_back(Tile{task_.FirstRow(index), task_.RowsOf(index, rows), {}});
+    Tile& tile =
+        tiles.emplace_back(Tile{task_.FirstRow(index, rows), task_.RowsOf(index, rows), {}});
     if (tile.rows == 0) continue;
     std::vector<int64_t> picks(tile.rows);
     for (int64_t i = 0; i < tile.rows; ++i)

@@ -92,7 +92,7 @@ absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inp
     ASSIGN_OR_RETURN(model, BuildWithoutLoss(run, inputs, dtype));
     model = AddLoss(std::move(model), run, dtype);
   }
-  RETURN_IF_ERROR(Within(field, RunPasses(model)));
+  RETURN_IF_ERROR(Within(field, RunPasses(model, {run.loss().whole_batch()})));
   return model;
 }
 

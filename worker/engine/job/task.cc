@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "worker/engine/graph/gpu_limits.h"
 #include "worker/engine/job/load_model.h"
+#include "worker/engine/job/warnings.h"
 #include "worker/engine/partition/stages.h"
 
 namespace lockstep {
@@ -83,28 +84,24 @@ absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const
   return Samples::OfImages(spec, images, task.model.graph.inputs);
 }
 
-bool IsTrainingBatchNorm(const Node& node) {
-  const Argument* mode = FindArgument(node, "training");
-  return node.op.Is(OperatorTraits::Kind::kBatchNorm) && mode != nullptr &&
-         mode->kind == Argument::kTraining;
-}
-
 absl::Status CheckBatchNorms(const Task& task) {
   const bool syncs = task.cut.sync_group.has_value();
   const bool sees_one_row = task.RowsOf(task.deal.tiles - 1, task.spec.batch_size()) == 1;
   const int group = task.cut.sync_group.value_or(1);
   const bool ends_alone = task.deal.tiles == 1 || (group > 0 && (task.deal.tiles - 1) % group == 0);
   bool has_any = false;
+  Values shapes = task.shapes;
   for (const Node& node : task.model.graph.nodes) {
     if (!IsTrainingBatchNorm(node)) continue;
     has_any = true;
     if (syncs && node.op.traits().decomposition != OperatorTraits::Decomposition::kBatchNorm)
       return BadInput("batch_norm.sync cannot reach ", Describe(node),
                       "; export the model without decompositions");
-    if (task.shapes.empty() || !sees_one_row || !ends_alone) continue;
-    const at::Tensor& input = task.shapes[node.arguments[0].value].toTensor();
+    if (!sees_one_row || !ends_alone) continue;
+    if (shapes.empty()) shapes = task.model.ShapesFor(task.samples.Shapes(2));
+    const at::Tensor& input = shapes[node.arguments[0].value].toTensor();
     if (input.numel() / input.size(1) ==
-        task.shapes[task.model.graph.inputs[0].value].toTensor().size(0)) {
+        shapes[task.model.graph.inputs[0].value].toTensor().size(0)) {
       return BadInput(Describe(node),
                       " would see one value of each channel; give each micro-batch two samples",
                       task.deal.tiles > 1 ? ", or use batch_norm.sync over all micro-batches" : "");
@@ -179,30 +176,12 @@ absl::Status CheckGpuLimits(const Task& task) {
                        : BadInput("cuda_graphs: ", cause, "; remove cuda_graphs, or that operator");
 }
 
-void AddWarnings(Task& task, bool knows_steps) {
-  Model& model = task.model;
-  if (model.loss_depends_on_cut && task.deal.tiles > 1) {
-    model.warnings.emplace_back(
-        "the loss is no plain mean that Lockstep knows, so a step's loss is the mean of its "
-        "micro-batches' losses, weighted by their rows, and may depend on cut.data");
-  }
-  const v1::JobSpec& spec = task.spec;
-  if (knows_steps && spec.validation().every() > spec.steps())
-    model.warnings.emplace_back("validation.every is past the last step, so no validation runs");
-  if (spec.loss().swav().queue_start() >= spec.steps())
-    model.warnings.emplace_back(
-        "loss.swav.queue_start is not before the last step, so the queue is never used");
-  if (task.memory_options.recomputes && model.graph.units.size() == 1)
-    model.warnings.emplace_back("recompute saves nothing, as the model is one unit");
-  for (const Node& node : model.graph.nodes) {
-    if (!task.validation || !node.op.Is(OperatorTraits::Kind::kRandomFill)) continue;
-    model.warnings.push_back(
-        absl::StrCat("validation: eval mode turns off dropout, but not ", Describe(node)));
-    break;
-  }
-}
-
 }  // namespace
+
+int64_t Task::FirstRow(int tile, int64_t rows) const {
+  if (!spec.loss().whole_batch()) return std::min(FirstRow(tile), rows);
+  return rows >= deal.tiles ? PartStart(rows, deal.tiles, tile) : tile == 0 ? 0 : rows;
+}
 
 absl::StatusOr<Part> Task::PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const {
   return Partition(
@@ -256,14 +235,6 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   RETURN_IF_ERROR(CheckGpuLimits(task));
   AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
   return task;
-}
-
-std::string CutDependence(const Task& task) {
-  if (task.cut.sync_group != 0 && std::ranges::any_of(task.model.graph.nodes, IsTrainingBatchNorm))
-    return "batch norm sees only some of the batch";
-  if (task.model.loss_depends_on_cut) return "the loss is no plain mean over the samples";
-  return task.spec.loss().swav().queue_length() > 0 ? "each micro-batch has a SwAV queue of its own"
-                                                    : "";
 }
 
 }  // namespace lockstep

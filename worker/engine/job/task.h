@@ -18,10 +18,12 @@ namespace lockstep {
 struct Task {
   // The row at which a micro-batch starts in a full batch. For `deal.tiles` it is the batch's size.
   int64_t FirstRow(int tile) const { return PartStart(spec.batch_size(), deal.tiles, tile); }
-  // A micro-batch's size in a batch of `rows`. A short batch shortens or empties its last
-  // micro-batches.
+  // The same for a batch of `rows`. A short batch shortens or empties its last micro-batches. Under
+  // `loss.whole_batch` every micro-batch takes part in the loss, so all get rows or else only one.
+  int64_t FirstRow(int tile, int64_t rows) const;
+  // A micro-batch's size in a batch of `rows`.
   int64_t RowsOf(int tile, int64_t rows) const {
-    return std::min(FirstRow(tile + 1), rows) - std::min(FirstRow(tile), rows);
+    return FirstRow(tile + 1, rows) - FirstRow(tile, rows);
   }
 
   // Partitions the model for the ranks at these coordinates of the tensor and the spatial axis.
@@ -47,8 +49,5 @@ struct Task {
 // names the field or the file at fault. Layers whose shapes do not fit throw c10::Error.
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work);
-
-// Says why the result depends on `cut.data` by more than rounding, or is empty if it does not.
-std::string CutDependence(const Task& task);
 
 }  // namespace lockstep

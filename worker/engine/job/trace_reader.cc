@@ -10,6 +10,7 @@
 #include "common/formats/trace_folder.h"
 #include "common/status.h"
 #include "common/version.h"
+#include "worker/engine/job/warnings.h"
 
 namespace lockstep {
 namespace {

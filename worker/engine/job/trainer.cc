@@ -14,6 +14,7 @@
 #include "worker/engine/job/feeder.h"
 #include "worker/engine/job/step_observer.h"
 #include "worker/engine/job/task_session.h"
+#include "worker/engine/job/warnings.h"
 #include "worker/engine/mesh/axes.h"
 #include "worker/engine/observe/layer_tracker.h"
 #include "worker/engine/observe/profiler.h"

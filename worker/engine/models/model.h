@@ -48,8 +48,14 @@ struct Model {
   // The token that ends each document of a JSON Lines file.
   std::optional<int64_t> end_token;
   TensorPlan tensor_plan;
-  // Whether the micro-batches' losses may fail to add up to the loss of the whole batch.
-  bool loss_depends_on_cut = false;
+  // Says why a step on several micro-batches may differ from one on the whole batch, by more than
+  // rounding. It is empty if the passes found no such operator. Batch norm is left out, as the job
+  // decides whether that is synchronised.
+  std::string cut_dependence;
+  // The conditions on the inputs' sizes, in Python, under which an imported graph was traced.
+  std::vector<std::string> size_conditions;
+  // Says how an imported graph in eval mode is known to differ from its model, or is empty.
+  std::string eval_difference;
   // The shapes that an imported model's file records. A built-in model's are inferred instead.
   RecordedShapes recorded_shapes;
   std::vector<std::string> warnings;

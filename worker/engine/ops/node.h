@@ -27,6 +27,9 @@ struct Argument {
     kTraining,   // True in training mode, and false in eval mode.
     kStep,       // The number of the step, from 1.
     kFirstRow,   // The index of the micro-batch's first row within the batch.
+    kRows,       // The number of rows in the micro-batch.
+    kBatchRows,  // The number of rows in the whole batch.
+    kTotal,      // The whole batch's value of the graph's total whose index is `constant`.
     kDocuments,  // The number of documents in the micro-batch; see attention.h.
     // The `place` of a random operator; see operators.h. Once the node has a random site,
     // `constant` holds the list that RandomPlace takes as `site`.
@@ -64,6 +67,18 @@ class OperatorWithTraits : public c10::OperatorHandle {
 // The axes along which a micro-batch's work is cut further.
 enum CutAxis : uint8_t { kTensorCut, kSpatialCut };
 
+// Says where the rows of a batch lie in a tensor: along `dim`, which goes through all of them
+// `repeats` times. Each row may take several consecutive indices, as after flatten(0, 1).
+struct RowPlace {
+  // The `dim` of a tensor that has no rows, and is the same in every micro-batch.
+  static constexpr int64_t kNowhere = -1;
+
+  int64_t dim = 0;
+  int64_t repeats = 1;
+
+  bool operator==(const RowPlace&) const = default;
+};
+
 struct Node {
   OperatorWithTraits op;
   // Holds one argument for each that the schema declares.
@@ -78,6 +93,8 @@ struct Node {
   std::string module = {};
   // The user's source line, for a node from an archive.
   std::string source = {};
+  // For a random operator or a batch norm, says where the rows lie in its first argument.
+  RowPlace rows = {};
   // For lockstep::move, which the partition inserts, these say which move it is and along what.
   Move move = {};
   CutAxis axis = kTensorCut;

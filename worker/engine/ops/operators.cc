@@ -14,18 +14,30 @@
 namespace lockstep {
 namespace {
 
+// The fields at the start of a `place`. Those of its sharded dims follow.
+enum PlaceField : uint8_t {
+  kSeedField,
+  kCounterField,
+  kFirstRowField,
+  kRowsField,
+  kRowDimField,
+  kRepeatsField,
+  kBatchRowsField,
+  kPlaceFields,
+};
+
 // With `by_channel`, only dims 0 and 1 of `like` get values of their own.
 at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
                     at::IntArrayRef place) {
-  constexpr size_t kFields = 4;
+  constexpr size_t kCutFields = 4;
   std::vector<int64_t> shape = like.sizes().vec();
   for (size_t dim = 2; by_channel && dim < shape.size(); ++dim) shape[dim] = 1;
   at::Tensor drawn = at::empty(shape, like.options());
 
   // Each sharded dim, from the innermost on, maps the elements into a tensor that is whole there.
   std::map<int64_t, at::IntArrayRef, std::greater<>> cuts;
-  for (size_t at = kFields; at < place.size(); at += kFields) {
-    if (!by_channel || place[at] < 2) cuts[place[at]] = place.slice(at + 1, kFields - 1);
+  for (size_t at = kPlaceFields; at < place.size(); at += kCutFields) {
+    if (!by_channel || place[at] < 2) cuts[place[at]] = place.slice(at + 1, kCutFields - 1);
   }
   std::vector<Stripe> stripes;
   for (const auto& [dim, cut] : cuts) {
@@ -33,11 +45,26 @@ at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
     stripes.push_back({cut[1] * inner, cut[2] * inner, shape[dim] / cut[0] * inner});
     shape[dim] = cut[0] * cut[1];
   }
-  const RandomKey key = {static_cast<uint64_t>(place.at(0)), static_cast<uint64_t>(place.at(1))};
+  const RandomKey key = {static_cast<uint64_t>(place.at(kSeedField)),
+                         static_cast<uint64_t>(place.at(kCounterField))};
   const int64_t elements = c10::multiply_integers(shape);
-  const int64_t rows = place.at(3);
+  const int64_t rows = place.at(kRowsField);
+  const int64_t row_dim = place.at(kRowDimField);
   // A tensor that the rows do not divide has no batch dim, so all micro-batches draw the same.
-  const int64_t start = elements % rows == 0 ? elements / rows * place.at(2) : 0;
+  const bool has_rows = row_dim >= 0 && !(by_channel && row_dim >= 2) && elements % rows == 0;
+  int64_t start = 0;
+  if (has_rows && elements > 0) {
+    const int64_t passes =
+        c10::multiply_integers(shape.begin(), shape.begin() + row_dim) * place.at(kRepeatsField);
+    // The kernel takes two stripes at most. With none left, the rows count as outermost.
+    if (passes == 1 || stripes.size() == 2) {
+      start = elements / rows * place.at(kFirstRowField);
+    } else {
+      const int64_t row = elements / passes / rows;
+      stripes.push_back(
+          {row * place.at(kBatchRowsField), row * place.at(kFirstRowField), row * rows});
+    }
+  }
   FillRandom(drawn.view(-1), start, key, of, stripes);
   return drawn;
 }
@@ -58,10 +85,21 @@ at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channe
 std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
                                  const std::vector<int64_t>& site) {
   const RandomKey key = RandomStream(seed, step, site.at(0)).key();
-  std::vector<int64_t> place = {static_cast<int64_t>(key.seed), static_cast<int64_t>(key.counter),
-                                first_row, rows};
+  std::vector<int64_t> place = {static_cast<int64_t>(key.seed),
+                                static_cast<int64_t>(key.counter),
+                                first_row,
+                                rows,
+                                0,
+                                1,
+                                rows};
   std::copy(site.begin() + 1, site.end(), std::back_inserter(place));
   return place;
+}
+
+void PlaceRows(int64_t dim, int64_t repeats, int64_t batch_rows, std::vector<int64_t>& place) {
+  place.at(kRowDimField) = dim;
+  place.at(kRepeatsField) = repeats;
+  place.at(kBatchRowsField) = batch_rows;
 }
 
 // These operators are composites of stock ones, so autograd needs nothing more.
@@ -82,6 +120,13 @@ TORCH_LIBRARY(lockstep, library) {
               });
   library.def("gather_tiles(Tensor block, int group_size, bool by_rows) -> Tensor",
               [](const at::Tensor& block, int64_t, bool) { return block.clone(); });
+  // Like that of gather_tiles, this kernel serves a batch that lies in one micro-batch.
+  library.def("gather_rows(Tensor block, int dim, int repeats) -> Tensor",
+              [](const at::Tensor& block, int64_t, int64_t) {
+                return block.clone(at::MemoryFormat::Contiguous);
+              });
+  library.def("total(Tensor value) -> Tensor",
+              [](const at::Tensor& value) { return value.clone(); });
   // This one has no kernel: Call runs the move that the node holds.
   library.def("move(Tensor[] inputs) -> Tensor[]");
 }

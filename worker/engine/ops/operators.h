@@ -6,11 +6,14 @@
 // - lockstep::grad returns the gradient of a number with respect to tensors, and is differentiable.
 // - lockstep::gather_tiles is GatherTiles of mesh/tiles.h. In eval mode a micro-batch gets only its
 //   own block back.
+// - lockstep::gather_rows gives each micro-batch the whole batch's tensor, in eval mode too. Its
+//   `dim` and `repeats` are those of a RowPlace.
+// - lockstep::total returns a copy of one of the graph's totals.
 // - lockstep::move is Apply of mesh/moves.h, for the move that its node holds.
 //
 // An operator that draws random numbers takes a `place`. From that, each element finds its index in
-// the tensor of the whole batch, whose outermost dim is taken to be the batch. So an element's
-// random number does not depend on how the work is cut.
+// the tensor of the whole batch. So an element's random number does not depend on how the work is
+// cut.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,6 +29,10 @@ namespace lockstep {
 // start of this slice within a part.
 std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
                                  const std::vector<int64_t>& site);
+
+// RandomPlace takes the rows to be outermost in the operator's tensor. This corrects a `place` for
+// a tensor whose rows lie elsewhere; see RowPlace in node.h.
+void PlaceRows(int64_t dim, int64_t repeats, int64_t batch_rows, std::vector<int64_t>& place);
 
 // Computes lockstep::dropout.
 at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channel,

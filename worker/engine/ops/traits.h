@@ -35,12 +35,14 @@ struct OperatorTraits {
     kDropout,
     kElementLoss,  // Compares two tensors element by element.
     kEmbedding,
+    kGatherRows,   // Couples micro-batches in eval mode too.
     kGatherTiles,  // Couples micro-batches, which must therefore run side by side.
     kGradient,     // Differentiates within the forward pass.
     kMatrixProduct,
     kMove,        // Communicates between slices; see mesh/moves.h.
     kRandomFill,  // Draws random numbers in eval mode too.
     kSizeQuery,   // Reads a size of its argument, and none of its elements.
+    kTotal,       // Gives one of the graph's totals.
     kUninitialised,
     kWatch,  // Makes a leaf of autograd.
   };
@@ -109,6 +111,41 @@ struct OperatorTraits {
     kInstanceNorm,
   };
 
+  // Names the rule in rows/ that says what the operator does with the rows of a batch.
+  enum class Rows : uint8_t {
+    kAsPartition,  // The rule follows from `partition`, or from LibTorch's tag for pointwise.
+    kElementwise,
+    kFirstDim,     // Treats the indices of dim 0 alike, and works along all other dims.
+    kLastDims,     // Works along the dims of its `normalized_shape`, or else along the last dim.
+    kLastTwoDims,  // Works on a stack of matrices.
+    kAppendsDim,   // Works element by element, and makes a vector of each.
+    kInsertsDim,   // Joins or places its arguments along a new `dim`.
+    kAlongDims,
+    kGather,
+    kView,
+    kPermutation,
+    kExpand,
+    kRepeat,
+    kRepeatElements,
+    kFromSizes,  // Makes a tensor of given sizes, and reads no elements.
+    kLikeFirst,  // Makes a tensor of the first argument's sizes, and reads no elements.
+    kRange,
+    kLinear,
+    kProduct,
+    kEinsum,
+    kEmbedding,
+    kEmbeddingBag,
+    kAttention,
+    kRecurrent,
+    kBatchNorm,
+    kPadding,
+    kClassLoss,
+    kIndex,       // Reads or writes the elements that a list of `indices` picks.
+    kIndexAlong,  // Likewise for one `index` along a `dim`.
+    kMaskedSelect,
+    kNonzero,
+  };
+
   // How the operator depends on the strides of its first argument.
   enum class Strides : uint8_t {
     kAny,
@@ -147,6 +184,7 @@ struct OperatorTraits {
   Saves saves = Saves::kArguments;
   Partition partition = Partition::kNone;
   Decomposition decomposition = Decomposition::kNone;
+  Rows rows = Rows::kAsPartition;
 
   // Whether the first result has the shape of the first argument.
   bool keeps_shape = false;
@@ -164,6 +202,11 @@ struct OperatorTraits {
 
   // Whether the result is linear in the first argument while the other arguments are constants.
   bool is_linear = false;
+  // Whether the result is a linear function of all float tensors among the arguments, plus a
+  // constant. Views need not state this.
+  bool is_affine = false;
+  // Whether the gradient of every argument is 0 or missing, as that of `round` is.
+  bool stops_gradient = false;
   // Whether the result holds the same values as the first argument, if those are integers.
   bool keeps_elements = false;
   // Whether a result may share memory with the first argument although the schema does not say so.

@@ -136,7 +136,7 @@ class Decomposer {
 
   void NormaliseBatch(std::optional<int> sync_group) {
     const Argument& x = node_.arguments[0];
-    const bool syncs = sync_group && (*this)["training"].kind == Argument::kTraining;
+    const bool syncs = sync_group && IsTrainingBatchNorm(node_);
     if (!syncs && !IsCut(x.value, 2)) return;
     const at::Tensor input = ShapeOf(x);
     Argument moments = Call("lockstep::moments", {x}, {Meta({1, 3, input.size(1)}, at::kDouble)});

@@ -79,8 +79,9 @@ class Partitioner {
       for (index_ = unit.begin; index_ < unit.end; ++index_) {
         const Node& node = whole_.nodes[index_];
         if (skipped.contains(index_)) continue;
-        RETURN_IF_ERROR(
-            Add(is_cut_ && aliases_.final_writers().contains(index_) ? OutOfPlace(node) : node));
+        const bool copies =
+            is_cut_ && aliases_.final_writers().contains(index_) && !KeepsHistoryUnrecorded(node);
+        RETURN_IF_ERROR(Add(copies ? OutOfPlace(node) : node));
         part_.model_nodes.resize(part_.graph.nodes.size(), index_);
       }
     }
@@ -90,11 +91,11 @@ class Partitioner {
   }
 
  private:
-  // Finds the nodes that only the count needs. The count is taken before the pass, on the whole
-  // graph.
+  // Finds the nodes that only the count and the totals need. Those are taken before the pass, on
+  // the whole graph.
   std::set<int> CountOnlyNodes() const {
-    if (!whole_.count) return {};
-    const std::vector<int> counting = Slice(whole_, {*whole_.count});
+    if (CountedValues(whole_).empty()) return {};
+    const std::vector<int> counting = Slice(whole_, CountedValues(whole_));
     std::set<int> nodes(counting.begin(), counting.end());
     std::vector<ValueId> wanted = {whole_.loss};
     for (const State& state : whole_.state) wanted.push_back(state.value);

@@ -33,8 +33,8 @@ struct Part {
     std::optional<Stripe> stripe;
   };
 
-  // Has the model's units, but no count and no named outputs. The inputs, and the state that is not
-  // sharded, keep their ValueIds.
+  // Has the model's units, but no count, totals or named outputs. The inputs, and the state that is
+  // not sharded, keep their ValueIds.
   Graph graph;
   // Holds one origin for each entry of `graph.state`.
   std::vector<Origin> origins;

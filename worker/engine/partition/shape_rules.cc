@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "common/status.h"
+#include "worker/engine/ops/dims.h"
 #include "worker/engine/partition/rule.h"
 
 namespace lockstep {
@@ -12,13 +12,11 @@ int64_t Inner(at::IntArrayRef shape, int64_t dim) {
   return c10::multiply_integers(shape.slice(dim + 1));
 }
 
-int64_t Wrapped(int64_t dim, int64_t dims) { return dim < 0 ? dim + dims : dim; }
-
 // Makes the sizes that a view names those of one slice of its result, which `cut` shards.
 void Resize(Node& node, int64_t input_dims, const Cut& cut, int slice) {
   const std::string_view name = BaseName(node);
   if (name == "unflatten") {
-    const int64_t index = cut.dim - Wrapped(node.arguments[1].constant.toInt(), input_dims);
+    const int64_t index = cut.dim - WrappedDim(node.arguments[1].constant.toInt(), input_dims);
     const Argument& sizes = node.arguments[2];
     const int64_t count = sizes.kind == Argument::kList ? std::ssize(sizes.items)
                                                         : std::ssize(sizes.constant.toIntVector());
@@ -61,39 +59,12 @@ MaybeRule View(const RuleContext& context, const Cut& cut) {
   return std::nullopt;
 }
 
-std::optional<Rule> Permutation(const RuleContext& context, const Cut& cut) {
-  const int64_t dims = context.Dims(context[0]);
-  std::vector<int64_t> order(dims);
-  std::iota(order.begin(), order.end(), 0);
-  const auto wrapped = [&](const char* name) {
-    return Wrapped(SettingAt(context.node, name, 0).value(), dims);
-  };
-  if (BaseName(context.node) == "t") std::ranges::reverse(order);
-  if (BaseName(context.node) == "transpose")
-    std::swap(order[wrapped("dim0")], order[wrapped("dim1")]);
-  if (BaseName(context.node) == "permute") order = ConstantInts(&context.node.arguments[1]).value();
-  const auto place =
-      std::ranges::find(order, cut.dim, [&](int64_t dim) { return Wrapped(dim, dims); });
-  return Rule{{{context[0], cut}}, cut.At(place - order.begin())};
-}
-
 // Returns the dims along which a node works, or nothing if they are not known.
 std::optional<std::set<int64_t>> WorkingDims(const RuleContext& context, int64_t dims) {
-  std::vector<int64_t> listed;
-  if (context.key() == RuleKey::kLastDims || context.key() == RuleKey::kRotation) {
-    const auto shape = ConstantInts(FindArgument(context.node, "normalized_shape"));
-    listed.resize(shape ? shape->size() : 1);
-    std::iota(listed.begin(), listed.end(), -std::ssize(listed));
-  } else if (context.key() != RuleKey::kAlongDims && context.key() != RuleKey::kSplit) {
-    return std::nullopt;
-  } else if (const Argument* given = FindArgument(
-                 context.node, FindArgument(context.node, "dim") != nullptr ? "dim" : "dims")) {
-    listed = ConstantInts(given).value_or(listed);
-  }
-  std::set<int64_t> working;
-  for (int64_t dim = 0; dim < dims && listed.empty(); ++dim) working.insert(dim);
-  for (const int64_t dim : listed) working.insert(Wrapped(dim, dims));
-  return working;
+  if (context.key() == RuleKey::kLastDims || context.key() == RuleKey::kRotation)
+    return NormalisedDims(context.node, dims);
+  if (context.key() != RuleKey::kAlongDims && context.key() != RuleKey::kSplit) return std::nullopt;
+  return NamedDims(context.node, dims);
 }
 
 std::optional<Rule> AlongDims(const RuleContext& context, ValueId leader, const Cut& cut) {
@@ -139,7 +110,9 @@ MaybeRule ShapeRule(const RuleContext& context) {
   if (leader == firsts.end()) return std::nullopt;
   const Cut& cut = context.cuts.at(*leader);
   if (context.key() == RuleKey::kView) return View(context, cut);
-  if (context.key() == RuleKey::kPermutation) return Permutation(context, cut);
+  if (context.key() == RuleKey::kPermutation)
+    return Rule{{{context[0], cut}},
+                cut.At(PermutedDim(context.node, context.Dims(context[0]), cut.dim))};
   if (context.key() == RuleKey::kExpand) {
     const Cut result = cut.At(cut.dim + context.Dims(context.result()) - context.Dims(context[0]));
     return Rule{{{context[0], cut}}, result, [=](Node& node, int) {

@@ -9,6 +9,7 @@ unity_library(
         "//common",
         "//worker/engine/graph",
         "//worker/engine/models",
+        "//worker/engine/rows",
         "@env//:absl",
         "@env//:torch",
     ],

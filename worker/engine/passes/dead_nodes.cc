@@ -8,7 +8,8 @@
 namespace lockstep {
 
 void RemoveDeadNodes(Graph& graph) {
-  std::vector<ValueId> wanted = {graph.loss, graph.count.value_or(graph.loss)};
+  std::vector<ValueId> wanted = CountedValues(graph);
+  wanted.push_back(graph.loss);
   for (const NamedOutput& output : graph.outputs) wanted.push_back(output.value);
   for (const State& state : graph.state) wanted.push_back(state.value);
   std::vector<bool> is_live;

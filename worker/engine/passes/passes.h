@@ -9,9 +9,14 @@
 
 namespace lockstep {
 
+struct PassOptions {
+  // Whether the operators of an imported model that relate rows get those of all micro-batches.
+  bool whole_batch = false;
+};
+
 // Runs all passes on a model that has its loss. Afterwards its graph has units and fixed random
 // sites; those that it had before are kept.
 //   InvalidArgument: the model cannot be trained. The message calls the model "it".
-absl::Status RunPasses(Model& model);
+absl::Status RunPasses(Model& model, const PassOptions& options = {});
 
 }  // namespace lockstep

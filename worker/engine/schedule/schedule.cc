@@ -54,7 +54,7 @@ class Scheduler {
   // Lists the forwards and backwards alone. In a pipeline their order is 1F1B.
   std::vector<Action> Computes() const {
     const bool has_backward = pass_ == Pass::kForwardAndBackward;
-    const int width = schedule_options_.couples_tiles && has_backward ? rounds_ : 1;
+    const int width = schedule_options_.couples_tiles ? rounds_ : 1;
     const int ahead = width > 1 ? 0 : LaterStages();
     std::vector<Action> computes;
     for (int round = 0; round < rounds_ + ahead; round += width) {

@@ -63,8 +63,8 @@ struct Action {
 struct ScheduleOptions {
   // Whether all-gathers run one unit ahead of the compute.
   bool prefetches = true;
-  // Whether an operator, such as synchronised batch norm, couples the micro-batches. All of a
-  // rank's micro-batches must then advance together.
+  // Whether an operator, such as synchronised batch norm, couples the micro-batches in this pass.
+  // All of a rank's micro-batches must then advance together.
   bool couples_tiles = false;
   // Whether the reduce-scatters within a reduction group, and those across groups, take two hops:
   // first within each host and then between hosts.

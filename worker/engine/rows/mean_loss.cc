@@ -1,4 +1,4 @@
-#include "worker/engine/passes/mean_loss.h"
+#include "worker/engine/rows/mean_loss.h"
 
 #include <ATen/core/Reduction.h>
 
@@ -25,8 +25,9 @@ Node* FindReduction(Graph& graph) {
   return nullptr;
 }
 
-// Appends the nodes that count the targets of `loss`, each with the weight of its class.
-ValueId AppendCount(const Node& loss, Graph& graph) {
+}  // namespace
+
+ValueId AppendTargetCount(const Node& loss, Graph& graph) {
   GraphEditor editor(graph, NodeAttributes::Of(loss));
   const Argument& target = ArgumentNamed(loss, "target");
   const Argument& weight = ArgumentNamed(loss, "weight");
@@ -37,8 +38,6 @@ ValueId AppendCount(const Node& loss, Graph& graph) {
   }
   return editor.Call("aten::sum", {terms}).value;
 }
-
-}  // namespace
 
 bool SplitMeanLoss(Graph& graph, const RecordedShapes& shapes) {
   Node* node = FindReduction(graph);
@@ -52,7 +51,7 @@ bool SplitMeanLoss(Graph& graph, const RecordedShapes& shapes) {
   const auto index = node - graph.nodes.data();
   const auto size = std::ssize(graph.nodes);
   // The node is copied, as appending moves the graph's nodes.
-  const ValueId count = AppendCount(Node(*node), graph);
+  const ValueId count = AppendTargetCount(Node(*node), graph);
   if (!DataOnlySlice(graph, count)) {
     GraphEditor(graph).RemoveIf([&](int appended) { return appended >= size; });
     return false;

@@ -1,0 +1,81 @@
+#include "worker/engine/job/trial.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DefaultDtype.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "absl/cleanup/cleanup.h"
+#include "common/status.h"
+#include "worker/engine/data/order.h"
+#include "worker/engine/partition/stages.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kMostTriedMultiplyAdds = 2e9;
+constexpr double kMostTriedBytes = 256 << 20;
+
+bool IsSmallEnoughToTry(const Model& model, const Batch& shapes) {
+  const Values values = model.ShapesFor(shapes);
+  double bytes = 0;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) bytes += static_cast<double>(value.toTensor().nbytes());
+  }
+  double cost = 0;
+  for (const double of_unit : UnitCosts(model.graph, values)) cost += of_unit;
+  return bytes <= kMostTriedBytes && cost <= kMostTriedMultiplyAdds;
+}
+
+absl::StatusOr<Values> FirstValues(const Task& task, int64_t rows) {
+  const Graph& graph = task.model.graph;
+  const uint64_t seed = task.spec.seed();
+  std::vector<int64_t> picks(rows);
+  for (int64_t i = 0; i < rows; ++i) {
+    picks[i] = SampleAt(i, task.samples.size(),
+                        task.spec.data().shuffle() ? std::optional(seed) : std::nullopt);
+  }
+  ASSIGN_OR_RETURN(const Batch batch, task.samples.Read(picks, seed, 0));
+  Values values(graph.values);
+  for (size_t i = 0; i < batch.size(); ++i) values[graph.inputs[i].value] = batch[i];
+  for (size_t i = 0; i < graph.state.size(); ++i) {
+    const State& state = graph.state[i];
+    const at::Tensor tensor = at::empty(state.shape, state.dtype);
+    RETURN_IF_ERROR(Initialise(task.model.initial[i], RandomStream(seed), {{0, tensor.view(-1)}}));
+    values[state.value] =
+        tensor.requires_grad_(state.role == State::kParameter && state.requires_grad);
+  }
+  return values;
+}
+
+}  // namespace
+
+absl::Status TryFirstStep(const Task& task) {
+  const Graph& graph = task.model.graph;
+  const int64_t rows = GathersRows(graph) ? task.spec.batch_size() : task.FirstRow(1);
+  // Text has not been tokenised at this point. Synchronised batch norm needs the other tiles' rows.
+  if (!task.model.is_imported() || task.spec.data().has_text() ||
+      (task.cut.sync_group && rows == 1) ||
+      !IsSmallEnoughToTry(task.model, task.samples.Shapes(rows)))
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(Values values, FirstValues(task, rows));
+  const absl::Cleanup restore = [usual = c10::get_default_dtype()] {
+    c10::set_default_dtype(usual);
+  };
+  if (task.spec.precision() == v1::JobSpec::FP64)
+    c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
+  const auto refusal = [](std::string_view cause) {
+    return BadInput("model.exported: step 1 would fail: ", cause.substr(0, cause.find('\n')));
+  };
+  try {
+    RunWholeBatch(graph, {.seed = task.spec.seed(), .step = 1, .rows = rows}, values);
+    const at::Tensor loss = values[graph.loss].toTensor();
+    if (loss.requires_grad()) torch::autograd::backward({loss});
+  } catch (const c10::Error& error) {
+    return refusal(absl::StrCat("in the backward pass, ", error.what_without_backtrace()));
+  } catch (const std::exception& error) {
+    return refusal(error.what());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
