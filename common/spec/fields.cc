@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/functional/function_ref.h"
+#include "common/errors.h"
 #include "common/formats/trace_folder.h"
 #include "common/status.h"
 #include "google/protobuf/util/message_differencer.h"
@@ -165,12 +166,12 @@ std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
 absl::Status CheckEnumValues(const v1::JobSpec& spec) {
   static const auto& search =
       *new FieldSearch([](const FieldDescriptor& field) { return field.enum_type() != nullptr; });
-  absl::Status status;
+  Errors errors;
   search.Visit(spec, "", [&](const FieldValue& value) {
-    if (value.field.enum_type()->FindValueByNumber(value.EnumNumber()) == nullptr)
-      status.Update(BadInput(value.name, " has a value that this release does not know"));
+    if (value.field.enum_type()->FindValueByNumber(value.EnumNumber()) != nullptr) return;
+    errors.Add(value.name, " has a value that this release does not know: ", value.EnumNumber());
   });
-  return status;
+  return errors.status();
 }
 
 }  // namespace lockstep

@@ -1,12 +1,14 @@
 #include "common/spec/job_plan.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "common/errors.h"
 #include "common/formats/trace_folder.h"
 #include "common/spec/fields.h"
 #include "common/spec/run_spec.h"
@@ -101,17 +103,17 @@ void MirrorReference(std::vector<v1::JobSpec>& runs) {
 }
 
 absl::Status CheckName(std::string_view field, const std::string& name) {
-  if (name.size() > kMaxNameBytes || std::ranges::any_of(name, absl::ascii_iscntrl)) {
-    return BadInput(field, " must be one line of at most ", kMaxNameBytes, " bytes");
-  }
-  return absl::OkStatus();
+  const bool is_long = name.size() > kMaxNameBytes;
+  if (!is_long && std::ranges::none_of(name, absl::ascii_iscntrl)) return absl::OkStatus();
+  return BadInput(field, " must be one line of at most ", kMaxNameBytes, " bytes, but has ",
+                  is_long ? absl::StrCat(name.size()) : "a control character");
 }
 
 absl::Status CheckLabels(const v1::JobSpec& job) {
   constexpr size_t kMaxLabels = 256;
   constexpr size_t kMaxLabelBytes = 64 << 10;
   if (job.labels().size() > kMaxLabels)
-    return BadInput("labels has more than ", kMaxLabels, " entries");
+    return BadInput("labels has more than ", kMaxLabels, " entries: it has ", job.labels().size());
   for (const auto& [key, value] : job.labels()) {
     if (key.size() + value.size() > kMaxLabelBytes)
       return BadInput("labels: a label is larger than 64 KiB");
@@ -120,19 +122,46 @@ absl::Status CheckLabels(const v1::JobSpec& job) {
 }
 
 absl::Status CheckRunNames(const std::vector<v1::JobSpec>& runs) {
+  Errors errors;
   std::set<std::string> seen;
   for (const v1::JobSpec& run : runs) {
     const std::string& name = run.name();
-    RETURN_IF_ERROR(CheckName("compare: a run's name", name));
+    if (!errors.Check(CheckName("compare: a run's name", name))) continue;
     if (name.empty() || name == "." || name == ".." || absl::StrContains(name, '/')) {
-      return BadInput("compare: the run name \"", name, "\" cannot name a folder; choose another");
+      errors.Add("compare: the run name \"", name, "\" cannot name a folder; choose another");
+    } else if (!seen.insert(name).second) {
+      errors.Add("compare: two runs have the name \"", name, "\"; rename one");
     }
-    if (!seen.insert(name).second) {
-      return BadInput("compare: two runs have the name \"", name, "\"; rename one");
-    }
-    if (run.has_compare()) return BadInput("compare: run ", name, " has a compare of its own");
+    if (run.has_compare()) errors.Add("compare: run ", name, " has a compare of its own");
   }
-  return absl::OkStatus();
+  return errors.status();
+}
+
+// Runs inherit the job's fields, and with them its errors. So each error is listed once, and it
+// names the runs that have it unless all do.
+absl::Status CheckEachRun(const std::vector<v1::JobSpec>& runs) {
+  Errors distinct;
+  std::map<std::string, std::vector<std::string_view>> runs_with;
+  for (const v1::JobSpec& run : runs) {
+    Errors own;
+    own.Check(CheckRun(run));
+    for (const std::string& message : own.messages()) {
+      distinct.Add(message);
+      runs_with[message].push_back(run.name());
+    }
+  }
+  Errors errors;
+  for (const std::string& message : distinct.messages()) {
+    const std::vector<std::string_view>& names = runs_with[message];
+    if (names.size() == runs.size()) {
+      errors.Add(message);
+    } else {
+      errors.Add("run ", names[0].substr(0, kMaxNameBytes),
+                 names.size() > 1 ? absl::StrCat(" and ", names.size() - 1, " more") : "", ": ",
+                 message);
+    }
+  }
+  return errors.status();
 }
 
 // Fills in `cut.data` with the fewest micro-batches that keep every run's mesh busy. If a mesh is
@@ -152,18 +181,21 @@ void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
 // On each axis, `min_mesh` may exceed some of the job's meshes, such as the reference's, but not
 // all of them.
 absl::Status CheckMinMesh(const std::vector<v1::JobSpec>& runs) {
+  Errors errors;
   for (const v1::JobSpec& run : runs) {
     const auto least = AxesOf(MinMesh(run));
     for (size_t axis = 0; axis < least.size(); ++axis) {
-      int most = 1;
-      for (const v1::JobSpec& any : runs) most = std::max(most, AxesOf(any.mesh())[axis].second);
+      std::set<int> sizes;
+      for (const v1::JobSpec& any : runs) sizes.insert(AxesOf(any.mesh())[axis].second);
+      const int most = *sizes.rbegin();
       const auto& [name, size] = least[axis];
-      if (size <= most) continue;
-      return BadInput("min_mesh.", name, " is ", size, ", but mesh.", name, " is ", most,
-                      "; a mesh only shrinks, so use 1 to ", most);
+      // CheckRun reports a mesh with an empty axis.
+      if (size <= most || *sizes.begin() < 1) continue;
+      errors.Add("min_mesh.", name, " is ", size, ", but mesh.", name, " is ", most,
+                 "; a mesh only shrinks, so use 1 to ", most);
     }
   }
-  return absl::OkStatus();
+  return errors.status();
 }
 
 void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compare,
@@ -191,28 +223,28 @@ void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compar
 }  // namespace
 
 absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
-  RETURN_IF_ERROR(CheckName("name", job.name()));
+  Errors errors;
+  errors.Check(CheckName("name", job.name()));
+  errors.Check(CheckLabels(job));
   const int candidates = job.compare().candidates_size();
-  if (job.has_compare() && (candidates == 0 || candidates > kMaxCandidates)) {
-    return BadInput("compare.candidates has ", candidates, " entries; give 1 to ", kMaxCandidates);
-  }
+  if (job.has_compare() && (candidates == 0 || candidates > kMaxCandidates))
+    errors.Add("compare.candidates has ", candidates, " entries; give 1 to ", kMaxCandidates);
+  if (candidates > kMaxCandidates) return errors.status();
   std::vector<v1::JobSpec> runs = Expand(job);
-  RETURN_IF_ERROR(CheckRunNames(runs));
-  RETURN_IF_ERROR(CheckLabels(job));
+  errors.Check(CheckRunNames(runs));
   if (std::ranges::any_of(runs, [&](const auto& run) { return run.priority() != job.priority(); }))
-    return BadInput("compare: priority is the whole job's; give it at the top");
+    errors.Add("compare: priority is the whole job's; give it at the top");
   if (!v1::Compare::Requirement_IsValid(job.compare().require()))
-    return BadInput("compare.require has a value that this release does not know");
+    errors.Add("compare.require has a value that this release does not know");
   std::vector<std::string> warnings;
-  RETURN_IF_ERROR(FollowRecording(job, runs, warnings));
+  // Without their trace, the runs would be refused for lack of data too.
+  if (!errors.Check(FollowRecording(job, runs, warnings))) return errors.status();
   for (v1::JobSpec& run : runs) FillDefaults(run);
   ResolveDataCut(runs);
   MirrorReference(runs);
-  for (const v1::JobSpec& run : runs) {
-    const absl::Status status = CheckRun(run);
-    RETURN_IF_ERROR(job.has_compare() ? Within("run " + run.name(), status) : status);
-  }
-  RETURN_IF_ERROR(CheckMinMesh(runs));
+  errors.Check(CheckEachRun(runs));
+  errors.Check(CheckMinMesh(runs));
+  RETURN_IF_ERROR(errors.status());
   AddWarnings(runs, job.compare(), warnings);
   return JobPlan{.runs = runs, .warnings = warnings};
 }

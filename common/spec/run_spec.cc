@@ -5,6 +5,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "common/errors.h"
 #include "common/proto_time.h"
 #include "common/spec/names.h"
 #include "common/spec/vision_spec.h"
@@ -22,19 +24,39 @@ int MicroBatchCount(const v1::JobSpec& run) {
   return (run.batch_size() - 1) / run.micro_batch_size() + 1;
 }
 
+std::vector<std::string> SourcesOf(const v1::Model& model) {
+  std::vector<std::string> sources;
+  if (const auto* field = v1::Model::descriptor()->FindFieldByNumber(model.source_case()))
+    sources.emplace_back(field->name());
+  if (!model.layers().empty()) sources.emplace_back("layers");
+  return sources;
+}
+
+// Whether it is clear which kind of model is meant, and so which loss and data it takes.
+bool IsKindClear(const v1::Model& model) {
+  const bool needs_head = model.has_regnet() && model.regnet().preset() != v1::RegNet::TINY;
+  return SourcesOf(model).size() == 1 &&
+         (needs_head ? model.head().kind_case() != v1::Head::KIND_NOT_SET : !model.has_head());
+}
+
 absl::Status CheckModel(const v1::Model& model) {
-  if ((model.source_case() == v1::Model::SOURCE_NOT_SET) == model.layers().empty()) {
+  if (const std::vector<std::string> sources = SourcesOf(model); sources.size() != 1) {
     return BadInput(
-        "model needs exactly one of hugging_face, exported, llama, gpt2, regnet and layers");
+        "model needs exactly one of hugging_face, exported, llama, gpt2, regnet and layers, but "
+        "has ",
+        sources.empty() ? "none" : absl::StrJoin(sources, " and "));
   }
-  if ((!model.layers().empty() || model.has_regnet()) && model.has_config()) {
-    return BadInput("model.config does not apply to model.layers or model.regnet; remove it");
+  Errors errors;
+  if ((!model.layers().empty() || model.has_regnet()) && model.has_config())
+    errors.Add("model.config does not apply to model.layers or model.regnet; remove it");
+  for (const auto& [field, is_given] :
+       {std::pair{"model.init", model.has_init()}, {"model.config", model.has_config()}}) {
+    if (!model.has_exported() || !is_given) continue;
+    errors.Add(field,
+               " does not apply to model.exported; remove it, and export the model you want");
   }
-  if (model.has_exported() && (model.has_init() || model.has_config())) {
-    return BadInput(model.has_init() ? "model.init" : "model.config",
-                    " does not apply to model.exported; remove it, and export the model you want");
-  }
-  return absl::OkStatus();
+  errors.Check(CheckRegNet(model));
+  return errors.status();
 }
 
 absl::Status CheckLoss(const v1::JobSpec& run) {
@@ -63,44 +85,33 @@ absl::Status CheckLoss(const v1::JobSpec& run) {
 
 absl::Status CheckBatchNorm(const v1::JobSpec& run) {
   const v1::BatchNorm& norm = run.batch_norm();
-  if (norm.has_group_size() && !norm.sync())
-    return BadInput("batch_norm.group_size has no effect without `sync: true`");
+  Errors errors;
+  if (norm.has_group_size() && !norm.sync()) {
+    errors.Add("batch_norm.group_size has no effect without `sync: true`");
+  } else {
+    errors.Check(CheckRange("batch_norm.group_size", norm.group_size(), 0, INT32_MAX));
+  }
   if (norm.has_broadcast_buffers() && norm.broadcast_buffers() != run.broadcast_buffers())
-    return BadInput("broadcast_buffers and batch_norm.broadcast_buffers disagree; keep one");
-  return CheckRange("batch_norm.group_size", norm.group_size(), 0, INT32_MAX);
+    errors.Add("broadcast_buffers and batch_norm.broadcast_buffers disagree; keep one");
+  return errors.status();
 }
 
 absl::Status CheckSynthetic(const std::string& field, const v1::Data& data,
                             const v1::Model& model) {
-  if (model.layers().empty() && !model.has_regnet())
+  if (SourcesOf(model).size() == 1 && model.layers().empty() && !model.has_regnet())
     return BadInput(field, " applies only to model.layers and model.regnet");
-  if (data.has_sequence_length()) return BadInput(field, " takes no sequence_length; remove it");
-  RETURN_IF_ERROR(CheckRange(field + ".samples", data.synthetic().samples(), 1, kMaxSteps));
+  Errors errors;
+  if (data.has_sequence_length()) errors.Add(field, " takes no sequence_length; remove it");
+  errors.Check(CheckRange(field + ".samples", data.synthetic().samples(), 1, kMaxSteps));
   int64_t elements = 1;
   for (const int size : data.synthetic().shape()) {
-    RETURN_IF_ERROR(
-        CheckRange("a size in " + field + ".shape", size, 1, (int64_t{1} << 32) / elements));
-    elements *= size;
+    const int64_t most = (int64_t{1} << 32) / elements;
+    if (errors.Check(CheckRange("a size in " + field + ".shape", size, 1, most))) elements *= size;
   }
-  return absl::OkStatus();
+  return errors.status();
 }
 
-absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
-  if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
-    return BadInput(field, " is missing; give one of ", field,
-                    ".tokens, .tensors, .text, .images and .synthetic");
-  }
-  if (data.has_tokenizer() && !data.has_text()) {
-    return BadInput(field, ".tokenizer applies only to ", field, ".text; remove it");
-  }
-  if (data.has_field() && !IsJsonLines(data.text())) {
-    return BadInput(field, ".field applies only to a text file named *.jsonl or *.ndjson");
-  }
-  if (data.has_text() && data.tokenizer() != v1::Data::BYTES && !model.has_hugging_face()) {
-    return BadInput(field, ".text needs `tokenizer: bytes`, since only a model.hugging_face ",
-                    "folder brings a tokenizer");
-  }
-  if (data.has_synthetic()) return CheckSynthetic(field + ".synthetic", data, model);
+absl::Status CheckSequenceLength(const std::string& field, const v1::Data& data) {
   if (data.has_tensors() || data.has_images()) {
     if (!data.has_sequence_length()) return absl::OkStatus();
     return BadInput(field, ".sequence_length does not apply to ", field,
@@ -112,129 +123,177 @@ absl::Status CheckData(const std::string& field, const v1::Data& data, const v1:
   return CheckRange(field + ".sequence_length", data.sequence_length(), 2, kMaxSequenceLength);
 }
 
+absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
+  if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
+    return BadInput(field, " is missing; give one of ", field,
+                    ".tokens, .tensors, .text, .images and .synthetic");
+  }
+  Errors errors;
+  if (data.has_tokenizer() && !data.has_text())
+    errors.Add(field, ".tokenizer applies only to ", field, ".text; remove it");
+  if (data.has_field() && !IsJsonLines(data.text()))
+    errors.Add(field, ".field applies only to a text file named *.jsonl or *.ndjson");
+  if (data.has_text() && data.tokenizer() != v1::Data::BYTES && SourcesOf(model).size() == 1 &&
+      !model.has_hugging_face()) {
+    errors.Add(field, ".text needs `tokenizer: bytes`, since only a model.hugging_face ",
+               "folder brings a tokenizer");
+  }
+  errors.Check(data.has_synthetic() ? CheckSynthetic(field + ".synthetic", data, model)
+                                    : CheckSequenceLength(field, data));
+  return errors.status();
+}
+
 absl::Status CheckValidation(const v1::JobSpec& run) {
   const v1::Validation& validation = run.validation();
-  if (validation.data().has_shuffle()) {
-    return BadInput(
-        "validation.data.shuffle has no effect, as each sample is used once; remove it");
-  }
-  if (validation.has_every()) {
-    RETURN_IF_ERROR(CheckRange("validation.every", validation.every(), 1, kMaxSteps));
-  }
-  return CheckData("validation.data", validation.data(), run.model());
+  Errors errors;
+  if (validation.data().has_shuffle())
+    errors.Add("validation.data.shuffle has no effect, as each sample is used once; remove it");
+  if (validation.has_every())
+    errors.Check(CheckRange("validation.every", validation.every(), 1, kMaxSteps));
+  errors.Check(CheckData("validation.data", validation.data(), run.model()));
+  return errors.status();
+}
+
+// Applies the rules of images alone, for a run whose model or loss is too wrong for the others.
+absl::Status CheckImagesAlone(const v1::JobSpec& run) {
+  v1::JobSpec images;
+  if (run.data().has_images()) *images.mutable_data() = run.data();
+  if (run.validation().data().has_images()) *images.mutable_validation() = run.validation();
+  return CheckVision(images);
 }
 
 absl::Status CheckLength(const v1::JobSpec& run) {
   if (run.has_steps()) return CheckRange("steps", run.steps(), 1, kMaxSteps);
   if (!run.has_epochs()) return BadInput("steps is missing; give steps or epochs");
-  if (std::isfinite(run.epochs()) && run.epochs() > 0) return absl::OkStatus();
-  return BadInput("epochs is ", run.epochs(), "; it must be above 0");
+  return CheckPositive("epochs", run.epochs());
+}
+
+absl::Status CheckBatchSize(const v1::JobSpec& run) {
+  if (!run.has_batch_size()) return BadInput("batch_size is missing; give the samples per step");
+  return CheckRange("batch_size", run.batch_size(), 1, kMaxBatchSize);
 }
 
 absl::Status CheckAdamW(const v1::Optimizer::AdamW& adamw) {
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.adamw.lr", adamw.lr()));
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.adamw.eps", adamw.eps()));
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.adamw.weight_decay", adamw.weight_decay()));
+  Errors errors;
+  errors.Check(CheckNotNegative("optimizer.adamw.lr", adamw.lr()));
+  errors.Check(CheckNotNegative("optimizer.adamw.eps", adamw.eps()));
+  errors.Check(CheckNotNegative("optimizer.adamw.weight_decay", adamw.weight_decay()));
   const auto is_beta = [](double beta) { return beta >= 0 && beta < 1; };
   if (adamw.betas_size() != 2 || !std::ranges::all_of(adamw.betas(), is_beta)) {
-    return BadInput("optimizer.adamw.betas must be two numbers in [0, 1), such as [0.9, 0.999]");
+    errors.Add(
+        "optimizer.adamw.betas must be two numbers in [0, 1), such as [0.9, 0.999], but is [",
+        absl::StrJoin(adamw.betas(), ", "), "]");
   }
-  return absl::OkStatus();
+  return errors.status();
 }
 
 absl::Status CheckSgd(const v1::Optimizer::Sgd& sgd) {
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.lr", sgd.lr()));
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.momentum", sgd.momentum()));
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.dampening", sgd.dampening()));
-  RETURN_IF_ERROR(CheckNotNegative("optimizer.sgd.weight_decay", sgd.weight_decay()));
-  if (sgd.nesterov() && (sgd.momentum() == 0 || sgd.dampening() != 0)) {
-    return BadInput("optimizer.sgd.nesterov needs a momentum above 0 and no dampening");
+  Errors errors;
+  errors.Check(CheckNotNegative("optimizer.sgd.lr", sgd.lr()));
+  errors.Check(CheckNotNegative("optimizer.sgd.momentum", sgd.momentum()));
+  errors.Check(CheckNotNegative("optimizer.sgd.dampening", sgd.dampening()));
+  errors.Check(CheckNotNegative("optimizer.sgd.weight_decay", sgd.weight_decay()));
+  if (sgd.nesterov() && (sgd.momentum() == 0 || sgd.dampening() > 0)) {
+    errors.Add("optimizer.sgd.nesterov needs a momentum above 0 and no dampening, but momentum is ",
+               sgd.momentum(), " and dampening is ", sgd.dampening());
+  } else if (sgd.dampening() > 0 && sgd.momentum() == 0) {
+    errors.Add("optimizer.sgd.dampening has no effect without a momentum above 0");
   }
-  if (sgd.dampening() != 0 && sgd.momentum() == 0) {
-    return BadInput("optimizer.sgd.dampening has no effect without a momentum above 0");
-  }
-  return absl::OkStatus();
+  return errors.status();
 }
 
 absl::Status CheckSchedule(const v1::Optimizer::Schedule& schedule) {
-  RETURN_IF_ERROR(
+  Errors errors;
+  const bool has_sound_warmup = errors.Check(
       CheckRange("optimizer.schedule.warmup_steps", schedule.warmup_steps(), 0, kMaxSteps));
-  if (schedule.decay() != v1::Optimizer::Schedule::LINEAR &&
-      schedule.decay() != v1::Optimizer::Schedule::COSINE) {
-    if (!schedule.has_min_lr_ratio() && !schedule.has_total_steps()) return absl::OkStatus();
-    return BadInput("optimizer.schedule: min_lr_ratio and total_steps have no effect without a ",
-                    "decay; give `decay: linear` or `decay: cosine`");
+  if (schedule.decay() == v1::Optimizer::Schedule::LINEAR ||
+      schedule.decay() == v1::Optimizer::Schedule::COSINE) {
+    errors.Check(CheckBetween("optimizer.schedule.min_lr_ratio", schedule.min_lr_ratio(), 0, 1));
+    if (schedule.has_total_steps()) {
+      errors.Check(CheckRange("optimizer.schedule.total_steps", schedule.total_steps(),
+                              has_sound_warmup ? schedule.warmup_steps() + 1 : 1, kMaxSteps));
+    }
+  } else if (schedule.has_min_lr_ratio() || schedule.has_total_steps()) {
+    errors.Add("optimizer.schedule: min_lr_ratio and total_steps have no effect without a ",
+               "decay; give `decay: linear` or `decay: cosine`");
   }
-  if (!(schedule.min_lr_ratio() >= 0 && schedule.min_lr_ratio() <= 1)) {
-    return BadInput("optimizer.schedule.min_lr_ratio is ", schedule.min_lr_ratio(),
-                    "; it must be from 0 to 1");
-  }
-  if (!schedule.has_total_steps()) return absl::OkStatus();
-  return CheckRange("optimizer.schedule.total_steps", schedule.total_steps(),
-                    schedule.warmup_steps() + 1, kMaxSteps);
+  return errors.status();
 }
 
 absl::Status CheckGroup(const std::string& field, const v1::Optimizer::Group& group) {
-  if (group.match().empty()) return BadInput(field, ".match is missing; give a list of globs");
+  Errors errors;
+  if (group.match().empty()) errors.Add(field, ".match is missing; give a list of globs");
   if (group.frozen() &&
       (group.has_frozen_steps() || group.has_lr_scale() || group.has_weight_decay())) {
-    return BadInput(field, " is frozen, so its other settings have no effect; remove them");
+    errors.Add(field, " is frozen, so its other settings have no effect; remove them");
+    return errors.status();
   }
-  RETURN_IF_ERROR(CheckNotNegative(field + ".weight_decay", group.weight_decay()));
-  RETURN_IF_ERROR(CheckNotNegative(field + ".lr_scale", group.lr_scale()));
-  return CheckRange(field + ".frozen_steps", group.frozen_steps(), 0, kMaxSteps);
+  errors.Check(CheckNotNegative(field + ".weight_decay", group.weight_decay()));
+  errors.Check(CheckNotNegative(field + ".lr_scale", group.lr_scale()));
+  errors.Check(CheckRange(field + ".frozen_steps", group.frozen_steps(), 0, kMaxSteps));
+  return errors.status();
+}
+
+absl::Status CheckLarc(const v1::Optimizer& optimizer) {
+  if (optimizer.has_adamw()) return BadInput("optimizer.larc works only with optimizer.sgd");
+  const v1::Optimizer::Larc& larc = optimizer.larc();
+  return AllErrors({CheckPositive("optimizer.larc.trust_coefficient", larc.trust_coefficient()),
+                    CheckNotNegative("optimizer.larc.eps", larc.eps())});
 }
 
 absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
-  RETURN_IF_ERROR(CheckSchedule(optimizer.schedule()));
-  for (int i = 0; i < optimizer.groups_size(); ++i) {
-    RETURN_IF_ERROR(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
+  Errors errors;
+  if (optimizer.has_adamw()) {
+    errors.Check(CheckAdamW(optimizer.adamw()));
+  } else if (optimizer.has_sgd()) {
+    errors.Check(CheckSgd(optimizer.sgd()));
+  } else {
+    errors.Add("optimizer is missing; give optimizer.adamw or optimizer.sgd");
   }
   if (optimizer.has_clip_norm() && !(optimizer.clip_norm() > 0)) {
-    return BadInput("optimizer.clip_norm is ", optimizer.clip_norm(),
-                    "; it must be above 0, or left out for no clipping");
+    errors.Add("optimizer.clip_norm is ", optimizer.clip_norm(),
+               "; it must be above 0, or left out for no clipping");
   }
-  if (optimizer.has_larc()) {
-    if (optimizer.has_adamw()) return BadInput("optimizer.larc works only with optimizer.sgd");
-    RETURN_IF_ERROR(
-        CheckPositive("optimizer.larc.trust_coefficient", optimizer.larc().trust_coefficient()));
-    RETURN_IF_ERROR(CheckNotNegative("optimizer.larc.eps", optimizer.larc().eps()));
-  }
-  if (optimizer.has_adamw()) return CheckAdamW(optimizer.adamw());
-  if (optimizer.has_sgd()) return CheckSgd(optimizer.sgd());
-  return BadInput("optimizer is missing; give optimizer.adamw or optimizer.sgd");
+  if (optimizer.has_larc()) errors.Check(CheckLarc(optimizer));
+  errors.Check(CheckSchedule(optimizer.schedule()));
+  for (int i = 0; i < optimizer.groups_size(); ++i)
+    errors.Check(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
+  return errors.status();
 }
 
 absl::Status CheckMeshSizes(const v1::MeshShape& mesh) {
+  Errors errors;
   int room = kMaxRanks;
   for (const auto& [axis, size] : AxesOf(mesh)) {
-    RETURN_IF_ERROR(CheckRange("mesh." + axis, size, 1, room));
-    room /= size;
+    if (errors.Check(CheckRange("mesh." + axis, size, 1, room))) room /= size;
   }
-  return absl::OkStatus();
+  return errors.status();
 }
 
-absl::Status CheckModelCuts(const v1::JobSpec& run) {
+absl::Status CheckModelCuts(const v1::JobSpec& run, bool has_sound_mesh) {
   constexpr int kMaxSlices = 1024;
   const v1::Cut& cut = run.cut();
+  Errors errors;
   for (const auto& [axis, slices, ranks] : {std::tuple{"tensor", cut.tensor(), run.mesh().tensor()},
                                             {"spatial", cut.spatial(), run.mesh().spatial()}}) {
-    RETURN_IF_ERROR(CheckRange(absl::StrCat("cut.", axis), slices, 1, kMaxSlices));
-    if (slices >= ranks) continue;
-    return BadInput("mesh.", axis, " is ", ranks, ", but cut.", axis, " ", slices,
-                    " leaves a rank without a tile; use a mesh.", axis, " from 1 to ", slices,
-                    ", or, in a new job, a larger cut");
+    // By default the cut is the mesh's size, whose error has been reported already.
+    if (!has_sound_mesh && slices == ranks) continue;
+    if (!errors.Check(CheckRange(absl::StrCat("cut.", axis), slices, 1, kMaxSlices))) continue;
+    if (slices >= ranks || !has_sound_mesh) continue;
+    errors.Add("mesh.", axis, " is ", ranks, ", but cut.", axis, " ", slices,
+               " leaves a rank without a tile; use a mesh.", axis, " from 1 to ", slices,
+               ", or, in a new job, a larger cut");
   }
   if (cut.has_spatial_dim() && cut.spatial_dim() < 2) {
-    return BadInput("cut.spatial_dim is ", cut.spatial_dim(),
-                    "; dims 0 and 1 are the batch and the channels, so use 2 or more");
+    errors.Add("cut.spatial_dim is ", cut.spatial_dim(),
+               "; dims 0 and 1 are the batch and the channels, so use 2 or more");
   }
-  return absl::OkStatus();
+  return errors.status();
 }
 
-absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
-  RETURN_IF_ERROR(CheckMeshSizes(run.mesh()));
-  RETURN_IF_ERROR(CheckModelCuts(run));
+// The batch size and the mesh must each be sound. Only the first conflict between them and the cut
+// is returned, since its fix changes what the others should be.
+absl::Status CheckDataCut(const v1::JobSpec& run) {
   const int ranks = run.mesh().replicate() * run.mesh().shard();
   const int tiles = run.cut().data();
   const std::string axes = absl::StrCat("mesh.replicate × mesh.shard is ", ranks);
@@ -261,40 +320,68 @@ absl::Status CheckMeshAndCut(const v1::JobSpec& run) {
   return absl::OkStatus();
 }
 
+absl::Status CheckBatchMeshAndCut(const v1::JobSpec& run) {
+  Errors errors;
+  const bool has_sound_batch = errors.Check(CheckBatchSize(run));
+  const bool has_sound_mesh = errors.Check(CheckMeshSizes(run.mesh()));
+  if (has_sound_batch && has_sound_mesh) errors.Check(CheckDataCut(run));
+  errors.Check(CheckModelCuts(run, has_sound_mesh));
+  return errors.status();
+}
+
+absl::Status CheckProfile(const v1::JobSpec& run) {
+  const auto& steps = run.profile().steps();
+  if (steps.size() != 2 || steps[0] < 1 || steps[1] < steps[0]) {
+    return BadInput("profile.steps must be the first step and the last, as in [3, 5], but is [",
+                    absl::StrJoin(steps, ", "), "]");
+  }
+  if (run.steps() < 1 || steps[0] <= run.steps()) return absl::OkStatus();
+  return BadInput("profile.steps begins after the job's ", run.steps(), " steps, at step ",
+                  steps[0]);
+}
+
 absl::Status CheckRecovery(const v1::JobSpec& run) {
   constexpr int kMostKept = 100'000;
   constexpr int kMostAttempts = 1'000'000;
+  Errors errors;
   if (run.checkpoint().has_every())
-    RETURN_IF_ERROR(CheckRange("checkpoint.every", run.checkpoint().every(), 1, kMaxSteps));
-  RETURN_IF_ERROR(CheckRange("checkpoint.keep", CheckpointsToKeep(run), 1, kMostKept));
-  RETURN_IF_ERROR(CheckRange("max_attempts", MaxAttempts(run), 1, kMostAttempts));
-  if (const auto& steps = run.profile().steps();
-      run.has_profile() && (steps.size() != 2 || steps[0] < 1 || steps[1] < steps[0]))
-    return BadInput("profile.steps must be the first step and the last, as in [3, 5]");
-  if (run.has_profile() && run.has_steps() && run.profile().steps(0) > run.steps())
-    return BadInput("profile.steps begins after the job's ", run.steps(), " steps");
+    errors.Check(CheckRange("checkpoint.every", run.checkpoint().every(), 1, kMaxSteps));
+  errors.Check(CheckRange("checkpoint.keep", CheckpointsToKeep(run), 1, kMostKept));
+  errors.Check(CheckRange("max_attempts", MaxAttempts(run), 1, kMostAttempts));
+  if (run.has_profile()) errors.Check(CheckProfile(run));
   if (run.cuda_graphs() && (run.device() != v1::CUDA || run.mesh().pipeline() > 1))
-    return BadInput("cuda_graphs needs `device: cuda`, and a mesh with no pipeline");
-  RETURN_IF_ERROR(CheckRange("priority", run.priority(), kLeastPriority, -kLeastPriority));
+    errors.Add("cuda_graphs needs `device: cuda`, and a mesh with no pipeline");
+  errors.Check(CheckRange("priority", run.priority(), kLeastPriority, -kLeastPriority));
   if (StepTimeout(run) < absl::Seconds(1) || StepTimeout(run) > absl::Hours(24)) {
-    return BadInput("step_timeout is ", absl::FormatDuration(StepTimeout(run)),
-                    "; it must be from 1s to 24h");
+    errors.Add("step_timeout is ", absl::FormatDuration(StepTimeout(run)),
+               "; it must be from 1s to 24h");
   }
-  if (run.has_audit())
-    RETURN_IF_ERROR(CheckRange("audit.every", run.audit().every(), 1, kMaxSteps));
-  for (const auto& [axis, size] : AxesOf(MinMesh(run)))
-    RETURN_IF_ERROR(CheckRange("min_mesh." + axis, size, 1, kMaxRanks));
-  return absl::OkStatus();
+  if (run.has_audit()) errors.Check(CheckRange("audit.every", run.audit().every(), 1, kMaxSteps));
+  for (const auto& [axis, size] : AxesOf(WithAllAxes(run.min_mesh())))
+    errors.Check(CheckRange("min_mesh." + axis, size, 1, kMaxRanks));
+  return errors.status();
 }
 
 absl::Status CheckInputPaths(const v1::JobSpec& run) {
+  Errors errors;
   if (run.model().has_weights() && !run.model().weights().has_from())
-    return BadInput("model.weights.from is empty; give a path");
+    errors.Add("model.weights.from is empty; give a path");
   for (const InputPath& input : InputPaths(run)) {
-    if (input.path.empty()) return BadInput(input.field, " is empty; give a path");
-    RETURN_IF_ERROR(Within(input.field, CheckRootPath(input.path)));
+    if (input.path.empty()) errors.Add(input.field, " is empty; give a path");
+    errors.Check(Within(input.field, CheckRootPath(input.path)));
   }
-  return absl::OkStatus();
+  return errors.status();
+}
+
+// The validation data inherits settings from the training data, and with them their errors. This
+// returns all errors but those inherited ones.
+absl::Status WithoutInherited(const Errors& errors) {
+  Errors own;
+  for (const std::string& message : errors.messages()) {
+    const std::string of_training = absl::StrReplaceAll(message, {{"validation.data", "data"}});
+    if (of_training == message || !errors.Has(of_training)) own.Add(message);
+  }
+  return own.status();
 }
 
 void FillOptimizerDefaults(v1::Optimizer& optimizer) {
@@ -360,23 +447,23 @@ void FillDefaults(v1::JobSpec& run) {
 }
 
 absl::Status CheckRun(const v1::JobSpec& run) {
+  // The other rules would misread a value that this release does not know.
   RETURN_IF_ERROR(CheckEnumValues(run));
-  RETURN_IF_ERROR(CheckModel(run.model()));
-  RETURN_IF_ERROR(CheckRegNet(run.model()));
-  RETURN_IF_ERROR(CheckLoss(run));
-  RETURN_IF_ERROR(CheckBatchNorm(run));
-  RETURN_IF_ERROR(CheckData("data", run.data(), run.model()));
-  if (run.has_validation()) RETURN_IF_ERROR(CheckValidation(run));
-  RETURN_IF_ERROR(CheckOptimizer(run.optimizer()));
-  RETURN_IF_ERROR(CheckLength(run));
-  if (!run.has_batch_size()) return BadInput("batch_size is missing; give the samples per step");
-  RETURN_IF_ERROR(CheckRange("batch_size", run.batch_size(), 1, kMaxBatchSize));
-  RETURN_IF_ERROR(CheckRange("threads", run.threads(), 1, kMaxThreads));
-  RETURN_IF_ERROR(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
-  RETURN_IF_ERROR(CheckVision(run));
-  RETURN_IF_ERROR(CheckRecovery(run));
-  RETURN_IF_ERROR(CheckInputPaths(run));
-  return CheckMeshAndCut(run);
+  Errors errors;
+  errors.Check(CheckModel(run.model()));
+  const bool has_sound_loss = IsKindClear(run.model()) && errors.Check(CheckLoss(run));
+  errors.Check(CheckBatchNorm(run));
+  errors.Check(CheckData("data", run.data(), run.model()));
+  if (run.has_validation()) errors.Check(CheckValidation(run));
+  errors.Check(has_sound_loss ? CheckVision(run) : CheckImagesAlone(run));
+  errors.Check(CheckOptimizer(run.optimizer()));
+  errors.Check(CheckLength(run));
+  errors.Check(CheckBatchMeshAndCut(run));
+  errors.Check(CheckRange("threads", run.threads(), 1, kMaxThreads));
+  errors.Check(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
+  errors.Check(CheckRecovery(run));
+  errors.Check(CheckInputPaths(run));
+  return WithoutInherited(errors);
 }
 
 int CheckpointsToKeep(const v1::JobSpec& run) {

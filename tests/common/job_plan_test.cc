@@ -117,6 +117,17 @@ TEST(JobPlanTest, RefusesAWrongComparison) {
     EXPECT_THAT(PlanJob(Job(kLanguageJob, changes)).status(), IsRefused(words)) << words;
 }
 
+TEST(JobPlanTest, AnErrorOfSeveralRunsIsListedOnce) {
+  const v1::JobSpec job = Job(kLanguageJob, R"(
+    threads: 0 mesh { shard: 0 }
+    compare { candidates { name: "a" } candidates { name: "a/b" steps: 0 } })");
+  EXPECT_EQ(PlanJob(job).status().message(), R"(4 errors:
+  compare: the run name "a/b" cannot name a folder; choose another
+  threads is 0; it must be from 1 to 1024
+  run a and 1 more: mesh.shard is 0; it must be from 1 to 65536
+  run a/b: steps is 0; it must be from 1 to 1000000000)");
+}
+
 TEST(JobPlanTest, RefusesMoreCandidatesOrLabelsThanTheLimits) {
   v1::JobSpec job = Job(kLanguageJob);
   for (int i = 0; i < 100; ++i) job.mutable_compare()->add_candidates();

@@ -1,5 +1,6 @@
 #include "common/spec/run_spec.h"
 
+#include "common/errors.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/names.h"
 #include "common/spec/sketched_steps.h"
@@ -13,12 +14,19 @@ struct WrongJob {
   const char* words;
   // A top-level field that is removed before the changes are made.
   const char* without = "";
+  // How many errors the job has. One mistake must not be reported as several.
+  size_t count = 1;
 };
 
 void ExpectRefusals(const char* base, std::initializer_list<WrongJob> cases) {
   ASSERT_EQ(PlanJob(Job(base)).status(), absl::OkStatus());
-  for (const auto& [changes, words, without] : cases)
-    EXPECT_THAT(PlanJob(Job(base, changes, without)).status(), IsRefused(words)) << changes;
+  for (const auto& [changes, words, without, count] : cases) {
+    const absl::Status status = PlanJob(Job(base, changes, without)).status();
+    EXPECT_THAT(status, IsRefused(words)) << changes;
+    Errors errors;
+    errors.Check(status);
+    EXPECT_EQ(errors.messages().size(), count) << changes << "\n" << status.message();
+  }
 }
 
 v1::JobSpec Resolved(const char* base, const std::string& changes = "") {
@@ -212,6 +220,47 @@ TEST(RunSpecTest, RefusesAWrongMeshCutOrRecovery) {
       });
 }
 
+TEST(RunSpecTest, ARefusalListsAllIndependentErrors) {
+  const v1::JobSpec job = Job(kClassifierJob, R"(
+    data { augment { flip: 2 } }
+    optimizer { adamw { lr: -1 betas: [0.9, 1.5] } clip_norm: 0 }
+    steps: 0 batch_size: 0 mesh { tensor: 0 } profile { steps: 5 })",
+                              "loss");
+  EXPECT_EQ(PlanJob(job).status().message(), R"(9 errors:
+  loss is missing; give mse, cross_entropy, swav, simclr or barlow_twins
+  data.augment.flip is 2; it must be from 0 to 1
+  optimizer.adamw.lr is -1; it must be a finite number, at least 0
+  optimizer.adamw.betas must be two numbers in [0, 1), such as [0.9, 0.999], but is [0.9, 1.5]
+  optimizer.clip_norm is 0; it must be above 0, or left out for no clipping
+  steps is 0; it must be from 1 to 1000000000
+  batch_size is 0; it must be from 1 to 16777216
+  mesh.tensor is 0; it must be from 1 to 65536
+  profile.steps must be the first step and the last, as in [3, 5], but is [5])");
+}
+
+TEST(RunSpecTest, AnErrorBringsNoneThatFollowFromIt) {
+  ExpectRefusals(
+      kLanguageJob,
+      {
+          {R"(data { sequence_length: 1 } validation { data { tokens: "v" } })",
+           "data.sequence_length is 1"},
+          {R"(data { text: "a.txt" } loss { mse {} })", "but has none", "model"},
+          {"micro_batch_size: 2 mesh { shard: 2 }", "batch_size is missing", "batch_size"},
+          {"mesh { spatial: 0 } min_mesh { spatial: 2 }", "mesh.spatial is 0"},
+          {"mesh { shard: -1 } reduction: NATIVE", "mesh.shard is -1"},
+          {"steps: -1 profile { steps: [1, 2] }", "steps is -1"},
+          {"loss { simclr {} }", "loss does not apply"},
+      });
+  ExpectRefusals(kClassifierJob, {{R"(data { std: [1, 0, 1] } validation { data { images: "v" } })",
+                                   "data.std is 0"}});
+  ExpectRefusals(kSwavJob, {
+                               {"", "loss is missing", "loss"},
+                               {"", "data is missing", "data"},
+                               {"", "but has none", "model"},
+                               {"data { crops { size: 8 count: -1 } }", "count is -1"},
+                           });
+}
+
 TEST(RunSpecTest, RefusesAnEnumValueOfALaterRelease) {
   ExpectRefusals(
       kLayersJob,
@@ -232,7 +281,8 @@ TEST(RunSpecTest, RefusesAWrongVisionJob) {
           {"model { regnet { preset: TINY } }", "not to its tiny preset"},
           {"model { regnet { conv_bias: true } }", "apply only to the tiny preset"},
           {"model { regnet { depth: 4 } }", "both a preset and widths"},
-          {"model { regnet { preset: PRESET_UNSPECIFIED depth: 4 } }", "model.regnet.w_0 is 0"},
+          {"model { regnet { preset: PRESET_UNSPECIFIED depth: 4 } }", "model.regnet.w_0 is 0", "",
+           3},
           {"model { regnet { preset: Y_16GF } }", "model.head is missing", "model"},
           {"model { head { classifier { classes: 0 } } }", "classes is 0"},
           {"model { head { mlp {} } }", "the length of model.head.mlp.widths is 0"},
