@@ -205,6 +205,15 @@ TEST(TextTest, TheNearestWordForgivesTyposCaseAndShortening) {
   EXPECT_EQ(Nearest("stpes", words), "steps");
   EXPECT_EQ(Nearest("SEED", words), "seed");
   EXPECT_EQ(Nearest("batch", words), "batch_size");
+  EXPECT_EQ(Nearest("batchSize", words), "batch_size");
+}
+
+TEST(TextTest, AWordThatIsLikeNoChoiceGetsNoGuess) {
+  const std::vector<std::string> words = {"lr", "reduction", "attention_bias"};
+  EXPECT_EQ(CloseMatch("rl", words), "lr");
+  for (const char* word : {"", "r", "ir", "deviation", "attention_mask", "accumulation_steps"})
+    EXPECT_EQ(CloseMatch(word, words), std::nullopt) << word;
+  EXPECT_EQ(Nearest("beta", words), "one of lr, reduction, attention_bias");
 }
 
 }  // namespace
