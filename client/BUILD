@@ -23,6 +23,7 @@ unity_library(
         "//proto:job",
         "//proto:job_service",
         "//proto:job_service_grpc",
+        "//proto:job_spec",
         "//proto:rank",
         "//third_party:tensorboard_event",  # keep
         "@env//:absl",

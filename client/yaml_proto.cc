@@ -12,8 +12,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "client/key_advisor.h"
+#include "common/errors.h"
+#include "common/io/json.h"
 #include "common/proto_time.h"
-#include "common/spelling.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "google/protobuf/struct.pb.h"
@@ -32,6 +34,15 @@ using google::protobuf::Value;
 constexpr int kMaxDepth = 24;
 constexpr int kMaxValues = 100'000;
 
+// A list of errors is for a terminal, and may fill about a screen or two.
+constexpr size_t kMostErrorBytes = 8000;
+
+std::string Shortened(std::string_view text) {
+  constexpr size_t kMostBytes = 200;
+  return text.size() <= kMostBytes ? std::string(text)
+                                   : ValidUtf8(text.substr(0, kMostBytes)) + "...";
+}
+
 // A YAML node, and the path and line by which errors name it.
 struct Place {
   YAML::Node node;
@@ -42,7 +53,13 @@ struct Place {
   template <typename... Parts>
   absl::Status Error(const Parts&... parts) const {
     return BadInput(line > 0 ? absl::StrCat("line ", line, ": ") : "",
-                    path.empty() ? "the file" : path, parts...);
+                    path.empty() ? "the file" : Shortened(path), parts...);
+  }
+
+  // Says what the node holds, for an error.
+  std::string Found() const {
+    if (node.IsScalar()) return absl::StrCat("\"", Shortened(node.Scalar()), "\"");
+    return node.IsNull() ? "empty" : node.IsMap() ? "a mapping" : "a list";
   }
 
   Place Child(const YAML::Node& child, std::string_view step, const YAML::Mark& mark) const {
@@ -71,11 +88,14 @@ absl::StatusOr<Integer> AsInteger(const Place& place) {
   if (absl::SimpleAtoi(Digits(text), &integer)) return integer;
   // 1e3 and 20.0 are whole too.
   const std::optional<double> number = AsNumber(text);
-  if (number && *number == std::floor(*number) && std::abs(*number) < 0x1p53 &&
+  if (!number || *number != std::floor(*number))
+    return place.Error(" is ", place.Found(), "; it must be a whole number");
+  if (std::abs(*number) < 0x1p53 &&
       absl::SimpleAtoi(absl::StrCat(static_cast<int64_t>(*number)), &integer)) {
     return integer;
   }
-  return place.Error(" is \"", text, "\"; it must be a whole number, at least 0 and at most ",
+  return place.Error(" is ", place.Found(), "; it must be at least ",
+                     std::numeric_limits<Integer>::min(), " and at most ",
                      std::numeric_limits<Integer>::max());
 }
 
@@ -85,13 +105,12 @@ absl::StatusOr<int> AsEnum(const Place& place, const google::protobuf::EnumDescr
     names.push_back(absl::AsciiStrToLower(type.value(i)->name()));
     if (absl::EqualsIgnoreCase(names.back(), place.node.Scalar())) return type.value(i)->number();
   }
-  return place.Error(" is \"", place.node.Scalar(), "\"; this release has ",
-                     absl::StrJoin(names, ", "));
+  return place.Error(" is ", place.Found(), "; this release has ", absl::StrJoin(names, ", "));
 }
 
 absl::Status ReadScalar(const Place& place, const FieldDescriptor* field, Message& message) {
   if (place.node.IsNull()) return place.Error(" has no value; give one or remove the key");
-  if (!place.node.IsScalar()) return place.Error(" must be a single value, not a list or mapping");
+  if (!place.node.IsScalar()) return place.Error(" must be a single value, but is ", place.Found());
   const std::string& text = place.node.Scalar();
   using Reflection = google::protobuf::Reflection;
   const auto store = [&](auto set, auto add, const auto& value) -> absl::Status {
@@ -112,14 +131,14 @@ absl::Status ReadScalar(const Place& place, const FieldDescriptor* field, Messag
     case FieldDescriptor::CPPTYPE_DOUBLE: {
       const std::optional<double> number = AsNumber(text);
       if (!number) {
-        return place.Error(" is \"", text, "\"; it must be a number such as 0.1 or 1e-4");
+        return place.Error(" is ", place.Found(), "; it must be a number such as 0.1 or 1e-4");
       }
       return store(&Reflection::SetDouble, &Reflection::AddDouble, absl::StatusOr<double>(*number));
     }
     case FieldDescriptor::CPPTYPE_BOOL: {
       bool flag = false;
       if (!YAML::convert<bool>::decode(place.node, flag)) {
-        return place.Error(" is \"", text, "\"; it must be true or false");
+        return place.Error(" is ", place.Found(), "; it must be true or false");
       }
       return store(&Reflection::SetBool, &Reflection::AddBool, absl::StatusOr<bool>(flag));
     }
@@ -141,7 +160,8 @@ absl::Status ReadDuration(const Place& place, google::protobuf::Duration& messag
     duration = absl::InfiniteDuration();
   }
   if (absl::AbsDuration(duration) > absl::Hours(1'000'000))
-    return place.Error(" is \"", text, "\"; give seconds, or a time such as 90s, 10m or 1h30m");
+    return place.Error(" is ", place.Found(),
+                       "; give seconds, or a time such as 90s, 10m or 1h30m");
   message = ToProto(duration);
   return absl::OkStatus();
 }
@@ -150,9 +170,18 @@ bool HasKinds(const google::protobuf::Descriptor& type) {
   return type.FindOneofByName("kind") != nullptr;
 }
 
+// Reads on after an error, so that one refusal lists them all. A method returns the error of its
+// own node, and collects those of the node's parts.
 class Reader {
  public:
-  explicit Reader(std::span<const std::string_view> planned) : planned_(planned) {}
+  Reader(std::span<const std::string_view> planned, const Message& root)
+      : planned_(planned), advisor_(*root.GetDescriptor()) {}
+
+  // Returns the collected errors together with `own`, which is that of the outermost node.
+  absl::Status Result(const absl::Status& own) {
+    errors_.Check(own);
+    return past_limit_.ok() ? errors_.status(kMostErrorBytes) : past_limit_;
+  }
 
   absl::Status ReadMessage(const Place& place, Message& message) {
     if (auto* duration = DynamicCastMessage<google::protobuf::Duration>(&message))
@@ -163,19 +192,7 @@ class Reader {
     if (!place.node.IsScalar() || !HasKinds(*message.GetDescriptor())) {
       ASSIGN_OR_RETURN(entries, EntriesOf(place));
     }
-    for (const auto& [key, child] : entries) {
-      if (auto* settings = DynamicCastMessage<Struct>(&message)) {
-        RETURN_IF_ERROR(ReadValue(child, (*settings->mutable_fields())[key]));
-        continue;
-      }
-      ASSIGN_OR_RETURN(const FieldDescriptor* field, FindField(child, key, message));
-      if (const auto* group = field->real_containing_oneof()) {
-        if (const auto* rival = message.GetReflection()->GetOneofFieldDescriptor(message, group)) {
-          return child.Error(" cannot be given with ", rival->name(), "; keep one");
-        }
-      }
-      RETURN_IF_ERROR(ReadField(child, field, message));
-    }
+    for (const auto& [key, child] : entries) errors_.Check(ReadEntry(child, key, message));
     return absl::OkStatus();
   }
 
@@ -211,17 +228,35 @@ class Reader {
   }
 
  private:
+  absl::Status ReadEntry(const Place& place, const std::string& key, Message& message) {
+    RETURN_IF_ERROR(past_limit_);
+    if (auto* settings = DynamicCastMessage<Struct>(&message))
+      return ReadValue(place, (*settings->mutable_fields())[key]);
+    ASSIGN_OR_RETURN(const FieldDescriptor* field, FindField(place, key, message));
+    if (const auto* group = field->real_containing_oneof()) {
+      if (const auto* rival = message.GetReflection()->GetOneofFieldDescriptor(message, group))
+        return place.Error(" cannot be given with ", rival->name(), "; keep one");
+    }
+    return ReadField(place, field, message);
+  }
+
+  // Once the file has passed a limit, every later call fails too, which ends the reading.
   absl::Status Count(const Place& place) {
-    if (place.depth > kMaxDepth) return place.Error(" is nested more than ", kMaxDepth, " deep");
-    if (++values_ > kMaxValues) return place.Error(" is past the limit of ", kMaxValues, " values");
-    return absl::OkStatus();
+    RETURN_IF_ERROR(past_limit_);
+    if (place.depth > kMaxDepth) {
+      past_limit_ = place.Error(" is nested more than ", kMaxDepth, " deep");
+    } else if (++values_ > kMaxValues) {
+      past_limit_ = place.Error(" is past the limit of ", kMaxValues, " values");
+    }
+    return past_limit_;
   }
 
   // A mapping's entries, with those that `<<` merges in. An empty value is an empty mapping.
   absl::StatusOr<Entries> EntriesOf(const Place& place) {
     RETURN_IF_ERROR(Count(place));
     if (place.node.IsNull()) return Entries();
-    if (!place.node.IsMap()) return place.Error(" must be a mapping, such as {key: value}");
+    if (!place.node.IsMap())
+      return place.Error(" must be a mapping, such as {key: value}, but is ", place.Found());
     Entries entries;
     std::vector<YAML::Node> merged;
     std::set<std::string> keys;
@@ -229,9 +264,11 @@ class Reader {
       const std::string& key = entry.first.Scalar();
       const Place child = place.Child(entry.second, key, entry.first.Mark());
       RETURN_IF_ERROR(Count(child));
-      if (!entry.first.IsScalar()) return child.Error(" has a key that is not a plain name");
-      if (!keys.insert(key).second) return child.Error(" is given twice; keep one");
-      if (key != "<<") {
+      if (!entry.first.IsScalar()) {
+        errors_.Check(child.Error(" has a key that is not a plain name"));
+      } else if (!keys.insert(key).second) {
+        errors_.Check(child.Error(" is given twice; keep one"));
+      } else if (key != "<<") {
         entries.emplace_back(key, child);
       } else if (entry.second.IsSequence()) {
         for (const YAML::Node& source : entry.second) merged.push_back(source);
@@ -250,7 +287,8 @@ class Reader {
   }
 
   absl::StatusOr<std::vector<Place>> ItemsOf(const Place& place) {
-    if (!place.node.IsSequence()) return place.Error(" must be a list, such as [a, b]");
+    if (!place.node.IsSequence())
+      return place.Error(" must be a list, such as [a, b], but is ", place.Found());
     std::vector<Place> items;
     for (const YAML::Node& item : place.node) {
       items.push_back(place.Child(item, absl::StrCat("[", items.size(), "]"), item.Mark()));
@@ -260,25 +298,22 @@ class Reader {
   }
 
   absl::StatusOr<const FieldDescriptor*> FindField(const Place& place, const std::string& key,
-                                                   const Message& message) const {
+                                                   const Message& message) {
     const google::protobuf::Descriptor& type = *message.GetDescriptor();
     if (const FieldDescriptor* field = type.FindFieldByName(key)) return field;
     if (std::ranges::count(planned_, absl::StrCat(type.name(), ".", key)) > 0) {
       return place.Error(" is not available in this release; remove it");
     }
     if (absl::StrContains(key, ':')) return place.Error(" needs a space after the colon");
-    std::vector<std::string> names;
-    if (type.field_count() == 0) return place.Error(" is an unknown key; nothing can be set here");
-    names.reserve(type.field_count());
-    for (int i = 0; i < type.field_count(); ++i) names.emplace_back(type.field(i)->name());
-    return place.Error(" is an unknown key; did you mean ", Nearest(key, names), "?");
+    const std::string advice = advisor_.Advise(key, type);
+    return place.Error(" is an unknown key", advice.empty() ? "" : "; ", advice);
   }
 
   absl::Status ReadField(const Place& place, const FieldDescriptor* field, Message& message) {
     if (field->is_map()) {
       ASSIGN_OR_RETURN(const Entries entries, EntriesOf(place));
       for (const auto& [key, child] : entries) {
-        RETURN_IF_ERROR(ReadMapEntry(child, key, field, message));
+        errors_.Check(ReadMapEntry(child, key, field, message));
       }
       return absl::OkStatus();
     }
@@ -289,11 +324,11 @@ class Reader {
     const google::protobuf::Reflection& reflection = *message.GetReflection();
     for (const Place& item : items) {
       if (field->message_type() == nullptr) {
-        RETURN_IF_ERROR(ReadScalar(item, field, message));
+        errors_.Check(ReadScalar(item, field, message));
       } else {
-        RETURN_IF_ERROR(ReadMessage(item, field->is_repeated()
-                                              ? *reflection.AddMessage(&message, field)
-                                              : *reflection.MutableMessage(&message, field)));
+        errors_.Check(ReadMessage(item, field->is_repeated()
+                                            ? *reflection.AddMessage(&message, field)
+                                            : *reflection.MutableMessage(&message, field)));
       }
     }
     return absl::OkStatus();
@@ -311,7 +346,7 @@ class Reader {
     if (place.node.IsSequence()) {
       ASSIGN_OR_RETURN(const std::vector<Place> items, ItemsOf(place));
       google::protobuf::ListValue& list = *value.mutable_list_value();
-      for (const Place& item : items) RETURN_IF_ERROR(ReadValue(item, *list.add_values()));
+      for (const Place& item : items) errors_.Check(ReadValue(item, *list.add_values()));
       return absl::OkStatus();
     }
     const bool quoted = place.node.Tag() == "!";
@@ -330,8 +365,27 @@ class Reader {
   }
 
   std::span<const std::string_view> planned_;
+  KeyAdvisor advisor_;
+  Errors errors_;
+  absl::Status past_limit_;
   int values_ = 0;
 };
+
+// JSON escapes a character beyond U+FFFF as two UTF-16 surrogates, which YAML lacks. This puts the
+// character itself in their place. `json` must be valid, so that each backslash starts an escape.
+std::string WithoutSurrogates(std::string_view json) {
+  constexpr size_t kPairBytes = 12;
+  std::string text;
+  for (size_t size = 0; !json.empty(); json.remove_prefix(size)) {
+    const bool is_pair =
+        json.starts_with("\\u") && absl::ascii_tolower(json[2]) == 'd' && json[3] >= '8';
+    size = is_pair ? kPairBytes : json[0] == '\\' ? 2 : 1;
+    const std::string_view piece = json.substr(0, size);
+    text += is_pair ? Json::parse(absl::StrCat("\"", piece, "\"")).get<std::string>()
+                    : std::string(piece);
+  }
+  return text;
+}
 
 absl::StatusOr<YAML::Node> LoadDocument(const std::string& file) {
   // YAML counts a lone CR as a line break, and yaml-cpp does not.
@@ -343,7 +397,8 @@ absl::StatusOr<YAML::Node> LoadDocument(const std::string& file) {
   }
   try {
     std::vector<YAML::Node> documents;
-    for (const YAML::Node& document : YAML::LoadAll(text)) {
+    for (const YAML::Node& document :
+         YAML::LoadAll(Json::accept(text) ? WithoutSurrogates(text) : text)) {
       if (!document.IsNull()) documents.push_back(document);
     }
     if (documents.size() > 1) {
@@ -355,7 +410,10 @@ absl::StatusOr<YAML::Node> LoadDocument(const std::string& file) {
     return BadInput(
         "line ", error.mark.line + 1, ": not valid YAML: ", error.msg,
         absl::StrContains(text, '\t') ? " (indent with spaces, not tabs)" : "",
-        absl::StrContains(text, "\u00a0") ? " (replace no-break spaces with plain ones)" : "");
+        absl::StrContains(text, "\u00a0") ? " (replace no-break spaces with plain ones)" : "",
+        error.msg.starts_with(YAML::ErrorMsg::INVALID_UNICODE)
+            ? " (write the character itself, or in the form \\U0001F600)"
+            : "");
   }
 }
 
@@ -365,7 +423,8 @@ absl::Status ParseYaml(const std::string& text, std::span<const std::string_view
                        Message& message) {
   ASSIGN_OR_RETURN(const YAML::Node root, LoadDocument(text));
   if (root.IsNull()) return BadInput("the file is empty");
-  return Reader(planned).ReadMessage({.node = root, .path = "", .line = 1}, message);
+  Reader reader(planned, message);
+  return reader.Result(reader.ReadMessage({.node = root, .path = "", .line = 1}, message));
 }
 
 absl::Status SetField(std::string_view path, const std::string& value,
@@ -373,7 +432,8 @@ absl::Status SetField(std::string_view path, const std::string& value,
   ASSIGN_OR_RETURN(const YAML::Node node, LoadDocument(value));
   const std::vector<std::string> steps = absl::StrSplit(path, '.');
   if (steps.size() > kMaxDepth) return BadInput("the path has more than ", kMaxDepth, " parts");
-  return Reader(planned).Set({.node = node, .path = ""}, steps, message);
+  Reader reader(planned, message);
+  return reader.Result(reader.Set({.node = node, .path = ""}, steps, message));
 }
 
 }  // namespace lockstep

@@ -10,7 +10,8 @@
 
 namespace lockstep {
 
-// Reads the YAML `text` into `message`. An error starts with "line N: " and the path of the field.
+// Reads the YAML `text` into `message`. A refusal lists all errors, each of which starts with
+// "line N: " and the path of the field.
 //
 // `planned` lists the keys, as "Message.key", that a later release will have. Their error says so,
 // instead of suggesting another spelling.

@@ -193,6 +193,75 @@ TEST_F(JobFileTest, AWrongFileIsRefusedWithItsLine) {
   });
 }
 
+TEST_F(JobFileTest, ARefusalListsAllUnknownKeysAndBadValues) {
+  EXPECT_THAT(Read(R"(stpes: 2
+batch_size: many
+optimizer:
+  adamw: {betas: [0.9, high], gamma: 1, delta: 2}
+  lr: 0.1
+mesh: 4
+seed: 1
+seed: 2
+)")
+                  .status()
+                  .message(),
+              testing::EndsWith(R"(job.yaml: 8 errors:
+  line 8: seed is given twice; keep one
+  line 1: stpes is an unknown key; did you mean steps?
+  line 2: batch_size is "many"; it must be a whole number
+  line 4: optimizer.adamw.betas[1] is "high"; it must be a number such as 0.1 or 1e-4
+  line 4: optimizer.adamw.gamma is an unknown key; the keys here are lr, betas, eps, weight_decay, amsgrad
+  line 4: optimizer.adamw.delta is an unknown key
+  line 5: optimizer.lr is an unknown key; did you mean optimizer.adamw.lr or optimizer.sgd.lr?
+  line 6: mesh must be a mapping, such as {key: value}, but is "4")"));
+}
+
+TEST_F(JobFileTest, ARefusalOfAHugeFileStaysShort) {
+  std::string text = "steps: " + std::string(100'000, 'x') + "\n";
+  for (int key = 0; key < 2000; ++key) absl::StrAppend(&text, "key", key, ": 1\n");
+  const absl::Status status = Read(text).status();
+  EXPECT_THAT(status, IsRefused("at least 1000 errors"));
+  EXPECT_LT(status.message().size(), 9000);
+}
+
+TEST_F(JobFileTest, TheNamesOfTransformersAndTrlPointToOurs) {
+  ExpectRefusals({
+      {CleanAnd("gradient_accumulation_steps: 4"),
+       "gradient_accumulation_steps is an unknown key; give the samples of a whole update as "
+       "batch_size, and those of one forward as micro_batch_size"},
+      {CleanWith("lr:", "learning_rate:"), "; use optimizer.adamw.lr or"},
+      {CleanAnd("  max_grad_norm: 1"), "; use optimizer.clip_norm"},
+      {CleanAnd("bf16: true"), "; use `precision: bf16`"},
+      {CleanAnd("max_seq_length: 8"), "; use data.sequence_length"},
+      {CleanAnd("lora_r: 8"), "; Lockstep has no LoRA"},
+      {CleanAnd("ddp_timeout: 8"), "; use step_timeout"},
+      {CleanAnd("ddp_backend: gloo"), "; remove it; mesh.replicate gives DDP"},
+  });
+}
+
+TEST_F(JobFileTest, AnUnknownKeyGetsNoFarFetchedGuess) {
+  ExpectRefusals({
+      {CleanAnd("temperature_schedule: 1"), "unknown key; the keys here are name, labels,"},
+      {CleanAnd("sequence_length: 8"), "did you mean data.sequence_length?"},
+      {CleanAnd("  precision: bf16"), "did you mean precision at the top?"},
+      {CleanAnd("frozen: true"), "did you mean optimizer.groups[i].frozen?"},
+  });
+}
+
+TEST_F(JobFileTest, JsonMayEscapeACharacterAsASurrogatePair) {
+  const std::string json = R"({"model": {"llama": {}}, "steps": 1, "batch_size": 2,
+    "data": {"tokens": "tokens.npy", "sequence_length": 9}, "optimizer": {"sgd": {}},
+    "name": "\ud83d\ude00\uD83D\uDE80 \u00e9\ud55c", "labels": {"\ud83d\ude00": "\\ud83d\\ude00"}})";
+  const v1::JobSpec spec = Spec(json);
+  EXPECT_EQ(spec.name(), "😀🚀 é한");
+  EXPECT_EQ(spec.labels().at("😀"), R"(\ud83d\ude00)");
+  EXPECT_EQ(Spec(CleanAnd(R"(name: '\ud83d\ude00')")).name(), R"(\ud83d\ude00)");
+  ExpectRefusals({
+      {absl::StrReplaceAll(json, {{"labels", "lables"}}), "line 3: lables is an unknown key"},
+      {CleanAnd(R"(name: "\ud83d")"), "write the character itself"},
+  });
+}
+
 TEST_F(JobFileTest, AFileBeyondTheLimitsIsRefused) {
   // Each list holds the one before it ten times, so the last has a million values.
   std::string aliases = "a0: &a0 1";

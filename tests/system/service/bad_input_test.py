@@ -3,6 +3,12 @@
 The mistakes that can be found without the engine have their cases in tests/client and tests/common.
 """
 
+import ast
+import importlib.util
+import itertools
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from harness import TINY_LLAMA, tiny_job
@@ -15,6 +21,24 @@ def test_a_wrong_job_file_is_refused_with_its_line(cli):
     (cli.folder / "job.yaml").write_text("seed: 7\nstpes: 2\n")
     error = cli("run", "job.yaml", code=2).stderr
     assert "line 2: stpes is an unknown key; did you mean steps?" in error
+
+
+def test_every_setting_of_a_trainer_gets_advice(cli):
+    ours = {"seed"}
+    source = Path(importlib.util.find_spec("transformers").origin).with_name("training_args.py")
+    arguments = next(
+        node
+        for node in ast.parse(source.read_text()).body
+        if getattr(node, "name", "") == "TrainingArguments"
+    )
+    names = [node.target.id for node in arguments.body if isinstance(node, ast.AnnAssign)]
+    names = [name for name in names if name not in ours and not name.startswith("_")]
+    assert "gradient_accumulation_steps" in names
+    # One refusal has room for about 50 errors.
+    for some in itertools.batched(names, 40):
+        error = cli.refusal(tiny_job() | dict.fromkeys(some, 1))
+        advised = re.findall(r"(\w+) is an unknown key; (?!did you mean|the keys here)", error)
+        assert advised == list(some)
 
 
 def with_optimizer(**fields):
