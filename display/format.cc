@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <format>
 #include <map>
+#include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -13,7 +15,10 @@
 #include "common/spec/run_spec.h"
 #include "display/table.h"
 #include "display/units.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "google/protobuf/util/json_util.h"
+#include "google/protobuf/util/type_resolver_util.h"
 
 namespace lockstep {
 namespace {
@@ -97,25 +102,40 @@ std::string CutNotes(const v1::RunPlan& run) {
   return notes;
 }
 
+// A plan's small parts must not look like none, so those below 1 MiB get a smaller unit.
+std::string PartText(int64_t bytes) {
+  if (bytes >= 1 << 20) return BytesText(bytes);
+  return bytes < 1 << 10 ? absl::StrCat(bytes, " B")
+                         : absl::StrFormat("%.1f KiB", static_cast<double>(bytes) / 1024);
+}
+
+std::string GradientsNote(const v1::RunPlan& run) {
+  if (std::ranges::count(run.ranks(), 0, &v1::RankPlan::gradient_bytes) == 0) return "";
+  const int64_t element_bytes = run.spec().precision() == v1::JobSpec::FP64 ? 8 : 4;
+  return absl::StrCat("  none yet: memory peaks before the rank keeps its first gradient; all ",
+                      "gradients of the model take ",
+                      PartText(run.trainable_parameters() * element_bytes), "\n");
+}
+
 // Ranks whose rows would be equal share one row, which names the first of them.
 std::string RanksTable(const v1::RunPlan& run) {
   const auto axes = AxesOf(run.spec().mesh());
-  std::vector<Row> rows = {
-      {"  RANKS", "MICRO-BATCHES", "PARAMETERS", "GRADIENTS", "OPTIMIZER", "ACTIVATIONS", "PEAK"}};
+  std::vector<Row> rows = {{"  RANKS", "MICRO-BATCHES", "PEAK MEMORY", "= PARAMETERS",
+                            "+ GRADIENTS SO FAR", "+ OPTIMIZER STATE", "+ ACTIVATIONS"}};
   for (const auto& [axis, size] : axes) rows[0].push_back("SENT ON " + absl::AsciiStrToUpper(axis));
   std::map<Row, std::vector<int>> ranks;
   for (int index = 0; index < run.ranks_size(); ++index) {
     const v1::RankPlan& rank = run.ranks(index);
     Row row = {"",
                absl::StrCat(rank.tiles()),
-               BytesText(rank.parameter_bytes()),
-               BytesText(rank.gradient_bytes()),
-               BytesText(rank.optimizer_bytes()),
-               BytesText(rank.activation_bytes()),
-               BytesText(rank.peak_tensor_bytes())};
+               PartText(rank.peak_tensor_bytes()),
+               PartText(rank.parameter_bytes()),
+               rank.gradient_bytes() > 0 ? PartText(rank.gradient_bytes()) : "none yet",
+               rank.optimizer_bytes() > 0 ? PartText(rank.optimizer_bytes()) : "none",
+               PartText(rank.activation_bytes())};
     for (const auto& [axis, size] : axes) {
       const auto sent = rank.sent_bytes_by_axis().find(axis);
-      row.push_back(sent == rank.sent_bytes_by_axis().end() ? "" : BytesText(sent->second));
+      row.push_back(sent == rank.sent_bytes_by_axis().end() ? "" : PartText(sent->second));
     }
     if (!ranks.contains(row)) rows.push_back(row);
     ranks[row].push_back(index);
@@ -128,6 +148,19 @@ std::string RanksTable(const v1::RunPlan& run) {
   return Table(rows);
 }
 
+// Serialises a message with the entries of each map in the order of their keys. The JSON printer
+// keeps that order, whereas a message in memory has another one in each process.
+std::string WithSortedMaps(const google::protobuf::Message& message) {
+  std::string bytes;
+  {
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream stream(&sink);
+    stream.SetSerializationDeterministic(true);
+    std::ignore = message.SerializeToCodedStream(&stream);
+  }
+  return bytes;
+}
+
 std::string Exact(bool present, double value) { return present ? std::format("{}", value) : ""; }
 
 }  // namespace
@@ -136,9 +169,14 @@ std::string JsonText(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.preserve_proto_field_names = true;
+  const std::unique_ptr<google::protobuf::util::TypeResolver> types(
+      google::protobuf::util::NewTypeResolverForDescriptorPool(
+          "", google::protobuf::DescriptorPool::generated_pool()));
   std::string text;
   // The conversion fails only for an Any of an unknown type, which our messages cannot hold.
-  google::protobuf::util::MessageToJsonString(message, &text, options).IgnoreError();
+  google::protobuf::util::BinaryToJsonString(types.get(), absl::StrCat("/", message.GetTypeName()),
+                                             WithSortedMaps(message), &text, options)
+      .IgnoreError();
   return text;
 }
 
@@ -209,7 +247,7 @@ std::string PlanText(const v1::Plan& plan) {
         CutText(spec.cut()), PrecisionText(spec.precision()), run.parameters(),
         run.trainable_parameters(), run.units_size(), spec.steps(), spec.batch_size(),
         1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
-        CutNotes(run) + RanksTable(run)));
+        CutNotes(run) + RanksTable(run) + GradientsNote(run)));
   }
   return absl::StrJoin(runs, "\n");
 }

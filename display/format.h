@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-// The message as JSON, with the proto's own field names and a final newline.
+// The message as JSON, with the proto's own field names, each map sorted by key, and a final
+// newline.
 std::string JsonText(const google::protobuf::Message& message);
 
 // For example, "first differs at step 3, GRADIENT, in lm_head.weight (norm ratio 0.25)".

@@ -5,7 +5,9 @@ unity_test(
     deps = [
         "//client",
         "//common/spec",
+        "//display",
         "//tests/common:support",
         "@env//:absl",
+        "@env//:protobuf",
     ],
 )
