@@ -1,5 +1,7 @@
 #include "coordinator/verdict/judge_run.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_join.h"
 #include "common/spec/job_plan.h"
 #include "common/status.h"
@@ -16,18 +18,22 @@ struct DivergedPair {
   ExpectedMatch match;
 };
 
-// Names the job's fields that make the two runs different trainings, if any do.
-void ExplainByConstruction(const v1::Run& reference, const v1::Run& candidate,
-                           v1::Difference& difference) {
-  std::vector<std::string> fields = TaskDifferences(reference.spec(), candidate.spec());
-  if (reference.spec().cut().data() != candidate.spec().cut().data() &&
-      !candidate.cut_dependence().empty())
+// Returns the job's fields that make the two runs different trainings, and that can have caused
+// this difference.
+std::vector<std::string> CausesInJob(const v1::Run& reference, const v1::Run& candidate,
+                                     const v1::Difference& difference) {
+  const v1::JobSpec& ours = reference.spec();
+  const v1::JobSpec& theirs = candidate.spec();
+  std::vector<std::string> fields = TaskDifferences(ours, theirs);
+  if (std::pair(difference.step(), difference.phase()) <= std::pair(1, v1::LOSS))
+    std::erase(fields, "optimizer");
+  // In a step that both runs take, their lengths matter only to a learning rate that decays.
+  if (difference.step() <= std::min(ours.steps(), theirs.steps()) &&
+      ours.optimizer().schedule().decay() <= v1::Optimizer::Schedule::CONSTANT)
+    std::erase(fields, "steps");
+  if (ours.cut().data() != theirs.cut().data() && !candidate.cut_dependence().empty())
     fields.push_back("cut.data, as " + candidate.cut_dependence());
-  if (fields.empty()) return;
-  AddExplanation(
-      difference,
-      absl::StrCat("The runs differ by construction (", absl::StrJoin(fields, ", "), ")."),
-      v1::Difference::BY_CONSTRUCTION);
+  return fields;
 }
 
 // Explains a difference, by replays where they can tell more than the observations. Returns false
@@ -75,13 +81,26 @@ absl::StatusOr<bool> TryToExplain(Comparison& comparison, const DivergedPair& pa
   return true;
 }
 
-// Gives the verdict DIVERGED once the difference is explained.
+// Gives the verdict DIVERGED once the difference is explained. `reason` says why that is a fault,
+// and is used unless the job itself asks for the difference.
 absl::Status ReportDivergedRun(Comparison& comparison, const DivergedPair& pair,
                                const std::string& reason, v1::Difference difference) {
   ASSIGN_OR_RETURN(const bool is_explained, TryToExplain(comparison, pair, difference));
   if (!is_explained) return absl::OkStatus();
-  ExplainByConstruction(comparison.reference(), comparison.candidate(), difference);
-  return comparison.GiveVerdict(v1::DIVERGED, reason, difference);
+  const std::vector<std::string> causes =
+      CausesInJob(comparison.reference(), comparison.candidate(), difference);
+  // A difference that a replay does not repeat is a device's fault, whatever the job asks for.
+  if (causes.empty() || difference.pattern() == v1::Difference::NOT_REPRODUCED)
+    return comparison.GiveVerdict(v1::DIVERGED, reason, difference);
+  if (!difference.pattern()) {
+    difference.set_pattern(v1::Difference::BY_CONSTRUCTION);
+    // There is no fault to look for, so only a named operator is worth a sentence.
+    if (!difference.has_operator_()) difference.clear_explanation();
+  }
+  return comparison.GiveVerdict(v1::DIVERGED,
+                                absl::StrCat("The job asks for runs that differ by construction (",
+                                             absl::StrJoin(causes, ", "), ")."),
+                                difference);
 }
 
 // `why` says why the runs round differently, and `bits` is where their bits first differ.

@@ -152,7 +152,26 @@ TEST_F(SameArithmeticTest, RunsThatTheJobMakesDifferentAreSaidToBe) {
   Finish("c", Scaled(0, v1::INITIAL_STATE, 2));
   EXPECT_EQ(Where(), "0 INITIAL_STATE w");
   EXPECT_EQ(difference().pattern(), v1::Difference::BY_CONSTRUCTION);
-  EXPECT_THAT(difference().explanation(), HasSubstr("by construction (seed)"));
+  EXPECT_THAT(candidate().verdict_reason(), HasSubstr("by construction (seed)"));
+}
+
+TEST_F(SameArithmeticTest, AnotherLearningRateGetsOneSentence) {
+  Submit("optimizer { sgd { lr: 0.2 } }");
+  Diverge(Scaled(1, v1::PARAMETER, 1.5));
+  EXPECT_EQ(candidate().verdict_reason(),
+            "The job asks for runs that differ by construction (optimizer).");
+  EXPECT_EQ(difference().pattern(), v1::Difference::BY_CONSTRUCTION);
+  EXPECT_EQ(difference().explanation(), "");
+}
+
+TEST_F(SameArithmeticTest, ASettingThatCannotHaveCausedTheDifferenceDoesNotExcuseIt) {
+  for (const char* setting : {"optimizer { sgd { lr: 0.2 } }", "steps: 3"}) {
+    Submit(setting);
+    Diverge(Scaled(1, v1::LOSS, 1.5));
+    EXPECT_EQ(candidate().verdict_reason(),
+              "The runs round alike, so rounding cannot explain a difference.");
+    EXPECT_THAT(difference().explanation(), HasSubstr("look at the loss"));
+  }
 }
 
 TEST_F(SameArithmeticTest, AResumeUnderOtherNumericsIsJudgedByTwins) {
@@ -303,7 +322,7 @@ TEST_F(TwinTest, AModelThatDependsOnTheCutDiffersByConstruction) {
   Finish("c/replay of the reference");
   EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
   EXPECT_EQ(difference().pattern(), v1::Difference::BY_CONSTRUCTION);
-  EXPECT_THAT(difference().explanation(), HasSubstr("cut.data, as batch norm"));
+  EXPECT_THAT(candidate().verdict_reason(), HasSubstr("cut.data, as batch norm"));
 }
 
 TEST_F(TwinTest, TheApiShowsProbesApartAndAResumeDropsThem) {
