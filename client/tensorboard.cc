@@ -1,7 +1,13 @@
 #include "client/tensorboard.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <bit>
+#include <cerrno>
 #include <cstdint>
+#include <cstring>
+#include <vector>
 
 #include "absl/crc/crc32c.h"
 #include "common/status.h"
@@ -46,25 +52,82 @@ tensorboard::Summary Scalars(const v1::StepMetrics& row) {
   return summary;
 }
 
-}  // namespace
+// What an event file holds.
+struct EventLog {
+  // The size of its whole records, which an interrupted write may have followed with part of one.
+  size_t bytes = 0;
+  // The records of the steps that no restart has discarded, each with its step.
+  std::vector<std::pair<int64_t, std::string_view>> steps;
+};
 
-absl::Status WriteTensorBoard(const v1::Job& job, const v1::Run& run,
-                              const v1::ListMetricsResponse& metrics, const Path& root) {
+EventLog ReadEventLog(std::string_view content) {
+  constexpr size_t kHeaderBytes = 12;
+  constexpr size_t kFrameBytes = 16;
+  EventLog log;
+  for (tensorboard::Event event; content.size() >= kFrameBytes;) {
+    uint64_t size = 0;
+    std::memcpy(&size, content.data(), sizeof(size));
+    if (size > content.size() - kFrameBytes) break;
+    const std::string_view record = content.substr(0, size + kFrameBytes);
+    if (!event.ParseFromString(record.substr(kHeaderBytes, size)) || Record(event) != record) break;
+    while (event.has_session_log() && !log.steps.empty() && log.steps.back().first >= event.step())
+      log.steps.pop_back();
+    if (event.has_summary()) log.steps.emplace_back(event.step(), record);
+    log.bytes += record.size();
+    content.remove_prefix(record.size());
+  }
+  return log;
+}
+
+// Returns the records that make TensorBoard discard `step` and all later ones.
+std::string RestartRecords(int64_t step) {
+  tensorboard::Event event;
+  event.set_step(step);
+  event.mutable_session_log()->set_status(tensorboard::SessionLog::START);
+  // TensorBoard takes the first such event that it reads for the run's start, and ignores it.
+  return Record(event) + Record(event);
+}
+
+// Returns the records that `log` lacks. A run that went back to a checkpoint has replaced some
+// steps, so those are discarded and written again.
+std::string MissingRecords(const EventLog& log, const v1::Job& job,
+                           const v1::ListMetricsResponse& metrics) {
   tensorboard::Event event;
   event.set_wall_time(static_cast<double>(job.create_time().seconds()));
   event.set_file_version("brain.Event:2");
-  std::string bytes = Record(event);
+  const std::string head = log.bytes == 0 ? Record(event) : "";
+  size_t kept = 0;
+  std::string added;
   for (const v1::StepMetrics& row : metrics.metrics()) {
     event.set_wall_time(event.wall_time() + row.step_seconds());
     event.set_step(row.step());
     *event.mutable_summary() = Scalars(row);
-    bytes += Record(event);
+    const std::string record = Record(event);
+    if (added.empty() && kept < log.steps.size() && log.steps[kept].second == record) {
+      ++kept;
+    } else {
+      added += record;
+    }
   }
+  return head + (kept < log.steps.size() ? RestartRecords(log.steps[kept].first) : "") + added;
+}
+
+}  // namespace
+
+absl::Status WriteTensorBoard(const v1::Job& job, const v1::Run& run,
+                              const v1::ListMetricsResponse& metrics, const Path& root) {
   const Path folder = root / job.id() / run.name();
+  const Path path =
+      folder / absl::StrCat("events.out.tfevents.", job.create_time().seconds(), ".lockstep");
   RETURN_IF_ERROR(MakeFolder(folder));
-  return WriteFile(
-      folder / absl::StrCat("events.out.tfevents.", job.create_time().seconds(), ".lockstep"),
-      bytes);
+  ASSIGN_OR_RETURN(const File file, File::Open(path, O_RDWR | O_CREAT));
+  RETURN_IF_ERROR(file.WaitForLock(File::Lock::kExclusive));
+  ASSIGN_OR_RETURN(const std::string content, file.ReadAll(INT64_MAX));
+  const EventLog log = ReadEventLog(content);
+  const auto end = static_cast<int64_t>(log.bytes);
+  if (ftruncate(file.descriptor(), end) != 0)
+    return absl::ErrnoToStatus(errno, "cannot write " + path.string());
+  return file.WriteAt(end, MissingRecords(log, job, metrics));
 }
 
 }  // namespace lockstep

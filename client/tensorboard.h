@@ -6,8 +6,9 @@
 
 namespace lockstep {
 
-// Writes a run's metrics as an event file in `root`/JOB/RUN, replacing an earlier one. The wall
-// time of a step is the job's creation time plus the durations of the steps so far.
+// Brings the event file in `root`/JOB/RUN up to date with a run's metrics. It only appends, since a
+// running TensorBoard keeps the file open and reads on from where it stopped. The wall time of a
+// step is the job's creation time plus the durations of the steps so far.
 absl::Status WriteTensorBoard(const v1::Job& job, const v1::Run& run,
                               const v1::ListMetricsResponse& metrics, const Path& root);
 

@@ -1,6 +1,8 @@
 """Metrics, logs and pages, read by the programs that they are for."""
 
 import json
+import re
+import shutil
 import subprocess
 import urllib.parse
 
@@ -119,6 +121,51 @@ def test_tensorboard_reads_the_metrics_of_each_run(cli):
         "has no run c"
         in cli("metrics", job["id"], "--run", "c", "--tensorboard", "board", code=2).stderr
     )
+
+
+@pytest.mark.parametrize("loads_fast", ["true", "false"])
+def test_a_running_tensorboard_sees_each_step_once(cli, loads_fast):
+    """TensorBoard has two readers of event files, which treat a file that changes differently."""
+    cli.start_coordinator()
+    cli.start_worker("one", 1)
+    job = cli.run(tiny_job(steps=4, checkpoint={"every": 2, "keep": 9}))["id"]
+    cli("metrics", job, "--tensorboard", "board")
+    flags = f"--logdir board --host 127.0.0.1 --port 0 --reload_interval 1 --load_fast {loads_fast}"
+    board = cli.start(shutil.which("tensorboard"), *flags.split(), **QUIET)
+    address = next(found[0] for line in board.stderr if (found := re.search(r"http:\S+/", line)))
+
+    def await_current_metrics():
+        rows = cli.json("metrics", job)["metrics"]
+        want = [[row["step"], pytest.approx(row["step_seconds"])] for row in rows]
+        page = f"{address}data/plugin/scalars/scalars?run={job}/main&tag=step_seconds"
+
+        def shown():
+            status, text = fetch(page)
+            return [point[1:] for point in json.loads(text)] if status == 200 else None
+
+        wait_for(lambda: shown() == want)
+        return len(rows)
+
+    assert await_current_metrics() == 4
+    cli("resume", job, "--steps", 6)
+    cli("metrics", job, "--tensorboard", "board")
+    assert await_current_metrics() == 6
+
+    # Without its last checkpoint the run repeats steps 5 and 6, which then have other times.
+    newest = max((cli.folder / "coordinator/shards").glob("*/*"), key=lambda p: p.stat().st_mtime)
+    newest.unlink()
+    cli("resume", job, "--steps", 7)
+    assert cli.events(job, "ATTEMPT_STARTED")[-1].startswith("from step 4")
+    cli("metrics", job, "--tensorboard", "board")
+    assert await_current_metrics() == 7
+
+    # A command that was interrupted has left a part of a record, and the next one mends that.
+    (file,) = (cli.folder / "board" / job / "main").iterdir()
+    whole = file.read_bytes()
+    for content in (whole, whole[:-9]):
+        file.write_bytes(content)
+        cli("metrics", job, "--tensorboard", "board")
+        assert file.read_bytes() == whole
 
 
 def test_the_page_shows_the_queue_the_workers_and_a_live_report(secured, cli, browser):
