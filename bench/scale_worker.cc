@@ -36,6 +36,12 @@ void SimulatedWorker::ReadAssignments() {
   grpc::ClientContext context;
   const auto reader = stub_.Register(&context, request);
   for (v1::RegisterResponse wanted; reader->Read(&wanted);) {
+    for (const v1::Check& check : wanted.checks()) {
+      v1::ReportCheckRequest answer;
+      answer.set_check_id(check.id());
+      answer.mutable_plan();
+      CHECK_OK(Call(transfers_, &WorkerStub::ReportCheck, answer).status());
+    }
     const absl::MutexLock lock(mutex_);
     wanted_ = wanted;
     has_new_assignments_ = true;

@@ -12,8 +12,8 @@
 namespace lockstep {
 
 // A worker that computes nothing, but speaks the protocol over two connections as a real one does.
-// A step takes a second, or no time in a job with the label `kInstantJob`. Its threads never end,
-// so it must live until the process does.
+// Every job passes its check at once. A step takes a second, or no time in a job with the label
+// `kInstantJob`. Its threads never end, so it must live until the process does.
 class SimulatedWorker {
  public:
   static constexpr int kSlots = 8;

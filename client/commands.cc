@@ -129,17 +129,19 @@ absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& servic
   RETURN_IF_ERROR(service.StartWorker(job.plan.runs, arguments));
   if (CanCheckHere(job)) RETURN_IF_ERROR(CheckHere(job, /*estimate=*/false).status());
   RETURN_IF_ERROR(CheckOutFolder(arguments));
-  ASSIGN_OR_RETURN(const v1::CreateJobRequest request, Upload(job, service, arguments));
-  if (CanCheckHere(job)) return service->Create(request);
-  const absl::Status checked = CheckOnWorker(job, request, service, /*estimate=*/false).status();
-  if (!absl::IsFailedPrecondition(checked)) {
-    RETURN_IF_ERROR(checked);
-  } else {
-    Warn(job.plan.warnings);
-    Warn(
-        std::array{absl::StrCat(checked.message(), ", so a wrong file will fail it as it starts")});
+  ASSIGN_OR_RETURN(v1::CreateJobRequest request, Upload(job, service, arguments));
+  const absl::Status checked =
+      CanCheckHere(job) ? absl::OkStatus()
+                        : CheckOnWorker(job, request, service, /*estimate=*/false).status();
+  if (!absl::IsFailedPrecondition(checked)) RETURN_IF_ERROR(checked);
+  request.set_is_checked(checked.ok());
+  ASSIGN_OR_RETURN(const v1::Job created, service->Create(request));
+  // No worker could check the job, so no warning has been printed yet.
+  if (!checked.ok()) {
+    Warn(job.inputs.warnings());
+    Warn(created.warnings());
   }
-  return service->Create(request);
+  return created;
 }
 
 absl::StatusOr<v1::ListJobsRequest> FilterOf(const Arguments& arguments) {

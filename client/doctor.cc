@@ -189,6 +189,8 @@ class Doctor {
     }
     const std::string subject =
         absl::StrCat(ranks, ranks == 1 ? " rank on " : " ranks on ", absl::StrJoin(places, ", "));
+    // The job has no files, and its purpose is to try the ranks.
+    request.set_is_checked(true);
     ASSIGN_OR_RETURN(v1::Job job, connection.Create(request));
     const std::string id = job.id();
     const absl::Duration limit = arguments_.duration.value_or(absl::Minutes(1));

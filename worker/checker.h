@@ -9,7 +9,7 @@
 namespace lockstep {
 
 // Checks one job against its files on a thread of its own, and reports the outcome to the
-// coordinator. It serves clients that have no engine, or cannot read the job's data roots.
+// coordinator. It serves every submission that the client has not checked itself.
 class Checker {
  public:
   // `context` must outlive the checker.

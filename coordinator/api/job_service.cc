@@ -43,8 +43,10 @@ class JobService final
 
   grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    return Serve(components_.access, context, Permission::kWrite, job,
-                 [&](const Caller& caller) { return CreateJobFor(caller, *request, components_); });
+    return Serve(components_.access, context, Permission::kWrite, job, [&](const Caller& caller) {
+      return CreateJobFor(caller, *request, components_, absl::FromChrono(context->deadline()),
+                          [&] { return !context->IsCancelled(); });
+    });
   }
 
   grpc::Status PlanJob(Context* context, const v1::PlanJobRequest* request,

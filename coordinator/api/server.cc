@@ -190,7 +190,7 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
   ASSIGN_OR_RETURN(const std::set<std::string> in_use, stores.FoldersInUse());
   files->RemoveLeftovers(in_use);
 
-  JobChecks checks(streams);
+  JobChecks checks(cluster, streams);
   Components components = {stores,
                            *files,
                            rendezvous,

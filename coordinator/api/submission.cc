@@ -1,5 +1,8 @@
 #include "coordinator/api/submission.h"
 
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "common/proto_time.h"
 #include "common/spec/job_plan.h"
@@ -39,19 +42,63 @@ absl::StatusOr<v1::Job> CheckSubmission(const Caller& caller, const v1::CreateJo
   return job;
 }
 
+JobChecks::Request CheckOf(const v1::Job& job) {
+  JobChecks::Request request;
+  for (const v1::Run& run : job.runs()) *request.check.add_runs() = run.spec();
+  *request.check.mutable_inputs() = job.inputs();
+  request.workers.assign(job.rank_workers().begin(), job.rank_workers().end());
+  if (!job.worker().empty()) request.workers = {job.worker()};
+  return request;
+}
+
+// Returns how long CreateJob may wait for a check, and still store the job and answer in time.
+absl::Duration PatienceUntil(absl::Time deadline) {
+  const absl::Duration left = deadline - absl::Now();
+  return std::min({left * 0.75, left - absl::Seconds(1), absl::Minutes(2)});
+}
+
+// Has a worker check a new job, and returns the warnings that the job gets from that.
+absl::StatusOr<std::vector<std::string>> CheckNewJob(const JobChecks::Request& check,
+                                                     Components& components,
+                                                     absl::FunctionRef<bool()> is_wanted) {
+  // A repeat needs no check, as the cluster answers it with the job that the first request made.
+  const auto is_repeat = [&] {
+    return !check.key.empty() &&
+           components.stores.jobs().FindByRequest(check.key).value_or(std::nullopt).has_value();
+  };
+  const absl::StatusOr<v1::Plan> plan =
+      components.checks.Run(check, [&] { return is_wanted() && !is_repeat(); });
+  if (plan.ok()) return std::vector<std::string>(plan->warnings().begin(), plan->warnings().end());
+  if (absl::IsInvalidArgument(plan.status())) return plan.status();
+  if (!is_wanted()) return absl::CancelledError("the call was cancelled");
+  return std::vector{
+      absl::StrCat("the job was queued unchecked, so a wrong file will fail it as it starts: ",
+                   plan.status().message())};
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest request,
-                                     Components& components) {
+                                     Components& components, absl::Time deadline,
+                                     absl::FunctionRef<bool()> is_wanted) {
   if (request.team().empty()) request.set_team(caller.team());
   if (!caller.MaySee(request.team())) {
     return absl::PermissionDeniedError(
         absl::StrCat("the token submits only for team ", caller.team()));
   }
-  RETURN_IF_ERROR(CheckSubmission(caller, request, components).status());
+  ASSIGN_OR_RETURN(const v1::Job admitted, CheckSubmission(caller, request, components));
+  JobChecks::Request check = CheckOf(admitted);
+  check.key = RequestKey(request);
+  check.patience = PatienceUntil(deadline);
+  // A repeat that arrives during the check waits until this call has stored its job.
+  const absl::Cleanup end_turn = [&] { components.checks.EndTurn(check); };
+  std::vector<std::string> warnings;
+  if (!request.is_checked()) {
+    ASSIGN_OR_RETURN(warnings, CheckNewJob(check, components, is_wanted));
+  }
   const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(v1::Job job,
-                   components.cluster->job_requests().Create(request, caller.token.name()));
+  ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().Create(
+                                    request, caller.token.name(), warnings));
   // An older job means that the request was a repeat, whose reservations have ended already.
   if (FromProto(job.create_time()) < start - absl::Microseconds(1)) return PublicView(job);
   for (const v1::InputFile& input : job.inputs())
@@ -74,24 +121,13 @@ absl::StatusOr<v1::Plan> PlanJobFor(const Caller& caller, const v1::PlanJobReque
   v1::CreateJobRequest creation;
   *creation.mutable_spec() = request.spec();
   *creation.mutable_inputs() = request.inputs();
+  creation.set_worker(request.worker());
   ASSIGN_OR_RETURN(const v1::Job job, CheckSubmission(caller, creation, components));
-  v1::Check check;
-  for (const v1::Run& run : job.runs()) *check.add_runs() = run.spec();
-  *check.mutable_inputs() = job.inputs();
-  check.set_estimate(request.estimate());
-  const auto should_wait = [&](const std::string& worker) {
-    return is_wanted() && components.cluster->admin_requests().IsConnected(worker);
-  };
-  while (true) {
-    std::vector<v1::Worker> workers = components.cluster->admin_requests().ListWorkers();
-    std::erase_if(workers, [&](const v1::Worker& worker) {
-      return !request.worker().empty() && worker.name() != request.worker();
-    });
-    absl::StatusOr<v1::Plan> plan = components.checks.Run(check, workers, should_wait);
-    if (plan.ok()) plan->mutable_warnings()->MergeFrom(job.warnings());
-    if (!absl::IsResourceExhausted(plan.status()) || !is_wanted()) return plan;
-    absl::SleepFor(absl::Milliseconds(200));
-  }
+  JobChecks::Request check = CheckOf(job);
+  check.check.set_estimate(request.estimate());
+  ASSIGN_OR_RETURN(v1::Plan plan, components.checks.Run(check, is_wanted));
+  plan.mutable_warnings()->MergeFrom(job.warnings());
+  return plan;
 }
 
 }  // namespace lockstep

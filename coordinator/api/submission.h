@@ -3,12 +3,16 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
 #include "coordinator/api/components.h"
 
 namespace lockstep {
 
+// Blocks until a worker has checked the job, but queues it unchecked rather than answer after the
+// caller's `deadline`. If `is_wanted` returns false during the check, it creates no job.
 absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest request,
-                                     Components& components);
+                                     Components& components, absl::Time deadline,
+                                     absl::FunctionRef<bool()> is_wanted);
 absl::StatusOr<v1::Job> ResumeJobFor(const Caller& caller, const v1::ResumeJobRequest& request,
                                      Components& components);
 // Blocks until a worker has checked the job, or until `is_wanted` returns false.

@@ -143,6 +143,7 @@ absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request) {
 bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   v1::CreateJobRequest first;
   first.set_request_id(request.request_id());
+  first.set_is_checked(request.is_checked());
   first.set_worker(job.worker());
   if (job.team() != TeamOf(request)) return false;
   first.set_team(request.team());

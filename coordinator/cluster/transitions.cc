@@ -74,9 +74,12 @@ void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Repo
     run.set_most_stages(report.ready().most_stages());
     if (report.ready().has_recording()) *run.mutable_recording() = report.ready().recording();
     const std::string& dependence = report.ready().cut_dependence();
+    // The job has this warning already if a worker checked it at its submission.
+    const std::string warning = CutDependenceWarning(run.name(), dependence);
     if (!run.has_probe() && run.cut_dependence() != dependence &&
-        run.spec().cut().data() != active.job.runs(0).spec().cut().data())
-      active.job.add_warnings(CutDependenceWarning(run.name(), dependence));
+        run.spec().cut().data() != active.job.runs(0).spec().cut().data() &&
+        std::ranges::count(active.job.warnings(), warning) == 0)
+      active.job.add_warnings(warning);
     run.set_cut_dependence(dependence);
   }
   if (!report.metrics().empty()) {

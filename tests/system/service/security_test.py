@@ -314,9 +314,9 @@ def test_no_path_leads_out_of_a_data_root(secured, cli):
 
     # The same holds for a job that skips the check, or is resumed after its root was taken away.
     spec = job["spec"] | {"data": {"tokens": "root://corpus/far.npy", "sequence_length": 9}}
-    made = grpcurl(
-        secured, "lockstep.v1.JobService/CreateJob", token=ann.token, request={"spec": spec}
-    )
+    create = "lockstep.v1.JobService/CreateJob"
+    assert "leads out of" in grpcurl(secured, create, token=ann.token, request={"spec": spec})
+    made = grpcurl(secured, create, token=ann.token, request={"spec": spec, "is_checked": True})
     assert "leads out of" in ann.json("watch", json.loads(made)["id"], code=3)["error"]
     cli("teams", "set", "a", "--reset")
     assert "no data root corpus" in ann("resume", job["id"], "--steps", 4, code=2).stderr
