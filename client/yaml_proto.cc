@@ -407,13 +407,15 @@ absl::StatusOr<YAML::Node> LoadDocument(const std::string& file) {
     }
     return documents.empty() ? YAML::Node(YAML::NodeType::Null) : documents[0];
   } catch (const YAML::Exception& error) {
+    const bool has_surrogate = error.msg.starts_with(YAML::ErrorMsg::INVALID_UNICODE);
+    // JSON may have surrogates, so a file that is meant as JSON has another fault.
+    if (has_surrogate && text.starts_with('{')) RETURN_IF_ERROR(ParseJsonObject(text).status());
     return BadInput(
         "line ", error.mark.line + 1, ": not valid YAML: ", error.msg,
         absl::StrContains(text, '\t') ? " (indent with spaces, not tabs)" : "",
         absl::StrContains(text, "\u00a0") ? " (replace no-break spaces with plain ones)" : "",
-        error.msg.starts_with(YAML::ErrorMsg::INVALID_UNICODE)
-            ? " (write the character itself, or in the form \\U0001F600)"
-            : "");
+        text.starts_with("```") ? " (remove the lines of backticks)" : "",
+        has_surrogate ? " (write the character itself, or in the form \\U0001F600)" : "");
   }
 }
 

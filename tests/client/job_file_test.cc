@@ -185,6 +185,7 @@ TEST_F(JobFileTest, AWrongFileIsRefusedWithItsLine) {
       {CleanAnd("---\nsteps: 3"), "line 12: a second YAML document"},
       {CleanWith("  adamw", "\tadamw"), "tabs"},
       {CleanWith("steps: ", "steps:\u00a0"), "no-break spaces"},
+      {absl::StrCat("```yaml\n", kClean, "```\n"), "remove the lines of backticks"},
       {utf16, "save the file as UTF-8"},
       {CleanAnd("name: caf\xE9"), "line 11: this is not UTF-8"},
       {absl::StrCat(kClean, "labels: ", std::string(5000, '[')), "line 11"},
@@ -259,6 +260,7 @@ TEST_F(JobFileTest, JsonMayEscapeACharacterAsASurrogatePair) {
   ExpectRefusals({
       {absl::StrReplaceAll(json, {{"labels", "lables"}}), "line 3: lables is an unknown key"},
       {CleanAnd(R"(name: "\ud83d")"), "write the character itself"},
+      {absl::StrReplaceAll(json, {{"{}}", "{},}"}}), "not valid JSON: parse error at line 1"},
   });
 }
 

@@ -14,7 +14,7 @@ SCRIPT = """
 import json, sys, lockstep
 with lockstep.Client(sys.argv[1]) as client:
     job = client.wait(client.submit(json.load(open("job.yaml"))).id)
-    waiting = client.submit(json.load(open("job.yaml")) | {"mesh": {"shard": 7}})
+    waiting = client.submit(json.load(open("job.yaml")) | {"mesh": {"shard": 3}})
     client.delete(client.cancel(waiting.id).id)
     print(json.dumps({
         "fingerprint": job.runs[0].fingerprint,
