@@ -3,10 +3,12 @@
 #include <zip.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "common/listing.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -23,11 +25,21 @@ struct Listing {
   std::function<bool()> is_wanted;
   std::set<Path> images = {};
   std::set<Path> strays = {};
+  std::set<Path> hidden = {};
+  std::set<std::string> faults = {};
 };
 
+std::string ExtensionOf(const Path& file) {
+  return absl::AsciiStrToLower(file.extension().string());
+}
+
 bool IsImage(const Path& file) {
-  const std::string extension = absl::AsciiStrToLower(file.extension().string());
-  return extension == ".jpg" || extension == ".jpeg" || extension == ".png";
+  const std::string extension = ExtensionOf(file);
+  return extension == ".jpg" || extension == ".jpeg" || extension == ".png" || extension == ".webp";
+}
+
+bool IsMacMetadata(std::string_view name) {
+  return name == "__MACOSX" || name == ".DS_Store" || name.starts_with("._");
 }
 
 absl::Status List(const Path& root, const Path& below, int depth, Listing& listing) {
@@ -37,25 +49,54 @@ absl::Status List(const Path& root, const Path& below, int depth, Listing& listi
   for (const fs::directory_entry& entry : fs::directory_iterator(root / below)) {
     if (!listing.is_wanted()) return absl::CancelledError();
     const std::string name = entry.path().filename();
-    if (name.starts_with('.') || name == "__MACOSX") continue;
+    if (IsMacMetadata(name)) continue;
+    if (name.starts_with('.')) {
+      listing.hidden.insert(below / name);
+      continue;
+    }
     if (!listing.bounds.empty() && entry.is_symlink())
       RETURN_IF_ERROR(ResolveWithin(listing.bounds, entry.path()).status());
     if (entry.is_directory()) {
       RETURN_IF_ERROR(List(root, below / name, depth + 1, listing));
     } else if (depth > 0 && IsImage(name)) {
-      RETURN_IF_ERROR(File::OpenToRead(entry.path()).status());
+      if (const auto file = File::OpenToRead(entry.path()); !file.ok())
+        listing.faults.emplace(file.status().message());
       listing.images.insert(below / name);
     } else {
       listing.strays.insert(below / name);
     }
   }
-  if (depth > 1 || listing.images.size() > before) return absl::OkStatus();
-  return depth == 0
-             ? BadInput(
-                   root.string(),
-                   " has no folder of images; put them in a folder for each class, or all in one")
-             : BadInput("the class ", (root / below).string(),
-                        " has no JPEG or PNG file; remove the folder");
+  if (depth == 1 && listing.images.size() == before) {
+    listing.faults.insert(absl::StrCat("the class ", (root / below).string(),
+                                       " has no JPEG, PNG or WebP file; remove the folder"));
+  }
+  return absl::OkStatus();
+}
+
+// Counts files by their extension, so that a stray README does not hide a thousand TIFF files.
+std::string CountByExtension(const std::set<Path>& files) {
+  std::map<std::string, int64_t> counts;
+  for (const Path& file : files) ++counts[ExtensionOf(file)];
+  std::vector<std::pair<std::string, int64_t>> ranked(counts.begin(), counts.end());
+  std::ranges::stable_sort(ranked, std::greater(), [](const auto& kind) { return kind.second; });
+  std::vector<std::string> kinds;
+  for (const auto& [extension, count] : ranked)
+    kinds.push_back(absl::StrCat(count, " ", extension.empty() ? "with no extension" : extension));
+  return BoundedList(kinds);
+}
+
+void WarnOfLeftOut(const Path& folder, const Listing& listing, std::vector<std::string>& warnings) {
+  if (!listing.strays.empty()) {
+    warnings.push_back(ValidUtf8(absl::StrCat(
+        folder.string(), ": left out ", Counted(std::ssize(listing.strays), "file"), " (",
+        CountByExtension(listing.strays), "), such as ", listing.strays.begin()->string(),
+        "; only .jpg, .jpeg, .png and .webp files in a class's folder are used")));
+  }
+  if (!listing.hidden.empty()) {
+    warnings.push_back(
+        ValidUtf8(absl::StrCat(folder.string(), ": left out what is hidden: ",
+                               BoundedList({listing.hidden.begin(), listing.hidden.end()}))));
+  }
 }
 
 absl::Status Write(const Path& root, Listing& listing, const Path& target) {
@@ -105,12 +146,12 @@ absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
     return BadInput("cannot read the folder ", error.path1().string(), ": ",
                     error.code().message());
   }
-  if (!listing.strays.empty()) {
-    warnings.push_back(
-        ValidUtf8(absl::StrCat(folder.string(), ": left out ", listing.strays.size(),
-                               " files that are no JPEG or PNG in a class's folder, such as ",
-                               listing.strays.begin()->string())));
+  RETURN_IF_ERROR(RefuseFaults({listing.faults.begin(), listing.faults.end()}));
+  if (listing.images.empty()) {
+    return BadInput(folder.string(),
+                    " has no folder of images; put them in a folder for each class, or all in one");
   }
+  WarnOfLeftOut(folder, listing, warnings);
   RETURN_IF_ERROR(Write(folder, listing, target));
   absl::StatusOr<File> pack = File::OpenToRead(target);
   Remove(target);

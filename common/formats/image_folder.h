@@ -11,9 +11,11 @@ namespace lockstep {
 // Packs a folder that has a subfolder of images for each class into a nameless temporary zip file.
 // The same images always give the same bytes.
 //
-// Hidden files are left out. So are files that are not named as JPEG or PNG, which adds a line to
-// `warnings`. Unless `bounds` is empty, no symbolic link may lead out of that folder. Returns
-// Cancelled as soon as `is_wanted` returns false.
+// Hidden files and folders are left out, and so are files that are not named as JPEG, PNG or WebP
+// or that are in no class. Each of the two kinds adds a line to `warnings`; the files that macOS
+// adds to folders do not count. InvalidArgument lists all classes that have no image, and all
+// images that cannot be opened. Unless `bounds` is empty, no symbolic link may lead out of that
+// folder. Returns Cancelled as soon as `is_wanted` returns false.
 absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
                                 const std::function<bool()>& is_wanted,
                                 std::vector<std::string>& warnings);

@@ -188,7 +188,8 @@ class ImageFolderTest : public FolderTest {
 
 TEST_F(ImageFolderTest, PacksTheImagesOfEachClassInOrder) {
   for (const char* name : {"dog/b.PNG", "cat/deep/a.jpeg", "cat/.hidden.png", "__MACOSX/cat/a.png",
-                           "cat/notes.txt", "loose.png"})
+                           "cat/notes.txt", "loose.png", "dog/c.webp", "dog/d.tif", "dog/e.TIF",
+                           "dog/._b.PNG", ".DS_Store", ".old/a.png"})
     Put(Path("photos") / name, name);
   const File pack = Pack("photos").value();
   const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(
@@ -197,8 +198,10 @@ TEST_F(ImageFolderTest, PacksTheImagesOfEachClassInOrder) {
   std::vector<std::string> names;
   for (zip_int64_t i = 0; i < zip_get_num_entries(archive.get(), 0); ++i)
     names.emplace_back(zip_get_name(archive.get(), i, 0));
-  EXPECT_THAT(names, ElementsAre("images/cat/deep/a.jpeg", "images/dog/b.PNG"));
-  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("left out 2 files")));
+  EXPECT_THAT(names,
+              ElementsAre("images/cat/deep/a.jpeg", "images/dog/b.PNG", "images/dog/c.webp"));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("left out 4 files (2 .tif, 1 .png, 1 .txt)"),
+                                     HasSubstr("left out what is hidden: .old, cat/.hidden.png")));
 }
 
 TEST_F(ImageFolderTest, TheBytesDependOnNeitherTimesNorPermissions) {
@@ -214,7 +217,11 @@ TEST_F(ImageFolderTest, RefusesAWrongFolder) {
   Put("flat/a.png");
   EXPECT_THAT(Pack("flat").status(), IsRefused("has no folder of images"));
   Put("empty/cat/notes.txt");
-  EXPECT_THAT(Pack("empty").status(), IsRefused("cat has no JPEG or PNG file"));
+  Put("empty/dog/a.bmp");
+  create_symlink("nowhere", Put("empty/owl/a.png").parent_path() / "b.png");
+  for (const char* fault :
+       {"3 things are wrong", "cat has no JPEG, PNG or WebP file", "dog has no JPEG", "owl/b.png"})
+    EXPECT_THAT(Pack("empty").status(), IsRefused(fault));
   create_directory_symlink(folder_ / "cycle/cat", Put("cycle/cat/a.png").parent_path() / "again");
   EXPECT_THAT(Pack("cycle").status(), IsRefused("nested more than 16 deep"));
   create_symlink(folder_ / "flat/a.png", Put("linked/cat/a.png").parent_path() / "b.png");

@@ -22,6 +22,7 @@ cc_binary(
     deps = [
         "//common",
         "//worker/engine/archive",
+        "//worker/engine/data",
         "//worker/engine/files",
         "//worker/engine/graph",
         "//worker/engine/passes",

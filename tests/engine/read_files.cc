@@ -1,9 +1,11 @@
 // Gives each named file to the reader for its extension, and prints "read" or "refused" for it. A
 // reader that crashes, hangs or throws fails the test that runs this.
+#include <fstream>
 #include <iostream>
 
 #include "common/status.h"
 #include "worker/engine/archive/import.h"
+#include "worker/engine/data/decode.h"
 #include "worker/engine/files/array.h"
 #include "worker/engine/files/npy.h"
 #include "worker/engine/graph/flow.h"
@@ -24,7 +26,22 @@ absl::Status ReadArchive(const File& file) {
   return absl::OkStatus();
 }
 
+// Prints the image's losses, and writes its pixels beside it as a .ppm file.
+absl::Status DecodeToPpm(const Path& path) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, 1 << 30));
+  ASSIGN_OR_RETURN(const DecodedImage image, DecodeImage(bytes));
+  std::cout << (image.losses.is_damaged ? " damaged" : "")
+            << (image.losses.is_clipped ? " clipped" : "")
+            << (image.losses.is_animated ? " animated" : "");
+  const at::Tensor rows = image.pixels.permute({1, 2, 0}).contiguous();
+  std::ofstream(Path(path).replace_extension(".ppm"), std::ios::binary)
+      << "P6 " << rows.size(1) << " " << rows.size(0) << " 255\n"
+      << std::string_view(static_cast<const char*>(rows.const_data_ptr()), rows.nbytes());
+  return absl::OkStatus();
+}
+
 absl::Status Read(const Path& path) {
+  if (path.extension() == ".image") return DecodeToPpm(path);
   Inputs inputs;
   inputs.Add("file", "", path);
   ASSIGN_OR_RETURN(const InputFile input, inputs.Open("file"));

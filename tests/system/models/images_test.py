@@ -1,6 +1,7 @@
 """Folders of images: what the model sees is what Pillow and torchvision give."""
 
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from harness import ROOT, assert_same_exports, read_metrics, run_python, tiny_jo
 from lockstep import _images
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import functional
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -77,13 +79,15 @@ def test_images_as_people_have_them(cli):
         exif = Image.Exif()
         exif[0x0112] = turn
         paths.append(save(cli, f"b/turn{turn}.jpg", photo.convert("RGB"), exif=exif))
+    paths.append(save(cli, "b/webp.WebP", photo, exif=exif))
+    paths += [save(cli, f"b/webp{i}.jpg", photo, format="WEBP", lossless=i == 1) for i in range(3)]
     for stray in ("README.txt", "a/Thumbs.db", "a/._L.png", ".DS_Store"):
         (cli.folder / "photos" / stray).write_text("no image")
 
     job = witness_job(cli, len(paths), mean=[0.1, 0.2, 0.3], std=[0.5, 1, 2])
     assert "left out 2 files" in cli("plan", cli.write(job)).stderr
     state = seen(cli, job)
-    assert state["classes"].tolist() == [0] * 5 + [1] * 5 + [2] * 9
+    assert state["classes"].tolist() == [0] * 5 + [1] * 5 + [2] * 13
     for path, image in zip(paths, state["images"], strict=True):
         want = functional.center_crop(
             functional.to_tensor(ImageOps.exif_transpose(Image.open(path)).convert("RGB")), 24
@@ -91,18 +95,82 @@ def test_images_as_people_have_them(cli):
         want = functional.normalize(
             functional.resize(want, SIZE), job["data"]["mean"], job["data"]["std"]
         )
-        torch.testing.assert_close(
-            image, want, atol=0.02 if "CMYK" in path.name else 1e-5, rtol=0, msg=path.name
-        )
+        torch.testing.assert_close(image, want, atol=1e-5, rtol=0, msg=path.name)
 
 
-@pytest.mark.parametrize("kind", ["jpg", "png"])
+@pytest.mark.parametrize("kind", ["jpg", "png", "webp"])
 @pytest.mark.parametrize("share", [0, 0.1, 0.8])
 def test_a_corrupt_image_is_named(cli, kind, share):
     save(cli, "a/good.png", picture())
     path = save(cli, f"a/bad one.{kind}", picture(200, 200))
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     assert f"the image photos/a/bad one.{kind}" in cli.refusal(witness_job(cli, 2))
+
+
+def test_one_refusal_lists_the_bad_images_of_both_folders(cli):
+    good = save(cli, "a/good.jpg", picture())
+    shutil.copytree(cli.folder / "photos", cli.folder / "held")
+    for number in range(200):
+        (cli.folder / f"held/a/{number:03}.png").write_text("<html>")
+    save(cli, "a/gif.jpg", picture(), format="GIF")
+    good.with_name("empty.webp").touch()
+    good.with_name("half.jpg").write_bytes(good.read_bytes()[:-20])
+    error = cli.refusal(witness_job(cli, 1) | {"validation": {"data": {"images": "held"}}})
+    assert (
+        "3 of the 4 images cannot be decoded; replace or remove them:\n"
+        "  photos/a/empty.webp: it is empty\n"
+        "  photos/a/gif.jpg: its content is not JPEG, PNG or WebP\n"
+        "  photos/a/half.jpg: it is a truncated JPEG\n"
+        "200 of the 201 images cannot be decoded"
+    ) in error
+    listed = error.count("held/a/")
+    assert 20 < listed < 200
+    assert f"and {200 - listed} more" in error
+
+
+def test_images_that_lose_something_in_pillow_too_are_warned_of(cli):
+    save(cli, "a/deep.png", Image.fromarray(np.full((4, 4), 256, np.uint16)))
+    save(cli, "a/dark.png", Image.fromarray(np.full((4, 4), 255, np.uint16)))
+    for name in ("a/film.png", "a/film.webp"):
+        save(cli, name, picture(), save_all=True, append_images=[picture().rotate(90)])
+    path = save(cli, "a/cut.jpg", picture(200, 200))
+    path.write_bytes(path.read_bytes()[:-300] + b"\xff\xd9")
+    warnings = cli("plan", cli.write(witness_job(cli, 2))).stderr
+    assert (
+        "wrong pixels, as in Pillow; replace or remove the files (1 image: a/cut.jpg)" in warnings
+    )
+    assert "to 8 bits (1 image: a/deep.png)" in warnings
+    assert "animation is used (2 images: a/film.png, a/film.webp)" in warnings
+
+
+def test_what_torchvision_finds_in_a_folder_is_used_or_warned_of(cli):
+    root = cli.folder / "photos"
+    used = ["B/x.png", "a/deep/er/x.webp", "a/x.JPEG", "a-b/x.png", "a.b/x.png", "é/x.jpg"]
+    unused = ["a/x.bmp", "a/y.bmp", "a/x.tiff", "a/.hidden.png", "a/.cache/x.png"]
+    for shade, name in enumerate(used + unused):
+        save(cli, name, Image.new("RGB", (SIZE, SIZE), (20 * shade, 0, 0)))
+    (root / "linked").symlink_to("B")
+    found = ImageFolder(root)
+    assert len(found) == len(used) + len(unused) + 1
+    want = [
+        (label, image.getpixel((0, 0))[0])
+        for (image, label), (path, _) in zip(found, found.samples, strict=True)
+        if not path.endswith(tuple(unused))
+    ]
+    job = witness_job(cli, len(want))
+    state = seen(cli, job)
+    reds = (255 * state["images"][:, 0, 0, 0]).round().tolist()
+    assert sorted(zip(state["classes"].tolist(), reds, strict=True)) == sorted(want)
+
+    with pytest.warns(UserWarning, match="left out") as caught:
+        _images.pack(root, cli.folder / "pack.zip")
+    messages = [str(warning.message).removeprefix(str(root)) for warning in caught]
+    assert "3 files (2 .bmp, 1 .tiff)" in messages[0]
+    assert "hidden: a/.cache, a/.hidden.png" in messages[1]
+    warnings = cli("plan", cli.write(job)).stderr
+    assert all(message in warnings for message in messages)
+    packed = zipfile.ZipFile(cli.folder / "pack.zip").namelist()
+    assert set(packed) == {f"images/{name}" for name in [*used, "linked/x.png"]}
 
 
 def test_a_folder_that_does_not_fit_is_refused(cli):
@@ -115,8 +183,8 @@ def test_a_folder_that_does_not_fit_is_refused(cli):
         job | {"data": job["data"] | {"crops": [{"size": 8}]}}
     )
     (cli.folder / "photos/b").mkdir()
-    assert "photos/b has no JPEG or PNG" in cli.refusal(job)
-    with pytest.raises(ValueError, match="photos/b has no JPEG or PNG"):
+    assert "photos/b has no JPEG, PNG or WebP" in cli.refusal(job)
+    with pytest.raises(ValueError, match="photos/b has no JPEG, PNG or WebP"):
         _images.pack(cli.folder / "photos", cli.folder / "pack.zip")
 
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lockstep/v1/job_spec.pb.h"
+#include "worker/engine/data/decode.h"
 #include "worker/engine/files/inputs.h"
 #include "worker/engine/files/zip.h"
 #include "worker/engine/kernels/formulas.h"
@@ -25,15 +26,19 @@ class Images {
   const std::vector<std::string>& classes() const { return classes_; }
   int64_t ClassOf(int64_t index) const { return labels_[index]; }
 
-  // Checks that every image can be decoded, using all cores. The error names the first that cannot.
-  absl::Status Verify() const;
+  // Decodes every image, using all cores. The error lists those that cannot be decoded. Each kind
+  // of ImageLosses that occurs adds a line to `warnings`.
+  absl::Status Verify(std::vector<std::string>& warnings) const;
 
   // Decodes an image and makes its crops. For each entry of the spec's `crops`, the result has a
   // tensor of count × 3 × size × size.
   absl::StatusOr<std::vector<at::Tensor>> Crops(int64_t index, RandomKey key) const;
 
  private:
-  absl::StatusOr<at::Tensor> Decode(int64_t index) const;
+  // The error does not name the image.
+  absl::StatusOr<DecodedImage> Decode(int64_t index) const;
+  std::string PathOf(int64_t index) const;
+  absl::Status Refusal(int64_t index, const absl::Status& cause) const;
 
   v1::Data spec_;
   mutable std::mutex zip_mutex_;

@@ -26,13 +26,25 @@ absl::StatusOr<Zip> Zip::Open(const File& file, std::string_view writer) {
   return archive;
 }
 
-std::vector<std::string> Zip::Names() const {
+std::vector<std::string> Zip::FullNames() const {
   std::vector<std::string> names;
   for (zip_int64_t index = 0; index < zip_get_num_entries(zip_.get(), 0); ++index) {
-    const char* name = zip_get_name(zip_.get(), index, 0);
-    if (name != nullptr && std::string_view(name).starts_with(top_))
-      names.emplace_back(name + top_.size());
+    if (const char* name = zip_get_name(zip_.get(), index, 0)) names.emplace_back(name);
   }
+  return names;
+}
+
+std::vector<std::string> Zip::Names() const {
+  std::vector<std::string> names;
+  for (const std::string& name : FullNames()) {
+    if (name.starts_with(top_)) names.push_back(name.substr(top_.size()));
+  }
+  return names;
+}
+
+std::vector<std::string> Zip::NamesOutsideTopFolder() const {
+  std::vector<std::string> names = FullNames();
+  std::erase_if(names, [&](const std::string& name) { return name.starts_with(top_); });
   return names;
 }
 

@@ -21,7 +21,11 @@ class Zip {
   // `writer` names the tool that should have written the file, for the advice in error messages.
   static absl::StatusOr<Zip> Open(const File& file, std::string_view writer);
 
+  // The folder of the first entry, with its slash.
+  const std::string& top_folder() const { return top_; }
   std::vector<std::string> Names() const;
+  // The full names of the entries that Names leaves out, and that cannot be read.
+  std::vector<std::string> NamesOutsideTopFolder() const;
   bool Has(const std::string& name) const;
   // Returns InvalidArgument if the entry is missing or compressed.
   absl::StatusOr<int64_t> Size(const std::string& name) const;
@@ -33,6 +37,8 @@ class Zip {
   absl::StatusOr<Json> ReadJson(const std::string& name) const;
 
  private:
+  std::vector<std::string> FullNames() const;
+
   std::shared_ptr<zip> zip_;
   std::string top_;
   std::string writer_;
