@@ -30,6 +30,7 @@ unity_library(
         "//proto:rendezvous_service_grpc",
         "//proto:report",
         "//worker/engine/comm",
+        "//worker/engine/data",
         "//worker/engine/device",
         "//worker/engine/job",
         "//worker/engine/plan",

@@ -3,16 +3,20 @@
 #include <c10/core/DefaultDtype.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <set>
 #include <thread>
 
+#include "absl/strings/str_join.h"
+#include "common/listing.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/engine/comm/device_timeline.h"
+#include "worker/engine/data/order.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/failures.h"
 #include "worker/engine/job/trace_reader.h"
@@ -31,14 +35,40 @@ Inputs InputsOf(const google::protobuf::RepeatedPtrField<v1::LocalFile>& files) 
   return inputs;
 }
 
-// Decodes the images of each folder that is not yet `done`. The ranks that train skip this, and
-// name a damaged image when they reach it.
-absl::Status VerifyImages(const Task& task, std::set<std::string>& done) {
-  for (const Images* images :
-       {task.samples.images(), task.validation ? task.validation->images() : nullptr}) {
-    if (images != nullptr && done.insert(images->path()).second) RETURN_IF_ERROR(images->Verify());
+FirstStep FirstStepOf(const Task& task) {
+  constexpr int64_t kMaxRows = 1 << 16;
+  const v1::JobSpec& spec = task.spec;
+  // An exported model may mask a NaN, and fp16's scaler skips a step that has one.
+  FirstStep step = {.needs_finite_values =
+                        !task.model.is_imported() && spec.precision() != v1::JobSpec::FP16};
+  const bool shuffles = spec.data().shuffle();
+  const int64_t samples = task.samples.size();
+  const int64_t rows = std::min({int64_t{spec.batch_size()}, samples, kMaxRows});
+  // A job with no seed gets one after this check.
+  if (shuffles && !spec.has_seed() && rows < samples) return step;
+  for (int64_t row = 0; row < rows; ++row) {
+    step.rows.push_back(
+        SampleAt(row, samples, shuffles ? std::optional<uint64_t>(spec.seed()) : std::nullopt));
   }
-  return absl::OkStatus();
+  return step;
+}
+
+// Checks the values of the training and the validation data, and decodes the images of each folder
+// that is not yet in `decoded`. The ranks that train skip this, and name a wrong value or a damaged
+// image when they reach it.
+absl::Status VerifyData(const Task& task, std::set<std::string>& decoded,
+                        std::vector<std::string>& warnings) {
+  std::vector<std::string> errors;
+  const auto verify = [&](const Samples& samples, const FirstStep& step) {
+    const Images* images = samples.images();
+    if (images != nullptr && !decoded.insert(images->path()).second) return;
+    const absl::Status status =
+        images != nullptr ? images->Verify(warnings) : samples.Verify(step, warnings);
+    if (!status.ok()) errors.emplace_back(status.message());
+  };
+  verify(task.samples, FirstStepOf(task));
+  if (task.validation) verify(*task.validation, {});
+  return errors.empty() ? absl::OkStatus() : BadInput(absl::StrJoin(errors, "\n"));
 }
 
 absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
@@ -125,18 +155,30 @@ void ReportUncaughtGpuErrors(WorkerLink& worker) {
 
 v1::CheckResult CheckRuns(const v1::CheckTask& request) {
   const Inputs inputs = InputsOf(request.files());
-  std::set<std::string> verified;
+  std::set<std::string> decoded;
+  // Runs share most of their spec, so a fault is listed only for the first run that has it.
+  std::set<std::string> faults;
+  std::vector<std::string> errors;
   v1::CheckResult result;
   v1::Plan& plan = *result.mutable_plan();
+  const auto refuse = [&](const v1::JobSpec& run, const std::string& fault) {
+    const bool is_plain = &run == &request.runs(0);
+    if (faults.insert(fault).second)
+      errors.push_back((is_plain ? "" : "run " + run.name() + ": ") + fault);
+  };
   for (const v1::JobSpec& run : request.runs()) {
     const std::optional<v1::Failure> failure = Catching(0, [&]() -> absl::Status {
       ASSIGN_OR_RETURN(
           const Task task,
           PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
-      RETURN_IF_ERROR(VerifyImages(task, verified));
+      std::vector<std::string> warnings = task.model.warnings;
+      // Returned as a Failure, the lists of two data sets would be cut short.
+      if (const absl::Status data = VerifyData(task, decoded, warnings); !data.ok()) {
+        refuse(run, ValidUtf8(data.message()));
+        return absl::OkStatus();
+      }
       if (run.has_recorded()) return ReadTrace(task, inputs).status();
       RETURN_IF_ERROR(TryFirstStep(task));
-      std::vector<std::string> warnings = task.model.warnings;
       if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
         warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));
       for (const std::string& warning : warnings) {
@@ -146,11 +188,10 @@ v1::CheckResult CheckRuns(const v1::CheckTask& request) {
       if (request.estimate()) *plan.add_runs() = Estimate(task);
       return absl::OkStatus();
     });
-    if (!failure) continue;
-    const bool is_plain = &run == &request.runs(0);
-    result.set_error((is_plain ? "" : "run " + run.name() + ": ") + failure->text());
-    break;
+    if (failure) refuse(run, failure->text());
   }
+  constexpr size_t kMaxErrorBytes = 4500;
+  result.set_error(BoundedList(errors, "\n", kMaxErrorBytes));
   return result;
 }
 

@@ -1,9 +1,15 @@
 // The order of samples, and how tokens, text and tensors become the rows of a batch.
+#include <zip.h>
+
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "common/status.h"
 #include "gtest/gtest.h"
 #include "tests/engine/basics/test_files.h"
 #include "worker/engine/data/order.h"
@@ -83,6 +89,9 @@ class SamplesTest : public testing::Test {
     return IntegersOf(samples.Read(rows, /*seed=*/0, /*position=*/0).value()[0]);
   }
 
+  std::vector<Input> wanted_ = LanguageInputs();
+  FirstStep step_;
+  std::vector<std::string> warnings_;
   TextSource source_;
   TextWork::Kind work_ = TextWork::kStore;
 
@@ -91,7 +100,10 @@ class SamplesTest : public testing::Test {
     AddInput(inputs_, name, content);
     const Path folder = NewTestPath();
     EXPECT_TRUE(MakeFolder(folder).ok());
-    return Samples::Open("data", source_, LanguageInputs(), inputs_, {work_, folder});
+    ASSIGN_OR_RETURN(Samples samples,
+                     Samples::Open("data", source_, wanted_, inputs_, {work_, folder}));
+    RETURN_IF_ERROR(samples.Verify(step_, warnings_));
+    return samples;
   }
 
   Inputs inputs_;
@@ -188,6 +200,122 @@ TEST_F(SamplesTest, TensorsThatDoNotFitTheModelAreRefused) {
       {{ids, {"labels", "I16", {2}, labels.data}}, "the model takes 2 dims"}};
   for (const auto& [entries, message] : cases)
     EXPECT_THAT(OpenTensors(entries).status(), IsRefusal(message));
+}
+
+TEST_F(SamplesTest, OneRefusalListsAllThatIsWrong) {
+  wanted_.push_back({.name = "weights", .dtype = at::kFloat, .shape = {{}, {3, 3}}});
+  wanted_.push_back({.name = "spans", .shape = {{}}});
+  EXPECT_THAT(
+      OpenTensors({TwoColumns("input_ids", {1, 2, 3, 200}), TwoColumns("label", {1, 2}),
+                   TwoColumns("mask", {1, 2}), TwoColumns("weights", {1, 2})})
+          .status(),
+      testing::AllOf(
+          IsRefusal("data.tensors: 6 things are wrong:"),
+          IsRefusal(
+              "has no labels, spans; the model takes input_ids, labels, attention_mask (optional), "
+              "weights, spans, and the file has input_ids, label, mask, weights"),
+          IsRefusal("has the tensors label, mask, but"),
+          IsRefusal("weights: it has the shape [1, 2], but in dim 1 the model takes exactly 3"),
+          IsRefusal("weights: it has the dtype I16, but the model takes floats, such as F32"),
+          IsRefusal("weights has the shape [1, 2], which does not go with input_ids's [2, 2]"),
+          IsRefusal("input_ids: sample 1 holds 200, but the model takes 0 to 199")));
+  wanted_ = LanguageInputs();
+  EXPECT_THAT(
+      OpenTensors({TwoColumns("input_ids", {1, 200}), TwoColumns("labels", {-1, 2})}).status(),
+      testing::AllOf(IsRefusal("input_ids: sample 0 holds 200"),
+                     IsRefusal("labels: sample 0 holds -1")));
+}
+
+TEST_F(SamplesTest, TokensMustAlsoFitAsLabels) {
+  wanted_[1].elements = {0, 9};
+  EXPECT_THAT(OpenTokens({1, 2, 3, 10}).status(),
+              IsRefusal("data.tokens: ids.npy: sample 0 holds 10, but the model takes 0 to 9"));
+}
+
+TEST_F(SamplesTest, ACheckFindsATokenOfTextBeyondTheFirstSample) {
+  AddTokenizer();
+  source_.end_token = 0;
+  wanted_[0].elements = {0, 2};
+  work_ = TextWork::kCheck;
+  EXPECT_THAT(OpenText("a.jsonl", "{\"text\": \"aaaaa\"}\n{\"text\": \"<end>\"}").status(),
+              IsRefusal("the token 3"));
+}
+
+SafetensorsEntry OneNumber(const std::string& dtype, int64_t bits) {
+  return {"x", dtype, {1}, LittleEndian({bits}, static_cast<int>(ElementBytes(dtype)))};
+}
+
+int64_t BitsOf(double number) { return std::bit_cast<int64_t>(number); }
+
+TEST_F(SamplesTest, AValueIsConvertedOnlyIfTheInputsDtypeHoldsIt) {
+  const std::vector<std::tuple<SafetensorsEntry, at::ScalarType, double>> held = {
+      {OneNumber("I64", -2147483648), at::kInt, -2147483648.0},
+      {OneNumber("U64", 255), at::kByte, 255},
+      {OneNumber("F64", BitsOf(1)), at::kBool, 1},
+      {OneNumber("BOOL", 1), at::kFloat, 1},
+      {OneNumber("F64", BitsOf(0.1)), at::kFloat, 0.1F},
+      {OneNumber("F64", BitsOf(-INFINITY)), at::kFloat, -INFINITY}};
+  for (const auto& [entry, dtype, value] : held) {
+    wanted_ = {{.name = "x", .dtype = dtype, .shape = {{}}}};
+    const at::Tensor read = OpenTensors({entry}).value().Read(Integers{0}, 0, 0).value()[0];
+    EXPECT_EQ(read.scalar_type(), dtype);
+    EXPECT_EQ(read.item<double>(), value);
+  }
+  const std::vector<std::tuple<SafetensorsEntry, at::ScalarType, std::string>> refused = {
+      {OneNumber("I64", 2147483648), at::kInt,
+       "holds 2147483648, but the model takes I32, from -2147483648 to 2147483647"},
+      {OneNumber("I8", -1), at::kByte, "holds -1, but the model takes U8, from 0 to 255"},
+      {OneNumber("U64", -1), at::kLong, "holds 18446744073709551615"},
+      {OneNumber("U8", 2), at::kBool, "holds 2, but the model takes BOOL, from 0 to 1"},
+      {OneNumber("F64", BitsOf(0.5)), at::kBool, "holds 0.5"},
+      {OneNumber("F64", BitsOf(NAN)), at::kBool, "holds nan"},
+      {OneNumber("F64", BitsOf(1e300)), at::kFloat, "holds 1e+300, but the model takes F32"},
+      {OneNumber("F64", BitsOf(3)), at::kLong, "the dtype F64, but the model takes integers"},
+      {OneNumber("U8", 3), at::kFloat, "the dtype U8, but the model takes floats"}};
+  for (const auto& [entry, dtype, message] : refused) {
+    wanted_ = {{.name = "x", .dtype = dtype, .shape = {{}}}};
+    EXPECT_THAT(OpenTensors({entry}).status(), IsRefusal(message));
+  }
+}
+
+TEST_F(SamplesTest, ANanIsRefusedIfItMustFailTheFirstStepAndElseWarnedOf) {
+  wanted_ = {{.name = "x", .dtype = at::kFloat, .shape = {{}}}};
+  const SafetensorsEntry x = {"x", "F64", {3}, LittleEndian({BitsOf(INFINITY), 0, BitsOf(NAN)}, 8)};
+  for (const FirstStep& step : {FirstStep{{1}, true}, FirstStep{{2}, false}}) {
+    step_ = step;
+    warnings_.clear();
+    EXPECT_EQ(OpenTensors({x}).status(), absl::OkStatus());
+    EXPECT_THAT(warnings_, testing::ElementsAre(testing::HasSubstr("x: sample 0 holds inf")));
+  }
+  step_ = {{1, 2}, true};
+  EXPECT_THAT(OpenTensors({x}).status(),
+              IsRefusal("x: sample 2 holds nan, but the model takes finite"));
+}
+
+TEST(ColumnTest, BeyondTheLimitOnlyTheFirstStepIsVerifiedAndEveryReadIsChecked) {
+  const InputFile file = {"ids",
+                          std::make_shared<const File>(
+                              File::InMemory(LittleEndian({1, 2, 3, 4, 5, 200, 7, 8}, 2)).value())};
+  const Column column = {{file, {"I16", {4, 2}}}, LanguageInputs()[0], "ids"};
+  std::vector<std::string> warnings;
+  EXPECT_EQ(column.Verify({{0, 3}}, warnings, /*limit=*/4), absl::OkStatus());
+  EXPECT_THAT(column.Verify({{3, 2}}, warnings, /*limit=*/4), IsRefusal("ids: sample 2 holds 200"));
+  EXPECT_THAT(column.ReadRow(2).status(), IsRefusal("ids: sample 2 holds 200"));
+  EXPECT_EQ(IntegersOf(column.ReadRow(3).value()), Integers({7, 8}));
+}
+
+TEST(ImagesTest, AZipFileWithEntriesOutsideTheClassesIsRefused) {
+  const Path path = NewTestPath();
+  zip_t* pack = zip_open(path.c_str(), ZIP_CREATE, nullptr);
+  for (const char* name : {"cat/deep/1.png", "cat/2.png", "dog/3.png"})
+    zip_file_add(pack, name, zip_source_buffer(pack, "x", 1, 0), 0);
+  ASSERT_EQ(zip_close(pack), 0);
+  Inputs inputs;
+  inputs.Add("photos", "", path);
+  v1::Data spec;
+  spec.set_images("photos");
+  EXPECT_THAT(Images::Open(spec, inputs).status(),
+              IsRefusal("these are not: dog/3.png, cat/2.png"));
 }
 
 TEST(SyntheticTest, ARowDependsOnItsIndexAndTheDatasSeedAlone) {

@@ -57,6 +57,9 @@ TEST(NpyTest, AWrongFileIsRefusedWithTheCause) {
       {NpyFile("<i4", "(2,)", two).substr(0, 40), "header is truncated"},
       {NpyFile("<f4", "(2,)", two), "its dtype is '<f4'"},
       {NpyFile(">i4", "(2,)", two), "save little-endian integers"},
+      {NpyFile("!i4", "(2,)", two), "its dtype is '!i4'"},
+      {NpyFile("", "(2,)", two), "names no plain dtype"},
+      {"PK\3\4 and so on", "numpy.savez"},
       {NpyFile("<i4", "(1, 2)", two), "its shape is [1, 2]"},
       {NpyFile("<i4", "()", two), "its shape is []"},
       {NpyFile("<i4", "(two,)", two), "its shape is damaged"},
@@ -80,6 +83,18 @@ TEST(ArrayTest, ARangeOfASafetensorsEntryKeepsItsDtype) {
   const at::Tensor flags = arrays.at("flags").Read(0, 3).value();
   EXPECT_EQ(flags.scalar_type(), at::kBool);
   EXPECT_EQ(IntegersOf(flags.view(at::kByte)), Integers({0, 1, 1}));
+}
+
+TEST(ArrayTest, EachByteOfASafetensorsFileBelongsToOneTensor) {
+  const std::string file =
+      SafetensorsFile({{"a", "U8", {2}, "12"}, {"b", "U8", {2}, "34"}, {"none", "U8", {0}, ""}});
+  EXPECT_EQ(OpenSafetensors(InputOf(file)).status(), absl::OkStatus());
+  EXPECT_THAT(OpenSafetensors(InputOf(file + "567")).status(),
+              IsRefusal("input: 3 bytes at offset"));
+  EXPECT_THAT(OpenSafetensors(InputOf(absl::StrReplaceAll(file, {{"[2,4]", "[1,3]"}}))).status(),
+              IsRefusal("two tensors overlap"));
+  EXPECT_THAT(OpenSafetensors(InputOf(absl::StrReplaceAll(file, {{"\"a\"", "\"b\""}}))).status(),
+              IsRefusal("belong to no tensor"));
 }
 
 TEST(ArrayTest, ADtypeThatCannotBeStoredIsRefused) {
@@ -109,6 +124,7 @@ TEST(ZipTest, EntriesAreNamedWithinTheTopFolderAndReadInRanges) {
                                        {"unrelated/c", "c"}}))
                           .value();
   EXPECT_THAT(archive.Names(), testing::ElementsAre("a.json", "data/digits", "empty"));
+  EXPECT_THAT(archive.NamesOutsideTopFolder(), testing::ElementsAre("unrelated/c"));
   EXPECT_TRUE(archive.Has("empty"));
   EXPECT_FALSE(archive.Has("c"));
   EXPECT_EQ(archive.ReadJson("a.json").value()["b"], 1);

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/engine/data/column.h"
 #include "worker/engine/data/images.h"
 #include "worker/engine/data/text_tokens.h"
-#include "worker/engine/files/array.h"
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
@@ -22,9 +22,10 @@ using Batch = std::vector<at::Tensor>;
 // are read or generated on demand, so the table is never in memory.
 class Samples {
  public:
-  // Opens the tokens, text or tensors that `source.spec` names, and checks the whole file against
-  // `wanted`, the model's inputs. The caller need not set `source.ids`. InvalidArgument names the
-  // file and the job's field, whose path starts with `field`.
+  // Opens the tokens, text or tensors that `source.spec` names, and checks their names, shapes and
+  // dtypes against `wanted`, the model's inputs. The caller need not set `source.ids`.
+  // InvalidArgument lists all that is wrong, and names the file and the job's field, whose path
+  // starts with `field`.
   static absl::StatusOr<Samples> Open(const std::string& field, TextSource source,
                                       const std::vector<Input>& wanted, const Inputs& inputs,
                                       const TextWork& work);
@@ -44,23 +45,24 @@ class Samples {
   const Images* images() const { return images_.get(); }
   int64_t size() const { return size_; }
 
+  // Checks the values of `tokens` and `tensors` at a bounded cost; see Column::Verify. The error
+  // names a wrong value of each tensor that has one.
+  absl::Status Verify(const FirstStep& step, std::vector<std::string>& warnings) const;
+
   // Reads the given rows into CPU tensors of the dtypes that the model takes. `position` is the
   // place of the first row in the endless sequence of samples (see order.h). An image's
-  // augmentation is a function of its place and of `seed`. Thread-safe.
+  // augmentation is a function of its place and of `seed`. InvalidArgument names a value that the
+  // model cannot take, or a damaged image. Thread-safe.
   absl::StatusOr<Batch> Read(std::span<const int64_t> rows, uint64_t seed, int64_t position) const;
   // Returns meta tensors with the shapes and dtypes of a batch of `rows` samples.
   Batch Shapes(int64_t rows) const;
 
  private:
-  struct Column {
-    Array array;  // Its first dim counts the samples.
-    at::ScalarType dtype;
-    // If this is set, the values are drawn at random and the array has no file.
-    std::optional<std::pair<RandomKey, Distribution>> drawn = {};
-  };
-
+  std::vector<std::string> ValueFaults(const FirstStep& step,
+                                       std::vector<std::string>& warnings) const;
   absl::Status ReadImage(int64_t index, RandomKey key, int64_t row, const Batch& batch) const;
 
+  std::string field_;  // The job's field that names the file, such as "data.tokens".
   int64_t size_ = 0;
   std::shared_ptr<const Images> images_;
   std::vector<std::optional<Column>> columns_;

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "common/io/digest.h"
 #include "common/spec/run_spec.h"
@@ -37,12 +39,11 @@ absl::StatusOr<int64_t> Tokenise(const TextSource& source, const Inputs& inputs,
                     " must end in the model's eos_token_id, and its ",
                     "config has none; give one in model.config");
   }
+  const int64_t checked = std::max<int64_t>(source.spec.sequence_length(), 1 << 20);
   int64_t count = 0;
   TokenIds ids;
   const auto take = [&](std::string_view passage, bool ends_document) -> absl::Status {
-    if (tokenizer && kind == TextWork::kCheck && count >= source.spec.sequence_length()) {
-      return absl::OkStatus();
-    }
+    if (tokenizer && kind == TextWork::kCheck && count >= checked) return absl::OkStatus();
     ids.clear();
     if (tokenizer) {
       RETURN_IF_ERROR(tokenizer->Encode(passage, ends_document, ids));

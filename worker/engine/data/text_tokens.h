@@ -12,7 +12,7 @@ namespace lockstep {
 // How much of a text to tokenise. The whole file is checked to be well-formed in any case.
 struct TextWork {
   enum Kind : uint8_t {
-    // Tokenises only enough to know that there is one sample.
+    // Tokenises only the first million tokens, or one sample if that is longer.
     kCheck,
     // Tokenises everything, but keeps only the number of tokens.
     kCount,

@@ -26,7 +26,10 @@ std::string_view HeaderValue(std::string_view header, std::string_view key, char
 }
 
 absl::StatusOr<std::string> IntegerDtype(std::string_view descr) {
-  if (descr.size() != 3 || (descr[1] != 'i' && descr[1] != 'u') || descr[0] == '>' ||
+  if (descr.empty())
+    return BadInput("its header names no plain dtype; save integers with numpy.save");
+  if (descr.size() != 3 || (descr[1] != 'i' && descr[1] != 'u') ||
+      std::string_view("<|=").find(descr[0]) == std::string_view::npos ||
       std::string_view("1248").find(descr[2]) == std::string_view::npos) {
     return BadInput("its dtype is '", descr.substr(0, 20),
                     "'; save little-endian integers, as ids.astype('int32') gives");
@@ -40,6 +43,9 @@ absl::StatusOr<StoredTensor> ReadNpyHeader(const File& file) {
   ASSIGN_OR_RETURN(const int64_t size, file.Size());
   std::string start(std::min(size, kMaxHeaderBytes), '\0');
   RETURN_IF_ERROR(file.ReadAt(0, std::ssize(start), start.data()));
+  if (start.starts_with("PK\3\4"))
+    return BadInput(
+        "it is a zip file, as numpy.savez and torch.save write; write it with numpy.save");
   if (start.size() < 12 || !start.starts_with(kMagic)) {
     return BadInput("it is not a .npy file; write it with numpy.save");
   }
@@ -59,6 +65,7 @@ absl::StatusOr<StoredTensor> ReadNpyHeader(const File& file) {
     if (!absl::SimpleAtoi(dim, &array.shape.emplace_back()))
       return BadInput("its shape is damaged");
   }
+  // With one dim, the header's fortran_order makes no difference.
   if (array.shape.size() != 1) {
     return BadInput("its shape is ", ShapeText(array.shape),
                     "; save a 1-D array, as ids.ravel() gives");

@@ -1,0 +1,74 @@
+#include "worker/engine/data/column.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "worker/engine/data/fit.h"
+
+namespace lockstep {
+namespace {
+
+int64_t RowElements(const Column& column) {
+  return column.array.stored.elements() / column.array.stored.shape[0];
+}
+
+// Names an element that was found in a read that began at element `first`.
+std::string DescribeElement(const Column& column, int64_t first, const OddElement& element) {
+  return absl::StrCat(column.name, ": sample ", (first + element.index) / RowElements(column),
+                      " holds ", element.value);
+}
+
+absl::StatusOr<at::Tensor> ReadFitting(const Column& column, int64_t first, int64_t count) {
+  ASSIGN_OR_RETURN(const at::Tensor values, column.array.Read(first, count));
+  if (const std::optional<OddElement> misfit = FindMisfit(values, column.input)) {
+    return BadInput(DescribeElement(column, first, *misfit), ", but the model takes ",
+                    AcceptedValuesText(column.input));
+  }
+  return values;
+}
+
+// Checks elements [first, end) in small reads. Returns the description of the first that is not
+// finite, or an empty string.
+absl::StatusOr<std::string> ScanElements(const Column& column, int64_t first, int64_t end) {
+  constexpr int64_t kElementsPerRead = 1 << 16;
+  std::string not_finite;
+  for (; first < end; first += kElementsPerRead) {
+    ASSIGN_OR_RETURN(const at::Tensor values,
+                     ReadFitting(column, first, std::min(kElementsPerRead, end - first)));
+    if (!not_finite.empty()) continue;
+    if (const std::optional<OddElement> found = FindNotFinite(values))
+      not_finite = DescribeElement(column, first, *found);
+  }
+  return not_finite;
+}
+
+}  // namespace
+
+absl::StatusOr<at::Tensor> Column::ReadRow(int64_t row) const {
+  return ReadFitting(*this, row * RowElements(*this), RowElements(*this));
+}
+
+absl::Status Column::Verify(const FirstStep& step, std::vector<std::string>& warnings,
+                            int64_t limit) const {
+  const int64_t head = std::min(array.stored.elements(), limit);
+  ASSIGN_OR_RETURN(std::string not_finite, ScanElements(*this, 0, head));
+  const int64_t width = RowElements(*this);
+  for (const int64_t row : step.rows) {
+    if ((row + 1) * width <= head && not_finite.empty()) continue;
+    const int64_t count = std::min(width, limit);
+    limit -= count;
+    ASSIGN_OR_RETURN(const std::string found,
+                     ScanElements(*this, row * width, row * width + count));
+    if (!found.empty() && step.needs_finite_values)
+      return BadInput(found, ", but the model takes finite numbers; replace the value");
+    if (not_finite.empty()) not_finite = found;
+  }
+  if (!not_finite.empty()) {
+    warnings.push_back(not_finite +
+                       "; unless the model masks such values, the loss of a step that reads one "
+                       "is not finite");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace lockstep
