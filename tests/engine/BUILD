@@ -29,6 +29,18 @@ cc_binary(
     ],
 )
 
+cc_binary(
+    name = "tokenise",
+    testonly = True,
+    srcs = ["tokenise.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//common",
+        "//common/io",
+        "//worker/engine/text",
+    ],
+)
+
 cc_test(
     name = "released_headers_test",
     size = "small",

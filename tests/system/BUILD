@@ -16,6 +16,7 @@ FOLDERS = {
         "//examples:jobs",
         "//python:package",
         "//tests/engine:read_files",
+        "//tests/engine:tokenise",
     ],
     "numerics": [
         "//examples:jobs",

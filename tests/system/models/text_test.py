@@ -89,6 +89,12 @@ def test_prose_code_cjk_and_emoji(cli, style):
     assert_plain_text_matches(cli, make_tokenizer(style), "".join(PASSAGES) + " the end" * 16)
 
 
+def test_1500_added_tokens(cli):
+    tokenizer = make_tokenizer("plain")
+    tokenizer.add_tokens(names := [f"<|reserved_special_token_{n}|>" for n in range(1500)])
+    assert_plain_text_matches(cli, tokenizer, " the end".join(names[::-7]))
+
+
 TAILS = {
     "token": "<|end|>",
     "accents": "e\u0301\u0301",

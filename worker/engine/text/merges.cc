@@ -1,8 +1,10 @@
 #include "worker/engine/text/merges.h"
 
+#include <algorithm>
 #include <functional>
 #include <queue>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
 
@@ -35,10 +37,13 @@ bool IsUnset(const Json& model, const char* key) {
 
 absl::StatusOr<Merges> Merges::Read(const Json& model) {
   if (model.value("type", "BPE") != "BPE") return BadInput("its model is ", model["type"].dump());
+  std::vector<std::string_view> unimplemented;
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix",
                           "byte_fallback", "fuse_unk"}) {
-    if (!IsUnset(model, key)) return BadInput("its model sets ", key);
+    if (!IsUnset(model, key)) unimplemented.emplace_back(key);
   }
+  if (!unimplemented.empty())
+    return BadInput("its model sets ", absl::StrJoin(unimplemented, " and "));
   absl::flat_hash_map<std::string, int32_t> vocabulary;
   for (const auto& [token, id] : model.at("vocab").items()) vocabulary[token] = id.get<int32_t>();
   const auto id_of = [&](const std::string& token, int32_t otherwise) {
@@ -49,11 +54,13 @@ absl::StatusOr<Merges> Merges::Read(const Json& model) {
   Merges read;
   const int32_t unknown = IsUnset(model, "unk_token") ? kNone : id_of(model["unk_token"], kNone);
   for (int byte = 0; byte < 256; ++byte) read.byte_ids_[byte] = id_of(kSpellings[byte], unknown);
+  if (!IsUnset(model, "unk_token") && std::ranges::count(read.byte_ids_, kNone) > 0)
+    return BadInput("its unk_token ", model["unk_token"].dump(), " is outside its vocabulary");
   int32_t rank = 0;
   for (const Json& entry : model.at("merges")) {
     std::pair<std::string, std::string> parts;
     if (entry.is_string()) {
-      parts = absl::StrSplit(entry.get_ref<const std::string&>(), ' ');
+      parts = absl::StrSplit(entry.get_ref<const std::string&>(), absl::MaxSplits(' ', 1));
     } else {
       parts = {entry.at(0), entry.at(1)};
     }

@@ -17,15 +17,16 @@ class Pattern {
   struct Match {
     size_t begin = 0;
     size_t end = 0;
-    std::string_view mark;  // The name of the last (*MARK:name) that the match passed.
   };
 
+  // `expression` is in the syntax of Oniguruma, which the tokenizers library uses. What would mean
+  // something else here is refused, and so is what looks at the text before a match.
   static absl::StatusOr<Pattern> Compile(const std::string& expression);
   // Returns an expression that matches `text` literally.
   static std::string Quote(std::string_view text);
 
-  // Finds the first match that is not empty, starting at the byte offset `from`, which must be the
-  // start of a character.
+  // Finds the first match, which may be empty, from the byte offset `from` on. That offset must be
+  // the start of a character.
   absl::StatusOr<std::optional<Match>> Find(std::string_view text, size_t from) const;
 
  private:

@@ -1,20 +1,17 @@
 #include "worker/engine/text/tokenizer.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
+#include <optional>
 
-#include "absl/strings/numbers.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "worker/engine/text/characters.h"
 
 namespace lockstep {
 namespace {
 
-// Text that has not arrived yet may change the words within this many bytes of the end, or complete
-// an added token there.
+// Text that has not arrived yet may change the words within this many bytes of the end.
 constexpr size_t kUnsettledBytes = 1024;
 constexpr size_t kMaxWordBytes = 4 << 20;
 
@@ -22,57 +19,66 @@ constexpr size_t kMaxWordBytes = 4 << 20;
 constexpr char kByteLevelWords[] =
     R"('(?:[stmd]|re|ve|ll)| ?(?:\p{L}+|\p{N}+|[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+)";
 
-// Normalises text to NFC.
-absl::StatusOr<std::string> Compose(std::string_view text) {
-  utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t size =
-      utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
-                   &result, static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
-  const std::unique_ptr<void, decltype(&std::free)> owner(result, std::free);
-  if (size < 0) return BadInput("cannot normalise the text: ", utf8proc_errmsg(size));
-  return std::string(reinterpret_cast<const char*>(result), size);
-}
-
 }  // namespace
 
-absl::StatusOr<Tokenizer> Tokenizer::Read(const Json& file) {
-  const auto read = [&]() -> absl::StatusOr<Tokenizer> {
-    ASSIGN_OR_RETURN(Merges merges, Merges::Read(file.at("model")));
-    Tokenizer tokenizer(std::move(merges));
-    RETURN_IF_ERROR(tokenizer.ReadAddedTokens(file.value("added_tokens", Json::array())));
-    RETURN_IF_ERROR(tokenizer.ReadNormalizer(file.value("normalizer", Json())));
-    RETURN_IF_ERROR(tokenizer.ReadPreTokenizer(file.value("pre_tokenizer", Json())));
-    RETURN_IF_ERROR(tokenizer.ReadPostProcessor(file.value("post_processor", Json())));
-    if (!tokenizer.is_byte_level_) return BadInput("it has no ByteLevel step");
-    return tokenizer;
+absl::StatusOr<Tokenizer> Tokenizer::Read(const Json& file, bool splits_special_tokens) {
+  Tokenizer tokenizer;
+  std::vector<std::string> problems;
+  const auto check = [&](const absl::Status& status) {
+    if (!status.ok()) problems.emplace_back(status.message());
+    return status.ok();
   };
   try {
-    absl::StatusOr<Tokenizer> tokenizer = read();
-    if (tokenizer.ok()) return tokenizer;
-    return BadInput(tokenizer.status().message(), ", and only plain byte-level BPE is built in; ",
-                    "tokenise with Transformers, and give the ids as `tokens`");
+    if (file.value("version", "1.0") != "1.0")
+      check(BadInput("its version is ", file["version"].dump()));
+    absl::StatusOr<Merges> merges = Merges::Read(file.at("model"));
+    if (check(merges.status())) tokenizer.merges_ = *std::move(merges);
+    check(tokenizer.ReadNormalizer(file.value("normalizer", Json())));
+    if (check(tokenizer.ReadPreTokenizer(file.value("pre_tokenizer", Json()))) &&
+        !tokenizer.is_byte_level_)
+      check(BadInput("it has no ByteLevel step"));
+    check(tokenizer.ReadPostProcessor(file.value("post_processor", Json())));
+    if (problems.empty()) check(tokenizer.ReadAddedTokens(file, splits_special_tokens));
   } catch (const Json::exception& error) {
-    return BadInput("it is damaged: ", error.what());
+    if (problems.empty()) return BadInput("it is damaged: ", error.what());
   }
+  if (problems.empty()) return tokenizer;
+  return BadInput(absl::StrJoin(problems, ", "), ", and only plain byte-level BPE is built in; ",
+                  "tokenise with Transformers, and give the ids as `tokens`");
 }
 
-absl::Status Tokenizer::ReadAddedTokens(const Json& tokens) {
-  std::vector<std::pair<size_t, std::string>> choices;
-  for (const Json& token : tokens) {
-    const std::string content = token.at("content");
-    if (content.size() > kUnsettledBytes) return BadInput("it has an added token above 1 KiB");
-    std::string choice = Pattern::Quote(content);
-    if (token.value("single_word", false)) choice = absl::StrCat(R"((?<!\w))", choice, R"((?!\w))");
-    choices.emplace_back(content.size(),
-                         absl::StrCat(token.value("lstrip", false) ? R"(\s*)" : "", choice,
-                                      token.value("rstrip", false) ? R"(\s*)" : "",
-                                      "(*MARK:", token.at("id").get<int32_t>(), ")"));
+absl::Status Tokenizer::ReadAddedTokens(const Json& file, bool splits_special_tokens) {
+  if (!file.contains("added_tokens")) return absl::OkStatus();
+  // The tokenizers library disregards the ids that the list states. A token has its id in the
+  // vocabulary, or else the next free one. Of a token that is listed twice, the last flags count.
+  const Json& vocabulary = file.at("model").at("vocab");
+  auto next_id = static_cast<int32_t>(vocabulary.size());
+  std::vector<std::pair<int32_t, const Json*>> entries;
+  absl::flat_hash_map<std::string, size_t> places;
+  for (const Json& entry : file["added_tokens"]) {
+    const std::string content = entry.at("content");
+    if (content.empty()) continue;
+    const auto [place, is_new] = places.try_emplace(content, entries.size());
+    if (is_new) {
+      entries.emplace_back(
+          vocabulary.contains(content) ? vocabulary[content].get<int32_t>() : next_id++, nullptr);
+    }
+    entries[place->second].second = &entry;
   }
-  if (choices.empty()) return absl::OkStatus();
-  // Where several added tokens start at the same place, the longest wins.
-  std::ranges::sort(choices, std::greater());
-  const auto append = [](std::string* out, const auto& choice) { *out += choice.second; };
-  ASSIGN_OR_RETURN(added_tokens_, Pattern::Compile(absl::StrJoin(choices, "|", append)));
+  for (const auto& [id, entry] : entries) {
+    const bool is_special = entry->value("special", false);
+    const bool is_normalised = entry->value("normalized", !is_special);
+    AddedToken token = {.content = entry->at("content"),
+                        .id = id,
+                        .is_single_word = entry->value("single_word", false),
+                        .strips_left = entry->value("lstrip", false),
+                        .strips_right = entry->value("rstrip", false),
+                        .stays_text = is_special && splits_special_tokens};
+    if (is_normalised && composes_) {
+      ASSIGN_OR_RETURN(token.content, Compose(token.content));
+    }
+    (is_normalised ? normalised_tokens_ : raw_tokens_).Add(std::move(token));
+  }
   return absl::OkStatus();
 }
 
@@ -129,47 +135,54 @@ absl::Status Tokenizer::ReadPostProcessor(const Json& step) {
   }
   if (step["type"] != "TemplateProcessing")
     return BadInput("its post-processor is ", step["type"].dump());
-  TokenIds* side = &prefix_;
+  if (!prefix_.empty() || !suffix_.empty()) return BadInput("it has several templates");
+  int texts = 0;
   for (const Json& part : step.at("single")) {
     if (part.contains("Sequence")) {
-      side = &suffix_;
+      ++texts;
       continue;
     }
     const std::string name = part.at("SpecialToken").at("id");
-    for (const Json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(id);
+    for (const Json& id : step.at("special_tokens").at(name).at("ids"))
+      (texts == 0 ? prefix_ : suffix_).push_back(id);
   }
-  return absl::OkStatus();
+  return texts == 1 ? absl::OkStatus() : BadInput("its template has the text ", texts, " times");
 }
 
 absl::Status Tokenizer::Encode(std::string_view text, bool ends_document, TokenIds& ids) {
   if (!std::exchange(in_document_, !ends_document))
     ids.insert(ids.end(), prefix_.begin(), prefix_.end());
-  if (pending_.size() > kMaxWordBytes) return BadInput("it has a word longer than 4 MiB");
-  const std::string joined = std::exchange(pending_, {}).append(text);
-  const std::string_view all = joined;
-  size_t done = 0;
-  while (added_tokens_) {
-    ASSIGN_OR_RETURN(const std::optional<Pattern::Match> match, added_tokens_->Find(all, done));
-    if (!match) break;
-    const bool is_settled = match->begin + kUnsettledBytes < all.size() && match->end < all.size();
-    if (!ends_document && !is_settled) break;
-    int32_t id = 0;
-    if (!absl::SimpleAtoi(match->mark, &id)) return absl::InternalError("an added token has no id");
-    RETURN_IF_ERROR(EncodePlain(all.substr(done, match->begin - done), /*is_complete=*/true, ids));
-    ids.push_back(id);
-    done = match->end;
-  }
-  RETURN_IF_ERROR(EncodePlain(all.substr(done), ends_document, ids));
+  if (std::max({raw_tokens_.held_bytes(), held_marks_.size(), normalised_tokens_.held_bytes(),
+                held_words_.size()}) > kMaxWordBytes)
+    return BadInput("it has a word longer than 4 MiB");
+  const auto take = [&](std::string_view plain, std::optional<int32_t> id) -> absl::Status {
+    RETURN_IF_ERROR(NormaliseAndEncode(plain, id || ends_document, ids));
+    if (id) ids.push_back(*id);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(raw_tokens_.Split(text, ends_document, take));
   if (ends_document) ids.insert(ids.end(), suffix_.begin(), suffix_.end());
   return absl::OkStatus();
 }
 
-absl::Status Tokenizer::EncodePlain(std::string_view raw, bool is_complete, TokenIds& ids) {
+absl::Status Tokenizer::NormaliseAndEncode(std::string_view text, bool is_complete, TokenIds& ids) {
   std::string composed;
   if (composes_) {
-    ASSIGN_OR_RETURN(composed, Compose(raw));
+    ASSIGN_OR_RETURN(composed, Compose(held_marks_.append(text)));
+    const size_t settled = is_complete ? composed.size() : SettledByComposition(composed);
+    held_marks_ = composed.substr(settled);
+    text = std::string_view(composed).substr(0, settled);
   }
-  const std::string_view text = composes_ ? composed : raw;
+  const auto take = [&](std::string_view plain, std::optional<int32_t> id) -> absl::Status {
+    RETURN_IF_ERROR(EncodeWords(plain, id || is_complete, ids));
+    if (id) ids.push_back(*id);
+    return absl::OkStatus();
+  };
+  return normalised_tokens_.Split(text, is_complete, take);
+}
+
+absl::Status Tokenizer::EncodeWords(std::string_view passage, bool is_complete, TokenIds& ids) {
+  const std::string text = std::exchange(held_words_, {}).append(passage);
   ASSIGN_OR_RETURN(std::vector<std::string_view> words, SplitIntoWords(text));
   if (!is_complete) {
     // How a pattern splits consecutive spaces depends on where they end, which may be up to two
@@ -179,7 +192,7 @@ absl::Status Tokenizer::EncodePlain(std::string_view raw, bool is_complete, Toke
     };
     while (!words.empty() && end_of(words.back()) + kUnsettledBytes > text.size()) words.pop_back();
     words.resize(words.size() - std::min<size_t>(2, words.size()));
-    pending_ = text.substr(words.empty() ? 0 : end_of(words.back()));
+    held_words_ = text.substr(words.empty() ? 0 : end_of(words.back()));
   }
   for (const std::string_view word : words) merges_.Encode(word, ids);
   return absl::OkStatus();
@@ -191,14 +204,16 @@ absl::StatusOr<std::vector<std::string_view>> Tokenizer::SplitIntoWords(
   if (!text.empty()) words.push_back(text);
   for (const Splitter& splitter : splitters_) {
     for (const std::string_view part : std::exchange(words, {})) {
-      for (size_t done = 0; done < part.size();) {
-        ASSIGN_OR_RETURN(const std::optional<Pattern::Match> match,
-                         splitter.pattern.Find(part, done));
-        const size_t gap_end = match ? match->begin : part.size();
-        if (splitter.keeps_gaps && gap_end > done)
-          words.push_back(part.substr(done, gap_end - done));
-        if (match) words.push_back(part.substr(match->begin, match->end - match->begin));
-        done = match ? match->end : part.size();
+      // The text before `done` has become words, and the next search begins at `from`.
+      for (size_t done = 0, from = 0; done < part.size();) {
+        ASSIGN_OR_RETURN(const std::optional<Pattern::Match> found,
+                         splitter.pattern.Find(part, from));
+        const auto [begin, end] = found.value_or(Pattern::Match{part.size(), part.size()});
+        if (splitter.keeps_gaps && begin > done) words.push_back(part.substr(done, begin - done));
+        if (end > begin) words.push_back(part.substr(begin, end - begin));
+        done = end;
+        // An empty match splits the text too, and the search then moves on by a character.
+        from = end > begin ? end : end + CharacterAt(part, end).size();
       }
     }
   }

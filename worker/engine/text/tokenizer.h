@@ -1,12 +1,12 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/io/json.h"
+#include "worker/engine/text/added_tokens.h"
 #include "worker/engine/text/merges.h"
 #include "worker/engine/text/pattern.h"
 
@@ -18,8 +18,9 @@ namespace lockstep {
 class Tokenizer {
  public:
   // `file` is the parsed tokenizer.json. If it is damaged or uses a feature that is not
-  // implemented, InvalidArgument says so.
-  static absl::StatusOr<Tokenizer> Read(const Json& file);
+  // implemented, InvalidArgument says so. With `splits_special_tokens`, the content of a special
+  // token is encoded as ordinary text.
+  static absl::StatusOr<Tokenizer> Read(const Json& file, bool splits_special_tokens = false);
 
   // Encodes the next passage of a document, which must consist of whole UTF-8 characters. It
   // appends to `ids` only the tokens that later text cannot change, and holds back the rest of the
@@ -34,20 +35,24 @@ class Tokenizer {
     bool keeps_gaps = true;
   };
 
-  explicit Tokenizer(Merges merges) : merges_(std::move(merges)) {}
+  Tokenizer() = default;
 
-  absl::Status ReadAddedTokens(const Json& tokens);
+  // Reads the added tokens, which needs the normalizer to have been read.
+  absl::Status ReadAddedTokens(const Json& file, bool splits_special_tokens);
   absl::Status ReadNormalizer(const Json& step);
   absl::Status ReadPreTokenizer(const Json& step);
   absl::Status ReadPostProcessor(const Json& step);
 
-  // Encodes text that contains no added token. Unless `is_complete`, more text may follow, so the
-  // last words are held back in `pending_`.
-  absl::Status EncodePlain(std::string_view raw, bool is_complete, TokenIds& ids);
+  // The text between the raw tokens passes through these two in turn. Unless `is_complete`, more of
+  // that text may follow, so each holds back what it cannot yet decide.
+  absl::Status NormaliseAndEncode(std::string_view text, bool is_complete, TokenIds& ids);
+  absl::Status EncodeWords(std::string_view passage, bool is_complete, TokenIds& ids);
   absl::StatusOr<std::vector<std::string_view>> SplitIntoWords(std::string_view text) const;
 
   Merges merges_;
-  std::optional<Pattern> added_tokens_;
+  // The added tokens that are found before the text is normalised, and those that are found after.
+  AddedTokenFinder raw_tokens_;
+  AddedTokenFinder normalised_tokens_;
   // Whether text is normalised to NFC.
   bool composes_ = false;
   std::vector<Splitter> splitters_;
@@ -57,7 +62,9 @@ class Tokenizer {
   TokenIds suffix_;
 
   bool in_document_ = false;
-  std::string pending_;
+  // The text that the two steps above hold back.
+  std::string held_marks_;
+  std::string held_words_;
 };
 
 }  // namespace lockstep
