@@ -1,13 +1,16 @@
 #include "common/formats/safetensors.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <tuple>
 
 #include "absl/strings/str_join.h"
 #include "common/io/json.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace lockstep {
 namespace {
@@ -48,6 +51,26 @@ absl::StatusOr<StoredTensor> ReadEntry(const Json& entry, int64_t data_start, in
   }
   tensor.offset = data_start + range[0];
   return tensor;
+}
+
+// The format gives each byte after the header to exactly one tensor.
+absl::Status CheckEndToEnd(const StoredTensors& tensors, int64_t data_start, int64_t file_size) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> spans;
+  for (const auto& [name, tensor] : tensors)
+    spans.emplace_back(tensor.offset, tensor.bytes(), name);
+  std::ranges::sort(spans);
+  int64_t end = data_start;
+  for (const auto& [offset, bytes, name] : spans) {
+    if (offset != end) {
+      return BadInput("tensor ", name, ": its data_offsets begin at ", offset - data_start,
+                      ", but the tensors before it end at ", end - data_start,
+                      "; write the file again with safetensors' save_file");
+    }
+    end += bytes;
+  }
+  if (end == file_size) return absl::OkStatus();
+  return BadInput("has ", Counted(file_size - end, "byte"),
+                  " after its last tensor; copy it again");
 }
 
 }  // namespace
@@ -104,6 +127,7 @@ absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const File& file) {
     ASSIGN_OR_RETURN(tensors[name],
                      Within("tensor " + name, ReadEntry(entry, data_start, file_size)));
   }
+  RETURN_IF_ERROR(CheckEndToEnd(tensors, data_start, file_size));
   return tensors;
 }
 

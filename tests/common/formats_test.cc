@@ -61,6 +61,10 @@ TEST(SafetensorsTest, RefusesAWrongFileWithTheCause) {
       {"<!doctype html>", "is not a safetensors file"},
       {with_entry(good).substr(0, 20), "truncated within its header"},
       {with_entry(good, 5), "tensor w: ends 3 bytes past the end"},
+      {with_entry(good, 9), "has 1 byte after its last tensor"},
+      {with_entry(R"({"dtype": "F32", "shape": [1], "data_offsets": [4, 8]})"), "begin at 4"},
+      {SafetensorsBytes(absl::StrCat(R"({"v": )", good, R"(, "w": )", good, "}"), 8),
+       "w: its data_offsets begin at 0, but the tensors before it end at 8"},
       {SafetensorsBytes("[]", 0), "expected a JSON object"},
       {with_entry("3"), "has no dtype"},
       {with_entry(R"({"dtype": "F32", "data_offsets": [0, 8]})"), "has no list `shape`"},
@@ -159,12 +163,23 @@ TEST_F(ModelFolderTest, OnlyTheConfigCompanionsAndSafetensorsTravel) {
   for (const char* name : {"config.json", "tokenizer.json", "model-00001-of-00002.safetensors",
                            "model.safetensors.index.json", "pytorch_model.bin", "README.md"})
     Put(name);
+  Put("model.safetensors.index.json",
+      R"({"weight_map": {"w": "model-00001-of-00002.safetensors"}})");
+  Put("model-00001-of-00009.safetensors");
   EXPECT_THAT(ListModelFolder(folder_, /*with_weights=*/false).value(),
               UnorderedElementsAre("config.json", "tokenizer.json"));
   EXPECT_THAT(
       ListModelFolder(folder_, /*with_weights=*/true).value(),
       UnorderedElementsAre("config.json", "tokenizer.json", "model-00001-of-00002.safetensors",
                            "model.safetensors.index.json"));
+}
+
+TEST(CompanionTest, NoCompanionLiesOutsideItsFolder) {
+  for (const char* name : {"vocab.txt", "o200k.tiktoken", "additional_chat_templates/tools.jinja"})
+    EXPECT_TRUE(IsCompanion(name)) << name;
+  for (const char* name : {"../a.jinja", "/a.model", "additional_chat_templates/../../a.jinja",
+                           "LICENSE/../../a", "tokenizer.model.stale", "adapter_config.json"})
+    EXPECT_FALSE(IsCompanion(name)) << name;
 }
 
 TEST_F(ModelFolderTest, AShardedExportNeedsAShardBesideItsManifest) {

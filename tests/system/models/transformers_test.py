@@ -1,7 +1,5 @@
 """The built-in models and recipes train as stock PyTorch trains Transformers' models."""
 
-import json
-
 import numpy as np
 import oracle
 import padding
@@ -9,63 +7,25 @@ import pytest
 import torch
 import transformers
 from harness import TINY_LLAMA, read_metrics, tiny_job
+from model_folders import (
+    ADAMW,
+    GPT2,
+    LLAMA3_ROPE,
+    SLIDING,
+    assert_trains_alike,
+    edit_config,
+    folder_job,
+    load,
+    save_model,
+    tokens,
+)
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 50.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-GPT2 = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3}
-GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
-# A large eps keeps AdamW from blowing up the rounding of gradients that are truly zero.
-ADAMW = {"adamw": {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.1}, "clip_norm": 0.5}
 SGD = {"sgd": {"lr": 0.05, "momentum": 0.9, "dampening": 0.1, "weight_decay": 0.01}}
 NESTEROV = {"sgd": {"lr": 0.05, "momentum": 0.9, "nesterov": True}, "clip_norm": 0.5}
 AMSGRAD = {"adamw": {"lr": 1e-2, "eps": 1e-3, "betas": [0.8, 0.5], "amsgrad": True}}
-DATA = {"tokens": "tokens.npy", "sequence_length": 9, "shuffle": False}
-
-
-def save_model(cli, family="llama", settings=TINY_LLAMA, dtype=torch.float32, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(cli.folder / "model", **options)
-    return load(cli.folder / "model")
-
-
-def load(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values())
-    return model
-
-
-def folder_job(**changes):
-    usual = {"model": {"hugging_face": "model"}, "data": DATA, "steps": 5, "optimizer": ADAMW}
-    return tiny_job(**usual | changes)
-
-
-def tokens(cli):
-    return oracle.samples_of(np.load(cli.folder / "tokens.npy"), 9)
-
-
-def assert_trains_alike(cli, model, job, data=None):
-    cli.run(job)
-    curves = oracle.train(
-        model, data or tokens(cli), job, oracle.optimizer_of(job, model.parameters())
-    )
-    oracle.assert_agrees(cli.folder / "out", curves, model)
 
 
 @pytest.mark.parametrize(
@@ -202,12 +162,6 @@ def test_every_micro_batch_reaches_the_gradient_once(cli):
         oracle.assert_agrees(cli.folder / "out" / run["name"], curves, model)
 
 
-def edit_config(cli, **changes):
-    path = cli.folder / "model/config.json"
-    config = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in config.items() if value != "absent"}))
-
-
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -242,8 +196,8 @@ def test_rope_is_read_as_transformers_4_and_5_write_it(cli, spelling):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "gemma"}, "model.exported"),
         ({"intermediate_size": 41}, "gate_proj.weight has the shape [40, 24]"),
-        ({"num_hidden_layers": 3}, "lack model.layers.2"),
-        ({"num_hidden_layers": 1}, "have model.layers.1"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ({"num_hidden_layers": 1}, "no use for model.layers.1"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused_by_name(cli, change, named):
@@ -276,7 +230,11 @@ def test_sharded_half_precision_files_load_and_exports_are_sharded(cli, dtype):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", TINY_LLAMA | {"hidden_size": 128}), ("gpt2", GPT2 | {"n_embd": 96})],
+    [
+        ("llama", TINY_LLAMA | {"hidden_size": 128}),
+        ("gpt2", GPT2 | {"n_embd": 96}),
+        ("llama", TINY_LLAMA | {"hidden_size": 128, "initializer_range": 0.0}),
+    ],
 )
 def test_random_weights_have_transformers_distributions(cli, family, settings):
     cli.run(tiny_job(model={family: settings}, steps=1, optimizer={"sgd": {"lr": 0}}))

@@ -1,5 +1,6 @@
 #include "worker/engine/job/load_model.h"
 
+#include "common/formats/model_folder.h"
 #include "common/status.h"
 #include "worker/engine/archive/import.h"
 #include "worker/engine/models/globs.h"
@@ -13,8 +14,25 @@
 namespace lockstep {
 namespace {
 
-std::string AndMore(const std::string& first, size_t count) {
-  return count == 1 ? first : absl::StrCat(first, " and ", count - 1, " more");
+// Refuses the weights in `path`, if they lack any of `missing` or have misfits, or if `is_strict`
+// and they have unused tensors. The message lists all three, since one often explains another.
+absl::Status CheckMatch(const std::string& path, const std::vector<std::string>& missing,
+                        const Unmatched& unmatched, bool is_strict, std::string_view advice) {
+  if (missing.empty() && unmatched.misfits.empty() && (!is_strict || unmatched.unused.empty()))
+    return absl::OkStatus();
+  std::string message = absl::StrCat(path, " does not fit the model; ", advice, ":");
+  if (!missing.empty()) absl::StrAppend(&message, "\n  it lacks ", ListText(missing));
+  if (!unmatched.unused.empty())
+    absl::StrAppend(&message, "\n  the model has no use for ", ListText(unmatched.unused));
+  if (!unmatched.misfits.empty())
+    absl::StrAppend(&message, "\n  ", ListText(unmatched.misfits, "\n  "));
+  return BadInput(message);
+}
+
+void WarnOfUnused(const std::string& path, const Unmatched& unmatched, Model& model) {
+  if (unmatched.unused.empty()) return;
+  model.warnings.push_back(
+      absl::StrCat(path, ": the model has no use for ", ListText(unmatched.unused)));
 }
 
 // Takes initial values from `model.weights`, and returns which entries of the state it gave.
@@ -27,23 +45,20 @@ absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec
                       state[0].name);
     }
   }
-  ASSIGN_OR_RETURN(Weights weights, OpenWeights(inputs, spec.from()));
-  ASSIGN_OR_RETURN(
-      const Unmatched unmatched,
-      UseWeights(std::move(weights), std::vector<bool>(state.size()), spec.all_buffers(), model));
+  ASSIGN_OR_RETURN(const Weights weights, OpenWeights(inputs, spec.from(), model.warnings));
+  const Unmatched unmatched =
+      UseWeights(weights, std::vector<bool>(state.size()), spec.all_buffers(), model);
   std::vector<bool> given(state.size(), true);
+  std::vector<std::string> missing;
   for (const int index : unmatched.missing) {
     given[index] = false;
     const auto allows = [&](const std::string& glob) { return Matches(glob, state[index]); };
-    if (std::ranges::none_of(spec.allow_missing(), allows)) {
-      return BadInput(spec.from(), " lacks ", state[index].name,
-                      "; to keep its initial value, list it in allow_missing");
-    }
+    if (std::ranges::none_of(spec.allow_missing(), allows)) missing.push_back(state[index].name);
   }
-  if (!unmatched.unused.empty()) {
-    model.warnings.push_back(absl::StrCat("model.weights: the model has no use for ",
-                                          AndMore(unmatched.unused[0], unmatched.unused.size())));
-  }
+  RETURN_IF_ERROR(CheckMatch(spec.from(), missing, unmatched, /*is_strict=*/false,
+                             "save the tensors with the model's names and shapes, or leave some "
+                             "out and list them in allow_missing"));
+  WarnOfUnused("model.weights", unmatched, model);
   return given;
 }
 
@@ -54,21 +69,38 @@ absl::Status UseFolderWeights(const v1::Model& spec, const Inputs& inputs,
     return BadInput(folder, " has no model.safetensors; save the weights in that format, or give ",
                     "`init: random`");
   }
-  ASSIGN_OR_RETURN(Weights weights, OpenWeights(inputs, folder));
-  ASSIGN_OR_RETURN(const Unmatched unmatched,
-                   UseWeights(std::move(weights), given, /*all_buffers=*/false, model));
-  if (!unmatched.missing.empty()) {
-    const std::string& first = model.graph.state[unmatched.missing[0]].name;
-    return BadInput("the weights in ", folder, " lack ", AndMore(first, unmatched.missing.size()),
-                    ", which the config calls for");
-  }
-  if (unmatched.unused.empty()) return absl::OkStatus();
-  const std::string message = absl::StrCat("the weights in ", folder, " have ",
-                                           AndMore(unmatched.unused[0], unmatched.unused.size()),
-                                           ", which the config has no use for");
-  if (!spec.has_config()) return BadInput(message);
-  model.warnings.push_back(message);
+  ASSIGN_OR_RETURN(const Weights weights, OpenWeights(inputs, folder, model.warnings));
+  const Unmatched unmatched = UseWeights(weights, given, /*all_buffers=*/false, model);
+  std::vector<std::string> missing;
+  for (const int index : unmatched.missing) missing.push_back(model.graph.state[index].name);
+  RETURN_IF_ERROR(CheckMatch(folder, missing, unmatched, /*is_strict=*/!spec.has_config(),
+                             "its weights must be those of the model that the config describes"));
+  WarnOfUnused("model.hugging_face", unmatched, model);
   return absl::OkStatus();
+}
+
+bool StartsFromFolder(const v1::Model& spec) {
+  return spec.has_hugging_face() && spec.init() != v1::Model::RANDOM;
+}
+
+// If the job's files give a tied weight two values, returns words that name the file and both.
+absl::StatusOr<std::optional<std::string>> FindBrokenTieInFiles(const v1::Model& spec,
+                                                                const Inputs& inputs,
+                                                                const Model& model) {
+  const auto is_tied = [](const State& state) { return !state.aliases.empty(); };
+  if (std::ranges::none_of(model.graph.state, is_tied)) return std::nullopt;
+  std::vector<std::string> paths;
+  if (spec.has_weights()) paths.push_back(spec.weights().from());
+  if (StartsFromFolder(spec)) paths.push_back(spec.hugging_face());
+  for (const std::string& path : paths) {
+    // The functions above report what is wrong with a file, if the job turns out to need it.
+    std::vector<std::string> warnings;
+    const absl::StatusOr<Weights> weights = OpenWeights(inputs, path, warnings);
+    if (!weights.ok()) continue;
+    ASSIGN_OR_RETURN(const std::optional<std::string> names, FindBrokenTie(*weights, model));
+    if (names) return absl::StrCat(path, " has different values for ", *names);
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<Model> BuildWithoutLoss(const v1::JobSpec& run, const Inputs& inputs,
@@ -96,12 +128,34 @@ absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inp
   return model;
 }
 
+// As Transformers does, this unties a language model's head from its embedding if the weights give
+// the two different values. The ties of an exported model are part of its graph.
+absl::StatusOr<Model> ModelWithTiesOfWeights(const v1::JobSpec& run, const Inputs& inputs,
+                                             at::ScalarType dtype) {
+  ASSIGN_OR_RETURN(Model model, ModelAfterPasses(run, inputs, dtype));
+  ASSIGN_OR_RETURN(const std::optional<std::string> broken,
+                   FindBrokenTieInFiles(run.model(), inputs, model));
+  if (!broken) return model;
+  if (model.config_json.empty()) {
+    return BadInput("model.weights: ", *broken,
+                    ", which are one tensor in the model; remove one of them from the file");
+  }
+  v1::JobSpec untied = run;
+  auto& config = *untied.mutable_model()->mutable_config()->mutable_fields();
+  config["tie_word_embeddings"].set_bool_value(false);
+  ASSIGN_OR_RETURN(model, ModelAfterPasses(untied, inputs, dtype));
+  model.warnings.push_back(absl::StrCat(
+      *broken, ", so they train untied although the config ties them, as in Transformers; set ",
+      "tie_word_embeddings to false, or remove the head from the file to tie them"));
+  return model;
+}
+
 }  // namespace
 
 absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
                                 at::ScalarType dtype) {
   const v1::Model& spec = run.model();
-  ASSIGN_OR_RETURN(Model model, ModelAfterPasses(run, inputs, dtype));
+  ASSIGN_OR_RETURN(Model model, ModelWithTiesOfWeights(run, inputs, dtype));
   if (spec.has_tensor_plan()) {
     const auto& plan = spec.tensor_plan();
     model.tensor_plan = {{plan.column().begin(), plan.column().end()},
@@ -112,8 +166,7 @@ absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
     ASSIGN_OR_RETURN(given,
                      Within("model.weights", UseGivenWeights(spec.weights(), inputs, model)));
   }
-  if (spec.has_hugging_face() && spec.init() != v1::Model::RANDOM &&
-      std::ranges::count(given, false) > 0) {
+  if (StartsFromFolder(spec) && std::ranges::count(given, false) > 0) {
     RETURN_IF_ERROR(Within("model.hugging_face", UseFolderWeights(spec, inputs, given, model)));
   }
   return model;

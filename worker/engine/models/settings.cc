@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
+#include "common/formats/model_folder.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -16,8 +17,8 @@ const Json& Settings::Get(const std::string& key) {
 }
 
 int64_t Settings::Integer(const std::string& key, int64_t usual, int64_t least, int64_t most) {
+  if (IsAbsent(key)) return usual;
   const Json& value = Get(key);
-  if (value.is_null()) return usual;
   const double number = value.is_number() ? value.get<double>() : NAN;
   if (number == std::floor(number) && number >= static_cast<double>(least) &&
       number <= static_cast<double>(most)) {
@@ -28,8 +29,8 @@ int64_t Settings::Integer(const std::string& key, int64_t usual, int64_t least, 
 }
 
 double Settings::Number(const std::string& key, double usual, double least, double most) {
+  if (IsAbsent(key)) return usual;
   const Json& value = Get(key);
-  if (value.is_null()) return usual;
   const double number = value.is_number() ? value.get<double>() : NAN;
   if (number >= least && number <= most) return config_[key] = number;
   Fail(key, absl::StrCat("it must be a number from ", least, " to ", most));
@@ -39,14 +40,14 @@ double Settings::Number(const std::string& key, double usual, double least, doub
 bool Settings::Flag(const std::string& key, bool usual) {
   const Json& value = Get(key);
   if (value.is_boolean()) return value;
-  if (!value.is_null()) Fail(key, "it must be true or false");
+  if (!IsAbsent(key)) Fail(key, "it must be true or false");
   return usual;
 }
 
 std::string Settings::Choice(const std::string& key, const std::vector<std::string>& choices) {
   const Json& value = Get(key);
   if (value.is_string() && std::ranges::count(choices, value.get<std::string>()) > 0) return value;
-  if (!value.is_null()) Fail(key, "this release implements " + absl::StrJoin(choices, ", "));
+  if (!IsAbsent(key)) Fail(key, "this release implements " + absl::StrJoin(choices, ", "));
   return choices[0];
 }
 
@@ -57,8 +58,20 @@ void Settings::Require(const std::string& key, const Json& only_value) {
 }
 
 void Settings::Fail(const std::string& key, std::string_view problem) {
-  Fail(BadInput(prefix_, key, " is ", Has(key) ? Get(key).dump().substr(0, 200) : "not set", "; ",
-                problem));
+  if (!failed_keys_.insert(key).second) return;
+  const std::string value = Get(key).dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 200);
+  failures_.push_back(
+      absl::StrCat(prefix_, key, " is ", IsAbsent(key) ? "not set" : value, "; ", problem));
+}
+
+void Settings::TakeFailures(const Settings& part) {
+  failures_.insert(failures_.end(), part.failures_.begin(), part.failures_.end());
+}
+
+absl::Status Settings::status() const {
+  if (failures_.empty()) return absl::OkStatus();
+  if (failures_.size() == 1) return BadInput(failures_[0]);
+  return BadInput(failures_.size(), " settings are wrong:\n  ", ListText(failures_, "\n  "));
 }
 
 }  // namespace lockstep

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -12,7 +11,8 @@
 namespace lockstep {
 
 // Reads a config.json of Transformers. A wrong value gives the default and is remembered in
-// `status`, so that a reader checks once, at its end. A null counts as an absent key.
+// `status`, so that a reader checks once, at its end. As in Transformers, a null is a wrong
+// value; for a key that may be null, ask `Has` first.
 class Settings {
  public:
   // Error messages put `prefix` before each key.
@@ -31,13 +31,18 @@ class Settings {
   std::string Choice(const std::string& key, const std::vector<std::string>& choices);
 
   void Replace(const std::string& key, const Json& value) { config_[key] = value; }
+  void Erase(const std::string& key) { config_.erase(key); }
 
   // Refuses any other value of a setting, because other values are not implemented.
   void Require(const std::string& key, const Json& only_value);
 
   void Fail(const std::string& key, std::string_view problem);
-  void Fail(const absl::Status& status) { status_.Update(status); }
-  const absl::Status& status() const { return status_; }
+  // Takes over the failures of the settings that were read from one of this config's values.
+  void TakeFailures(const Settings& part);
+  // Whether the key's value was refused. A check that builds on that value can then be left out.
+  bool HasFailed(const std::string& key) const { return failed_keys_.contains(key); }
+  // Returns InvalidArgument with the first failure of each key, if there are any.
+  absl::Status status() const;
 
   // Lists every key that was asked for.
   const std::set<std::string>& known_keys() const { return known_; }
@@ -45,10 +50,13 @@ class Settings {
   const Json& config() const { return config_; }
 
  private:
+  bool IsAbsent(const std::string& key) { return !Has(key) && !IsNull(key); }
+
   Json config_;
   std::string prefix_;
   std::set<std::string> known_;
-  absl::Status status_;
+  std::set<std::string> failed_keys_;
+  std::vector<std::string> failures_;
 };
 
 }  // namespace lockstep

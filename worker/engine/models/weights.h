@@ -1,34 +1,34 @@
-// Takes a model's initial values from safetensors files. Only the files' headers are read here.
+// Takes a model's initial values from weights. No value is read here, except where the weights hold
+// a tied tensor under several of its names.
 #pragma once
 
-#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/engine/files/sharded.h"
 #include "worker/engine/models/model.h"
+#include "worker/engine/models/weight_files.h"
 
 namespace lockstep {
 
-using Weights = std::map<std::string, SavedTensor>;
-
-bool HasWeights(const Inputs& inputs, const std::string& folder);
-
-// `path` is a file, or a folder with model.safetensors, with an index or with a manifest.
-absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& path);
+// If `weights` gives a tied weight different values under two of its names, returns words that name
+// both.
+absl::StatusOr<std::optional<std::string>> FindBrokenTie(const Weights& weights,
+                                                         const Model& model);
 
 struct Unmatched {
   // Indices of the model's saved state that the weights lack.
   std::vector<int> missing;
   // Names in the weights that the model lacks.
   std::vector<std::string> unused;
+  // For each tensor whose shape or dtype does not fit, what the file has and what the model wants.
+  std::vector<std::string> misfits;
 };
 
-// Makes the model's saved state start from `weights`, except for the entries that `leave` marks. A
-// name in `weights` may lack the prefix of a Transformers base model. A wrong shape is an error.
+// Makes the model's saved state start from `weights`, except for the entries that `leave` marks.
 // With `all_buffers`, state that exports leave out is also taken from `weights` if it is there.
-absl::StatusOr<Unmatched> UseWeights(Weights weights, const std::vector<bool>& leave,
-                                     bool all_buffers, Model& model);
+Unmatched UseWeights(const Weights& weights, const std::vector<bool>& leave, bool all_buffers,
+                     Model& model);
 
 }  // namespace lockstep

@@ -9,18 +9,22 @@
 namespace lockstep {
 namespace {
 
+// Reads a size that has a name of GPT-2's own and a general one. Transformers prefers the general.
+int64_t ReadSize(Settings& s, const char* own, const char* general, int64_t usual,
+                 int64_t least = 1, int64_t most = 1 << 24) {
+  return s.Integer(general, s.Integer(own, usual, least, most), least, most);
+}
+
 class Gpt2 {
  public:
   Gpt2(Settings& s, at::ScalarType dtype)
       : b_(dtype),
         vocabulary_(s.Integer("vocab_size", 50257)),
-        // Transformers takes either name of these four, and prefers the general one.
-        positions_(s.Integer("max_position_embeddings", s.Integer("n_positions", 1024, 2), 2)),
-        width_(s.Integer("hidden_size", s.Integer("n_embd", 768))),
-        layers_(
-            s.Integer("num_hidden_layers", s.Integer("n_layer", 12, 1, kMaxLayers), 1, kMaxLayers)),
-        heads_(s.Integer("num_attention_heads", s.Integer("n_head", 12))),
-        inner_(s.Integer("n_inner", 4 * width_)),
+        positions_(ReadSize(s, "n_positions", "max_position_embeddings", 1024, 2)),
+        width_(ReadSize(s, "n_embd", "hidden_size", 768)),
+        layers_(ReadSize(s, "n_layer", "num_hidden_layers", 12, 1, kMaxLayers)),
+        heads_(ReadSize(s, "n_head", "num_attention_heads", 12)),
+        inner_(s.Has("n_inner") ? s.Integer("n_inner", 1) : 4 * width_),
         activation_(ReadActivation(s, "activation_function", "gelu_new")),
         residual_dropout_(s.Number("resid_pdrop", 0.1, 0, 1)),
         embedding_dropout_(s.Number("embd_pdrop", 0.1, 0, 1)),
@@ -34,16 +38,18 @@ class Gpt2 {
     s.Flag("reorder_and_upcast_attn", false);
     s.Require("add_cross_attention", false);
     s.Require("pruned_heads", Json::object());
-    if (width_ % heads_ != 0) s.Fail("n_head", absl::StrCat("it must divide n_embd, ", width_));
+    if (width_ % heads_ != 0 && !s.HasFailed("n_embd") && !s.HasFailed("hidden_size")) {
+      s.Fail(s.Has("num_attention_heads") ? "num_attention_heads" : "n_head",
+             absl::StrCat("its ", heads_, " heads must divide n_embd, ", width_));
+    }
   }
 
   Model Build() {
     const LanguageInputs in = AddLanguageInputs(b_, vocabulary_, positions_);
     b_.BeginUnit("transformer.wte");
-    const Term tokens =
-        b_.Parameter("transformer.wte.weight", {vocabulary_, width_}, RandomNormal{deviation_});
-    const Term places =
-        b_.Parameter("transformer.wpe.weight", {positions_, width_}, RandomNormal{deviation_});
+    const RandomNormal normal = {DeviationOf(deviation_)};
+    const Term tokens = b_.Parameter("transformer.wte.weight", {vocabulary_, width_}, normal);
+    const Term places = b_.Parameter("transformer.wpe.weight", {positions_, width_}, normal);
     Term x = b_.Call("aten::add.Tensor", {b_.Call("aten::embedding", {tokens, in.input_ids}),
                                           b_.Call("aten::embedding", {places, Positions(b_, in)})});
     x = Dropout(b_, x, embedding_dropout_);
@@ -51,7 +57,7 @@ class Gpt2 {
     for (int64_t layer = 0; layer < layers_; ++layer) x = Block(layer, x, mask);
     b_.BeginUnit("lm_head");
     x = Norm("transformer.ln_f", x);
-    Model model = FinishWithHead(b_, {vocabulary_, width_, deviation_, is_tied_}, x, tokens);
+    Model model = FinishWithHead(b_, {vocabulary_, width_, normal.deviation, is_tied_}, x, tokens);
     model.tensor_plan = {
         .column = {"*.c_attn", "*.c_fc", "lm_head"}, .row = {"*.c_proj", "*.wte"}, .heads = heads_};
     return model;

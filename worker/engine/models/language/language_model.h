@@ -45,6 +45,12 @@ Term Attend(Builder& b, Term query, Term key, Term value, AttentionMask mask, do
 std::string ReadActivation(Settings& settings, const std::string& key, const std::string& usual);
 Term Activate(Builder& b, const std::string& activation, Term x);
 
+// Returns the deviation of the initial weights of an nn.Linear or nn.Embedding, for which
+// Transformers takes an initializer_range of 0 to mean its default.
+inline double DeviationOf(double initializer_range) {
+  return initializer_range == 0 ? 0.02 : initializer_range;
+}
+
 struct Head {
   int64_t vocabulary = 0;
   int64_t width = 0;

@@ -1,5 +1,6 @@
 #include "worker/engine/models/language/llama.h"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -56,14 +57,20 @@ LlamaSettings Read(const std::string& family, Settings& s, at::ScalarType dtype)
   c.inner = s.Integer("intermediate_size", is_llama ? 11008 : is_qwen ? 22016 : 14336);
   c.layers = s.Integer("num_hidden_layers", 32, 1, kMaxLayers);
   c.heads = s.Integer("num_attention_heads", 32, 1, 1 << 12);
-  const bool shares_none = is_llama || s.IsNull("num_key_value_heads");
-  c.shared_heads = s.Integer("num_key_value_heads", shares_none ? c.heads : is_qwen ? 32 : 8);
+  // A null means a value that follows from the others. Not every family's class takes the null, so
+  // the export's config does without it.
+  if (s.IsNull("num_key_value_heads")) s.Replace("num_key_value_heads", c.heads);
+  if (s.IsNull("head_dim") && family != "qwen3") s.Erase("head_dim");
+  c.shared_heads = s.Integer("num_key_value_heads", is_llama ? c.heads : is_qwen ? 32 : 8);
   c.head_size = s.Integer("head_dim", family == "qwen3" ? 128 : c.width / c.heads, 1, 1 << 16);
-  c.padding_token = s.Integer("pad_token_id", -1, -c.vocabulary, c.vocabulary - 1);
-  if (s.Has("pad_token_id") && c.padding_token < 0) c.padding_token += c.vocabulary;
+  c.padding_token = -1;
+  if (s.Has("pad_token_id")) {
+    c.padding_token = s.Integer("pad_token_id", 0, -c.vocabulary, c.vocabulary - 1);
+    if (c.padding_token < 0) c.padding_token += c.vocabulary;
+  }
   c.activation = ReadActivation(s, "hidden_act", "silu");
   c.epsilon = s.Number("rms_norm_eps", 1e-6);
-  c.deviation = s.Number("initializer_range", 0.02);
+  c.deviation = DeviationOf(s.Number("initializer_range", 0.02));
   c.attention_dropout = s.Number("attention_dropout", 0, 0, 1);
   c.is_tied = s.Flag("tie_word_embeddings", false);
   c.output_bias = (is_llama || family == "qwen3") && s.Flag("attention_bias", false);
@@ -72,21 +79,20 @@ LlamaSettings Read(const std::string& family, Settings& s, at::ScalarType dtype)
   c.norms_heads = family == "qwen3";
   c.windows = ReadWindows(family, s, c.layers);
 
-  if (is_llama && c.width % c.heads != 0) {
+  const bool knows_heads = !s.HasFailed("hidden_size") && !s.HasFailed("num_attention_heads");
+  if (knows_heads && is_llama && c.width % c.heads != 0) {
     s.Fail("num_attention_heads",
            absl::StrCat("its ", c.heads, " heads must divide hidden_size, ", c.width));
-  }
-  if (c.heads % c.shared_heads != 0) {
-    s.Fail("num_key_value_heads", absl::StrCat("it must divide num_attention_heads, ", c.heads));
-  }
-  if (c.head_size == 0 || c.head_size % 2 != 0) {
+  } else if (knows_heads && (c.head_size == 0 || c.head_size % 2 != 0)) {
     s.Fail("head_dim", absl::StrCat("rotary embedding needs an even head size, not ", c.head_size));
-    return c;
+  }
+  if (knows_heads && c.heads % c.shared_heads != 0) {
+    s.Fail("num_key_value_heads", absl::StrCat("it must divide num_attention_heads, ", c.heads));
   }
   const int64_t positions = s.Integer("max_position_embeddings", is_llama  ? 2048
                                                                  : is_qwen ? 32768
                                                                            : 131072);
-  c.frequencies = RopeFrequencies(s, c.head_size, positions, dtype);
+  c.frequencies = RopeFrequencies(s, std::max<int64_t>(c.head_size, 2), positions, dtype);
   return c;
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 // Divides by `factor` the frequencies whose wavelength is long compared with the original training
 // length, keeps those with a short one, and blends the two in between.
-at::Tensor ScaleAsLlama3(Settings& rope, const at::Tensor& frequencies, int64_t max_positions) {
+at::Tensor ScaleAsLlama3(Settings& settings, Settings& rope, const at::Tensor& frequencies,
+                         int64_t max_positions) {
   for (const char* key : {"low_freq_factor", "high_freq_factor"}) {
     if (!rope.Has(key)) rope.Fail(key, "llama3 scaling needs it");
   }
@@ -18,8 +19,9 @@ at::Tensor ScaleAsLlama3(Settings& rope, const at::Tensor& frequencies, int64_t 
   const double low = rope.Number("low_freq_factor", 1);
   const double high = rope.Number("high_freq_factor", 4);
   if (high <= low) rope.Fail("high_freq_factor", "it must be above low_freq_factor");
-  const auto length =
-      static_cast<double>(rope.Integer("original_max_position_embeddings", max_positions));
+  // Transformers prefers the value at the top level of the config.
+  const std::string key = "original_max_position_embeddings";
+  const auto length = static_cast<double>(settings.Integer(key, rope.Integer(key, max_positions)));
   const at::Tensor turns = frequencies.mul(length / (2 * std::numbers::pi));
   const at::Tensor kept = turns.sub(low).div(high - low).clamp(0, 1);
   return frequencies.div(factor).lerp(frequencies, kept);
@@ -37,21 +39,23 @@ at::Tensor RopeFrequencies(Settings& settings, int64_t head_size, int64_t max_po
   settings.Require("partial_rotary_factor", 1);
   rope.Require("partial_rotary_factor", 1);
 
+  // A null at the top level is harmless where the mapping has the value.
+  if (rope.Has("rope_theta") && settings.IsNull("rope_theta")) settings.Erase("rope_theta");
   const double theta = rope.Number("rope_theta", settings.Number("rope_theta", 10000, 1), 1);
   const at::Tensor exponents = at::arange(0, head_size, 2, dtype).div(head_size);
   at::Tensor frequencies = at::pow(theta, exponents).reciprocal();
   rope.Has("type");
-  const std::string type =
-      rope.Choice(rope.Has("rope_type") ? "rope_type" : "type", {"default", "linear", "llama3"});
+  const std::string type_key = rope.Has("rope_type") ? "rope_type" : "type";
+  const std::string type = rope.Choice(type_key, {"default", "linear", "llama3"});
   if (type != "default" && !rope.Has("factor")) rope.Fail("factor", type + " scaling needs it");
   if (type == "linear") frequencies = frequencies.div(rope.Number("factor", 1, 1));
-  if (type == "llama3") frequencies = ScaleAsLlama3(rope, frequencies, max_positions);
+  if (type == "llama3") frequencies = ScaleAsLlama3(settings, rope, frequencies, max_positions);
   for (const auto& [name, value] : rope.config().items()) {
-    if (!rope.known_keys().contains(name) && !value.is_null()) {
+    if (!rope.known_keys().contains(name) && !value.is_null() && !rope.HasFailed(type_key)) {
       rope.Fail(name, type + " rotary embedding has no such setting");
     }
   }
-  settings.Fail(rope.status());
+  settings.TakeFailures(rope);
   if (given.is_object()) settings.Replace(key, rope.config());
   return frequencies;
 }

@@ -9,7 +9,7 @@ namespace lockstep {
 
 // Builds the model that a Hugging Face folder's config or inline settings describe, up to its
 // logits and with random initial values. A key that the job gives and that has no effect is
-// refused.
+// refused, and such a key of the folder's config gets a warning.
 absl::StatusOr<Model> BuildFromConfig(const v1::Model& spec, const Inputs& inputs,
                                       at::ScalarType dtype);
 
