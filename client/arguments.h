@@ -26,6 +26,7 @@ struct Arguments {
   std::vector<std::string> exclude;
   int64_t max_shard_size = 0;
   std::string format;
+  std::string dtype;
   int stage = 0;
   bool follow = false;
   std::optional<int> step;

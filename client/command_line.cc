@@ -8,6 +8,7 @@
 #include "client/commands.h"
 #include "client/completion.h"
 #include "client/doctor.h"
+#include "client/export.h"
 #include "common/net/flags.h"
 #include "common/version.h"
 
@@ -94,6 +95,13 @@ class CommandLine {
     return parser;
   }
 
+  CLI::Option* AddDtype(CLI::App* parser) {
+    return parser
+        ->add_option("--dtype", arguments_.dtype,
+                     "The dtype of the exported floats; by default fp32, or fp64 for a job in fp64")
+        ->check(CLI::IsMember(ExportDtypes()));
+  }
+
   CLI::App* WithName(CLI::App* parser) {
     const std::string& group = parser->get_parent()->get_name();
     const char* help = group == "workers" ? "The worker's name"
@@ -119,9 +127,11 @@ class CommandLine {
     resume->add_option("--steps", arguments_.steps, "The new total number of steps");
     resume->add_flag("--allow-other-numerics", arguments_.allow_other_numerics,
                      "Allow other processors or libraries, on which the bits may differ");
-    for (CLI::App* parser : {run, resume})
-      parser->add_option("--out", arguments_.folder,
-                         "The folder to write the weights and metrics.csv to");
+    for (CLI::App* parser : {run, resume}) {
+      CLI::Option* out = parser->add_option("--out", arguments_.folder,
+                                            "The folder to write the weights and metrics.csv to");
+      AddDtype(parser)->needs(out);
+    }
     for (CLI::App* parser : {run, submit})
       parser->add_option("--team", arguments_.team,
                          "The team that owns the job; by default the token's team");
@@ -167,6 +177,7 @@ class CommandLine {
             "consolidated (the default) writes whole tensors together, sliced writes a file for "
             "each, and sharded writes the ranks' own shards")
         ->check(CLI::IsMember({"consolidated", "sliced", "sharded"}));
+    AddDtype(exporter);
     AddRepeated(exporter, "--exclude", arguments_.exclude,
                 "Leave out the tensors that match a glob");
     exporter

@@ -99,12 +99,16 @@ absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bo
   return connection.Watch(id, show, [] { return false; });
 }
 
-absl::Status WriteResults(Connection& connection, const v1::Job& job, const Path& root) {
+absl::Status WriteResults(Connection& connection, const v1::Job& job, const Arguments& arguments) {
+  const Path root = arguments.folder;
+  ExportOptions options;
+  options.dtype = arguments.dtype;
   for (int run = 0; run < job.runs_size(); ++run) {
     const Path folder = job.runs_size() == 1 ? root : root / job.runs(run).name();
     // A script's trace has no weights or losses.
     if (!SavesCheckpoints(job.runs(run))) continue;
-    RETURN_IF_ERROR(Export(connection, job, run, folder, ExportOptions()));
+    ASSIGN_OR_RETURN(const auto warnings, Export(connection, job, run, folder, options));
+    Warn(warnings);
     ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
     RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));
     if (!job.runs(run).spec().has_profile()) continue;
@@ -174,7 +178,7 @@ absl::StatusOr<ExitCode> FollowAndReport(const Arguments& arguments, const Servi
   Print(arguments, job, JobText);
   if (job.state() == v1::SUCCEEDED && !arguments.folder.empty()) {
     RETURN_IF_ERROR(Within("the job is kept, and `lockstep export` can try again, but --out failed",
-                           WriteResults(*service.connection, job, arguments.folder)));
+                           WriteResults(*service.connection, job, arguments)));
   }
   return Outcome(job);
 }
@@ -366,11 +370,13 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   const ExportFormat format = arguments.format == "sliced"    ? ExportFormat::kSliced
                               : arguments.format == "sharded" ? ExportFormat::kSharded
                                                               : ExportFormat::kConsolidated;
-  RETURN_IF_ERROR(Export(*service.connection, job, run, arguments.folder,
-                         {.format = format,
-                          .exclude = arguments.exclude,
-                          .max_file_bytes = arguments.max_shard_size,
-                          .step = arguments.step}));
+  ASSIGN_OR_RETURN(const auto warnings, Export(*service.connection, job, run, arguments.folder,
+                                               {.format = format,
+                                                .exclude = arguments.exclude,
+                                                .max_file_bytes = arguments.max_shard_size,
+                                                .step = arguments.step,
+                                                .dtype = arguments.dtype}));
+  Warn(warnings);
   std::cerr << "exported run " << job.runs(run).name() << " to " << arguments.folder << '\n';
   if (arguments.json) std::cout << JsonText(job.runs(run));
   return ExitCode::kDone;

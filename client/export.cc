@@ -4,16 +4,22 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <list>
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "client/companions.h"
+#include "client/export_folder.h"
+#include "client/floats.h"
 #include "common/formats/manifest.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/safetensors.h"
 #include "common/io/digest.h"
 #include "common/io/json.h"
+#include "common/spec/names.h"
 #include "common/status.h"
 #include "display/format.h"
 
@@ -21,6 +27,18 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kTransformersFileBytes = 5'000'000'000;
+
+// A dtype of floats, as --dtype, safetensors and config.json spell it.
+struct FloatNames {
+  std::string_view flag;
+  std::string_view stored;
+  std::string_view config;
+};
+
+constexpr auto kFloatNames = std::to_array<FloatNames>({{"bf16", "BF16", "bfloat16"},
+                                                        {"fp16", "F16", "float16"},
+                                                        {"fp32", "F32", "float32"},
+                                                        {"fp64", "F64", "float64"}});
 
 absl::StatusOr<StoredTensors> ChooseTensors(const v1::Checkpoint& checkpoint,
                                             std::span<const std::string> exclude) {
@@ -62,34 +80,57 @@ absl::StatusOr<File> Fetch(Connection& connection, const v1::Checkpoint& checkpo
 struct Destination {
   AtomicFile* file;
   StoredTensor tensor;
+  // The dtype that the tensor has in the checkpoint.
+  std::string saved_dtype;
 };
 
 // The destinations of each tensor, by its name in the manifest. A tied weight has several.
 using Destinations = std::multimap<std::string, Destination>;
 
+// For each tensor that does not fit in its exported dtype, words that give one such value.
+using Overflows = std::map<std::string, std::string>;
+
 absl::Status CopyPieces(const v1::Checkpoint::Shard& shard, const File& source,
-                        const Destinations& destinations) {
+                        const Destinations& destinations, Overflows& overflows) {
   ASSIGN_OR_RETURN(const StoredTensors entries, ReadSafetensorsHeader(source));
   for (const v1::Checkpoint::Piece& piece : shard.pieces()) {
     const auto entry = entries.find(piece.tensor());
     for (auto [next, end] = destinations.equal_range(piece.tensor()); next != end; ++next) {
       const Destination& whole = next->second;
-      if (entry == entries.end() || entry->second.dtype != whole.tensor.dtype ||
+      if (entry == entries.end() || entry->second.dtype != whole.saved_dtype ||
           entry->second.elements() != piece.length()) {
         return absl::DataLossError(absl::StrCat("it lacks its piece of ", piece.tensor()));
       }
-      const int64_t size = ElementBytes(whole.tensor.dtype);
+      int64_t at = 0;
+      const auto write = [&](std::string_view bytes) {
+        return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
+      };
+      // A stream passes whole MiBs and then the rest, so it never divides an element.
+      const auto convert = [&](std::string_view bytes) {
+        if (whole.saved_dtype == whole.tensor.dtype) return write(bytes);
+        const auto converted = ConvertFloats(bytes, whole.saved_dtype, whole.tensor.dtype);
+        if (converted.ok()) return write(*converted);
+        overflows.try_emplace(piece.tensor(), converted.status().message());
+        return absl::OkStatus();
+      };
+      const int64_t size = ElementBytes(whole.saved_dtype);
       for (const Stripe::Span span :
            StripeOf(piece, whole.tensor.elements()).Spans(piece.offset(), piece.length())) {
-        int64_t at = whole.tensor.offset + span.in_tensor * size;
+        at = whole.tensor.offset + span.in_tensor * ElementBytes(whole.tensor.dtype);
         const int64_t from = entry->second.offset + (span.in_slice - piece.offset()) * size;
-        RETURN_IF_ERROR(source.Stream(from, span.length * size, [&](std::string_view bytes) {
-          return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
-        }));
+        RETURN_IF_ERROR(source.Stream(from, span.length * size, convert));
       }
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckNoOverflow(const Overflows& overflows) {
+  if (overflows.empty()) return absl::OkStatus();
+  std::vector<std::string> lines;
+  for (const auto& [name, words] : overflows) lines.push_back(absl::StrCat(name, " ", words));
+  return BadInput("--dtype would make finite values infinite; choose a dtype with a wider range, ",
+                  "or --exclude those tensors:\n  ", ListText(lines, "\n  "));
 }
 
 // The tensors of each file, by the file's name.
@@ -114,19 +155,6 @@ Layout SplitIntoFiles(const StoredTensors& tensors, int64_t max_file_bytes) {
   return layout;
 }
 
-// Makes the folder for weights that a loader finds through the file `entry`. It refuses a folder
-// with weights in another form, which a loader might prefer and which only the user should remove.
-absl::Status PrepareFolder(const Path& folder, std::string_view entry) {
-  for (const std::string_view other : {kWholeFile, kIndexFile, kManifestFile}) {
-    std::error_code unreadable;
-    if (other == entry || !exists(folder / other, unreadable)) continue;
-    if (other == kManifestFile && !IsShardedExport(folder)) continue;
-    return BadInput(folder.string(), " holds weights in another form (", other,
-                    "); remove them, or export to another folder");
-  }
-  return MakeFolder(folder);
-}
-
 absl::Status WriteIndex(const Layout& layout, const Path& folder) {
   if (layout.size() == 1) return absl::OkStatus();
   Json index;
@@ -141,13 +169,18 @@ absl::Status WriteIndex(const Layout& layout, const Path& folder) {
   return WriteFile(folder / kIndexFile, index.dump(2) + "\n");
 }
 
+// Changes the folder's other files, once the weights can no longer be refused. It takes the name of
+// the file through which a loader finds the weights.
+using BeforeWeights = absl::FunctionRef<absl::Status(std::string_view entry)>;
+
 absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint, Layout layout,
-                          const Path& folder) {
-  RETURN_IF_ERROR(PrepareFolder(folder, layout.size() == 1 ? kWholeFile : kIndexFile));
-  std::map<std::string, std::string> originals;
+                          const Path& folder, BeforeWeights before_weights) {
+  const std::string_view entry = layout.size() == 1 ? kWholeFile : kIndexFile;
+  RETURN_IF_ERROR(PrepareFolder(folder, entry));
+  std::map<std::string, const v1::Checkpoint::Tensor*> originals;
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
-    originals[tensor.name()] = tensor.name();
-    for (const std::string& alias : tensor.aliases()) originals[alias] = tensor.name();
+    originals[tensor.name()] = &tensor;
+    for (const std::string& alias : tensor.aliases()) originals[alias] = &tensor;
   }
   std::list<AtomicFile> files;
   Destinations destinations;
@@ -156,15 +189,20 @@ absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoi
     RETURN_IF_ERROR(file.WriteAt(0, LayOutSafetensors(tensors)));
     files.push_back(std::move(file));
     for (const auto& [name, tensor] : tensors) {
-      destinations.emplace(originals[name], Destination{&files.back(), tensor});
+      const v1::Checkpoint::Tensor& saved = *originals[name];
+      destinations.emplace(saved.name(), Destination{&files.back(), tensor, saved.dtype()});
     }
   }
+  Overflows overflows;
   for (const v1::Checkpoint::Shard& shard : checkpoint.shards()) {
     const auto is_wanted = [&](const auto& piece) { return destinations.contains(piece.tensor()); };
     if (std::ranges::none_of(shard.pieces(), is_wanted)) continue;
     ASSIGN_OR_RETURN(const File source, Fetch(connection, checkpoint, shard.digest(), folder));
-    RETURN_IF_ERROR(Within("shard " + shard.digest(), CopyPieces(shard, source, destinations)));
+    RETURN_IF_ERROR(
+        Within("shard " + shard.digest(), CopyPieces(shard, source, destinations, overflows)));
   }
+  RETURN_IF_ERROR(CheckNoOverflow(overflows));
+  RETURN_IF_ERROR(before_weights(entry));
   for (AtomicFile& file : files) RETURN_IF_ERROR(file.Commit());
   return WriteIndex(layout, folder);
 }
@@ -195,7 +233,8 @@ absl::Status WriteShard(const File& source, const std::set<std::string>& kept, c
 }
 
 absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
-                          const StoredTensors& chosen, const Path& folder) {
+                          const StoredTensors& chosen, const Path& folder,
+                          BeforeWeights before_weights) {
   std::set<std::string> excluded;
   std::set<std::string> kept;
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
@@ -212,8 +251,7 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
   KeepIf(*checkpoint.mutable_tensors(),
          [&](const auto& tensor) { return kept.contains(tensor.name()); });
   RETURN_IF_ERROR(PrepareFolder(folder, kManifestFile));
-  // The manifest is written last, so that an interrupted export has none.
-  Remove(folder / kManifestFile);
+  RETURN_IF_ERROR(before_weights(kManifestFile));
   for (int index = 0; index < checkpoint.shards_size(); ++index) {
     ASSIGN_OR_RETURN(const File source,
                      Fetch(connection, checkpoint, checkpoint.shards(index).digest(), folder));
@@ -224,38 +262,102 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
   return WriteFile(folder / kManifestFile, JsonText(checkpoint));
 }
 
+// Downloads the config and the companions of the model's folder. A file in a subfolder is an input
+// of its own, whose path continues the folder's.
+absl::StatusOr<FolderContent> FetchCompanions(Connection& connection, const v1::Job& job,
+                                              const std::string& source) {
+  FolderContent files;
+  for (const v1::InputFile& input : job.inputs()) {
+    std::string_view name = input.member();
+    if (input.path() != source) {
+      name = input.path();
+      if (!absl::ConsumePrefix(&name, (Path(source) / "").string()) ||
+          !name.starts_with(kTemplateFolder))
+        continue;
+    }
+    if (name != kConfigFile && !IsCompanion(name)) continue;
+    std::string& content = files[std::string(name)];
+    content.clear();
+    RETURN_IF_ERROR(connection.Download(input.digest(), [&](std::string_view bytes) {
+      content += bytes;
+      return absl::OkStatus();
+    }));
+  }
+  return files;
+}
+
+// Returns the files that Transformers needs beside the weights. `floats` is null without --dtype.
+absl::StatusOr<FolderContent> FilesBesideWeights(Connection& connection, const v1::Job& job,
+                                                 const v1::Model& model,
+                                                 const v1::Checkpoint& checkpoint,
+                                                 const FloatNames* floats,
+                                                 std::vector<std::string>& warnings) {
+  FolderContent files;
+  if (checkpoint.config_json().empty()) return files;
+  ASSIGN_OR_RETURN(Json config, ParseJsonObject(checkpoint.config_json()));
+  if (AsRootPath(model.hugging_face())) {
+    warnings.push_back(absl::StrCat("the export has no tokenizer or generation config, as the ",
+                                    "model is in a data root; copy them from ",
+                                    model.hugging_face()));
+  } else if (model.has_hugging_face()) {
+    ASSIGN_OR_RETURN(files, FetchCompanions(connection, job, model.hugging_face()));
+    std::set<std::string> overridden;
+    for (const auto& [key, value] : model.config().fields()) overridden.insert(key);
+    // The job's inputs cannot be mended now, so a damaged one must not hold back the weights.
+    const absl::Status repeated = RepeatOverrides(config, overridden, files, warnings);
+    if (!repeated.ok()) {
+      warnings.push_back(absl::StrCat("model.config has not reached every file of the export: ",
+                                      repeated.message()));
+    }
+  }
+  // Transformers 5 reads the first name, and 4 the second.
+  if (floats != nullptr) config["dtype"] = config["torch_dtype"] = floats->config;
+  files[kConfigFile] = config.dump(2) + "\n";
+  return files;
+}
+
 }  // namespace
 
-absl::Status Export(Connection& connection, const v1::Job& job, int run, const Path& folder,
-                    const ExportOptions& options) {
+std::vector<std::string> ExportDtypes() {
+  std::vector<std::string> flags;
+  for (const FloatNames& names : kFloatNames) flags.emplace_back(names.flag);
+  return flags;
+}
+
+absl::StatusOr<std::vector<std::string>> Export(Connection& connection, const v1::Job& job, int run,
+                                                const Path& folder, const ExportOptions& options) {
+  const auto named = std::ranges::find(kFloatNames, options.dtype, &FloatNames::flag);
+  const FloatNames* floats = named == kFloatNames.end() ? nullptr : &*named;
+  if (options.format != ExportFormat::kConsolidated && options.max_file_bytes > 0)
+    return BadInput("--max-shard-size applies only to the consolidated format");
+  if (options.format == ExportFormat::kSharded && floats != nullptr)
+    return BadInput("--dtype does not apply to the sharded format, which keeps the exact state");
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint,
                    connection.Checkpoint(job.id(), job.runs(run).name(), options.step));
   RETURN_IF_ERROR(CheckManifest(checkpoint));
-  ASSIGN_OR_RETURN(const StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
-  if (options.format != ExportFormat::kConsolidated && options.max_file_bytes > 0)
-    return BadInput("--max-shard-size applies only to the consolidated format");
+  ASSIGN_OR_RETURN(StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
+  for (auto& [name, tensor] : tensors) {
+    if (floats != nullptr && IsFloat(tensor.dtype)) tensor.dtype = floats->stored;
+  }
 
+  std::vector<std::string> warnings;
+  ASSIGN_OR_RETURN(const FolderContent files,
+                   FilesBesideWeights(connection, job, job.runs(run).spec().model(), checkpoint,
+                                      floats, warnings));
+  const auto replace_files = [&](std::string_view entry) {
+    return ReplaceFiles(folder, entry, files, warnings);
+  };
   const bool is_archive = checkpoint.config_json().empty();
   const int64_t usual = options.format == ExportFormat::kSliced ? 1
                         : is_archive ? std::numeric_limits<int64_t>::max()
                                      : kTransformersFileBytes;
   Layout layout =
       SplitIntoFiles(tensors, options.max_file_bytes > 0 ? options.max_file_bytes : usual);
-  RETURN_IF_ERROR(options.format == ExportFormat::kSharded
-                      ? WriteSharded(connection, checkpoint, tensors, folder)
-                      : WriteWeights(connection, checkpoint, std::move(layout), folder));
-  if (is_archive) return absl::OkStatus();
-  RETURN_IF_ERROR(WriteFile(folder / "config.json", checkpoint.config_json()));
-
-  const std::string& source = job.runs(run).spec().model().hugging_face();
-  for (const v1::InputFile& input : job.inputs()) {
-    if (input.path() != source || !IsCompanion(input.member())) continue;
-    ASSIGN_OR_RETURN(AtomicFile copy, AtomicFile::Create(folder / input.member()));
-    RETURN_IF_ERROR(connection.Download(
-        input.digest(), [&](std::string_view bytes) { return copy.Append(bytes); }));
-    RETURN_IF_ERROR(copy.Commit());
-  }
-  return absl::OkStatus();
+  RETURN_IF_ERROR(
+      options.format == ExportFormat::kSharded
+          ? WriteSharded(connection, checkpoint, tensors, folder, replace_files)
+          : WriteWeights(connection, checkpoint, std::move(layout), folder, replace_files));
+  return warnings;
 }
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "client/connection.h"
 
 namespace lockstep {
@@ -25,12 +25,17 @@ struct ExportOptions {
   int64_t max_file_bytes = 0;
   // The checkpoint's step; by default that of the newest good checkpoint.
   std::optional<int> step = {};
+  // The dtype of the floats, as --dtype spells it. If it is empty, they keep the checkpoint's.
+  std::string dtype = {};
 };
 
+// The values that ExportOptions::dtype takes.
+std::vector<std::string> ExportDtypes();
+
 // Writes the whole weights of the job's run number `run` to `folder`, with the files that
-// Transformers needs beside them. Each file appears whole or not at all, and memory does not grow
-// with the model.
-absl::Status Export(Connection& connection, const v1::Job& job, int run, const Path& folder,
-                    const ExportOptions& options);
+// Transformers needs beside them, and returns warnings for the user. Each file appears whole or not
+// at all, and memory does not grow with the model.
+absl::StatusOr<std::vector<std::string>> Export(Connection& connection, const v1::Job& job, int run,
+                                                const Path& folder, const ExportOptions& options);
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "client/yaml_proto.h"
+#include "common/formats/model_folder.h"
 #include "common/formats/trace_folder.h"
 #include "common/spec/names.h"
 #include "common/spec/run_spec.h"
@@ -28,6 +29,16 @@ Path Locate(const Path& job_file, const std::string& path) {
   return job_file.parent_path() / path;
 }
 
+// A folder's members are plain names, so each template in its subfolder is an input of its own.
+// Only an export reads those inputs.
+absl::Status AddChatTemplates(const v1::JobSpec& run, const InputPath& folder, const Path& location,
+                              JobInputs& inputs) {
+  if (folder.kind != v1::FieldRole::MODEL_FOLDER) return absl::OkStatus();
+  for (const std::string& name : ListChatTemplates(location))
+    RETURN_IF_ERROR(inputs.Add(run, {folder.field, Path(folder.path) / name}, location / name));
+  return absl::OkStatus();
+}
+
 absl::Status FindFiles(const Path& job_file, JobFile& job) {
   for (const v1::JobSpec& run : job.plan.runs) {
     if (run.has_recorded() && !AsRootPath(run.recorded()) &&
@@ -39,8 +50,10 @@ absl::Status FindFiles(const Path& job_file, JobFile& job) {
   for (const v1::JobSpec& run : job.plan.runs) {
     job.data_roots.merge(DataRoots(run));
     for (const InputPath& input : InputPaths(run)) {
-      if (!AsRootPath(input.path))
-        RETURN_IF_ERROR(job.inputs.Add(run, input, Locate(job_file, input.path)));
+      if (AsRootPath(input.path)) continue;
+      const Path location = Locate(job_file, input.path);
+      RETURN_IF_ERROR(job.inputs.Add(run, input, location));
+      RETURN_IF_ERROR(AddChatTemplates(run, input, location, job.inputs));
     }
   }
   return absl::OkStatus();
