@@ -1,68 +1,47 @@
 """Turns conversations into a `data.tensors` file in which only the answers are targets."""
 
-import json
 import os
+import warnings
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 import safetensors.numpy
+
+from lockstep._chat_encoder import ChatEncoder, Sample
+from lockstep._chat_forms import parse_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 IGNORED = -100
 
-Messages = list[dict[str, Any]]
+# The most bad lines that an error lists, and the most warnings for one file.
+_MAX_LISTED = 50
 
 
-def _messages(line: bytes) -> Messages:
-    record = json.loads(line.decode("utf-8-sig"))
-    messages = record.get("messages") if isinstance(record, dict) else None
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and "role" in message for message in messages
-    ):
-        raise ValueError('it must be {"messages": [{"role": ..., "content": ...}, ...]}')
-    # A template would print missing content as nothing or as "None", and the answer of a misspelt
-    # role would not become a target.
-    for number, message in enumerate(messages, 1):
-        role = str(message["role"])
-        if role != role.strip().lower():
-            raise ValueError(f"message {number} has the role {role!r}; write it in lower case only")
-        if message.get("content") is None and "tool_calls" not in message:
-            raise ValueError(f"message {number} has no content")
-    return messages
+def _row(sample: Sample, sequence_length: int, truncate: bool) -> npt.NDArray[np.int32]:
+    """Returns the sample's `input_ids`, `labels` and `attention_mask`, padded."""
+    if len(sample.ids) > sequence_length and not truncate:
+        raise ValueError(f"it has {len(sample.ids)} tokens; raise sequence_length, or truncate")
+    ids, is_target = sample.ids[:sequence_length], sample.is_target[:sequence_length]
+    if not any(is_target[1:]):
+        advice = "raise sequence_length" if any(sample.is_target[1:]) else "remove the line"
+        raise ValueError(
+            f"it has no assistant's answer in {sequence_length} tokens to train on; {advice}"
+        )
+    row = np.zeros((3, sequence_length), np.int32)
+    row[1] = IGNORED
+    row[:, : len(ids)] = np.array([ids, np.where(is_target, ids, IGNORED), [1] * len(ids)])
+    return row
 
 
-def _encode(
-    messages: Messages, tokenizer: "PreTrainedTokenizerBase"
-) -> tuple[list[int], list[int]]:
-    def render(count: int, prompt: bool = False) -> str:
-        try:
-            text = tokenizer.apply_chat_template(
-                messages[:count], tokenize=False, add_generation_prompt=prompt
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the chat template failed: {error}") from error
-        return str(text)
-
-    text = render(len(messages))
-    answers = []
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or index == 0:
-            continue
-        before, through = render(index, prompt=True), render(index + 1)
-        if not (text.startswith(through) and through.startswith(before)):
-            raise ValueError("the chat template rewrites earlier turns; give one answer to a line")
-        answers.append(range(len(before), len(through)))
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    ids = encoding["input_ids"]
-    # A token that joins a prompt's last space to an answer's first word belongs to the answer.
-    ends = [end - 1 for _, end in encoding["offset_mapping"]]
-    labels = [
-        token if any(end in answer for answer in answers) else IGNORED
-        for token, end in zip(ids, ends, strict=True)
-    ]
-    return ids, labels
+def _text(line: bytes) -> str:
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError("it is not UTF-8 text; save the file as UTF-8") from error
 
 
 def write_chat(
@@ -72,37 +51,64 @@ def write_chat(
     *,
     sequence_length: int,
     truncate: bool = False,
+    chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    allow_unused: Collection[str] = (),
 ) -> int:
     """Writes one padded row for each conversation, and returns the number of rows.
 
     Args:
-        source: JSON Lines, each line `{"messages": [{"role": ..., "content": ...}, ...]}`.
-        tokenizer: A Transformers tokenizer with a chat template.
+        source: JSON Lines, each line `{"messages": [{"role": ..., "content": ...}, ...]}` or
+            another form of TRL, OpenAI or ShareGPT.
+        tokenizer: A fast Transformers tokenizer with a chat template.
         path: The safetensors file to write, with `input_ids`, `labels` and `attention_mask`.
         sequence_length: The number of tokens in a row.
         truncate: Shortens a longer conversation to `sequence_length`. Otherwise it is an error.
+        chat_template: The name of one of the tokenizer's templates, or the text of another.
+        chat_template_kwargs: Variables for the template. Those of a line take precedence.
+        allow_unused: Keys of lines and messages that need not reach the text.
+
+    Raises:
+        ValueError: Lines are bad, or have a part that the template would leave out. The error
+            lists them, and nothing is written.
     """
+    if sequence_length < 2:
+        raise ValueError(f"sequence_length is {sequence_length}; it must be at least 2")
+    encoder = ChatEncoder(
+        tokenizer,
+        chat_template=chat_template,
+        chat_template_kwargs=chat_template_kwargs,
+        allow_unused=allow_unused,
+    )
+    name = os.fspath(source)
     rows = []
+    errors: list[str] = []
+    bad_lines = 0
+    lines_by_note: dict[str, list[int]] = {}
     with open(source, "rb") as lines:
         for number, line in enumerate(lines, 1):
-            if not line.removeprefix(b"\xef\xbb\xbf").strip():
-                continue
             try:
-                ids, labels = _encode(_messages(line), tokenizer)
-                if len(ids) > sequence_length and not truncate:
-                    raise ValueError(
-                        f"it has {len(ids)} tokens; raise sequence_length, or truncate"
-                    )
-                if all(label == IGNORED for label in labels[1:sequence_length]):
-                    raise ValueError(f"it has no assistant's answer in {sequence_length} tokens")
+                if not (text := _text(line)).strip():
+                    continue
+                record = parse_json(text, "it", "write one whole conversation on each line")
+                sample = encoder.encode(record)
+                rows.append(_row(sample, sequence_length, truncate))
             except ValueError as error:
-                raise ValueError(f"{os.fspath(source)}, line {number}: {error}") from error
-            row = np.zeros((3, sequence_length), np.int32)
-            row[1] = IGNORED
-            row[:, : len(ids)] = np.array([ids, labels, [1] * len(ids)])[:, :sequence_length]
-            rows.append(row)
+                bad_lines += 1
+                if bad_lines <= _MAX_LISTED:
+                    errors.append(f"{name}, line {number}: {error}")
+                continue
+            for note in sample.notes:
+                lines_by_note.setdefault(note, []).append(number)
+    if bad_lines > _MAX_LISTED:
+        errors.append(f"{name} has {bad_lines} bad lines, of which these are the first")
+    if errors:
+        raise ValueError("\n".join(errors))
     if not rows:
-        raise ValueError(f"{os.fspath(source)} has no conversation")
+        raise ValueError(f"{name} has no conversation")
+    for note, numbers in list(lines_by_note.items())[:_MAX_LISTED]:
+        more = f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
+        warnings.warn(f"{name}, line {numbers[0]}{more}: {note}", stacklevel=2)
     columns = zip(("input_ids", "labels", "attention_mask"), np.stack(rows, axis=1), strict=True)
     safetensors.numpy.save_file(dict(columns), os.fspath(path))
     return len(rows)

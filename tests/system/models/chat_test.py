@@ -70,3 +70,18 @@ def test_a_wrong_conversation_is_named_by_its_line(tmp_path, tokenizer, line, wo
         lockstep.write_chat(
             tmp_path / "chat.jsonl", tokenizer, tmp_path / "out", sequence_length=32
         )
+
+
+def test_an_error_lists_the_bad_lines_and_nothing_is_written(tmp_path, tokenizer):
+    good = chat("ask", "answer").encode()
+    lines = [good, b"{", good, b"[]", b'{"messages": [], "messages": []}', b'"\xe9"', *[b"{}"] * 60]
+    (tmp_path / "chat.jsonl").write_bytes(b"\n".join(lines))
+    with pytest.raises(ValueError, match="line 2: it is not valid JSON") as caught:
+        lockstep.write_chat(tmp_path / "chat.jsonl", tokenizer, tmp_path / "out", sequence_length=8)
+    listed = str(caught.value).replace(str(tmp_path / "chat.jsonl"), "").splitlines()
+    assert listed[1].startswith(", line 4: it must be one object")
+    assert listed[2] == ", line 5: the key `messages` is given twice; keep one"
+    assert listed[3] == ", line 6: it is not UTF-8 text; save the file as UTF-8"
+    assert listed[49].startswith(", line 52: it must be")
+    assert listed[50:] == [" has 64 bad lines, of which these are the first"]
+    assert not (tmp_path / "out").exists()
