@@ -3,20 +3,17 @@
 import hashlib
 import math
 import os
-import re
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
-from google.protobuf import json_format
-from google.protobuf.descriptor import Descriptor
 
-from lockstep import _channel, _fields, _images
+from lockstep import _channel, _fields, _images, _job_file
 from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import job_service_pb2 as api
@@ -25,7 +22,14 @@ from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec, MeshShape
 
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
-_UNIT_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+# The check of a job at submission may read all of its data.
+_CHECK_SECONDS = 2 * 3600
+# A coordinator that shuts down cancels its calls.
+_TRANSIENT = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
 _MODEL_FILES = (
     "*.json",
     "*.jinja",
@@ -35,39 +39,7 @@ _MODEL_FILES = (
     "tokenizer.model",
 )
 
-
-def _as_duration(value: object) -> object:
-    """Converts seconds, or a time such as `1h30m`, to the JSON form of a Duration."""
-    text, part = str(value).replace(" ", ""), r"(\d+(?:\.\d+)?)(ms|s|m|h|$)"
-    if not re.fullmatch(f"(?:{part})+", text):
-        return value
-    return f"{sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(part, text)):f}s"
-
-
-def _as_proto_json(value: object, message: Descriptor) -> object:
-    """Converts the content of a job file to the JSON form of `message`.
-
-    A job file may spell enum values in lower case, and `{relu: {}}` as `relu`.
-    """
-    if message.full_name == "google.protobuf.Duration":
-        return _as_duration(value)
-    if (
-        isinstance(value, str)
-        and message.file.package == "lockstep.v1"
-        and "kind" in message.oneofs_by_name
-    ):
-        return {value: {}}
-    if isinstance(value, list):
-        return [_as_proto_json(item, message) for item in value]
-    if not isinstance(value, Mapping) or message.file.package != "lockstep.v1":
-        return value
-    result = dict(value)
-    for field in message.fields:
-        if field.enum_type and isinstance(value.get(field.name), str):
-            result[field.name] = value[field.name].upper()
-        elif field.message_type and field.name in value:
-            result[field.name] = _as_proto_json(value[field.name], field.message_type)
-    return result
+_Result = TypeVar("_Result")
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
@@ -79,14 +51,15 @@ def _chunks(path: Path) -> Iterator[bytes]:
 class Client:
     """A connection to the coordinator at `address`, which is `HOST:PORT`.
 
-    The keyword arguments correspond to the command line's flags, and default to the same
-    `LOCKSTEP_` environment variables. For calls that have no method here, `jobs_stub`,
+    The arguments correspond to the command line's flags, and default to the same `LOCKSTEP_`
+    environment variables. Once the coordinator has answered, each method keeps trying for a minute
+    if it becomes unreachable, as in a restart. For calls that have no method here, `jobs_stub`,
     `files_stub` and `admin_stub` are the generated gRPC stubs.
     """
 
     def __init__(
         self,
-        address: str,
+        address: str | None = None,
         *,
         token: str | None = None,
         tls_ca: str | os.PathLike[str] | None = None,
@@ -94,14 +67,19 @@ class Client:
         tls_server_name: str | None = None,
         insecure: bool = False,
     ) -> None:
-        self._channel = _channel.open_channel(
+        self._access = _channel.Access.complete(
             address, token, tls_ca, tls, tls_server_name, insecure
         )
+        self._channel = self._access.open_channel()
+        self._is_closed = False
+        # Calls are repeated until this time. It is in the past until the coordinator first answers.
+        self._patience_ends = -math.inf
         self.admin_stub = admin_service_pb2_grpc.AdminServiceStub(self._channel)
         self.jobs_stub = job_service_pb2_grpc.JobServiceStub(self._channel)
         self.files_stub = file_service_pb2_grpc.FileServiceStub(self._channel)
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
     def __enter__(self) -> "Client":
@@ -116,15 +94,27 @@ class Client:
         self.close()
 
     def submit(
-        self, job: JobSpec | Mapping[str, Any], folder: str | os.PathLike[str] = ".", team: str = ""
+        self,
+        job: JobSpec | Mapping[str, Any] | str | os.PathLike[str],
+        folder: str | os.PathLike[str] | None = None,
+        team: str = "",
     ) -> Job:
-        """Uploads the files of a job, whose relative paths start at `folder`, and queues it."""
-        spec = job if isinstance(job, JobSpec) else JobSpec()
-        if spec is not job:
-            json_format.ParseDict(_as_proto_json(job, JobSpec.DESCRIPTOR), spec)
+        """Uploads the files of a job, and queues it.
+
+        `job` is the path of a job file, the content of one, or a `JobSpec`. Its relative paths
+        start at `folder`, which is by default the job file's folder, or else the current one.
+        """
+        spec = JobSpec()
+        if isinstance(job, JobSpec):
+            spec = job
+        elif isinstance(job, str | os.PathLike):
+            _job_file.read_file(Path(job), spec)
+            folder = Path(job).parent if folder is None else folder
+        else:
+            _job_file.read_content(job, spec)
         inputs = []
         for path, kind in sorted(_fields.uploads(spec).items()):
-            location = Path(folder) / Path(path).expanduser()
+            location = Path(folder or ".") / os.path.expanduser(path)
             if kind == FieldRole.IMAGE_FOLDER:
                 with tempfile.TemporaryDirectory() as scratch:
                     _images.pack(location, Path(scratch) / "images.zip")
@@ -133,6 +123,8 @@ class Client:
                     )
                 continue
             members = {file.name for pattern in _MODEL_FILES for file in location.glob(pattern)}
+            if not members and kind != FieldRole.SINGLE_FILE and location.is_dir():
+                raise ValueError(f"{location} has no config.json and no model.safetensors")
             for member in sorted(members) or [""]:
                 inputs.append(
                     InputFile(path=path, member=member, digest=self._upload(location / member))
@@ -140,7 +132,7 @@ class Client:
         request = api.CreateJobRequest(
             spec=spec, inputs=inputs, request_id=uuid.uuid4().hex, team=team
         )
-        created: Job = self.jobs_stub.CreateJob(request, timeout=_CALL_SECONDS)
+        created: Job = self._ask(self.jobs_stub.CreateJob, request, _CHECK_SECONDS)
         return created
 
     def resume(
@@ -164,32 +156,25 @@ class Client:
             allow_other_numerics=allow_other_numerics,
             request_id=uuid.uuid4().hex,
         )
-        job: Job = self.jobs_stub.ResumeJob(request, timeout=_CALL_SECONDS)
+        job: Job = self._ask(self.jobs_stub.ResumeJob, request)
         return job
 
     def get(self, job_id: str) -> Job:
         """Returns the current state of a job."""
-        job: Job = self.jobs_stub.GetJob(api.GetJobRequest(id=job_id), timeout=_CALL_SECONDS)
+        job: Job = self._ask(self.jobs_stub.GetJob, api.GetJobRequest(id=job_id))
         return job
 
     def watch(self, job_id: str) -> Iterator[Job]:
-        """Yields the job at each change, until it is final.
-
-        It keeps trying for a minute if the coordinator becomes unreachable, as in a restart.
-        """
-        limit = None
+        """Yields the job at each change, until it is final."""
         while True:
             try:
                 for job in self.jobs_stub.WatchJob(api.WatchJobRequest(id=job_id)):
-                    limit = math.inf
+                    self._patience_ends = math.inf
                     yield job
                 return
             except grpc.RpcError as error:
-                passing = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-                if limit is None or not passing or time.monotonic() > limit:
+                if not self._should_repeat(error):
                     raise
-                limit = min(limit, time.monotonic() + _CALL_SECONDS)
-                time.sleep(0.2)
 
     def wait(self, job_id: str) -> Job:
         """Returns the job once it has succeeded, failed or been cancelled."""
@@ -199,12 +184,12 @@ class Client:
 
     def cancel(self, job_id: str) -> Job:
         """Stops the job, and waits until its ranks are gone."""
-        self.jobs_stub.CancelJob(api.CancelJobRequest(id=job_id), timeout=_CALL_SECONDS)
+        self._ask(self.jobs_stub.CancelJob, api.CancelJobRequest(id=job_id))
         return self.wait(job_id)
 
     def delete(self, job_id: str) -> None:
         """Removes a finished job, and those of its files that no other job uses."""
-        self.jobs_stub.DeleteJob(api.DeleteJobRequest(id=job_id), timeout=_CALL_SECONDS)
+        self._ask(self.jobs_stub.DeleteJob, api.DeleteJobRequest(id=job_id))
 
     def jobs(
         self, states: Iterable[str] = (), team: str = "", labels: Mapping[str, str] | None = None
@@ -237,11 +222,36 @@ class Client:
         """Lists the connected workers."""
         return self._all(self.jobs_stub.ListWorkers, api.ListWorkersRequest(), "workers")
 
-    @staticmethod
-    def _all(method: Any, request: Any, field: str) -> list[Any]:
+    def _should_repeat(self, error: grpc.RpcError) -> bool:
+        """Pauses and returns True while a coordinator that has answered before may be back soon."""
+        if error.code() not in _TRANSIENT:
+            self._patience_ends = math.inf
+            return False
+        self._patience_ends = min(self._patience_ends, time.monotonic() + _CALL_SECONDS)
+        if self._is_closed or time.monotonic() > self._patience_ends:
+            error.__notes__ = [self._access.explain_unreachable(error.details() or "")]
+            return False
+        time.sleep(0.2)
+        return True
+
+    def _persist(self, call: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                result = call()
+            except grpc.RpcError as error:
+                if not self._should_repeat(error):
+                    raise
+            else:
+                self._patience_ends = math.inf
+                return result
+
+    def _ask(self, method: Any, request: Any, seconds: float = _CALL_SECONDS) -> Any:
+        return self._persist(lambda: method(request, timeout=seconds))
+
+    def _all(self, method: Any, request: Any, field: str) -> list[Any]:
         items: list[Any] = []
         while True:
-            page = method(request, timeout=_CALL_SECONDS)
+            page = self._ask(method, request)
             items += getattr(page, field)
             request.page_token = page.next_page_token
             if not request.page_token:
@@ -253,11 +263,13 @@ class Client:
             digester.update(chunk)
         digest = digester.hexdigest()
         try:
-            self.files_stub.GetFile(files.GetFileRequest(digest=digest), timeout=_CALL_SECONDS)
+            self._ask(self.files_stub.GetFile, files.GetFileRequest(digest=digest))
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.NOT_FOUND:
                 raise
-            self.files_stub.UploadFile(
-                files.UploadFileRequest(digest=digest, chunk=chunk) for chunk in _chunks(path)
+            self._persist(
+                lambda: self.files_stub.UploadFile(
+                    files.UploadFileRequest(digest=digest, chunk=chunk) for chunk in _chunks(path)
+                )
             )
         return digest
