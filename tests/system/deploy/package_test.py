@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, SMALL_REGNET, tiny_job
+import tomllib
+from harness import ROOT, SMALL_REGNET, read_metrics, tiny_job
 from PIL import Image
 
 SCRIPT = """
@@ -43,6 +44,41 @@ spec = text_format.Parse('''
     }''', JobSpec())
 print(json.dumps({path: FieldRole.Input.Name(k) for path, k in _fields.uploads(spec).items()}))
 """
+
+# Writes a chat file and an archive, and prints the labels of the one and the loss of the other.
+PREPARATION = """
+import json, lockstep, safetensors.numpy, tokenizers, torch, transformers
+words = {"pad": 0, "user": 1, "assistant": 2, "end": 3, "ask": 4, "answer": 5}
+core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+template = "{% for m in messages %}{{ m.role }} {{ m.content }} end {% endfor %}"
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+turns = [{"role": "user", "content": "ask"}, {"role": "assistant", "content": "answer"}]
+with open("chat.jsonl", "w") as file:
+    json.dump({"messages": turns}, file)
+lockstep.write_chat("chat.jsonl", tokenizer, "chat.safetensors", sequence_length=6)
+
+def loss(model, x, y):
+    return torch.nn.functional.cross_entropy(model(x), y)
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 3))
+rows = {"x": torch.randn(7, 4), "y": torch.randint(3, (7,))}
+safetensors.numpy.save_file({key: rows[key].numpy() for key in rows}, "rows.safetensors")
+lockstep.export(model, rows, "model.pt2", loss=loss)
+optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+for _ in range(3):
+    optimizer.zero_grad()
+    (value := loss(model, **rows)).backward()
+    optimizer.step()
+    losses.append(value.item())
+labels = safetensors.numpy.load_file("chat.safetensors")["labels"].tolist()
+print(json.dumps({"labels": labels, "losses": losses}))
+"""
+
+SETTINGS = tomllib.loads((ROOT / "python/pyproject.toml").read_text())
+EXTRAS = SETTINGS["project"]["optional-dependencies"]
+REQUIREMENTS = [*SETTINGS["project"]["dependencies"], *EXTRAS["chat"], *EXTRAS["export"]]
 
 
 def call(*command, **options):
@@ -106,3 +142,44 @@ def test_it_installs_from_a_git_url(cli):
     python = cli.folder / "venv/bin/python"
     call(python, "-m", "pip", "install", f"git+file://{ROOT}#subdirectory=python", env=environment)
     assert_client_works(cli, python, environment)
+
+
+def test_the_least_grpcio_is_that_of_the_generator_of_the_stubs():
+    (generator,) = (one for one in SETTINGS["build-system"]["requires"] if "grpcio-tools" in one)
+    assert generator.replace("grpcio-tools==", "grpcio>=") in REQUIREMENTS
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("versions", ["oldest", "pinned", "newest"])
+def test_it_works_beside_any_allowed_versions_and_replaces_none(cli, versions):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    # The project's own environment has the oldest PyTorch, which saves a download of gigabytes.
+    flags = [] if versions == "newest" else ["--system-site-packages"]
+    call(sys.executable, "-m", "venv", *flags, cli.folder / "venv")
+    python = cli.folder / "venv/bin/python"
+
+    def pip(*arguments):
+        return call(python, "-m", "pip", *arguments, env=environment)
+
+    if versions == "oldest":
+        pip("install", "--no-compile", *(one.replace(">=", "==") for one in REQUIREMENTS))
+    elif versions == "newest":
+        pip("install", "--no-compile", *(one.partition(">=")[0] for one in REQUIREMENTS))
+    before = set(pip("list", "--format=freeze").split())
+    source = shutil.copytree(ROOT / "python", cli.folder / "source")
+    pip("install", f"{source}[chat,export]")
+    changed = before ^ set(pip("list", "--format=freeze").split())
+    assert changed == {f"lockstep=={SETTINGS['project']['version']}"}
+
+    assert_client_works(cli, python, environment)
+    found = json.loads(call(python, "-c", PREPARATION, cwd=cli.folder, env=environment))
+    assert found["labels"] == [[-100] * 4 + [5, 3]]
+    shutil.rmtree(cli.folder / "out")
+    cli.run(
+        tiny_job(
+            model={"exported": "model.pt2"},
+            data={"tensors": "rows.safetensors"},
+            optimizer={"sgd": {"lr": 0.5}},
+        )
+    )
+    assert read_metrics(cli.folder / "out")["loss"] == pytest.approx(found["losses"], rel=1e-5)
