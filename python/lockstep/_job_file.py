@@ -105,7 +105,8 @@ def _integer(text: str, allowed: range, path: str) -> int:
         whole = int(number)
     if whole is None or whole not in allowed:
         raise JobError(
-            f'{path} is "{text}"; it must be a whole number, at least 0 and at most {allowed[-1]}'
+            f'{path} is "{text}"; it must be a whole number, '
+            f"at least {allowed[0]} and at most {allowed[-1]}"
         )
     return whole
 

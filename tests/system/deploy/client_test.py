@@ -1,5 +1,6 @@
 """`lockstep.Client` reads a job and reaches the coordinator as the command line does."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -122,7 +123,7 @@ def test_a_job_may_hold_pythons_own_values(cluster, client):
     ("text", "words"),
     [
         (changed("steps: 2", "steps: 2.5"), 'steps is "2.5"; it must be a whole number'),
-        (changed("seed: 7", "seed: -1"), 'seed is "-1"; it must be a whole number'),
+        (changed("seed: 7", "seed: -1"), 'seed is "-1"; it must be .*at least 0 and at most'),
         (changed("lr: 0.0001", "lr: "), "optimizer.adamw.lr has no value"),
         (changed("0.0001}", "inf}"), 'optimizer.adamw.lr is "inf"; it must be a number'),
         (changed("0.0001}", "1, betas: 1}"), "optimizer.adamw.betas must be a list"),
@@ -144,7 +145,7 @@ def test_a_job_may_hold_pythons_own_values(cluster, client):
 def test_a_bad_job_is_refused_in_the_command_lines_words(cluster, client, text, words):
     path = cluster.folder / "job.yaml"
     path.write_text(text)
-    assert words in cluster("submit", path, code=2).stderr
+    assert re.search(words, cluster("submit", path, code=2).stderr)
     with pytest.raises(ValueError, match=words):
         client.submit(path)
 
