@@ -21,6 +21,7 @@
 #include "common/io/json.h"
 #include "common/spec/names.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "display/format.h"
 
 namespace lockstep {
@@ -130,7 +131,7 @@ absl::Status CheckNoOverflow(const Overflows& overflows) {
   std::vector<std::string> lines;
   for (const auto& [name, words] : overflows) lines.push_back(absl::StrCat(name, " ", words));
   return BadInput("--dtype would make finite values infinite; choose a dtype with a wider range, ",
-                  "or --exclude those tensors:\n  ", ListText(lines, "\n  "));
+                  "or --exclude those tensors:\n  ", BoundedList(lines, "\n  "));
 }
 
 // The tensors of each file, by the file's name.

@@ -7,6 +7,7 @@
 #include "common/formats/manifest.h"
 #include "common/formats/model_folder.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace lockstep {
 namespace {
@@ -34,7 +35,7 @@ absl::Status SetStaleFilesAside(const Path& folder, const FolderContent& files,
   for (const std::string& name : stale)
     RETURN_IF_ERROR(Rename(folder / name, folder / (name + kStaleSuffix)));
   warnings.push_back(absl::StrCat(folder.string(), " held files of an earlier model, whose names ",
-                                  "now end in ", kStaleSuffix, ": ", ListText(stale)));
+                                  "now end in ", kStaleSuffix, ": ", BoundedList(stale)));
   return absl::OkStatus();
 }
 

@@ -11,8 +11,13 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace lockstep {
+
+// The longest list of errors that a worker's check of a job may give. With its context, it still
+// fits in the status of a gRPC call.
+inline constexpr size_t kMaxRefusalBytes = 4000;
 
 // Collects the independent errors of a user's input, in order and each once.
 class Errors {
@@ -46,14 +51,9 @@ class Errors {
   absl::Status status(size_t most_bytes = 1800) const {
     if (messages_.empty()) return absl::OkStatus();
     if (messages_.size() == 1) return BadInput(messages_[0]);
-    std::string text = absl::StrCat(messages_.size() == kMostKept ? "at least " : "",
-                                    messages_.size(), " errors:\n  ", messages_[0]);
-    size_t next = 1;
-    for (; next < messages_.size() && text.size() + messages_[next].size() < most_bytes; ++next)
-      absl::StrAppend(&text, "\n  ", messages_[next]);
-    if (next < messages_.size())
-      absl::StrAppend(&text, "\n  and ", messages_.size() - next, " more");
-    absl::Status status = BadInput(text);
+    absl::Status status =
+        BadInput(messages_.size() == kMostKept ? "at least " : "", messages_.size(), " errors:\n  ",
+                 BoundedList(messages_, "\n  ", most_bytes));
     status.SetPayload(kPayload, absl::Cord(absl::StrJoin(messages_, std::string(1, '\0'))));
     return status;
   }
@@ -70,6 +70,13 @@ class Errors {
 inline absl::Status AllErrors(std::initializer_list<absl::Status> checks) {
   Errors errors;
   for (const absl::Status& check : checks) errors.Check(check);
+  return errors.status();
+}
+
+// Returns one status that lists the errors with these messages.
+inline absl::Status ErrorsOf(const std::vector<std::string>& messages) {
+  Errors errors;
+  for (const std::string& message : messages) errors.Add(message);
   return errors.status();
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "utf8_validity.h"
 
@@ -21,6 +22,21 @@ inline std::string ValidUtf8(std::string_view bytes) {
 // A count with its noun, such as "1 slot" or "2 slots".
 inline std::string Counted(int64_t count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
+// Joins the first item and as many more as fit in `max_bytes`, and counts the rest, as in
+// "a, b, and 3 more". By default, a message with three such lists fits in the status of a gRPC
+// call.
+inline std::string BoundedList(const std::vector<std::string>& items,
+                               std::string_view separator = ", ", size_t max_bytes = 500) {
+  std::string text;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i > 0) text += separator;
+    if (i > 0 && text.size() + items[i].size() > max_bytes)
+      return text.append("and ").append(std::to_string(items.size() - i)).append(" more");
+    text += items[i];
+  }
+  return text;
 }
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "common/listing.h"
+#include "common/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -146,7 +146,7 @@ absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
     return BadInput("cannot read the folder ", error.path1().string(), ": ",
                     error.code().message());
   }
-  RETURN_IF_ERROR(RefuseFaults({listing.faults.begin(), listing.faults.end()}));
+  RETURN_IF_ERROR(ErrorsOf({listing.faults.begin(), listing.faults.end()}));
   if (listing.images.empty()) {
     return BadInput(folder.string(),
                     " has no folder of images; put them in a folder for each class, or all in one");

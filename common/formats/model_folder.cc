@@ -137,16 +137,4 @@ bool IsLoadedCompanion(std::string_view name) {
   return MatchesAny(name, kLoadedCompanions);
 }
 
-std::string ListText(std::span<const std::string> items, std::string_view separator) {
-  // A message with three such lists still fits in the status of a gRPC call.
-  constexpr size_t kMostBytes = 500;
-  size_t shown = 0;
-  for (size_t bytes = 0; shown < items.size() && bytes < kMostBytes; ++shown)
-    bytes += items[shown].size() + separator.size();
-  std::string text = absl::StrJoin(items.first(shown), separator);
-  if (shown < items.size())
-    absl::StrAppend(&text, separator, "and ", items.size() - shown, " more");
-  return text;
-}
-
 }  // namespace lockstep

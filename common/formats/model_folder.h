@@ -41,8 +41,4 @@ bool IsLoadedCompanion(std::string_view name);
 // other programs also write files named checkpoint.json.
 bool IsShardedExport(const Path& folder);
 
-// Joins the names or faults that a message about a model's files lists. A long list is cut short,
-// and then ends in words such as "and 5 more".
-std::string ListText(std::span<const std::string> items, std::string_view separator = ", ");
-
 }  // namespace lockstep

@@ -235,7 +235,7 @@ TEST_F(ImageFolderTest, RefusesAWrongFolder) {
   Put("empty/dog/a.bmp");
   create_symlink("nowhere", Put("empty/owl/a.png").parent_path() / "b.png");
   for (const char* fault :
-       {"3 things are wrong", "cat has no JPEG, PNG or WebP file", "dog has no JPEG", "owl/b.png"})
+       {"3 errors", "cat has no JPEG, PNG or WebP file", "dog has no JPEG", "owl/b.png"})
     EXPECT_THAT(Pack("empty").status(), IsRefused(fault));
   create_directory_symlink(folder_ / "cycle/cat", Put("cycle/cat/a.png").parent_path() / "again");
   EXPECT_THAT(Pack("cycle").status(), IsRefused("nested more than 16 deep"));

@@ -9,8 +9,7 @@
 #include <set>
 #include <thread>
 
-#include "absl/strings/str_join.h"
-#include "common/listing.h"
+#include "common/errors.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
@@ -58,17 +57,35 @@ FirstStep FirstStepOf(const Task& task) {
 // image when they reach it.
 absl::Status VerifyData(const Task& task, std::set<std::string>& decoded,
                         std::vector<std::string>& warnings) {
-  std::vector<std::string> errors;
+  Errors errors;
   const auto verify = [&](const Samples& samples, const FirstStep& step) {
     const Images* images = samples.images();
     if (images != nullptr && !decoded.insert(images->path()).second) return;
-    const absl::Status status =
-        images != nullptr ? images->Verify(warnings) : samples.Verify(step, warnings);
-    if (!status.ok()) errors.emplace_back(status.message());
+    errors.Check(images != nullptr ? images->Verify(warnings) : samples.Verify(step, warnings));
   };
   verify(task.samples, FirstStepOf(task));
   if (task.validation) verify(*task.validation, {});
-  return errors.empty() ? absl::OkStatus() : BadInput(absl::StrJoin(errors, "\n"));
+  return errors.status(kMaxRefusalBytes);
+}
+
+// Checks one run of the request, and adds its warnings and its estimate to `plan`.
+absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, const Inputs& inputs,
+                         std::set<std::string>& decoded, v1::Plan& plan) {
+  ASSIGN_OR_RETURN(
+      const Task task,
+      PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
+  std::vector<std::string> warnings = task.model.warnings;
+  RETURN_IF_ERROR(VerifyData(task, decoded, warnings));
+  if (run.has_recorded()) return ReadTrace(task, inputs).status();
+  RETURN_IF_ERROR(TryFirstStep(task));
+  if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
+    warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));
+  for (const std::string& warning : warnings) {
+    const std::string text = ValidUtf8(warning);
+    if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);
+  }
+  if (request.estimate()) *plan.add_runs() = Estimate(task);
+  return absl::OkStatus();
 }
 
 absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
@@ -160,38 +177,20 @@ v1::CheckResult CheckRuns(const v1::CheckTask& request) {
   std::set<std::string> faults;
   std::vector<std::string> errors;
   v1::CheckResult result;
-  v1::Plan& plan = *result.mutable_plan();
-  const auto refuse = [&](const v1::JobSpec& run, const std::string& fault) {
-    const bool is_plain = &run == &request.runs(0);
-    if (faults.insert(fault).second)
-      errors.push_back((is_plain ? "" : "run " + run.name() + ": ") + fault);
-  };
   for (const v1::JobSpec& run : request.runs()) {
-    const std::optional<v1::Failure> failure = Catching(0, [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(
-          const Task task,
-          PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
-      std::vector<std::string> warnings = task.model.warnings;
-      // Returned as a Failure, the lists of two data sets would be cut short.
-      if (const absl::Status data = VerifyData(task, decoded, warnings); !data.ok()) {
-        refuse(run, ValidUtf8(data.message()));
-        return absl::OkStatus();
-      }
-      if (run.has_recorded()) return ReadTrace(task, inputs).status();
-      RETURN_IF_ERROR(TryFirstStep(task));
-      if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
-        warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));
-      for (const std::string& warning : warnings) {
-        const std::string text = ValidUtf8(warning);
-        if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);
-      }
-      if (request.estimate()) *plan.add_runs() = Estimate(task);
+    // A refusal does not pass through a Failure, whose shorter text would cut its lists.
+    std::string fault;
+    const std::optional<v1::Failure> failure = Catching(0, [&] {
+      fault = CheckOneRun(request, run, inputs, decoded, *result.mutable_plan()).message();
       return absl::OkStatus();
     });
-    if (failure) refuse(run, failure->text());
+    if (failure) fault = failure->text();
+    if (fault.empty() || !faults.insert(fault).second) continue;
+    errors.push_back((&run == &request.runs(0) ? "" : "run " + run.name() + ": ") + fault);
   }
-  constexpr size_t kMaxErrorBytes = 4500;
-  result.set_error(BoundedList(errors, "\n", kMaxErrorBytes));
+  // A single fault may quote a name of any length from the user's files.
+  const std::string error = BoundedList(errors, "\n", kMaxRefusalBytes);
+  result.set_error(ValidUtf8(error.substr(0, kMaxRefusalBytes + 500)));
   return result;
 }
 

@@ -210,7 +210,7 @@ TEST_F(SamplesTest, OneRefusalListsAllThatIsWrong) {
                    TwoColumns("mask", {1, 2}), TwoColumns("weights", {1, 2})})
           .status(),
       testing::AllOf(
-          IsRefusal("data.tensors: 6 things are wrong:"),
+          IsRefusal("data.tensors: 6 errors:"),
           IsRefusal(
               "has no labels, spans; the model takes input_ids, labels, attention_mask (optional), "
               "weights, spans, and the file has input_ids, label, mask, weights"),

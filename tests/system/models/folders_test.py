@@ -183,7 +183,7 @@ def test_a_refusal_lists_every_wrong_setting(cli):
     edit_config(cli, per_layer_config={"0": {"intermediate_size": 8}}, transformers_weights="a.bin")
     changes = {"atention_dropout": 0.1, "torch_dtype": "bfloat16"}
     error = cli.refusal(folder_job(model={"hugging_face": "model", "config": changes}))
-    assert "8 settings are wrong" in error
+    assert "8 errors" in error
     for words in ("vocab_size is null; it must be a whole number", "mlp_bias is null"):
         assert words in error
     for words in ("did you mean attention_dropout?", "--dtype", "per_layer_config", '"</s>"'):
@@ -202,7 +202,7 @@ def test_a_null_is_taken_only_where_it_has_a_meaning(cli, family):
     config = {"model_type": family} | dict.fromkeys(fields)
     (cli.folder / "model/config.json").write_text(json.dumps(config))
     wrong = [key for key in fields if key not in nullable and not key.startswith("summary_")]
-    assert f" {len(wrong)} settings are wrong" in cli.refusal(job)
+    assert f" {len(wrong)} errors" in cli.refusal(job)
 
 
 @pytest.mark.parametrize(

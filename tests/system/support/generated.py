@@ -9,7 +9,7 @@ import random
 import torch
 from torch import nn
 from torch.autograd import Function
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 WIDTH = 4

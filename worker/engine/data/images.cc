@@ -7,7 +7,6 @@
 #include <atomic>
 #include <thread>
 
-#include "common/listing.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/engine/data/augment.h"
@@ -109,8 +108,10 @@ absl::Status Images::Verify(std::vector<std::string>& warnings) const {
     last = Refusal(index, results[index]);
   }
   if (faults.size() <= 1) return last;
+  constexpr size_t kMaxListBytes = 2000;
   return BadInput(faults.size(), " of the ", size(),
-                  " images cannot be decoded; replace or remove them:", BoundedLines(faults));
+                  " images cannot be decoded; replace or remove them:\n  ",
+                  BoundedList(faults, "\n  ", kMaxListBytes));
 }
 
 absl::StatusOr<std::vector<at::Tensor>> Images::Crops(int64_t index, RandomKey key) const {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "common/listing.h"
+#include "common/errors.h"
 #include "common/status.h"
 #include "worker/engine/data/fit.h"
 #include "worker/engine/data/table.h"
@@ -34,11 +34,11 @@ absl::StatusOr<Samples> Samples::Open(const std::string& field, TextSource sourc
   std::vector<std::string> warnings;
   for (std::string& fault : samples.ValueFaults({}, warnings))
     table.faults.push_back(std::move(fault));
-  return Within(samples.field_, RefuseFaults(table.faults));
+  return Within(samples.field_, ErrorsOf(table.faults));
 }
 
 absl::Status Samples::Verify(const FirstStep& step, std::vector<std::string>& warnings) const {
-  return Within(field_, RefuseFaults(ValueFaults(step, warnings)));
+  return Within(field_, ErrorsOf(ValueFaults(step, warnings)));
 }
 
 std::vector<std::string> Samples::ValueFaults(const FirstStep& step,
@@ -113,7 +113,7 @@ absl::StatusOr<Samples> Samples::OfImages(const v1::Data& spec,
       faults.push_back(absl::StrCat("as ", input.name, ": ", fault));
     samples.columns_.emplace_back(Column{array, input});
   }
-  RETURN_IF_ERROR(RefuseFaults(faults));
+  RETURN_IF_ERROR(ErrorsOf(faults));
   samples.images_ = std::move(images);
   return samples;
 }

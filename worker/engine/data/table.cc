@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/listing.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "worker/engine/data/fit.h"
 #include "worker/engine/files/npy.h"
 

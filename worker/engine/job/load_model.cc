@@ -2,6 +2,7 @@
 
 #include "common/formats/model_folder.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "worker/engine/archive/import.h"
 #include "worker/engine/models/globs.h"
 #include "worker/engine/models/language/transformers.h"
@@ -21,18 +22,18 @@ absl::Status CheckMatch(const std::string& path, const std::vector<std::string>&
   if (missing.empty() && unmatched.misfits.empty() && (!is_strict || unmatched.unused.empty()))
     return absl::OkStatus();
   std::string message = absl::StrCat(path, " does not fit the model; ", advice, ":");
-  if (!missing.empty()) absl::StrAppend(&message, "\n  it lacks ", ListText(missing));
+  if (!missing.empty()) absl::StrAppend(&message, "\n  it lacks ", BoundedList(missing));
   if (!unmatched.unused.empty())
-    absl::StrAppend(&message, "\n  the model has no use for ", ListText(unmatched.unused));
+    absl::StrAppend(&message, "\n  the model has no use for ", BoundedList(unmatched.unused));
   if (!unmatched.misfits.empty())
-    absl::StrAppend(&message, "\n  ", ListText(unmatched.misfits, "\n  "));
+    absl::StrAppend(&message, "\n  ", BoundedList(unmatched.misfits, "\n  "));
   return BadInput(message);
 }
 
 void WarnOfUnused(const std::string& path, const Unmatched& unmatched, Model& model) {
   if (unmatched.unused.empty()) return;
   model.warnings.push_back(
-      absl::StrCat(path, ": the model has no use for ", ListText(unmatched.unused)));
+      absl::StrCat(path, ": the model has no use for ", BoundedList(unmatched.unused)));
 }
 
 // Takes initial values from `model.weights`, and returns which entries of the state it gave.
@@ -161,6 +162,10 @@ absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
     model.tensor_plan = {{plan.column().begin(), plan.column().end()},
                          {plan.row().begin(), plan.row().end()}};
   }
+  return model;
+}
+
+absl::Status UseInitialWeights(const v1::Model& spec, const Inputs& inputs, Model& model) {
   std::vector<bool> given(model.graph.state.size());
   if (spec.has_weights()) {
     ASSIGN_OR_RETURN(given,
@@ -169,7 +174,7 @@ absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
   if (StartsFromFolder(spec) && std::ranges::count(given, false) > 0) {
     RETURN_IF_ERROR(Within("model.hugging_face", UseFolderWeights(spec, inputs, given, model)));
   }
-  return model;
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

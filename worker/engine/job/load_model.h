@@ -7,9 +7,12 @@
 
 namespace lockstep {
 
-// Builds or imports the model of a run with floats of `dtype`, adds its loss, runs the passes, and
-// points its initial values at the run's weights.
+// Builds or imports the model of a run with floats of `dtype`, adds its loss, and runs the passes.
 //   InvalidArgument: the model cannot be loaded. The message names the field and the file.
 absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs, at::ScalarType dtype);
+
+// Points the model's initial values at the weights that `spec` names.
+//   InvalidArgument: the weights cannot be read, or do not fit the model.
+absl::Status UseInitialWeights(const v1::Model& spec, const Inputs& inputs, Model& model);
 
 }  // namespace lockstep

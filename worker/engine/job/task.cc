@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
+#include "common/errors.h"
 #include "common/spec/run_spec.h"
 #include "common/spec/vision_spec.h"
 #include "common/status.h"
@@ -82,6 +83,35 @@ absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const
   if (training != nullptr && training->classes() != images->classes())
     return BadInput("it must have the same folders of classes as data.images");
   return Samples::OfImages(spec, images, task.model.graph.inputs);
+}
+
+absl::StatusOr<Samples> OpenData(const std::string& field, const v1::Data& data, const Task& task,
+                                 const Inputs& inputs, const TextWork& work) {
+  if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));
+  if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
+  return Samples::Open(field,
+                       {data, task.spec.model().hugging_face(), Bounds(), task.model.end_token},
+                       task.model.graph.inputs, inputs, work);
+}
+
+absl::Status OpenTrainingData(Task& task, const Inputs& inputs, const TextWork& work) {
+  const int64_t batch = task.spec.batch_size();
+  absl::StatusOr<Samples> samples = OpenData("data", task.spec.data(), task, inputs, work);
+  if (samples.ok()) task.samples = *samples;
+  return AllErrors(
+      {samples.status(),
+       CheckTiles(task, batch,
+                  absl::StrCat("batch_size ", batch, " and cut.data ", task.deal.tiles, " give"))});
+}
+
+absl::Status OpenValidationData(Task& task, const Inputs& inputs, const TextWork& work) {
+  const v1::Data& data = task.spec.validation().data();
+  ASSIGN_OR_RETURN(task.validation, OpenData("validation.data", data, task, inputs, work));
+  // A check tokenises only the start of a text, and so does not know its samples.
+  if (data.has_text() && work.kind == TextWork::kCheck) return absl::OkStatus();
+  const int64_t samples = task.validation->size();
+  return CheckTiles(task, samples % task.spec.batch_size(),
+                    absl::StrCat("validation.data has ", samples, " samples, which leaves"));
 }
 
 absl::Status CheckBatchNorms(const Task& task) {
@@ -200,29 +230,16 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   if (spec.precision() == v1::JobSpec::FP16) task.autocast = at::kHalf;
   const at::ScalarType dtype = spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
   ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, dtype));
-  ASSIGN_OR_RETURN(task.rules, ApplyGroups(spec.optimizer(), task.model.graph.state));
 
-  RETURN_IF_ERROR(CheckGatherGroups(task.model.graph, task.memory_options.gather_groups));
+  Errors errors;
+  errors.Check(UseInitialWeights(spec.model(), inputs, task.model));
+  auto rules = ApplyGroups(spec.optimizer(), task.model.graph.state);
+  if (errors.Check(rules.status())) task.rules = *std::move(rules);
+  errors.Check(CheckGatherGroups(task.model.graph, task.memory_options.gather_groups));
+  errors.Check(OpenTrainingData(task, inputs, work));
+  if (spec.has_validation()) errors.Check(OpenValidationData(task, inputs, work));
+  RETURN_IF_ERROR(errors.status(kMaxRefusalBytes));
 
-  const auto open = [&](const std::string& field, const v1::Data& data) {
-    if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));
-    if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
-    return Samples::Open(field, {data, spec.model().hugging_face(), Bounds(), task.model.end_token},
-                         task.model.graph.inputs, inputs, work);
-  };
-  ASSIGN_OR_RETURN(task.samples, open("data", spec.data()));
-  RETURN_IF_ERROR(CheckTiles(
-      task, spec.batch_size(),
-      absl::StrCat("batch_size ", spec.batch_size(), " and cut.data ", task.deal.tiles, " give")));
-  if (spec.has_validation()) {
-    ASSIGN_OR_RETURN(Samples validation, open("validation.data", spec.validation().data()));
-    if (!spec.validation().data().has_text() || work.kind != TextWork::kCheck) {
-      RETURN_IF_ERROR(CheckTiles(
-          task, validation.size() % spec.batch_size(),
-          absl::StrCat("validation.data has ", validation.size(), " samples, which leaves")));
-    }
-    task.validation = std::move(validation);
-  }
   if (spec.has_epochs()) {
     const double exact =
         spec.epochs() * static_cast<double>(task.samples.size()) / spec.batch_size();
@@ -231,8 +248,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
     task.spec.set_steps(std::max(1, static_cast<int>(std::ceil(exact - 1e-6))));
   }
   RETURN_IF_ERROR(LayOut(task));
-  RETURN_IF_ERROR(CheckBatchNorms(task));
-  RETURN_IF_ERROR(CheckGpuLimits(task));
+  RETURN_IF_ERROR(AllErrors({CheckBatchNorms(task), CheckGpuLimits(task)}));
   AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
   return task;
 }

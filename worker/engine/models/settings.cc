@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
-#include "common/formats/model_folder.h"
+#include "common/errors.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -68,10 +68,6 @@ void Settings::TakeFailures(const Settings& part) {
   failures_.insert(failures_.end(), part.failures_.begin(), part.failures_.end());
 }
 
-absl::Status Settings::status() const {
-  if (failures_.empty()) return absl::OkStatus();
-  if (failures_.size() == 1) return BadInput(failures_[0]);
-  return BadInput(failures_.size(), " settings are wrong:\n  ", ListText(failures_, "\n  "));
-}
+absl::Status Settings::status() const { return ErrorsOf(failures_); }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include "common/formats/manifest.h"
 #include "common/formats/model_folder.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace lockstep {
 namespace {
@@ -55,7 +56,7 @@ absl::StatusOr<Weights> OpenShards(const Inputs& inputs, const std::string& fold
   }
   if (faults.empty()) return weights;
   return BadInput(folder, "/", kIndexFile, " and its files do not agree; save or copy the model ",
-                  "again:\n  ", ListText(faults, "\n  "));
+                  "again:\n  ", BoundedList(faults, "\n  "));
 }
 
 // Whether the folder has an index that leads to other weights than those of model.safetensors.

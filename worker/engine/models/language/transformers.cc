@@ -8,6 +8,7 @@
 #include "common/formats/model_folder.h"
 #include "common/spelling.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "google/protobuf/util/json_util.h"
 #include "worker/engine/models/language/gpt2.h"
 #include "worker/engine/models/language/llama.h"
@@ -89,7 +90,7 @@ void WarnOfUnread(const std::string& name, const Settings& settings, Model& mode
     if (!settings.known_keys().contains(key) && !IsInert(key, value)) unread.push_back(key);
   }
   if (!unread.empty()) {
-    model.warnings.push_back(absl::StrCat(name, " has ", ListText(unread), ", which ", built,
+    model.warnings.push_back(absl::StrCat(name, " has ", BoundedList(unread), ", which ", built,
                                           " ignores, in Transformers as here"));
   }
   const Json classes = config.value("architectures", Json());
