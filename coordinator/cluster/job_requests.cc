@@ -14,8 +14,7 @@
 namespace lockstep {
 
 absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
-                                            const std::string& submitter,
-                                            std::span<const std::string> warnings) {
+                                            const std::string& submitter) {
   ASSIGN_OR_RETURN(const auto earlier, state_.stores.jobs().FindByRequest(RequestKey(request)));
   if (earlier && IsRepeat(request, *earlier)) return *earlier;
   if (earlier) {
@@ -28,7 +27,6 @@ absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
   RETURN_IF_ERROR(CheckConfinement(job));
   RETURN_IF_ERROR(CheckBacklog(job.team()));
   job.set_submitter(submitter);
-  job.mutable_warnings()->Add(warnings.begin(), warnings.end());
   job.set_id("j-" + state_.environment.NewId());
   ActiveJob active = {job};
   active.record.set_turn(state_.queue.NextTurn());

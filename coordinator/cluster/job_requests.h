@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -14,11 +13,10 @@ class JobRequests {
  public:
   explicit JobRequests(ClusterState& state) : state_(state) {}
 
-  // `submitter` is the name of the caller's token, and `warnings` are those of a worker's check.
-  // Repeating a request that has a request id returns the job that it made.
+  // `submitter` is the name of the caller's token. Repeating a request that has a request id
+  // returns the job that it made.
   absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request,
-                                 const std::string& submitter = "",
-                                 std::span<const std::string> warnings = {});
+                                 const std::string& submitter = "");
   // Queues a finished job again. Repeating the last request that has a request id is harmless.
   absl::StatusOr<v1::Job> Resume(const v1::ResumeJobRequest& request);
   // Returns any job, finished or not, with its probes among its runs.

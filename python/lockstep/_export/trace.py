@@ -13,6 +13,8 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn import _reduction
+from torch.nn import functional as F
 
 from lockstep._export import functions
 from lockstep._export.compare import Batch, Forward
@@ -36,6 +38,25 @@ def _symbolic_len(value: Any, /) -> Any:
     return _BUILTIN_LEN(value)
 
 
+def _cross_entropy_of_probabilities(
+    logits: torch.Tensor, target: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """PyTorch's own reads the batch size as an int, which would fix it."""
+    classes = 0 if logits.dim() == 1 else 1
+    if smoothing := options["label_smoothing"]:
+        target = target * (1 - smoothing) + smoothing / logits.shape[classes]
+    # Autocast runs the original in fp32, and this gives the same.
+    wide = torch.promote_types(logits.dtype, target.dtype)
+    products = logits.log_softmax(classes, dtype=wide) * target
+    if options["weight"] is not None:
+        products = products * options["weight"].view(-1, *[1] * (logits.dim() - 1 - classes))
+    losses = -products.sum(classes)
+    reduction = options["reduction"]
+    if options["size_average"] is not None or options["reduce"] is not None:
+        reduction = _reduction.legacy_get_string(options["size_average"], options["reduce"])
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
 class _Watcher(torch.overrides.TorchFunctionMode):
     """Sees each call of PyTorch while the model is traced."""
 
@@ -56,6 +77,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         # A trace loses track of the tensor that `.data` returns.
         if func == torch.Tensor.data.__get__:
             func = torch.Tensor.detach
+        if func is F.cross_entropy and args[1].is_floating_point():
+            func = _cross_entropy_of_probabilities
         # torch.export records only the lines of methods named `forward`.
         line = users_line(frames_from(sys._getframe()))
         with fx_traceback.annotate({"source": f'File "{line[0]}", line {line[1]}'} if line else {}):
@@ -115,13 +138,37 @@ def _explaining(model: torch.nn.Module) -> Iterator[None]:
         raise _explain(model, error) from error
 
 
+@contextlib.contextmanager
+def _holding_assignments(model: torch.nn.Module, assigned: set[str]) -> Iterator[None]:
+    """Turns `self.buffer = value`, which a trace drops, into a copy at the end of the forward.
+
+    Adds the names of such buffers to `assigned`. The model gets clones of those that are there
+    already, because a backward may need the old values.
+    """
+    places = [
+        (f"{path}.{name}", module._buffers, name, buffer)
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+    for path, table, name, buffer in places:
+        if path in assigned:
+            table[name] = buffer.clone()
+    yield
+    for path, table, name, buffer in places:
+        value, table[name] = table.get(name), buffer
+        if value is not None and value is not buffer and str(value.shape) == str(buffer.shape):
+            assigned.add(path)
+            buffer.copy_(value.detach())
+
+
 class _Traced(torch.nn.Module):
     """Wraps a model so that its forward returns the loss.
 
     It shares the model's own tables of children and tensors, so that their names gain no prefix.
     """
 
-    def __init__(self, model: torch.nn.Module, forward: Forward) -> None:
+    def __init__(self, model: torch.nn.Module, forward: Forward, assigned: set[str]) -> None:
         super().__init__()
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             self.__dict__[table] = model.__dict__[table]
@@ -130,6 +177,7 @@ class _Traced(torch.nn.Module):
             # torch.export would print its whole graph for an error that it recognises.
             with (
                 _explaining(model),
+                _holding_assignments(model, assigned),
                 functions.tracing(),
                 mock.patch.object(builtins, "len", _symbolic_len),
                 _Watcher(model, batch),
@@ -146,13 +194,20 @@ def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.exp
     """Traces `forward`, which computes the loss of `model`, for batches of any size."""
     # Without copies, torch.export would treat a tensor that has two names as a single input.
     batch = {name: tensor.detach().clone() for name, tensor in example.items()}
-    with _explaining(model), torch.enable_grad(), fx_traceback.preserve_node_meta():
-        program = torch.export.export(
-            _Traced(model, forward),
-            (batch,),
-            dynamic_shapes={"batch": {name: {0: torch.export.Dim.DYNAMIC} for name in batch}},
-            strict=False,
-        )
+    assigned: set[str] = set()
+
+    def attempt() -> torch.export.ExportedProgram:
+        with _explaining(model), torch.enable_grad(), fx_traceback.preserve_node_meta():
+            return torch.export.export(
+                _Traced(model, forward, assigned),
+                (batch,),
+                dynamic_shapes={"batch": {name: {0: torch.export.Dim.DYNAMIC} for name in batch}},
+                strict=False,
+            )
+
+    program = attempt()
+    if assigned:
+        program = attempt()
     program.example_inputs = None
     for graph_module in program.graph_module.modules():
         for node in graph_module.graph.nodes:

@@ -86,6 +86,7 @@ def tracks_the_mean(m, h, b):
 
 
 def assigns_a_buffer(m, h, b):
+    h = h * m.kept
     m.kept = 0.5 * m.kept + 0.5 * m.vector.detach()
     return h * m.kept
 
@@ -327,6 +328,12 @@ ADDITIVE_TERMS = {
     "token_nll": lambda o: F.nll_loss(o["tokens"].log_softmax(2).transpose(1, 2), o["labels"]),
     "selected_tokens": lambda o: F.cross_entropy(o["tokens"][o["mask"]], o["labels"][o["mask"]]),
     "soft_targets": lambda o: F.cross_entropy(o["pooled"], o["target"].softmax(1)),
+    "soft_tokens": lambda o: F.cross_entropy(
+        o["tokens"].transpose(1, 2),
+        F.one_hot(o["ids"] % CLASSES, CLASSES).transpose(1, 2).double(),
+        CLASS_WEIGHTS,
+        label_smoothing=0.2,
+    ),
     "z_loss": lambda o: o["logits"].logsumexp(1).square().mean(),
     "masked_z_loss": lambda o: o["logits"].logsumexp(1)[o["y"] != -100].square().mean(),
     "sum_by_count": lambda o: token_losses(o).sum() / (o["labels"] != -100).sum(),

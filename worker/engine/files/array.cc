@@ -2,9 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <algorithm>
 #include <array>
-#include <vector>
 
 #include "common/status.h"
 
@@ -26,30 +24,6 @@ constexpr auto kTypes =
                                                                 {"F32", at::kFloat},
                                                                 {"F64", at::kDouble}});
 
-// The safetensors library requires the tensors to fill the file after its header. Bytes that belong
-// to no tensor, or to two, mean that the header does not describe the data.
-absl::Status CheckCoverage(const File& file, const StoredTensors& tensors) {
-  int64_t header_bytes = 0;
-  RETURN_IF_ERROR(file.ReadAt(0, sizeof(header_bytes), &header_bytes));
-  ASSIGN_OR_RETURN(const int64_t size, file.Size());
-  std::vector<std::pair<int64_t, int64_t>> spans = {{size, 0}};
-  for (const auto& [name, tensor] : tensors) spans.emplace_back(tensor.offset, tensor.bytes());
-  std::ranges::sort(spans);
-  int64_t end = static_cast<int64_t>(sizeof(header_bytes)) + header_bytes;
-  for (const auto& [offset, bytes] : spans) {
-    if (offset > end) {
-      return BadInput(offset - end, " bytes at offset ", end,
-                      " belong to no tensor; write it with one call of safetensors' save_file");
-    }
-    if (offset < end) {
-      return BadInput("two tensors overlap at offset ", offset,
-                      "; write it with safetensors' save_file");
-    }
-    end += bytes;
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<at::Tensor> Array::Read(int64_t first, int64_t count) const {
@@ -65,7 +39,6 @@ absl::StatusOr<at::Tensor> Array::Read(int64_t first, int64_t count) const {
 absl::StatusOr<std::map<std::string, Array>> OpenSafetensors(const InputFile& input) {
   ASSIGN_OR_RETURN(const StoredTensors tensors,
                    Within(input.name, ReadSafetensorsHeader(*input.file)));
-  RETURN_IF_ERROR(Within(input.name, CheckCoverage(*input.file, tensors)));
   std::map<std::string, Array> arrays;
   for (const auto& [name, stored] : tensors) arrays[name] = {input, stored};
   return arrays;
