@@ -1,4 +1,4 @@
-// Converts between the float dtypes of safetensors, without LibTorch.
+// Converts between the float dtypes of safetensors, without linking LibTorch.
 #pragma once
 
 #include <string>
