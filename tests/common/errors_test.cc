@@ -19,7 +19,7 @@ TEST(ErrorsTest, TheListsOfSeveralCollectorsBecomeOne) {
 TEST(ErrorsTest, ALongListIsCutAndCounted) {
   Errors errors;
   for (int number = 10; number < 20; ++number) errors.Add("error ", number);
-  EXPECT_EQ(errors.status(35).message(), "10 errors:\n  error 10\n  error 11\n  and 8 more");
+  EXPECT_EQ(errors.status(22).message(), "10 errors:\n  error 10\n  error 11\n  and 8 more");
   for (int number = 20; number < 2000; ++number) errors.Add("error ", number);
   EXPECT_THAT(errors.status(), IsRefused("at least 1000 errors:"));
   EXPECT_LT(errors.status().message().size(), 2000);

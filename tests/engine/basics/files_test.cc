@@ -90,11 +90,11 @@ TEST(ArrayTest, EachByteOfASafetensorsFileBelongsToOneTensor) {
       SafetensorsFile({{"a", "U8", {2}, "12"}, {"b", "U8", {2}, "34"}, {"none", "U8", {0}, ""}});
   EXPECT_EQ(OpenSafetensors(InputOf(file)).status(), absl::OkStatus());
   EXPECT_THAT(OpenSafetensors(InputOf(file + "567")).status(),
-              IsRefusal("input: 3 bytes at offset"));
+              IsRefusal("input: has 3 bytes after its last tensor"));
   EXPECT_THAT(OpenSafetensors(InputOf(absl::StrReplaceAll(file, {{"[2,4]", "[1,3]"}}))).status(),
-              IsRefusal("two tensors overlap"));
+              IsRefusal("begin at 1, but the tensors before it end at 2"));
   EXPECT_THAT(OpenSafetensors(InputOf(absl::StrReplaceAll(file, {{"\"a\"", "\"b\""}}))).status(),
-              IsRefusal("belong to no tensor"));
+              IsRefusal("begin at 2, but the tensors before it end at 0"));
 }
 
 TEST(ArrayTest, ADtypeThatCannotBeStoredIsRefused) {
