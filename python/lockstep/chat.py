@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import safetensors.numpy
 
-from lockstep._chat_encoder import ChatEncoder, Sample
-from lockstep._chat_forms import parse_json
+from lockstep._chat.encoder import ChatEncoder, Sample
+from lockstep._chat.forms import parse_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

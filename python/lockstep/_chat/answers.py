@@ -10,10 +10,10 @@ import os
 import re
 from typing import NamedTuple
 
-from lockstep._chat_forms import Conversation
-from lockstep._chat_probes import locate
-from lockstep._chat_rendering import Rendering, first_messages
-from lockstep._chat_template import TAG, Template, TemplateError
+from lockstep._chat.forms import Conversation
+from lockstep._chat.probes import locate
+from lockstep._chat.rendering import Rendering, first_messages
+from lockstep._chat.template import TAG, Template, TemplateError
 
 # Texts are compared in these units, so that `<think>` shares nothing with `<tool_call>`.
 _UNIT = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lockstep import _chat_answers, _chat_forms, _chat_rendering
-from lockstep._chat_forms import Conversation, PlainPair
-from lockstep._chat_template import Template
+from lockstep._chat.answers import found_answers, marked_answers
+from lockstep._chat.forms import Conversation, PlainPair, read_record
+from lockstep._chat.rendering import render
+from lockstep._chat.template import Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,7 +53,7 @@ class ChatEncoder:
     def encode(self, record: Any) -> Sample:
         """Raises ValueError if the record is bad, or if the template would lose a part of it."""
         notes: list[str] = []
-        content, unused = _chat_forms.read_record(record, self._allow_unused, notes)
+        content, unused = read_record(record, self._allow_unused, notes)
         if isinstance(content, PlainPair):
             ids, is_target = self._encode_pair(content)
         else:
@@ -94,16 +95,16 @@ class ChatEncoder:
                 f"template; remove it, or pass allow_unused={unread}"
             )
         variables = {key: variables[key] for key in variables if key in template.variables}
-        rendering = _chat_rendering.render(
+        rendering = render(
             dataclasses.replace(conversation, variables=variables), template, self._allow_unused
         )
         notes += rendering.notes
 
         marked = template.marked_spans(rendering.conversation, rendering.text)
         if marked:
-            spans = _chat_answers.marked_answers(marked, rendering, template, notes)
+            spans = marked_answers(marked, rendering, template, notes)
         else:
-            spans = _chat_answers.found_answers(rendering, template, notes)
+            spans = found_answers(rendering, template, notes)
         in_answer = bytearray(len(rendering.text))
         for span in spans:
             in_answer[span.start : span.stop] = b"\1" * len(span)

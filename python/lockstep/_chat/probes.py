@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lockstep._chat_forms import Conversation, Message, function_of, has_parts
-from lockstep._chat_template import TAG, Template, TemplateError
+from lockstep._chat.forms import Conversation, Message, function_of, has_parts
+from lockstep._chat.template import TAG, Template, TemplateError
 
 Path = tuple[str | int, ...]
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 
 import jinja2
 
-from lockstep._chat_forms import Conversation, function_of, has_parts
-from lockstep._chat_probes import Probe, list_probes, locate
-from lockstep._chat_spellings import THOUGHT_KEYS, spellings
-from lockstep._chat_template import Template, TemplateError
+from lockstep._chat.forms import Conversation, function_of, has_parts
+from lockstep._chat.probes import Probe, list_probes, locate
+from lockstep._chat.spellings import THOUGHT_KEYS, spellings
+from lockstep._chat.template import Template, TemplateError
 
 _MAX_NAMED = 5
 

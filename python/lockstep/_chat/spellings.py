@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lockstep._chat_forms import Message, function_of, has_parts, parse_json
+from lockstep._chat.forms import Message, function_of, has_parts, parse_json
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 

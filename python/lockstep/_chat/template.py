@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import jinja2
 import jinja2.meta
 
-from lockstep._chat_forms import Conversation
+from lockstep._chat.forms import Conversation
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

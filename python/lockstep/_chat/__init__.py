@@ -1,0 +1,1 @@
+"""Turns conversations into tokens and targets, for `lockstep.write_chat`."""
