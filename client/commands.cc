@@ -131,20 +131,22 @@ absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& servic
                                        const Arguments& arguments) {
   // A local worker starts while the job is checked.
   RETURN_IF_ERROR(service.StartWorker(job.plan.runs, arguments));
-  if (CanCheckHere(job)) RETURN_IF_ERROR(CheckHere(job, /*estimate=*/false).status());
+  absl::StatusOr<v1::Plan> checked = v1::Plan();
+  if (CanCheckHere(job)) checked = CheckHere(job, /*estimate=*/false);
+  RETURN_IF_ERROR(checked.status());
   RETURN_IF_ERROR(CheckOutFolder(arguments));
   ASSIGN_OR_RETURN(v1::CreateJobRequest request, Upload(job, service, arguments));
-  const absl::Status checked =
-      CanCheckHere(job) ? absl::OkStatus()
-                        : CheckOnWorker(job, request, service, /*estimate=*/false).status();
-  if (!absl::IsFailedPrecondition(checked)) RETURN_IF_ERROR(checked);
+  if (!CanCheckHere(job)) checked = CheckOnWorker(job, request, service, /*estimate=*/false);
+  if (!absl::IsFailedPrecondition(checked.status())) RETURN_IF_ERROR(checked.status());
   request.set_is_checked(checked.ok());
+  if (checked.ok()) {
+    *request.mutable_warnings() = checked->warnings();
+  } else {
+    request.mutable_warnings()->Add(job.inputs.warnings().begin(), job.inputs.warnings().end());
+  }
   ASSIGN_OR_RETURN(const v1::Job created, service->Create(request));
   // No worker could check the job, so no warning has been printed yet.
-  if (!checked.ok()) {
-    Warn(job.inputs.warnings());
-    Warn(created.warnings());
-  }
+  if (!checked.ok()) Warn(created.warnings());
   return created;
 }
 
@@ -261,6 +263,7 @@ absl::StatusOr<ExitCode> WatchCommand(const Arguments& arguments) {
 absl::StatusOr<ExitCode> StatusCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
+  Warn(job.warnings());
   return Print(arguments, job, JobText);
 }
 

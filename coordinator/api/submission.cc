@@ -53,8 +53,11 @@ JobChecks::Request CheckOf(const v1::Job& job) {
 
 // Returns how long CreateJob may wait for a check, and still store the job and answer in time.
 absl::Duration PatienceUntil(absl::Time deadline) {
+  // gRPC gives a call with no deadline the last time that the clock can show.
+  if (deadline >= absl::FromChrono(std::chrono::system_clock::time_point::max()))
+    return absl::Minutes(2);
   const absl::Duration left = deadline - absl::Now();
-  return std::min({left * 0.75, left - absl::Seconds(1), absl::Minutes(2)});
+  return std::min(left * 0.75, left - absl::Seconds(1));
 }
 
 // Has a worker check a new job, and returns the warnings that the job gets from that.
@@ -92,13 +95,13 @@ absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest 
   check.patience = PatienceUntil(deadline);
   // A repeat that arrives during the check waits until this call has stored its job.
   const absl::Cleanup end_turn = [&] { components.checks.EndTurn(check); };
-  std::vector<std::string> warnings;
   if (!request.is_checked()) {
-    ASSIGN_OR_RETURN(warnings, CheckNewJob(check, components, is_wanted));
+    ASSIGN_OR_RETURN(const auto warnings, CheckNewJob(check, components, is_wanted));
+    request.mutable_warnings()->Add(warnings.begin(), warnings.end());
   }
   const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().Create(
-                                    request, caller.token.name(), warnings));
+  ASSIGN_OR_RETURN(v1::Job job,
+                   components.cluster->job_requests().Create(request, caller.token.name()));
   // An older job means that the request was a repeat, whose reservations have ended already.
   if (FromProto(job.create_time()) < start - absl::Microseconds(1)) return PublicView(job);
   for (const v1::InputFile& input : job.inputs())

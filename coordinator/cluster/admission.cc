@@ -124,6 +124,10 @@ absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request) {
   job.set_team(TeamOf(request));
   *job.mutable_rank_workers() = request.rank_workers();
   job.mutable_warnings()->Assign(plan.warnings.begin(), plan.warnings.end());
+  std::set<std::string_view> known(plan.warnings.begin(), plan.warnings.end());
+  for (const std::string& warning : request.warnings()) {
+    if (known.insert(warning).second) job.add_warnings(warning);
+  }
   *job.mutable_spec() = request.spec();
   *job.mutable_inputs() = request.inputs();
   *job.mutable_create_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
@@ -144,6 +148,7 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   v1::CreateJobRequest first;
   first.set_request_id(request.request_id());
   first.set_is_checked(request.is_checked());
+  *first.mutable_warnings() = request.warnings();
   first.set_worker(job.worker());
   if (job.team() != TeamOf(request)) return false;
   first.set_team(request.team());
