@@ -221,9 +221,13 @@ class Trainer {
     // All ranks fail here together. They first finish any checkpoint, which helps to find the
     // cause.
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
-    return absl::OutOfRangeError(
-        absl::StrCat("the ", std::isfinite(metrics.loss()) ? "gradient" : "loss",
-                     " is not finite; lower the learning rate, or check the data and the weights"));
+    const bool has_own_means = task_.deal.tiles > 1 && !task_.model.cut_dependence.empty();
+    return absl::OutOfRangeError(absl::StrCat(
+        "the ", std::isfinite(metrics.loss()) ? "gradient" : "loss", " is not finite; ",
+        has_own_means ? "each micro-batch takes its own means, which are NaN if it has no target, "
+                        "so follow the job's warning about cut.data. Otherwise "
+                      : "",
+        "lower the learning rate, or check the data and the weights"));
   }
 
   bool IsAudited(int step) const {
