@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 load("//tools:unity.bzl", "unity_library")
 
 package(default_visibility = [
@@ -12,6 +12,7 @@ unity_library(
     name = "client",
     exclude = ["main.cc"],
     deps = [
+        ":foreign_keys_yaml",
         "//common",
         "//common/formats",
         "//common/io",
@@ -30,6 +31,18 @@ unity_library(
         "@env//:protobuf",
         "@env//:yaml",
     ],
+)
+
+genrule(
+    name = "embed_foreign_keys",
+    srcs = ["foreign_keys.yaml"],
+    outs = ["foreign_keys_yaml.h"],
+    cmd = """(echo 'inline constexpr char kForeignKeysYaml[] = R"yaml('; cat $<; echo ')yaml";') >$@""",
+)
+
+cc_library(
+    name = "foreign_keys_yaml",
+    hdrs = ["foreign_keys_yaml.h"],
 )
 
 cc_binary(

@@ -5,6 +5,7 @@ filegroup(
         "proto/**",
     ]) + [
         "MANIFEST.in",
+        "lockstep/_foreign_keys.yaml",
         "lockstep/py.typed",
         "pyproject.toml",
         "setup.py",

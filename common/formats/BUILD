@@ -12,3 +12,9 @@ unity_library(
         "@env//:zip",
     ],
 )
+
+# A test holds the Python client to the list of files in it.
+exports_files(
+    ["model_folder.cc"],
+    visibility = ["//tests/system:__pkg__"],
+)

@@ -6,11 +6,14 @@ among labels, and `seed: 010` is ten.
 
 import datetime
 import difflib
+import fnmatch
+import functools
 import math
 import numbers
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +41,16 @@ _INTEGER_RANGES = {
 
 
 class JobError(ValueError, json_format.ParseError):
-    """A job's key or value is wrong. The message starts with the path of the field."""
+    """A job's keys or values are wrong. Each of `errors` starts with the path of its field."""
+
+    def __init__(self, *errors: str) -> None:
+        super().__init__(*errors)
+        self.errors = errors
+
+    def __str__(self) -> str:
+        if len(self.errors) == 1:
+            return self.errors[0]
+        return "\n  ".join([f"{len(self.errors)} errors:", *self.errors])
 
 
 class _Unquoted(str):
@@ -70,6 +82,19 @@ class _Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  
                     line = key.start_mark.line + 1
                     raise JobError(f"line {line}: {key.value} is given twice; keep one")
         super().flatten_mapping(node)
+
+
+def _each(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """Calls the function with each tuple of arguments, and raises all their errors as one."""
+    results, errors = [], list[str]()
+    for arguments in calls:
+        try:
+            results.append(function(*arguments))
+        except JobError as error:
+            errors += error.errors
+    if errors:
+        raise JobError(*errors)
+    return results
 
 
 def _text(value: Any, path: str) -> str:
@@ -190,7 +215,19 @@ def _field(value: Any, field: FieldDescriptor, path: str) -> Any:
         return _single(value, field, path)
     if not isinstance(value, list | tuple):
         raise JobError(f"{path} must be a list, such as [a, b]")
-    return [_single(item, field, f"{path}[{index}]") for index, item in enumerate(value)]
+    return _each(_single, [(item, field, f"{path}[{index}]") for index, item in enumerate(value)])
+
+
+@functools.cache
+def _foreign_keys() -> Any:
+    return yaml.safe_load(resources.files("lockstep").joinpath("_foreign_keys.yaml").read_bytes())
+
+
+def _advice_for_foreign_key(key: str) -> str | None:
+    for entry in _foreign_keys():
+        if any(fnmatch.fnmatchcase(key, name) for name in entry["names"]):
+            return str(entry["advice"])
+    return None
 
 
 def _find_field(key: str, kind: Descriptor, path: str) -> FieldDescriptor:
@@ -199,6 +236,8 @@ def _find_field(key: str, kind: Descriptor, path: str) -> FieldDescriptor:
         return field
     if ":" in key:
         raise JobError(f"{path} needs a space after the colon")
+    if advice := _advice_for_foreign_key(key):
+        raise JobError(f"{path} is an unknown key; {advice}")
     names = list(kind.fields_by_name)
     near = difflib.get_close_matches(key, names, 1, 0.75)
     advice = f"the keys here are {', '.join(names)}" if names else "nothing can be set here"
@@ -215,12 +254,15 @@ def _message(value: Any, kind: Descriptor, path: str) -> Any:
     if isinstance(value, str) and "kind" in kind.oneofs_by_name:
         value = {value: None}
     result: dict[str, Any] = {}
-    for key, item, where in _entries(value, path):
+
+    def read(key: str, item: Any, where: str) -> None:
         field = _find_field(key, kind, where)
         for rival in field.containing_oneof.fields if field.containing_oneof else [field]:
             if rival.name in result:
                 raise JobError(f"{where} cannot be given with {rival.name}; keep one")
         result[field.name] = _field(item, field, where)
+
+    _each(read, _entries(value, path))
     return result
 
 
@@ -242,4 +284,4 @@ def read_file(path: Path, job: Message) -> None:
     except yaml.YAMLError as error:
         raise JobError(f"{path}: not valid YAML: {error}") from error
     except JobError as error:
-        raise JobError(f"{path}: {error}") from None
+        raise JobError(*(f"{path}: {one}" for one in error.errors)) from None

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import grpc
 
-from lockstep import _channel, _fields, _images, _job_file
+from lockstep import _channel, _fields, _images, _job_file, _model_folder
 from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import job_service_pb2 as api
 from lockstep.v1.job_pb2 import Event, InputFile, Job, LogLine, StepMetrics
-from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec, MeshShape
+from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec, MeshShape, Model
 
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
@@ -29,14 +29,6 @@ _TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
-)
-_MODEL_FILES = (
-    "*.json",
-    "*.jinja",
-    "merges.txt",
-    "model*.safetensors",
-    "shard-*.safetensors",
-    "tokenizer.model",
 )
 
 _Result = TypeVar("_Result")
@@ -112,23 +104,11 @@ class Client:
             folder = Path(job).parent if folder is None else folder
         else:
             _job_file.read_content(job, spec)
-        inputs = []
-        for path, kind in sorted(_fields.uploads(spec).items()):
-            location = Path(folder or ".") / os.path.expanduser(path)
-            if kind == FieldRole.IMAGE_FOLDER:
-                with tempfile.TemporaryDirectory() as scratch:
-                    _images.pack(location, Path(scratch) / "images.zip")
-                    inputs.append(
-                        InputFile(path=path, digest=self._upload(Path(scratch) / "images.zip"))
-                    )
-                continue
-            members = {file.name for pattern in _MODEL_FILES for file in location.glob(pattern)}
-            if not members and kind != FieldRole.SINGLE_FILE and location.is_dir():
-                raise ValueError(f"{location} has no config.json and no model.safetensors")
-            for member in sorted(members) or [""]:
-                inputs.append(
-                    InputFile(path=path, member=member, digest=self._upload(location / member))
-                )
+        inputs = [
+            uploaded
+            for path, kind in sorted(_fields.uploads(spec).items())
+            for uploaded in self._upload_input(path, kind, Path(folder or "."), spec)
+        ]
         request = api.CreateJobRequest(
             spec=spec, inputs=inputs, request_id=uuid.uuid4().hex, team=team
         )
@@ -256,6 +236,27 @@ class Client:
             request.page_token = page.next_page_token
             if not request.page_token:
                 return items
+
+    def _upload_input(
+        self, path: str, kind: int, folder: Path, spec: JobSpec
+    ) -> Iterator[InputFile]:
+        location = folder / os.path.expanduser(path)
+        if kind == FieldRole.IMAGE_FOLDER:
+            with tempfile.TemporaryDirectory() as scratch:
+                _images.pack(location, Path(scratch) / "images.zip")
+                yield InputFile(path=path, digest=self._upload(Path(scratch) / "images.zip"))
+            return
+        members = {""}
+        if kind == FieldRole.MODEL_FOLDER:
+            # A candidate may start from the weights that the job itself does not use.
+            needs_weights = spec.model.init != Model.RANDOM or spec.HasField("compare")
+            members = _model_folder.model_files(location, needs_weights)
+            for name in _model_folder.chat_templates(location):
+                yield InputFile(path=os.path.join(path, name), digest=self._upload(location / name))
+        elif kind == FieldRole.WEIGHTS and location.is_dir():
+            members = _model_folder.weight_files(location)
+        for member in sorted(members):
+            yield InputFile(path=path, member=member, digest=self._upload(location / member))
 
     def _upload(self, path: Path) -> str:
         digester = hashlib.sha256()

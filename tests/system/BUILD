@@ -4,6 +4,7 @@ load(":defs.bzl", "pytest_folder")
 FOLDERS = {
     "deploy": [
         "//:client_archive",
+        "//common/formats:model_folder.cc",
         "//deploy:files",
         "//python:package",
     ],

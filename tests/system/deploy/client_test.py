@@ -11,6 +11,7 @@ import grpc
 import lockstep
 import numpy as np
 import pytest
+import transformers
 import yaml
 from google.protobuf import json_format
 from harness import ROOT, Cli, tiny_job
@@ -139,6 +140,8 @@ def test_a_job_may_hold_pythons_own_values(cluster, client):
         (JOB + "mesh: 2", "mesh must be a mapping"),
         (JOB + "step_timeout: 1:30", 'step_timeout is "1:30"; give seconds'),
         (JOB + "name: [", "not valid YAML"),
+        (JOB + "gradient_accumulation_steps: 4", "unknown key; give the samples of a whole update"),
+        (JOB + "lora_alpha: 4\nmesh: {shard: x}", r"(?s)2 errors:.*has no LoRA.*mesh.shard is"),
     ],
     ids=lambda value: "" if "\n" in value else value,
 )
@@ -148,6 +151,36 @@ def test_a_bad_job_is_refused_in_the_command_lines_words(cluster, client, text, 
     assert re.search(words, cluster("submit", path, code=2).stderr)
     with pytest.raises(ValueError, match=words):
         client.submit(path)
+
+
+@pytest.mark.parametrize("init", ["weights", "random"])
+def test_the_same_files_of_a_folder_are_uploaded(cluster, client, init):
+    folder = cluster.folder / init
+    config = transformers.LlamaConfig(**yaml.safe_load(JOB)["model"]["llama"])
+    transformers.LlamaForCausalLM(config).save_pretrained(folder, max_shard_size="3KB")
+    # Each kind of file that the command line knows, and some that it leaves out.
+    source = (ROOT / "common/formats/model_folder.cc").read_text()
+    globs = re.findall(r'"([^"]+)"', source[source.index("kLoadedCompanions") : source.index("//")])
+    names = [glob.replace("*", "x").replace("[CS]", "C") for glob in globs]
+    assert {"vocab.txt", "LICENCEx"} < set(names)
+    names += [
+        "additional_chat_templates/tools.jinja",
+        "README.md",
+        "._x.model",
+        "trainer_state.json",
+    ]
+    for name in [*names, "model-old.safetensors", "tokenizer.model.stale"]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    model = {"hugging_face": f"{init}/"} | ({"init": "random"} if init == "random" else {})
+    path = cluster.folder / cluster.write(yaml.safe_load(JOB) | {"model": model})
+
+    def files(job):
+        return sorted((one.path, one.member, one.digest) for one in client.get(job).inputs)
+
+    wanted = files(cluster("submit", path).stdout.strip())
+    assert len(wanted) > len(globs)
+    assert files(client.submit(path).id) == wanted
 
 
 @pytest.mark.parametrize("variable", ["https_proxy", "http_proxy", "grpc_proxy"])

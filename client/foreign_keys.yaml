@@ -1,0 +1,159 @@
+# Settings of Transformers' TrainingArguments and of TRL, with what to do in a job instead. The command
+# line and the Python client both read this file.
+#
+# A name that ends in * stands for all that begin like it. The first entry that has a name applies.
+
+# The batch and the length.
+- names: [gradient_accumulation_steps]
+  advice: give the samples of a whole update as batch_size, and those of one forward as micro_batch_size
+- names: [per_device_train_batch_size, per_gpu_train_batch_size, train_batch_size]
+  advice: use micro_batch_size, and give the samples of a whole update over all ranks as batch_size
+- names: [auto_find_batch_size]
+  advice: set micro_batch_size, whose memory `lockstep plan` estimates
+- names: [num_train_epochs]
+  advice: use epochs
+- names: [max_steps]
+  advice: use steps
+- names: [average_tokens_across_devices]
+  advice: remove it, as a mean loss is always that of the whole batch
+
+# The optimizer.
+- names: [learning_rate]
+  advice: use optimizer.adamw.lr or optimizer.sgd.lr
+- names: [weight_decay]
+  advice: use optimizer.adamw.weight_decay or optimizer.sgd.weight_decay
+- names: [adam_beta1, adam_beta2]
+  advice: use optimizer.adamw.betas, a list of both
+- names: [adam_epsilon]
+  advice: use optimizer.adamw.eps
+- names: [max_grad_norm]
+  advice: use optimizer.clip_norm
+- names: [optim, optim_args, adafactor]
+  advice: use optimizer.adamw or optimizer.sgd; Lockstep has no other
+- names: [optim_target_modules]
+  advice: use optimizer.groups for the settings of some parameters
+- names: [lr_scheduler_type]
+  advice: "use optimizer.schedule.decay: constant, linear or cosine"
+- names: [lr_scheduler_kwargs]
+  advice: use optimizer.schedule.min_lr_ratio and total_steps
+- names: [warmup_steps]
+  advice: use optimizer.schedule.warmup_steps
+- names: [warmup_ratio]
+  advice: give a number of steps as optimizer.schedule.warmup_steps
+
+# Precision, memory and speed.
+- names: [bf16]
+  advice: "use `precision: bf16`"
+- names: [fp16]
+  advice: "use `precision: fp16`"
+- names: [torch_dtype, dtype, bf16_full_eval, fp16_*, half_precision_backend]
+  advice: use precision, which applies to training and validation alike
+- names: [tf32]
+  advice: remove it, as Lockstep never uses TF32
+- names: [gradient_checkpointing*]
+  advice: "use `recompute: true`"
+- names: [torch_compile*, torchdynamo, jit_mode_eval]
+  advice: Lockstep has no torch.compile; cuda_graphs captures a step on a GPU
+- names: [use_liger*, liger_kernel_config, attn_implementation, use_flash_attention_2]
+  advice: remove it, as Lockstep chooses its own kernels
+- names: [use_cache]
+  advice: remove it, as training keeps no cache of keys and values
+- names: [torch_empty_cache_steps, skip_memory_metrics]
+  advice: remove it; `lockstep memory` shows where a run's memory goes
+- names: [activation_offloading]
+  advice: "Lockstep offloads nothing; `recompute: true` saves activations"
+- names: [use_cpu, no_cuda, use_mps_device, use_ipex]
+  advice: "use device: cpu or cuda"
+- names: [full_determinism]
+  advice: remove it, as training is always deterministic
+
+# Parallelism.
+- names: [fsdp*, deepspeed]
+  advice: use mesh.shard, and sharding for the ZeRO stage
+- names: [accelerator_config, parallelism_config, local_rank]
+  advice: use mesh; Lockstep starts the ranks
+- names: [tp_size]
+  advice: use mesh.tensor
+- names: [ddp_bucket_cap_mb]
+  advice: use bucket_size, which counts elements
+- names: [ddp_broadcast_buffers]
+  advice: use broadcast_buffers
+- names: [ddp_timeout]
+  advice: use step_timeout
+- names: [ddp_*]
+  advice: remove it; mesh.replicate gives DDP, which needs no such setting
+
+# The model and the data.
+- names: [model_name_or_path, model_name, model_id, model_revision, model_init_kwargs]
+  advice: give a local folder as model.hugging_face, and changes to its config as model.config
+- names: [trust_remote_code]
+  advice: Lockstep runs no Python; export such a model, and use model.exported
+- names: [tokenizer_name, tokenizer_name_or_path, eos_token, pad_token]
+  advice: the tokenizer is that of the folder model.hugging_face, so change it there
+- names: [dataset_text_field]
+  advice: use data.field
+- names: [dataset_name, dataset_config*, dataset_train_split, train_file, train_dataset]
+  advice: give a local file as data.text, data.tokens or data.tensors
+- names: [validation_file, eval_dataset, dataset_test_split]
+  advice: use validation.data
+- names: [max_length, max_seq_length, block_size]
+  advice: use data.sequence_length
+- names: [packing, packing_strategy, eval_packing, padding_free, pad_to_multiple_of]
+  advice: data.text is always packed; in data.tensors, position_ids marks the documents
+- names: [assistant_only_loss, completion_only_loss, chat_template*]
+  advice: lockstep.write_chat makes a file for data.tensors in which only answers are targets
+- names: [shuffle_dataset, train_sampling_strategy]
+  advice: use data.shuffle
+- names: [group_by_length, length_column_name]
+  advice: Lockstep does not group samples by length
+- names: [data_seed]
+  advice: use seed, which also decides the order of the samples
+- names: [dataloader_num_workers]
+  advice: use data.workers for images; other data needs no such setting
+- names: [dataloader_drop_last]
+  advice: remove it, as every batch is full
+- names: [dataloader_*, dataset_num_proc, dataset_kwargs, remove_unused_columns, label_names]
+  advice: remove it, as ranks read their samples straight from the file that data names
+
+# Losses and methods.
+- names: [label_smoothing_factor, neftune_noise_alpha, loss_type]
+  advice: Lockstep's built-in models lack this; write it in PyTorch, and use model.exported
+- names: [use_peft, peft_config, lora_*, use_dora, use_rslora]
+  advice: Lockstep has no LoRA or other adapters; optimizer.groups can freeze parameters
+- names: [load_in_4bit, load_in_8bit, bnb_*, use_bnb_nested_quant, quantization_config]
+  advice: Lockstep does not train quantised weights
+- names: [max_prompt_length, max_completion_length, num_generations, use_vllm, reward_*, ref_model*]
+  advice: Lockstep has no generation, and no DPO or reinforcement learning
+
+# Validation.
+- names: [do_eval, eval_strategy, evaluation_strategy, eval_steps]
+  advice: use validation.data, and validation.every for the steps between validations
+- names: [eval_*, per_device_eval_batch_size, per_gpu_eval_batch_size, prediction_loss_only,
+          batch_eval_metrics, include_for_metrics, do_predict]
+  advice: Lockstep's validation has only validation.data and validation.every, and gives the loss
+- names: [load_best_model_at_end, metric_for_best_model, greater_is_better]
+  advice: Lockstep picks no best model; raise checkpoint.keep, and use `lockstep export --step`
+- names: [do_train]
+  advice: remove it, as every job trains
+
+# Checkpoints and results.
+- names: [save_steps, save_strategy]
+  advice: use checkpoint.every
+- names: [save_total_limit]
+  advice: use checkpoint.keep
+- names: [save_*, enable_jit_checkpoint]
+  advice: remove it; a run saves its whole state, and `lockstep export` writes the weights
+- names: [resume_from_checkpoint, ignore_data_skip, restore_callback_states_from_checkpoint]
+  advice: use `lockstep resume`, or model.weights.from to start a new job from some weights
+- names: [output_dir, overwrite_output_dir]
+  advice: use `lockstep run --out DIR`, or `lockstep export`
+- names: [push_to_hub*, hub_*]
+  advice: Lockstep uploads nothing; `lockstep export` writes a folder that you can upload
+- names: [run_name]
+  advice: use name
+- names: [project]
+  advice: use labels
+- names: [logging_*, report_to, trackio_*, include_num_input_tokens_seen, include_tokens_per_second]
+  advice: remove it; `lockstep metrics` gives every step as CSV or for TensorBoard
+- names: [log_level*, log_on_each_node, disable_tqdm, debug]
+  advice: remove it; `lockstep logs` prints the output of all ranks

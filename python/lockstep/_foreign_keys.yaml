@@ -1,0 +1,1 @@
+../../client/foreign_keys.yaml

@@ -1,0 +1,62 @@
+"""Lists the files of a folder that a job uploads, as common/formats/model_folder.cc does."""
+
+import contextlib
+import fnmatch
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+_INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_MANIFEST = "checkpoint.json"
+# These go with the weights into an export.
+_COMPANIONS = """
+    *.jinja *.model *.spm *.tiktoken *processor_config.json *tokenizer_config.json added_tokens.json
+    bpe.codes chat_template.json generation_config.json merges.txt normalizer.json
+    special_tokens_map.json tekken*.json tokenization_*.py tokenizer.*.json tokenizer.json
+    tokenizer.model.* vocab.json vocab.txt LICEN[CS]E* NOTICE* Notice* USE_POLICY*
+"""
+
+
+def _matching(folder: Path, globs: Iterable[str]) -> set[str]:
+    names = [file.name for file in folder.iterdir() if not file.is_dir()]
+    visible = [name for name in names if not name.startswith(".") and not name.endswith(".stale")]
+    return {name for glob in globs for name in fnmatch.filter(visible, glob)}
+
+
+def _whole_weights(folder: Path) -> set[str]:
+    indexed = set()
+    # If the index is damaged, the engine says so.
+    with contextlib.suppress(OSError, ValueError, LookupError, AttributeError, TypeError):
+        indexed = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    shards = _matching(folder, ["*.safetensors"]) & indexed
+    return shards | _matching(folder, ["model.safetensors", _INDEX, _ADAPTER])
+
+
+def model_files(folder: Path, with_weights: bool) -> set[str]:
+    """Lists what `model.hugging_face` reads, or passes on to an export."""
+    if (folder / _ADAPTER).exists() and not (folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} holds a PEFT adapter and no model; save the model that merge_and_unload() "
+            "returns, and give that folder"
+        )
+    if not (folder / "config.json").exists():
+        raise ValueError(f"{folder} has no config.json")
+    names = {"config.json", *_matching(folder, _COMPANIONS.split())}
+    return names | _whole_weights(folder) if with_weights else names
+
+
+def chat_templates(folder: Path) -> list[str]:
+    """Lists the paths of a model's further templates. Each is an input of its own."""
+    inner = folder / "additional_chat_templates"
+    names = _matching(inner, ["*.jinja"]) if inner.is_dir() else set()
+    return [f"{inner.name}/{name}" for name in sorted(names)]
+
+
+def weight_files(folder: Path) -> set[str]:
+    """Lists what `model.weights.from` reads of a folder."""
+    if (folder / _MANIFEST).exists() and (folder / "shard-00000.safetensors").exists():
+        return _matching(folder, [_MANIFEST, "shard-*.safetensors"])
+    if names := _whole_weights(folder):
+        return names
+    raise ValueError(f"{folder} has no model.safetensors")
