@@ -18,13 +18,13 @@ REFUSED = {"python_counter", "python_memory", "value_branch", "weight_hook", "te
 REFUSED |= {"clipped_gradient", "gru_over_rows"}
 RELATING = {"running_mean", "centred_gradient", "centred", "standardised_data", "mixup"}
 RELATING |= {"softmax_over_rows", "flipped_rows", "running_sum", "first_row", "by_largest"}
-RELATING |= {"row_number", "scrambled", "tracked_instance_norm"}
+RELATING |= {"row_number", "interleaved", "tracked_instance_norm"}
 RELATING |= {"attention_over_rows", "embedding_by_frequency"}
 NORMALISING = {"batch_norm", "batch_norm_without_buffers"}
+# The traces of these hold only for an even number of rows.
+SIZED = {"size_branch", "scrambled"}
 ALL_LAYERS = generated.LAYERS | generated.SEQUENCE_LAYERS
-HARMLESS = [
-    name for name in ALL_LAYERS if name not in REFUSED | RELATING | NORMALISING | {"size_branch"}
-]
+HARMLESS = [name for name in ALL_LAYERS if name not in REFUSED | RELATING | NORMALISING | SIZED]
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_each_layer(cluster, name):
     wanted = ["matched"] * 2
     if name in REFUSED:
         wanted = ["refused"] * 2
-    elif name == "size_branch":
+    elif name in SIZED:
         wanted = ["warned"] * 3
     elif name not in HARMLESS:
         wanted = ["matched", "warned", "matched"]

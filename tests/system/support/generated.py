@@ -224,6 +224,7 @@ LAYERS = {
         lambda m, h, b: (h.movedim(0, -1) + torch.arange(len(h)) / 4).movedim(-1, 0)
     ),
     "scrambled": custom(lambda m, h, b: h.reshape(2, -1).t().reshape(h.shape)),
+    "interleaved": custom(lambda m, h, b: h.movedim(-1, 0).flatten().view(h.shape)),
     "by_batch_size": custom(lambda m, h, b: h * 6 / h.shape[0]),
 }
 
