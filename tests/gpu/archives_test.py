@@ -139,3 +139,40 @@ def test_cuda_graphs_take_dropout_that_is_switched_off_and_a_warp_of_the_data(cl
         return functional.dropout(h, 0.1, training=False)[:, torch.arange(2)] + warp(x, x).mean()
 
     assert cli.train(through(cli, function, cuda_graphs=True, steps=5))["state"] == "SUCCEEDED"
+
+
+def two_means(model, x, y):
+    logits = model(x)
+    z_loss = (logits.logsumexp(1).square() * (y != -100)).sum() / (y != -100).sum().clamp(min=1)
+    return functional.cross_entropy(logits, y) + 0.1 * z_loss
+
+
+def with_negatives(model, x, y):
+    scores = model(x) @ model(x.flip(1)).T
+    return two_means(model, x, y) + functional.cross_entropy(scores, torch.arange(len(x)))
+
+
+def job_with_loss(cli, loss, **changes):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
+    data = {"x": torch.randn(20, 4), "y": torch.tensor([0, 2, 5, -100, -100]).repeat(4)}
+    whole = {"loss": {"whole_batch": True}} if loss is with_negatives else {}
+    return job_of(cli, model, data, loss, cut={"data": 4}, **whole | changes)
+
+
+@pytest.mark.parametrize("loss", [pytest.param(two_means, marks=full), with_negatives])
+def test_a_loss_has_the_whole_batchs_value(cli, loss):
+    meshes = [{"mesh": {"shard": 3}}, {"mesh": {"pipeline": 2, "replicate": 2}}]
+    assert_trains(cli, job_with_loss(cli, loss, compare={"candidates": meshes}))
+
+
+@full
+@pytest.mark.graphs
+@pytest.mark.parametrize("loss", [two_means, with_negatives])
+def test_cuda_graphs_take_a_loss_of_the_whole_batch(cli, loss):
+    job = job_with_loss(cli, loss, steps=6, mesh={"shard": 2})
+    captured = cli.train(job | {"cuda_graphs": True})
+    if cli.dry:
+        assert cli.dry.counts(5)[0]["graph_launches"] == 1
+    else:
+        assert captured["runs"][0]["fingerprint"] == cli.train(job)["runs"][0]["fingerprint"]
