@@ -1,17 +1,19 @@
 """Writes a model and its loss as an archive that a job's `model.exported` names."""
 
+import contextlib
 import inspect
 import itertools
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
 
 import torch
 
 from lockstep._export import compare, state
 from lockstep._export.eager import EagerModel, refuse_hooks
+from lockstep._export.overlaps import refuse_overlaps
 from lockstep._export.refusal import ExportError
 from lockstep._export.trace import trace
 
@@ -70,23 +72,45 @@ def _enter_training_mode(model: torch.nn.Module) -> None:
         )
 
 
-def _compare(eager: EagerModel, archive: compare.Forward, wanted: list[compare.Outcome]) -> None:
+def _refuse_difference(eager: EagerModel, step: int, differences: list[str]) -> NoReturn:
+    when = f"In step {step} on the example" if step < 3 else "With other weights and data"
+    found = f"{when}, {'; '.join(differences)}"
+    if step == 1:
+        raise ExportError(
+            f"the archive would not train as the model does. {found}. Look there for a hook on an "
+            "autograd node, a seed that the model sets, or a batch norm under a checkpoint, which "
+            "PyTorch updates twice (use the job's `recompute`)"
+        )
+    cause = eager.describe_kept_state() or "the model does something that a trace cannot hold"
+    raise ExportError(
+        f"{cause}, and the archive would repeat what the first step does. {found}. Keep state in a "
+        "buffer and update that in place, and initialise it before the export"
+    )
+
+
+def _compare(
+    eager: EagerModel, program: torch.export.ExportedProgram, wanted: list[compare.Outcome]
+) -> None:
+    archive, tensors = compare.forward_of(program), compare.tensors_of(program)
+    versions = {name: tensor._version for name, tensor in tensors.items()}
     for step, outcome in enumerate(wanted, 1):
-        found = compare.run_step(eager.model, archive, eager.example)
+        if step < 3:
+            found = compare.run_step(eager.model, archive, eager.example)
+        else:
+            found = eager.later_step(archive)
+        if step == 1:
+            written = {name for name, old in versions.items() if tensors[name]._version != old}
+            refuse_overlaps(tensors, written | found.gradients.keys())
         differences = compare.differences(found, outcome)
         if listed := list(itertools.islice(differences, _MOST_DIFFERENCES)):
-            advice = (
-                "Look there for a hook on an autograd node, a seed that the model sets, or a batch "
-                "norm under a checkpoint, which PyTorch updates twice (use the job's `recompute`)"
-                if step == 1
-                else "The model keeps something between steps outside its buffers; make it a "
-                "buffer, and update that in place"
-            )
-            raise ExportError(
-                f"the archive would not train as the model does. In step {step} on the example, "
-                f"{'; '.join(listed)}. {advice}"
-            )
+            _refuse_difference(eager, step, listed)
     eager.start.restore()
+    if eager.growing:
+        warnings.warn(
+            f"each step adds to {', '.join(eager.growing[:5])}, and the archive does not. If the "
+            "loss ever reads that, the job will differ from PyTorch; keep it in a buffer instead",
+            stacklevel=3,
+        )
 
 
 def _eval_difference(eager: EagerModel, archive: compare.Forward) -> str:
@@ -110,6 +134,16 @@ def _eval_difference(eager: EagerModel, archive: compare.Forward) -> str:
     )
 
 
+@contextlib.contextmanager
+def _without_checked_warnings(check: bool) -> Iterator[None]:
+    """Drops PyTorch's warnings of possible faults that the check finds if they are real."""
+    with warnings.catch_warnings():
+        if check:
+            warnings.filterwarnings("ignore", "(?s).*must be registered as buffers")
+            warnings.filterwarnings("ignore", "No complete tensor found")
+        yield
+
+
 def export(
     model: torch.nn.Module,
     example: Mapping[str, torch.Tensor],
@@ -127,8 +161,8 @@ def export(
         path: The archive to write, whose name should end in `.pt2`.
         loss: Called as `loss(model, **example)`. By default the model is called with the example,
             and must return the loss: alone, as its first output, or under the key `loss`.
-        check: Runs the model and the archive for two steps on the example, and compares their
-            losses, gradients and buffers. Turn it off only if the model is too large for that.
+        check: Runs the model and the archive for three steps, and compares their losses,
+            gradients and buffers. Turn it off only if the model is too large for that.
 
     Raises:
         ExportError: The archive would not train as the model does. Nothing is written.
@@ -145,16 +179,17 @@ def export(
     try:
         _enter_training_mode(model)
         eager = EagerModel(model, loss, forward, example, state.Snapshot(model, loss, as_found))
-        outcomes = eager.run_two_steps() if check else []
-        program = trace(model, forward, eager.example)
+        outcomes = eager.run_steps() if check else []
+        with _without_checked_warnings(check):
+            program = trace(model, forward, eager.example)
         eager.start.restore()
         notes: dict[str, object] = {"version": _NOTES_VERSION}
         if check:
-            archive = compare.forward_of(program)
-            _compare(eager, archive, outcomes)
-            notes["eval_difference"] = _eval_difference(eager, archive)
-        torch.export.save(
-            program, os.fspath(path), extra_files={"lockstep.json": json.dumps(notes)}
-        )
+            _compare(eager, program, outcomes)
+            notes["eval_difference"] = _eval_difference(eager, compare.forward_of(program))
+        with _without_checked_warnings(check):
+            torch.export.save(
+                program, os.fspath(path), extra_files={"lockstep.json": json.dumps(notes)}
+            )
     finally:
         as_found.restore()

@@ -59,10 +59,38 @@ def run_step(model: torch.nn.Module, forward: Forward, example: Batch) -> Outcom
     )
 
 
+def disturb_parameters(model: torch.nn.Module) -> None:
+    """Moves the trained parameters as some updates might, and always alike. Signs stay."""
+    generator = torch.Generator().manual_seed(_SEED)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            noise = torch.rand(parameter.shape, generator=generator).to(parameter)
+            values = parameter.data
+            values.copy_(torch.where(values == 0, noise / 100, values * (0.9 + noise / 5)))
+
+
+def another_batch(example: Batch) -> Batch:
+    """Makes up a batch that differs from the example in its statistics, but not in its ranges."""
+    batch = {}
+    for name, tensor in example.items():
+        rows = torch.cat([tensor[-1:], tensor[1:]]).detach()
+        if rows.is_floating_point():
+            factors = torch.linspace(0.7, 0.9, len(rows)).to(rows)
+            rows = rows * factors.view(-1, *[1] * (rows.dim() - 1))
+        batch[name] = rows
+    return batch
+
+
+def tensors_of(program: torch.export.ExportedProgram) -> dict[str, torch.Tensor]:
+    """Returns the tensors that the program's archive stores. They are the model's own."""
+    stored = {**program.state_dict, **program.constants}
+    return {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
+
+
 def forward_of(program: torch.export.ExportedProgram) -> Forward:
     """Returns a function that runs the program's graph on the tensors that its archive stores."""
     signature = program.graph_signature
-    tensors = {**program.constants, **program.state_dict}
+    tensors = tensors_of(program)
     kinds = [spec.kind for spec in signature.output_specs]
 
     def forward(batch: Batch) -> torch.Tensor:

@@ -1,17 +1,26 @@
 """Runs the eager model, and refuses what it does that a trace cannot hold."""
 
+import contextlib
 import numbers
 import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
 
 from lockstep._export import functions, state
-from lockstep._export.compare import Batch, Forward, Outcome, call, run_step
+from lockstep._export.compare import (
+    Batch,
+    Forward,
+    Outcome,
+    another_batch,
+    call,
+    disturb_parameters,
+    run_step,
+)
 from lockstep._export.refusal import (
     ExportError,
     describe_function,
@@ -68,12 +77,14 @@ class EagerModel:
     forward: Forward
     example: Batch
     start: state.Snapshot
+    # The names of the containers that each step adds to.
+    growing: list[str] = field(default_factory=list)
 
     def step(self) -> Outcome:
         return run_step(self.model, self.forward, self.example)
 
-    def run_two_steps(self) -> list[Outcome]:
-        """Returns the outcomes of two steps without an update, so that kept state shows."""
+    def run_steps(self) -> list[Outcome]:
+        """Returns the outcomes of two steps on the example with no update, and of a later step."""
         first = self._first_step()
         refuse_hooks(self.model)
         self._refuse_written_parameters()
@@ -90,15 +101,43 @@ class EagerModel:
         # The first step may fill caches and import modules, so only the second must change nothing.
         watched = self._python_state()
         before = {name: read() for name, read in watched.items()}
-        second = self.step()
+        lengths = state.lengths(self.model, self.loss)
+        outcomes = [first, self.step()]
         for name, read in watched.items():
             if read() != before[name]:
                 self._refuse_python_state(name, read)
+        self.growing = state.grow_further(lengths)
+        # The made-up batch may break a rule of the model's data, and then it proves nothing.
+        with contextlib.suppress(Exception):
+            if (later := self.later_step(self.forward)).loss.isfinite():
+                outcomes.append(later)
         self.start.restore()
         with functions.checking(self.model):
             self._refuse_stray_parameters(call(self.forward, self.example))
         self.start.restore()
-        return [first, second]
+        return outcomes
+
+    def later_step(self, forward: Forward) -> Outcome:
+        """Runs a step with other weights and data, so that state from earlier ones shows."""
+        disturb_parameters(self.model)
+        return run_step(self.model, forward, another_batch(self.example))
+
+    def describe_kept_state(self) -> str:
+        """Names the first line that keeps a value outside the buffers, or returns ""."""
+
+        def read() -> dict[str, object]:
+            buffers = dict(self.model.named_buffers())
+            return {
+                name: repr(value) if isinstance(value, numbers.Number) else id(value)
+                for name, value in state.walk(self.model, self.loss)
+                if isinstance(value, numbers.Number | torch.Tensor) and name not in buffers
+            }
+
+        self.start.restore()
+        before = read()
+        place = find_change(self.model, self.step, read)
+        kept = [name for name, value in read().items() if before.get(name) != value]
+        return f"{place}, keeps {kept[0]} for later steps" if kept else ""
 
     def _first_step(self) -> Outcome:
         try:
@@ -151,7 +190,7 @@ class EagerModel:
 
         def all_numbers() -> dict[str, str]:
             found = state.walk(self.model, self.loss)
-            return {name: repr(value) for name, value in found if isinstance(value, numbers.Number)}
+            return {name: text for name, value in found if (text := state.as_numbers(value))}
 
         readers: dict[str, Callable[[], object]] = {
             name: lambda generator=generator: state.frozen(generator)  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import itertools
 import numbers
 import pickle
 import random
@@ -20,6 +21,7 @@ from lockstep._export.refusal import is_users_file
 _MOST_DEPTH = 64
 # A larger container holds data, such as a vocabulary, and not the state of a model.
 _MOST_ITEMS = 10_000
+_SKIPPED_STEPS = 1000
 _TABLES = ("_modules", "_parameters", "_buffers")
 _CONTAINERS = (dict, list, set, collections.deque)
 
@@ -105,6 +107,34 @@ def walk(model: torch.nn.Module, loss: object) -> Iterator[tuple[str, Any]]:
         level = below
 
 
+def _is_small_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS and value.flags.writeable
+
+
+def as_numbers(value: Any) -> str:
+    """Returns the text of a value that may serve as a counter, or else ""."""
+    if _is_small_array(value):
+        return repr(value.tolist())
+    return repr(value) if isinstance(value, numbers.Number | itertools.count) else ""
+
+
+def lengths(model: torch.nn.Module, loss: object) -> list[tuple[str, Any, int]]:
+    found = walk(model, loss)
+    return [(name, value, len(value)) for name, value in found if isinstance(value, _CONTAINERS)]
+
+
+def grow_further(before: list[tuple[str, Any, int]]) -> list[str]:
+    """Names the containers that have grown since `lengths`.
+
+    Each such list or queue gets its new items many more times, as if many steps had passed.
+    """
+    grown = [(name, value, length) for name, value, length in before if len(value) > length]
+    for _, value, length in grown:
+        if isinstance(value, list | collections.deque):
+            value.extend(list(value)[length:] * _SKIPPED_STEPS)
+    return [name for name, _, _ in grown]
+
+
 def _generator(value: object) -> Variable | None:
     """Returns the state of a generator of random numbers that is not PyTorch's."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -182,6 +212,8 @@ class Snapshot:
         for name, value in walk(model, loss):
             if isinstance(value, Variable):
                 variables.append(value)
+            elif _is_small_array(value):
+                variables.append(Variable(value.copy, functools.partial(np.copyto, value)))
             elif isinstance(value, _CONTAINERS) and len(value) <= _MOST_ITEMS:
                 self._containers.append((value, self._items(value)))
             elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -213,5 +245,6 @@ class Snapshot:
         for variable, value in self._variables:
             if variable.read() is not value:
                 variable.write(value)
-        for saved in self.tensors:
+        # An expanded tensor cannot be written to, and gets its values back through its base.
+        for saved in sorted(self.tensors, key=lambda saved: 0 in saved.memory.stride()):
             saved.restore()

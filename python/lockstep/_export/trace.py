@@ -1,141 +1,162 @@
 """Traces a model with torch.export, and says in our words why that fails."""
 
-import builtins
 import contextlib
-import operator
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.nn import _reduction
-from torch.nn import functional as F
 
-from lockstep._export import functions
+from lockstep._export import functions, substitutes
 from lockstep._export.compare import Batch, Forward
 from lockstep._export.eager import HOOK_ADVICE
 from lockstep._export.refusal import (
     ExportError,
+    Stack,
     describe_place,
     frames_from,
     is_users_file,
     users_line,
 )
 
-_COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
-_BUILTIN_LEN = len
+_CONVERSIONS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist"}
 
 
-def _symbolic_len(value: Any, /) -> Any:
-    """Python's `len` must return an int, which would fix the batch size."""
-    if isinstance(value, torch.Tensor) and is_users_file(sys._getframe(1).f_code.co_filename):
-        return value.shape[0]
-    return _BUILTIN_LEN(value)
+class _BatchSize:
+    """Follows the conditions that a trace puts on the number of rows."""
 
+    def __init__(self, batch: Batch) -> None:
+        self._sizes: list[Any] = [tensor.shape[0] for tensor in batch.values()]
+        first = self._sizes[0].node
+        self._guards, self._rows = first.shape_env.guards, first.hint
+        self._symbols = {size.node.expr for size in self._sizes}
+        self._guards_seen = 0
 
-def _cross_entropy_of_probabilities(
-    logits: torch.Tensor, target: torch.Tensor, **options: Any
-) -> torch.Tensor:
-    """PyTorch's own reads the batch size as an int, which would fix it."""
-    classes = 0 if logits.dim() == 1 else 1
-    if smoothing := options["label_smoothing"]:
-        target = target * (1 - smoothing) + smoothing / logits.shape[classes]
-    # Autocast runs the original in fp32, and this gives the same.
-    wide = torch.promote_types(logits.dtype, target.dtype)
-    products = logits.log_softmax(classes, dtype=wide) * target
-    if options["weight"] is not None:
-        products = products * options["weight"].view(-1, *[1] * (logits.dim() - 1 - classes))
-    losses = -products.sum(classes)
-    reduction = options["reduction"]
-    if options["size_average"] is not None or options["reduce"] is not None:
-        reduction = _reduction.legacy_get_string(options["size_average"], options["reduce"])
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+    def is_fixed(self) -> bool:
+        """Whether the number of rows has become a constant."""
+        self._guards_seen = len(self._guards)
+        return any(isinstance(size, int) or size.node.expr.is_number for size in self._sizes)
+
+    def has_become_narrow(self) -> bool:
+        """Whether a condition since `is_fixed` fails for larger batches, as that of int(0.7 * n).
+
+        This is for the user's own Python. The conditions within PyTorch's operators are mostly
+        about layouts, and the engine warns of those.
+        """
+        return any(
+            not any(
+                guard.expr.subs(dict.fromkeys(self._symbols, rows))
+                for rows in range(self._rows + 2, 2 * self._rows + 3)
+            )
+            for guard in self._guards[self._guards_seen :]
+            if guard.expr.free_symbols <= self._symbols
+        )
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
     """Sees each call of PyTorch while the model is traced."""
 
-    def __init__(self, model: torch.nn.Module, batch: Batch) -> None:
+    def __init__(self, model: torch.nn.Module, batch: Batch, differentiations: list[str]) -> None:
         super().__init__()
         self._model = model
-        self._sizes = [tensor.shape[0] for tensor in batch.values()]
-        # By id, the results of torch.rand with one element, and the comparisons of those that have
-        # only one possible outcome. The tensors are kept, so that their ids stay theirs.
-        self._draws: dict[int, torch.Tensor] = {}
-        self._certain: dict[int, tuple[torch.Tensor, bool]] = {}
+        self._batch_size = _BatchSize(batch)
+        self._substitutes = substitutes.Substitutes(model)
+        self._differentiations = differentiations
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.register_hook:
             raise ExportError(f"{self._place()}, registers a hook on a tensor. {HOOK_ADVICE}")
-        if func is torch.Tensor.__bool__ and id(args[0]) in self._certain:
-            return self._certain[id(args[0])][1]
-        # A trace loses track of the tensor that `.data` returns.
-        if func == torch.Tensor.data.__get__:
-            func = torch.Tensor.detach
-        if func is F.cross_entropy and args[1].is_floating_point():
-            func = _cross_entropy_of_probabilities
+        # Module.to assigns each parameter to itself.
+        if func == torch.Tensor.data.__set__ and args[0] is not args[1]:
+            raise ExportError(
+                f"{self._place()}, assigns to a tensor's .data, which a trace drops. Update a "
+                "buffer with copy_. Only the optimizer may change a parameter, so compute with a "
+                "changed copy. For another value with the gradient of x, use x + (new - x).detach()"
+            )
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            self._differentiations.append(self._place())
+        is_narrow = self._batch_size.has_become_narrow()
         # torch.export records only the lines of methods named `forward`.
         line = users_line(frames_from(sys._getframe()))
         with fx_traceback.annotate({"source": f'File "{line[0]}", line {line[1]}'} if line else {}):
-            result = func(*args, **kwargs or {})
-        self._follow_draws(func, args, result)
-        if any(isinstance(size, int) or size.node.expr.is_number for size in self._sizes):
+            result = self._substitutes.call(func, args, kwargs or {})
+        if self._batch_size.is_fixed() or is_narrow:
             raise ExportError(
                 f"{self._place()}, or the line before it, works only for the example's number of "
-                "rows. Take sizes from x.shape[0] or give -1, and use no Python loop over the rows"
+                "rows. Take sizes from x.shape[0] or give -1, and compute with them by operators "
+                "such as // and **: int, float, range, linspace, the math module and a loop over "
+                "the rows all fix a size. If the line compares a size, try a larger example"
             )
         return result
 
     def _place(self) -> str:
         return describe_place(self._model, frames_from(sys._getframe()))
 
-    def _follow_draws(self, func: Any, args: Any, result: Any) -> None:
-        """Decides a test such as `torch.rand([]) < 0`, with which layer drop is switched off."""
-        if func is torch.rand and all(isinstance(size, int) and size == 1 for size in result.shape):
-            self._draws[id(result)] = result
-        compare = _COMPARISONS.get(getattr(func, "__name__", "").strip("_"))
-        if compare and id(args[0]) in self._draws:
-            bound = args[-1]
-            if isinstance(bound, int | float) and not 0 < bound < 1:
-                self._certain[id(result)] = result, compare(0.5, bound)
+
+def _callee(stack: Stack) -> str:
+    """Names the code of PyTorch that wanted a value, or returns "" if the user's own code did."""
+    frames = [frame for frame, _ in stack]
+    for frame, caller in itertools.pairwise(frames):
+        if frame.f_code is not _Watcher.__torch_function__.__code__:
+            continue
+        name: str = frame.f_locals["func"].__name__
+        if name not in _CONVERSIONS:
+            return name
+        if not is_users_file(caller.f_code.co_filename):
+            owner = caller.f_locals.get("self")
+            return caller.f_code.co_name if owner is None else type(owner).__name__
+    return ""
 
 
-def _explain(model: torch.nn.Module, error: Exception) -> ExportError:
+def _explain(model: torch.nn.Module, error: Exception, differentiations: list[str]) -> ExportError:
     stack = list(traceback.walk_tb(error.__traceback__))[::-1]
-    names = {frame.f_code.co_name for frame, _ in stack}
-    reason = str(error).strip().partition("\n")[0]
-    if "ctc_loss" in names:
+    place = describe_place(model, stack) if users_line(stack) else "the model"
+    depends_on_values = isinstance(
+        error,
+        GuardOnDataDependentSymNode | DataDependentOutputException | DynamicOutputShapeException,
+    )
+    if "ctc_loss" in {frame.f_code.co_name for frame, _ in stack}:
         problem = (
             "computes a CTC loss, whose sizes depend on the values of its lengths. An archive "
             "cannot hold that, so this model cannot be exported"
         )
-    elif isinstance(
-        error,
-        GuardOnDataDependentSymNode | DataDependentOutputException | DynamicOutputShapeException,
-    ):
+    elif depends_on_values and (callee := _callee(stack)):
+        problem = (
+            f"calls {callee}, which here needs a tensor's values or the size of a selection, and a "
+            "trace knows neither. Write its formula with other operators. In place of x[mask], "
+            "compute all entries and multiply them by the mask"
+        )
+    elif depends_on_values:
         problem = (
             "lets a tensor's value decide what Python does, and a trace can follow only one path. "
             "Choose with torch.where or a mask; if this is layer drop, set its probability to 0"
         )
+    elif differentiations:
+        place = differentiations[-1]
+        problem = (
+            "takes a gradient within the forward, as a gradient penalty does, and a trace cannot "
+            "hold this one. Write that derivative as a formula or as a finite difference"
+        )
     else:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         problem = f"does what torch.export cannot trace: {reason}"
-    place = describe_place(model, stack) if users_line(stack) else "the model"
     return ExportError(f"{place}, {problem}")
 
 
 @contextlib.contextmanager
-def _explaining(model: torch.nn.Module) -> Iterator[None]:
+def _explaining(model: torch.nn.Module, differentiations: list[str]) -> Iterator[None]:
+    """`differentiations` comes to hold the places at which the forward has used autograd."""
     try:
         yield
     except ExportError:
         raise
     except Exception as error:
-        raise _explain(model, error) from error
+        raise _explain(model, error, differentiations) from error
 
 
 @contextlib.contextmanager
@@ -168,26 +189,24 @@ class _Traced(torch.nn.Module):
     It shares the model's own tables of children and tensors, so that their names gain no prefix.
     """
 
-    def __init__(self, model: torch.nn.Module, forward: Forward, assigned: set[str]) -> None:
+    def __init__(self, model: torch.nn.Module, forward: Forward) -> None:
         super().__init__()
         for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             self.__dict__[table] = model.__dict__[table]
-
-        def compute(batch: Batch) -> torch.Tensor:
-            # torch.export would print its whole graph for an error that it recognises.
-            with (
-                _explaining(model),
-                _holding_assignments(model, assigned),
-                functions.tracing(),
-                mock.patch.object(builtins, "len", _symbolic_len),
-                _Watcher(model, batch),
-            ):
-                return forward(batch)
-
-        self._compute = compute
+        self._compute = forward
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return self._compute(batch)
+
+
+def _note_sources(graph: torch.fx.Graph) -> None:
+    """Gives each node the user's line. The copy of an assigned buffer gets that of its value."""
+    sources: dict[torch.fx.Node, str] = {}
+    for node in graph.nodes:
+        inherited = (sources[one] for one in node.all_input_nodes[::-1] if one in sources)
+        if source := node.meta.pop("custom", {}).get("source") or next(inherited, None):
+            sources[node] = source
+            node.meta["stack_trace"] = f"{source}, in forward"
 
 
 def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.export.ExportedProgram:
@@ -195,11 +214,27 @@ def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.exp
     # Without copies, torch.export would treat a tensor that has two names as a single input.
     batch = {name: tensor.detach().clone() for name, tensor in example.items()}
     assigned: set[str] = set()
+    differentiations: list[str] = []
+
+    def watched(batch: Batch) -> torch.Tensor:
+        # torch.export would print its whole graph for an error that it recognises.
+        with (
+            _explaining(model, differentiations),
+            _holding_assignments(model, assigned),
+            functions.tracing(),
+            substitutes.patching(),
+            _Watcher(model, batch, differentiations),
+        ):
+            return forward(batch)
 
     def attempt() -> torch.export.ExportedProgram:
-        with _explaining(model), torch.enable_grad(), fx_traceback.preserve_node_meta():
+        with (
+            _explaining(model, differentiations),
+            torch.enable_grad(),
+            fx_traceback.preserve_node_meta(),
+        ):
             return torch.export.export(
-                _Traced(model, forward, assigned),
+                _Traced(model, watched),
                 (batch,),
                 dynamic_shapes={"batch": {name: {0: torch.export.Dim.DYNAMIC} for name in batch}},
                 strict=False,
@@ -210,7 +245,5 @@ def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.exp
         program = attempt()
     program.example_inputs = None
     for graph_module in program.graph_module.modules():
-        for node in graph_module.graph.nodes:
-            if source := node.meta.pop("custom", {}).get("source"):
-                node.meta["stack_trace"] = f"{source}, in forward"
+        _note_sources(graph_module.graph)
     return program

@@ -1,16 +1,12 @@
-"""An archive of `lockstep.export` trains as the eager model does, or the export says why not."""
+"""An archive of `lockstep.export` trains as the eager model does."""
 
 import copy
-import inspect
-import random
-import re
 
-import lockstep
-import numpy as np
 import pytest
 import torch
 import transformers
 from exported import archive_job, assert_trains_as_eager, export
+from exporter_rigs import Three, after, rows
 from harness import assert_same_exports, on_meshes, sweep
 from torch import nn
 from torch.autograd import Function
@@ -18,31 +14,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
-
-
-class Three(nn.Module):
-    """Three linear layers, of which `middle` calls the second."""
-
-    def __init__(self, middle=lambda model, x: model.layers[1](x)):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(3))
-        self.middle = middle
-
-    def forward(self, x, y):
-        hidden = self.middle(self, self.layers[0](x).tanh())
-        return functional.cross_entropy(self.layers[2](hidden), y)
-
-
-def rows():
-    generator = torch.Generator().manual_seed(1)
-    labels = torch.randint(6, (10,), generator=generator)
-    labels[:3] = -100
-    return {"x": torch.randn(10, 6, generator=generator), "y": labels}
-
-
-def after(function):
-    return lambda model, x: function(model.layers[1](x))
 
 
 class Reverse(Function):
@@ -93,7 +64,34 @@ class SignedLinear(Function):
 
 reverse = Reverse.apply
 
+
+def taught_in_inference_mode(model, x):
+    with torch.inference_mode():
+        teacher = model.layers[1](2 * x)
+    return model.layers[1](x) - teacher.clone()
+
+
+def frozen_for_one_call(model, x):
+    model.layers[1].requires_grad_(False)
+    first = model.layers[1](x)
+    model.layers[1].requires_grad_(True)
+    return model.layers[1](first)
+
+
+def cached(model, x):
+    if not hasattr(model, "waves"):
+        model.waves = torch.arange(6).sin().to(x)
+    return model.layers[1](x + model.waves)
+
+
 HELD = {
+    "inference_mode": taught_in_inference_mode,
+    "frozen_for_one_call": frozen_for_one_call,
+    "cached_constant": cached,
+    "distribution": after(lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.sin())),
+    "gaussian_nll": after(
+        lambda x: functional.gaussian_nll_loss(x, x.sin(), x[:, 0].abs(), True, 0.2, "none")
+    ),
     "reentrant_checkpoint": lambda model, x: checkpoint(model.layers[1], x, use_reentrant=True),
     "checkpoint": lambda model, x: checkpoint(model.layers[1], x, use_reentrant=False),
     "reversed_gradient": after(lambda x: reverse(x, 0.5)),
@@ -117,6 +115,39 @@ def test_what_a_plain_trace_loses_trains_as_in_pytorch(cli, name):
     assert_same_exports(cli, result)
     assert "warnings" not in result
     assert_trains_as_eager(cli, job, model, data, folder="out/reference")
+
+
+def selects_twice(model, x, y):
+    logits = model.layers[1](model.layers[0](model.layers[2](x)))
+    return functional.cross_entropy(logits[y.view(-1) != -100], y[y.view(-1) != -100])
+
+
+def selects_before_and_after_a_write(model, x, y):
+    logits = model.layers[1](model.layers[0](model.layers[2](x)))
+    y, mask = y.clone(), y != 5
+    first = logits[y > 0].sum() + logits.detach()[mask].square().sum()
+    y -= 2
+    mask &= y > 1
+    return first + logits[y > 0].sum() + logits[mask].square().sum() + logits[y != 5].sum()
+
+
+@pytest.mark.parametrize("loss", [selects_twice, selects_before_and_after_a_write])
+def test_masks_count_as_one_only_while_they_are_equal(cli, loss):
+    model, data = Three(), rows()
+    export(cli, model, data, loss)
+    job = archive_job(cli, data, cut={"data": 3})
+    assert "warnings" not in cli.run(job)
+    assert_trains_as_eager(cli, job, model, data, loss)
+
+
+def test_parameters_may_be_separate_parts_of_one_tensor(cli):
+    model, data = Three(), rows()
+    both = torch.randn(6, 12) / 3
+    model.layers[0].weight, model.layers[1].weight = map(nn.Parameter, both.chunk(2, 1))
+    export(cli, model, data)
+    job = archive_job(cli, data)
+    cli.run(job)
+    assert_trains_as_eager(cli, job, model, data)
 
 
 def test_a_custom_function_works_on_the_tensor_and_pipeline_axes(cli):
@@ -179,150 +210,6 @@ def test_validation_warns_of_code_that_eval_mode_would_change(cli):
     assert "warnings" not in cli.json("plan", "job.yaml")
 
 
-class Clip(Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.clamp(-100, 100)
-
-
-class ThroughNumpy(Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return torch.from_numpy(gradient.numpy() * 2)
-
-
-def clips(model, x):
-    return Clip.apply(x)
-
-
-def leaves_pytorch(model, x):
-    return ThroughNumpy.apply(x)
-
-
-def hooks_a_tensor(model, x):
-    x.register_hook(lambda gradient: gradient.clamp(-100, 100))
-    return x
-
-
-def counts_steps(model, x):
-    model.calls = getattr(model, "calls", 0) + 1
-    return x * (1 if model.calls < 1000 else 2)
-
-
-def draws_in_python(model, x):
-    return x * (1 if random.random() < 2 else 0)
-
-
-def draws_in_numpy(model, x):
-    return x + np.random.normal()
-
-
-def branches_on_a_value(model, x):
-    return x if x.sum() > 0 else -x
-
-
-def drops_layers(model, x):
-    return x if torch.rand([]) < 0.1 else model.layers[1](x)
-
-
-def fixes_the_batch(model, x):
-    return x.view(4, 6)
-
-
-def constrains_a_weight(model, x):
-    model.layers[1].weight.data.clamp_(-0.1, 0.1)
-    return x
-
-
-def is_broken(model, x):
-    return x @ torch.ones(5, 6)
-
-
-@pytest.mark.parametrize(
-    ("middle", "words"),
-    [
-        (clips, "Clip, whose backward .* is not linear"),
-        (leaves_pytorch, "ThroughNumpy, whose backward .* cannot be differentiated"),
-        (hooks_a_tensor, "registers a hook on a tensor"),
-        (counts_steps, "changes the Python number calls"),
-        (draws_in_python, "draws from Python's random"),
-        (draws_in_numpy, "draws from NumPy's random"),
-        (branches_on_a_value, "lets a tensor's value decide"),
-        (drops_layers, "if this is layer drop"),
-        (fixes_the_batch, "only for the example's number of rows"),
-        (constrains_a_weight, r"writes to the parameter layers\.1\.weight"),
-        (is_broken, "fails on the example in PyTorch itself"),
-    ],
-)
-def test_a_refusal_names_the_module_and_the_line(cli, middle, words):
-    model = Three(middle)
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(lockstep.ExportError, match=words) as refusal:
-        export(cli, model, rows())
-    line = inspect.getsourcelines(middle)[1] + 1
-    assert str(refusal.value).startswith(f"the model (Three), at {__file__}:{line}, ")
-    assert not (cli.folder / "model.pt2").exists()
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-
-def test_every_hook_on_a_gradient_is_named(cli):
-    model = Three()
-    model.layers[0].weight.register_hook(lambda gradient: -gradient)
-    model.layers[1].register_full_backward_hook(lambda module, inputs, outputs: None)
-    model.layers[2].bias.register_post_accumulate_grad_hook(lambda parameter: None)
-    with pytest.raises(lockstep.ExportError) as refusal:
-        export(cli, model, rows())
-    owners = re.findall(
-        r"(layers\S+)[^;]* has the hook [^;]*exporter_test.py:\d+", str(refusal.value)
-    )
-    assert sorted(owners) == ["layers.0.weight", "layers.1", "layers.2.bias"]
-
-
-def remembers(model, x):
-    before, model.last = getattr(model, "last", 0), x.detach().mean(0)
-    return x + before
-
-
-def hooks_a_node(model, x):
-    x = model.layers[1](x)
-    x.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))
-    return x
-
-
-def seeds_itself(model, x):
-    torch.manual_seed(3)
-    return x + torch.randn_like(x)
-
-
-def normalises_twice(model, x):
-    return checkpoint(model.norm, x, use_reentrant=True)
-
-
-@pytest.mark.parametrize(
-    ("middle", "words"),
-    [
-        (remembers, "In step 2 on the example, the loss is"),
-        (hooks_a_node, r"In step 1 on the example, the gradient of layers\.1\.bias is off by 0.5 "),
-        (seeds_itself, "In step 1 on the example, the loss is"),
-        (normalises_twice, r"the buffer norm\.running_mean has other values"),
-        (lambda model, x: model.unlisted[0](x), r"never train: unlisted\[0\]\.bias, unl"),
-    ],
-)
-def test_the_comparison_finds_what_else_a_trace_loses(cli, middle, words):
-    model = Three(middle)
-    model.norm, model.unlisted = nn.BatchNorm1d(6), [nn.Linear(6, 6)]
-    with pytest.raises(lockstep.ExportError, match=words):
-        export(cli, model, rows())
-
-
 def test_the_export_leaves_the_model_and_the_generators_as_they_were(cli):
     def middle(model, x):
         model.log.append(x.detach())
@@ -336,7 +223,8 @@ def test_the_export_leaves_the_model_and_the_generators_as_they_were(cli):
     gradient = model.layers[0].weight.grad = torch.ones(6, 6)
     before, tensors = copy.deepcopy(model.state_dict()), model.state_dict(keep_vars=True)
     modes, generator = [module.training for module in model.modules()], torch.get_rng_state()
-    export(cli, model, rows())
+    with pytest.warns(UserWarning, match="each step adds to log, and the archive does not"):
+        export(cli, model, rows())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(now is tensors[name] for name, now in model.state_dict(keep_vars=True).items())
     assert [module.training for module in model.modules()] == modes
@@ -386,6 +274,12 @@ def test_an_archive_that_would_fail_at_step_1_is_refused(cli, middle, words):
     error = cli.refusal(archive_job(cli, data))
     assert "step 1 would fail" in error
     assert words in error
+
+
+def test_a_failure_in_the_smaller_micro_batches_is_refused(cli):
+    data = rows()
+    export(cli, Three(after(lambda x: x + x.flatten().kthvalue(20).values)), data)
+    assert "step 1 would fail" in cli.refusal(archive_job(cli, data, cut={"data": 3}))
 
 
 def test_batch_norm_over_one_value_is_refused(cli):
@@ -478,13 +372,3 @@ def test_transformers_with_layer_drop_0_or_checkpoints_train(cli, name):
     job = archive_job(cli, data, cut={"data": 3})
     assert "warnings" not in cli.run(job)
     assert_trains_as_eager(cli, job, model, data)
-
-
-def test_a_ctc_loss_is_refused_in_our_words(cli):
-    def loss(model, x, y, frames, lengths):
-        return functional.ctc_loss(model(x).log_softmax(2).transpose(0, 1), y, frames, lengths)
-
-    data = {"x": torch.randn(4, 7, 6), "y": torch.ones(4, 2, dtype=torch.long)}
-    data |= {"frames": torch.full((4,), 7), "lengths": torch.full((4,), 2)}
-    with pytest.raises(lockstep.ExportError, match=r"the loss, at .*exporter_test.py:\d+, .* CTC"):
-        export(cli, nn.Linear(6, 3), data, loss)

@@ -166,7 +166,8 @@ absl::Status NodeReader::ReadBlock(const Json& node, Scope& scope, bool records_
   } else {
     return BadInput(Where(node),
                     name == "wrap_with_autocast"
-                        ? ": this release computes in fp32 or fp64; export without autocast"
+                        ? ": a block with autocast cannot be loaded; export without it, and set "
+                          "the job's `precision`"
                         : ": control flow and other higher-order operators cannot be loaded; "
                           "use torch.where or a plain loop");
   }

@@ -26,15 +26,15 @@ bool IsSmallEnoughToTry(const Model& model, const Batch& shapes) {
   return bytes <= kMostTriedBytes && cost <= kMostTriedMultiplyAdds;
 }
 
-absl::StatusOr<Values> FirstValues(const Task& task, int64_t rows) {
+absl::StatusOr<Values> FirstValues(const Task& task, int64_t first, int64_t rows) {
   const Graph& graph = task.model.graph;
   const uint64_t seed = task.spec.seed();
   std::vector<int64_t> picks(rows);
   for (int64_t i = 0; i < rows; ++i) {
-    picks[i] = SampleAt(i, task.samples.size(),
+    picks[i] = SampleAt(first + i, task.samples.size(),
                         task.spec.data().shuffle() ? std::optional(seed) : std::nullopt);
   }
-  ASSIGN_OR_RETURN(const Batch batch, task.samples.Read(picks, seed, 0));
+  ASSIGN_OR_RETURN(const Batch batch, task.samples.Read(picks, seed, first));
   Values values(graph.values);
   for (size_t i = 0; i < batch.size(); ++i) values[graph.inputs[i].value] = batch[i];
   for (size_t i = 0; i < graph.state.size(); ++i) {
@@ -47,17 +47,15 @@ absl::StatusOr<Values> FirstValues(const Task& task, int64_t rows) {
   return values;
 }
 
-}  // namespace
-
-absl::Status TryFirstStep(const Task& task) {
+// Runs forward and backward on the `rows` samples of step 1 that begin at its row `first`.
+absl::Status TryRows(const Task& task, int64_t first, int64_t rows) {
   const Graph& graph = task.model.graph;
-  const int64_t rows = GathersRows(graph) ? task.spec.batch_size() : task.FirstRow(1);
   // Text has not been tokenised at this point. Synchronised batch norm needs the other tiles' rows.
   if (!task.model.is_imported() || task.spec.data().has_text() ||
       (task.cut.sync_group && rows == 1) ||
       !IsSmallEnoughToTry(task.model, task.samples.Shapes(rows)))
     return absl::OkStatus();
-  ASSIGN_OR_RETURN(Values values, FirstValues(task, rows));
+  ASSIGN_OR_RETURN(Values values, FirstValues(task, first, rows));
   const absl::Cleanup restore = [usual = c10::get_default_dtype()] {
     c10::set_default_dtype(usual);
   };
@@ -76,6 +74,17 @@ absl::Status TryFirstStep(const Task& task) {
     return refusal(error.what());
   }
   return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status TryFirstStep(const Task& task) {
+  const int64_t batch = task.spec.batch_size();
+  if (GathersRows(task.model.graph)) return TryRows(task, 0, batch);
+  const int64_t most = task.RowsOf(0, batch);
+  const int64_t fewest = task.RowsOf(task.deal.tiles - 1, batch);
+  RETURN_IF_ERROR(TryRows(task, 0, most));
+  return fewest == most || fewest == 0 ? absl::OkStatus() : TryRows(task, batch - fewest, fewest);
 }
 
 }  // namespace lockstep
