@@ -157,7 +157,7 @@ def job_with_loss(cli, loss, **changes):
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
     data = {"x": torch.randn(20, 4), "y": torch.tensor([0, 2, 5, -100, -100]).repeat(4)}
     whole = {"loss": {"whole_batch": True}} if loss is with_negatives else {}
-    return job_of(cli, model, data, loss, cut={"data": 4}, **whole | changes)
+    return job_of(cli, model, data, loss, cut={"data": 4}, **changes) | whole
 
 
 @pytest.mark.parametrize("loss", [pytest.param(two_means, marks=full), with_negatives])

@@ -207,3 +207,34 @@ def test_whole_batch_is_never_ignored_in_silence(cli):
     assert "brings its own" in cli.refusal(job | {"loss": WHOLE | {"mse": {}}})
     layers = {"layers": [{"linear": {"in_features": 2, "out_features": 2}}]}
     assert "only for model.exported" in cli.refusal(job | {"model": layers})
+
+
+@pytest.mark.parametrize("factor", [None, 0.5])
+def test_a_buffer_that_keeps_a_cross_entropy_gets_its_mean(cli, factor):
+    def loss(model, x, other, y):
+        mean = functional.cross_entropy(model(x), y)
+        result = mean if factor is None else factor * mean
+        model.total += mean.detach()
+        return result
+
+    model, data = Encoder(), pairs()
+    model.total = nn.Buffer(torch.zeros(()))
+    export(cli, model, data, loss)
+    job = archive_job(cli, data, batch_size=8)
+    cli.run(job)
+    assert_trains_as_eager(cli, job, model, data, loss)
+
+
+def test_a_statistic_in_a_buffer_leaves_the_loss_that_of_the_whole_batch(cli):
+    def loss(model, x, other, y):
+        model.peak = model(x).detach().max()
+        return with_z_loss(model, x, other, y)
+
+    model, data = Encoder(), pairs()
+    model.peak = nn.Buffer(torch.zeros(()), persistent=False)
+    export(cli, model, data, loss)
+    job = archive_job(cli, data, batch_size=8, cut={"data": 4})
+    result = cli.run(on_meshes(job, {"shard": 2, "pipeline": 2}))
+    assert_same_exports(cli, result)
+    assert f"aten::max ({__file__}:{loss.__code__.co_firstlineno + 1})" in result["warnings"][0]
+    assert_trains_as_eager(cli, job, model, data, loss, folder="out/reference")

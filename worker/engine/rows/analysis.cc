@@ -85,6 +85,7 @@ class RowAnalysis {
         may_gather_(may_gather),
         makers_(graph.values, -1) {
     example_.rows = example_.Size(graph.inputs[0].value, 0);
+    TORCH_CHECK(example_.rows > 0, "its example has no rows");
     example_.is_fixed = HasFixedBatch(graph, shapes);
     std::vector<ValueId> wanted = {graph.loss};
     for (const State& state : graph.state) wanted.push_back(state.value);
@@ -93,6 +94,7 @@ class RowAnalysis {
       for (const ValueId result : graph.nodes[index].results) makers_[result] = index;
     }
     for (const int index : Slice(graph, {graph.loss})) {
+      affect_loss_.insert(index);
       if (graph.count && graph.nodes[index].op.Is(OperatorTraits::Kind::kClassLoss))
         counted_ = index;
     }
@@ -159,8 +161,11 @@ class RowAnalysis {
         std::ranges::all_of(ValuesOf(node), std::bind_front(&RowAnalysis::FollowsInputs, this));
     bool is_whole = reads_whole || plan_.whole.contains(index);
     if (const Obstacle obstacle = is_whole ? "" : Derive(index, follows); !obstacle.empty()) {
-      is_whole = may_gather_;
-      if (!may_gather_) plan_.obstacle = absl::StrCat(Describe(node), " ", obstacle);
+      if (!may_gather_) {
+        LeaveLocal(index, absl::StrCat(Describe(node), " ", obstacle));
+        return;
+      }
+      is_whole = true;
     }
     if (is_whole) MakeWhole(index);
     follows = follows && !is_whole;
@@ -171,6 +176,17 @@ class RowAnalysis {
         written_from_model_.insert(aliases_.Root(value));
     }
     NotePlace(index);
+  }
+
+  // Notes that the node's results are those of one micro-batch. If only buffers depend on them, the
+  // loss can still be the whole batch's.
+  void LeaveLocal(int index, std::string cause) {
+    std::string& note = affect_loss_.contains(index) ? plan_.obstacle : plan_.remark;
+    if (note.empty()) note = std::move(cause);
+    plan_.use_sizes.erase(index);
+    plan_.reductions.erase(index);
+    for (const ValueId result : graph_.nodes[index].results)
+      plan_.roles[result] = {RowRole::kLocal};
   }
 
   void NotePlace(int index) {
@@ -401,6 +417,7 @@ class RowAnalysis {
   std::vector<int> makers_;
   // The nodes that the loss or a buffer depends on. The others serve assertions, or the count.
   std::set<int> affect_result_;
+  std::set<int> affect_loss_;
   // The class loss whose mean SplitMeanLoss has already turned into a sum and a count, or -1.
   int counted_ = -1;
 

@@ -60,6 +60,7 @@ bool LiesBetweenPasses(const RowContext& context, const Argument& bound, int64_t
 // A part of the rows' dim has all rows if it consists of whole passes.
 RowEffect PartOfPasses(const RowContext& context, const RowOperand& x) {
   const int64_t pass = PassOf(context, x);
+  if (pass <= 0) return {};
   const RowLayout& rows = x.role.rows;
   const int64_t size = context.example.Size(context.result(), rows.dim);
   for (const char* name : {"start", "end"}) {

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Reduction.h>
 
-#include <algorithm>
+#include <ranges>
 
 #include "worker/engine/graph/editor.h"
 #include "worker/engine/graph/flow.h"
@@ -11,15 +11,20 @@ namespace lockstep {
 namespace {
 
 // Finds the node whose result, times a constant, is the loss. Returns null if there is none, or if
-// anything else reads that result.
+// anything else computes with that result or with the loss, as a buffer that keeps it does.
 Node* FindReduction(Graph& graph) {
+  std::vector<int> readers(graph.values);
+  for (const Node& node : graph.nodes) {
+    const bool only_asserts = node.results.empty() && !node.op.schema().is_mutable();
+    for (const ValueId read : ValuesOf(node)) readers[read] += only_asserts ? 0 : 1;
+  }
   ValueId wanted = graph.loss;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const std::vector<ValueId> reads = ValuesOf(*node);
-    if (std::ranges::count(reads, wanted) > 0 && wanted != graph.loss) return nullptr;
-    if (node->results != std::vector{wanted}) continue;
-    if (!node->op.traits().is_linear || node->op.schema().is_mutable()) return &*node;
-    if (reads.size() != 1 || node->arguments[0].kind != Argument::kValue) return nullptr;
+  for (Node& node : graph.nodes | std::views::reverse) {
+    if (node.results != std::vector{wanted}) continue;
+    if (readers[wanted] > (wanted == graph.loss ? 0 : 1)) return nullptr;
+    if (!node.op.traits().is_linear || node.op.schema().is_mutable()) return &node;
+    const std::vector<ValueId> reads = ValuesOf(node);
+    if (reads.size() != 1 || node.arguments[0].kind != Argument::kValue) return nullptr;
     wanted = reads[0];
   }
   return nullptr;

@@ -41,7 +41,7 @@ RowEffect ViewOfRows(const RowContext& context, const RowOperand& x) {
   for (int64_t dim = 0; dim < context.ResultDims() && distance > 0; ++dim) {
     const int64_t step = SpanOfDims(example, context.result(), dim + 1, context.ResultDims());
     const int64_t size = example.Size(context.result(), dim);
-    if (distance % step != 0 || step * size % pass != 0) continue;
+    if (step <= 0 || distance % step != 0 || step * size % pass != 0) continue;
     const bool fits_any = rows.repeats == RowLayout::kAnyRepeats && size != example.rows;
     return KeepAt(x, {dim, fits_any ? RowLayout::kAnyRepeats : step * size / pass});
   }
@@ -82,8 +82,9 @@ RowEffect Enlarged(const RowContext& context, const RowOperand& x) {
     });
   }
   RowLayout rows = x.role.rows.At(x.role.rows.dim + added);
-  const int64_t copies =
-      example.Size(context.result(), rows.dim) / example.Size(x.value, x.role.rows.dim);
+  const int64_t size = example.Size(x.value, x.role.rows.dim);
+  if (size <= 0) return {};
+  const int64_t copies = example.Size(context.result(), rows.dim) / size;
   if (copies != 1 && rows.is_selected()) return {};
   rows.repeats *= copies;
   return KeepAt(x, rows);
