@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -13,11 +14,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
 #include "client/export.h"
+#include "client/export_folder.h"
 #include "client/job_file.h"
 #include "client/profile.h"
 #include "client/progress.h"
 #include "client/service.h"
 #include "client/tensorboard.h"
+#include "common/formats/manifest.h"
 #include "common/io/openssl.h"
 #include "common/spec/job_state.h"
 #include "common/spec/rank_program.h"
@@ -120,11 +123,26 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Argu
 
 // Checks --out before the job starts, so that it does not run for hours and then find nowhere to
 // write.
-absl::Status CheckOutFolder(const Arguments& arguments) {
+absl::Status CheckOutFolder(const Arguments& arguments, int64_t runs) {
   if (arguments.folder.empty()) return absl::OkStatus();
-  absl::Status usable = MakeFolder(arguments.folder);
+  // Several runs get a subfolder each.
+  absl::Status usable = runs == 1 ? PrepareFolder(arguments.folder, {kWholeFile, kIndexFile})
+                                  : MakeFolder(arguments.folder);
   if (usable.ok()) usable = AtomicFile::Create(Path(arguments.folder) / "metrics.csv").status();
   return usable.ok() ? usable : BadInput("--out: ", usable.message());
+}
+
+void WarnOfReplacedInput(const JobFile& job, const Path& out) {
+  if (out.empty() || job.plan.runs.size() > 1) return;
+  for (const v1::LocalFile& file : job.inputs.files()) {
+    const Path location = file.location();
+    std::error_code absent;
+    if ((location.filename() == kWholeFile || location.filename() == kIndexFile) &&
+        equivalent(absolute(location).parent_path(), out, absent)) {
+      Warn(std::array{absl::StrCat("--out will replace the initial weights in ", file.path(),
+                                   "; to keep them, stop the job and name another folder")});
+    }
+  }
 }
 
 absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& service,
@@ -134,7 +152,8 @@ absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& servic
   absl::StatusOr<v1::Plan> checked = v1::Plan();
   if (CanCheckHere(job)) checked = CheckHere(job, /*estimate=*/false);
   RETURN_IF_ERROR(checked.status());
-  RETURN_IF_ERROR(CheckOutFolder(arguments));
+  RETURN_IF_ERROR(CheckOutFolder(arguments, std::ssize(job.plan.runs)));
+  WarnOfReplacedInput(job, arguments.folder);
   ASSIGN_OR_RETURN(v1::CreateJobRequest request, Upload(job, service, arguments));
   if (!CanCheckHere(job)) checked = CheckOnWorker(job, request, service, /*estimate=*/false);
   if (!absl::IsFailedPrecondition(checked.status())) RETURN_IF_ERROR(checked.status());
@@ -215,7 +234,7 @@ absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
     }
   }
   RETURN_IF_ERROR(service.StartWorker(runs, arguments));
-  RETURN_IF_ERROR(CheckOutFolder(arguments));
+  RETURN_IF_ERROR(CheckOutFolder(arguments, before.runs_size()));
   ASSIGN_OR_RETURN(*request.mutable_worker(), service.OwnWorker());
   ASSIGN_OR_RETURN(const v1::Job job, service->Resume(request));
   Warn(job.warnings() | std::views::drop(before.warnings_size()));

@@ -177,7 +177,7 @@ using BeforeWeights = absl::FunctionRef<absl::Status(std::string_view entry)>;
 absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint, Layout layout,
                           const Path& folder, BeforeWeights before_weights) {
   const std::string_view entry = layout.size() == 1 ? kWholeFile : kIndexFile;
-  RETURN_IF_ERROR(PrepareFolder(folder, entry));
+  RETURN_IF_ERROR(PrepareFolder(folder, {entry}));
   std::map<std::string, const v1::Checkpoint::Tensor*> originals;
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
     originals[tensor.name()] = &tensor;
@@ -251,7 +251,7 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
   }
   KeepIf(*checkpoint.mutable_tensors(),
          [&](const auto& tensor) { return kept.contains(tensor.name()); });
-  RETURN_IF_ERROR(PrepareFolder(folder, kManifestFile));
+  RETURN_IF_ERROR(PrepareFolder(folder, {kManifestFile}));
   RETURN_IF_ERROR(before_weights(kManifestFile));
   for (int index = 0; index < checkpoint.shards_size(); ++index) {
     ASSIGN_OR_RETURN(const File source,
@@ -289,12 +289,13 @@ absl::StatusOr<FolderContent> FetchCompanions(Connection& connection, const v1::
 
 // Returns the files that Transformers needs beside the weights. `floats` is null without --dtype.
 absl::StatusOr<FolderContent> FilesBesideWeights(Connection& connection, const v1::Job& job,
-                                                 const v1::Model& model,
+                                                 const v1::JobSpec& run,
                                                  const v1::Checkpoint& checkpoint,
                                                  const FloatNames* floats,
                                                  std::vector<std::string>& warnings) {
   FolderContent files;
   if (checkpoint.config_json().empty()) return files;
+  const v1::Model& model = run.model();
   ASSIGN_OR_RETURN(Json config, ParseJsonObject(checkpoint.config_json()));
   if (AsRootPath(model.hugging_face())) {
     warnings.push_back(absl::StrCat("the export has no tokenizer or generation config, as the ",
@@ -302,6 +303,11 @@ absl::StatusOr<FolderContent> FilesBesideWeights(Connection& connection, const v
                                     model.hugging_face()));
   } else if (model.has_hugging_face()) {
     ASSIGN_OR_RETURN(files, FetchCompanions(connection, job, model.hugging_face()));
+    if (run.data().tokenizer() == v1::Data::BYTES && files.contains("tokenizer.json")) {
+      warnings.push_back(absl::StrCat("the export has the tokenizer of ", model.hugging_face(),
+                                      ", but the model was trained on bytes; give it the bytes of ",
+                                      "a text as its ids"));
+    }
     std::set<std::string> overridden;
     for (const auto& [key, value] : model.config().fields()) overridden.insert(key);
     // The job's inputs cannot be mended now, so a damaged one must not hold back the weights.
@@ -342,9 +348,9 @@ absl::StatusOr<std::vector<std::string>> Export(Connection& connection, const v1
   }
 
   std::vector<std::string> warnings;
-  ASSIGN_OR_RETURN(const FolderContent files,
-                   FilesBesideWeights(connection, job, job.runs(run).spec().model(), checkpoint,
-                                      floats, warnings));
+  ASSIGN_OR_RETURN(
+      const FolderContent files,
+      FilesBesideWeights(connection, job, job.runs(run).spec(), checkpoint, floats, warnings));
   const auto replace_files = [&](std::string_view entry) {
     return ReplaceFiles(folder, entry, files, warnings);
   };

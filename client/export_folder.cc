@@ -54,9 +54,9 @@ void RemoveWeights(const Path& folder, std::string_view entry) {
 
 }  // namespace
 
-absl::Status PrepareFolder(const Path& folder, std::string_view entry) {
+absl::Status PrepareFolder(const Path& folder, std::initializer_list<std::string_view> entries) {
   for (const std::string_view other : {kWholeFile, kIndexFile, kManifestFile, kAdapterFile}) {
-    if (other == entry || !Exists(folder / other)) continue;
+    if (std::ranges::count(entries, other) > 0 || !Exists(folder / other)) continue;
     if (other == kManifestFile && !IsShardedExport(folder)) continue;
     return BadInput(folder.string(), " holds weights in another form (", other,
                     "); remove them, or export to another folder");

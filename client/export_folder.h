@@ -1,6 +1,7 @@
 // Readies a folder for an export, so that no loader mixes the export with what the folder held.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,9 +12,10 @@
 
 namespace lockstep {
 
-// Makes the folder for weights that a loader finds through the file `entry`. It refuses a folder
-// with weights in another form, which a loader might prefer and which only the user should remove.
-absl::Status PrepareFolder(const Path& folder, std::string_view entry);
+// Makes the folder for weights that a loader finds through one of the files `entries`. It refuses
+// a folder with weights in another form, which a loader might prefer and which only the user should
+// remove.
+absl::Status PrepareFolder(const Path& folder, std::initializer_list<std::string_view> entries);
 
 // Removes the weights of an earlier export, `entry` first, and writes `files`. The caller then
 // writes its weights, `entry` last, so that an interrupted export cannot be loaded.

@@ -99,5 +99,13 @@ TEST(JsonLinesTest, AWrongLineIsRefusedWithItsNumber) {
     EXPECT_THAT(DocumentsOf("{\"text\": \"a\"}\n\n" + line, "text").status(), IsRefusal(message));
 }
 
+TEST(JsonLinesTest, ARefusalListsTheWrongLinesWithTheirKeys) {
+  std::string text = "{\"txt\": \"a\"}\n{\"text\": \"b\"}\n{\"text\": 7}\n";
+  EXPECT_THAT(DocumentsOf(text, "text").status(), IsRefusal(R"(only "txt" (string))"));
+  EXPECT_THAT(DocumentsOf(text, "text").status(), IsRefusal(R"(only "text" (number))"));
+  for (int line = 0; line < 100; ++line) text += "{}\n";
+  EXPECT_THAT(DocumentsOf(text, "text").status(), IsRefusal("after line 11 were not read"));
+}
+
 }  // namespace
 }  // namespace lockstep

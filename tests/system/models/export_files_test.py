@@ -143,6 +143,14 @@ def test_an_export_replaces_all_weights_of_an_earlier_one(cli):
         assert files_of(cli.folder / kind) == files_of(cli.folder / f"fresh-{kind}")
     (cli.folder / "out/adapter_config.json").write_text("{}")
     assert "(adapter_config.json)" in cli("export", one["id"], "out", code=2).stderr
+    refusal = cli("run", "job.yaml", "--out", "out", code=2).stderr
+    assert refusal.startswith("lockstep: --out: out holds weights in another form")
+
+
+def test_a_run_says_at_once_that_it_will_replace_its_own_input(cli):
+    save_model(cli)
+    printed = cli("run", cli.write(folder_job(steps=1)), "--out", "./model/").stderr
+    assert printed.startswith("warning: --out will replace the initial weights in model;")
 
 
 def test_an_archives_export_keeps_the_users_config_but_not_an_earlier_exports(cli):

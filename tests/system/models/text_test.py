@@ -8,6 +8,7 @@ import pydoc_data.topics
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from harness import TINY_LLAMA, sweep, tiny_job
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
@@ -89,6 +90,29 @@ def test_prose_code_cjk_and_emoji(cli, style):
     assert_plain_text_matches(cli, make_tokenizer(style), "".join(PASSAGES) + " the end" * 16)
 
 
+def test_a_job_reads_the_files_beside_tokenizer_json(cli):
+    tokenizer, text = make_tokenizer("plain"), "a <tool> call<|end|>" * 16
+    (cli.folder / "corpus.txt").write_text(text)
+    job = text_job(cli, tokenizer, "corpus.txt")
+    size = tokenizer.get_vocab_size()
+    job["model"]["config"] = {"vocab_size": size + 1}
+    settings = cli.folder / "model/tokenizer_config.json"
+    added = {str(size): {"content": "<tool>", "special": False}}
+    settings.write_text(json.dumps({"added_tokens_decoder": added, "split_special_tokens": True}))
+    ids = transformers.TokenizersBackend.from_pretrained(cli.folder / "model")(text).input_ids
+    assert ids.count(size) == 16
+    assert_has_ids(cli, job, ids)
+    settings.write_text(json.dumps({"add_prefix_space": True}))
+    assert "tokenizer_config.json: it sets add_prefix_space" in cli.refusal(job)
+
+
+def test_an_export_warns_of_a_tokenizer_that_the_job_did_not_use(cli):
+    (cli.folder / "corpus.txt").write_text("the end " * 16)
+    job = text_job(cli, make_tokenizer("plain"), "corpus.txt")
+    job["data"]["tokenizer"] = "bytes"
+    assert "was trained on bytes" in cli("run", cli.write(job), "--out", "out").stderr
+
+
 def test_1500_added_tokens(cli):
     tokenizer = make_tokenizer("plain")
     tokenizer.add_tokens(names := [f"<|reserved_special_token_{n}|>" for n in range(1500)])
@@ -116,7 +140,9 @@ def test_json_lines_as_people_save_them(cli):
     lines = [json.dumps({"id": 1, "body": text}, ensure_ascii=len(text) > 100) for text in PASSAGES]
     (cli.folder / "corpus.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
     job = text_job(cli, tokenizer, "corpus.jsonl")
-    assert 'corpus.jsonl: line 1: it has no string under the key "text"' in cli.refusal(job)
+    error = cli.refusal(job)
+    assert f"corpus.jsonl: {len(PASSAGES)} errors" in error
+    assert 'line 1: it has no string under the key "text", only "body" (string), "id"' in error
     job["data"]["field"] = "body"
     assert_has_ids(
         cli, job, [token for text in PASSAGES for token in [*tokenizer.encode(text).ids, 0]]

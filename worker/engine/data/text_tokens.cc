@@ -9,7 +9,7 @@
 #include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "worker/engine/text/documents.h"
-#include "worker/engine/text/tokenizer.h"
+#include "worker/engine/text/tokenizer_folder.h"
 
 namespace lockstep {
 namespace {
@@ -22,9 +22,12 @@ absl::StatusOr<std::optional<Tokenizer>> OpenTokenizer(const TextSource& source,
     return BadInput(source.model_folder,
                     " has no tokenizer.json; save the tokenizer there, or give `tokenizer: bytes`");
   }
-  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(source.model_folder, "tokenizer.json"));
-  ASSIGN_OR_RETURN(const Json json, file.ReadJson());
-  ASSIGN_OR_RETURN(Tokenizer tokenizer, Within(file.name, Tokenizer::Read(json)));
+  const auto read = [&](const std::string& name) -> absl::StatusOr<Json> {
+    if (!inputs.Has(source.model_folder, name)) return Json::object();
+    ASSIGN_OR_RETURN(const InputFile file, inputs.Open(source.model_folder, name));
+    return file.ReadJson();
+  };
+  ASSIGN_OR_RETURN(Tokenizer tokenizer, ReadTokenizerFolder(source.model_folder, read));
   return tokenizer;
 }
 
