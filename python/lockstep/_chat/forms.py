@@ -3,8 +3,10 @@
 Nothing here knows a chat template. Every function raises ValueError for a bad record.
 """
 
+import copy
 import difflib
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,8 +81,12 @@ def parse_json(text: str, what: str, advice: str = "mend it") -> Any:
 
 
 def _without_nulls(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops the keys that are null, as a table fills in each key that only other rows have."""
-    return {key: value for key, value in mapping.items() if value is not None}
+    """Drops the keys that are null or NaN, as a table fills in those that only other rows have."""
+    return {
+        key: value
+        for key, value in mapping.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
@@ -105,6 +111,9 @@ def has_parts(message: Message) -> bool:
 def _read_part(part: Any, name: str) -> dict[str, Any]:
     if not isinstance(part, dict) or "type" not in part:
         raise ValueError(f'each part of {name} must be {{"type": "text", "text": ...}}')
+    # OpenAI's Responses API has two more names for text.
+    if part["type"] in ("input_text", "output_text"):
+        part = {"type": "text", "text": part.get("text")}
     if part["type"] not in ("text", "thinking"):
         raise ValueError(f"{name} has a part of type {part['type']!r}; give only parts of text")
     if part["type"] == "text" and not isinstance(part.get("text"), str):
@@ -117,16 +126,28 @@ def function_of(call: dict[str, Any]) -> Any:
     return call.get("function", call)
 
 
-def _read_calls(message: Message, name: str) -> None:
+def _read_call(given: dict[str, Any], name: str, notes: list[str]) -> dict[str, Any]:
+    call = copy.deepcopy(_without_nulls(given))
+    function = function_of(call)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"{name} has an entry of `tool_calls` with no function's `name`")
+    if isinstance(arguments := function.get("arguments"), str):
+        # OpenAI's API gives an empty string for a call with no arguments.
+        function["arguments"] = arguments if arguments.strip() else "{}"
+        try:
+            json.loads(function["arguments"])
+        except ValueError:
+            notes.append("the `arguments` of a call are not valid JSON, and are used as they are")
+    return call
+
+
+def _read_calls(message: Message, name: str, notes: list[str]) -> None:
     calls = _objects(message.pop("tool_calls", []), f"`tool_calls` of {name}")
     if not calls:
         return
     if message["role"] != "assistant":
         raise ValueError(f"{name} has `tool_calls`, which only an assistant's message may have")
-    message["tool_calls"] = [_without_nulls(call) for call in calls]
-    for function in map(function_of, message["tool_calls"]):
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise ValueError(f"{name} has an entry of `tool_calls` with no function's `name`")
+    message["tool_calls"] = [_read_call(call, name, notes) for call in calls]
 
 
 def _from_sharegpt(message: Message, name: str) -> None:
@@ -153,7 +174,7 @@ def _check_role(role: Any, name: str, notes: list[str]) -> None:
     if not isinstance(role, str) or not role:
         raise ValueError(f"{name} has the role {role!r}; give one of {', '.join(_ROLES)}")
     if role != role.strip().lower():
-        raise ValueError(f"{name} has the role {role!r}; write it in lower case only")
+        raise ValueError(f"{name} has the role {role!r}; write {role.strip().lower()!r}")
     if role in _OTHER_NAMES_OF_ASSISTANT or difflib.get_close_matches(role, ["assistant"], 1, 0.8):
         raise ValueError(f"{name} has the role {role!r}; write 'assistant' to make it an answer")
     notes.append(f"messages of the role {role!r} are not targets; only an assistant's are")
@@ -168,7 +189,7 @@ def _read_message(given: Any, name: str, is_sharegpt: bool, notes: list[str]) ->
     _check_role(message["role"], name, notes)
     if "function_call" in message:
         raise ValueError(f"{name} has `function_call`; write it as `tool_calls`")
-    _read_calls(message, name)
+    _read_calls(message, name, notes)
     if has_parts(message):
         message["content"] = [_read_part(part, name) for part in message["content"]]
     if "content" not in message:
@@ -259,6 +280,11 @@ def read_record(
         result = PlainPair(record.pop("prompt"), record.pop("completion"))
         reason = "a `prompt` and a `completion` that are strings get no template; write messages"
         refused = _REFUSED_KEYS | dict.fromkeys(_KEYS, reason)
+    elif len(keys) == 2 and not all(isinstance(record[key], list) for key in keys):
+        kinds = " and ".join(type(record[key]).__name__ for key in keys)
+        raise ValueError(
+            f"`prompt` and `completion` must be two strings or two lists of messages, not {kinds}"
+        )
     else:
         result = _read_conversation(record, keys, notes)
         refused = _REFUSED_KEYS

@@ -48,7 +48,7 @@ def _as_object(arguments: Any) -> Any:
     if isinstance(arguments, str):
         # A string that is not JSON stays as it is, which suits a template that prints it so.
         with contextlib.suppress(ValueError):
-            return parse_json(arguments or "{}", "")
+            return parse_json(arguments, "")
     return arguments
 
 

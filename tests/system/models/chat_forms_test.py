@@ -201,6 +201,7 @@ def tool_chat(calls, content=None, result="No rain", tools=TOOLS):
         tool_chat([{"name": "weather", "arguments": ARGUMENTS}]),
         tool_chat([call()], content=""),
         tool_chat([call()], result=parts("No ", "rain")),
+        tool_chat([call()], content=[{"type": "output_text", "text": "", "annotations": []}]),
         tool_chat([call()], tools=None) | {"chat_template_kwargs": {"tools": TOOLS}},
         {
             "conversations": [
@@ -215,6 +216,21 @@ def tool_chat(calls, content=None, result="No rain", tools=TOOLS):
 )
 def test_every_form_of_a_call_gives_the_same_row(tmp_path, record):
     check(tmp_path, CALLS_AS_JSON, record, CALL_TARGETS, tool_chat([call()]))
+
+
+def test_empty_arguments_are_an_empty_object_and_broken_ones_get_a_warning(tmp_path):
+    want = ["<call>weather {}</call><end>", "Dry.<end>"]
+    check(tmp_path, CALLS_AS_STRINGS, tool_chat([call("")]), want, tool_chat([call("{}")]))
+    with pytest.warns(UserWarning, match="`arguments` of a call are not valid JSON"):
+        write(tmp_path, byte_tokenizer(CALLS_AS_STRINGS), tool_chat([call('{"city": "Os')]))
+
+
+def test_a_missing_value_of_pandas_is_no_content(tmp_path):
+    tokenizer = byte_tokenizer(CALLS_AS_JSON)
+    with pytest.raises(ValueError, match="message 2 has no content"):
+        write(tmp_path, tokenizer, {"messages": [user("1+1?"), assistant(float("nan"))]})
+    with pytest.raises(ValueError, match="two strings or two lists of messages, not str and int"):
+        write(tmp_path, tokenizer, {"prompt": "2+2=", "completion": 4})
 
 
 def test_a_call_is_given_in_the_form_that_the_template_reads(tmp_path):
@@ -406,7 +422,7 @@ def changed(**keys):
         (PLAIN, {"prompt": ONE[:1], "completion": ONE[1:], "label": False}, "it has `label`"),
         (PLAIN, {"prompt": ONE[:1], "chosen": ONE[1:]}, "it has `prompt`, `chosen`"),
         (PLAIN, {"prompt": "a", "completion": "b", "tools": TOOLS}, "strings get no template"),
-        (PLAIN, {"prompt": "a", "completion": ONE[1:]}, "`prompt` must be a list"),
+        (PLAIN, {"prompt": "a", "completion": ONE[1:]}, "two strings or two lists of messages"),
         (PLAIN.replace("messages", "messages[::-1]"), {"messages": TWO}, "mixes message 2 with"),
     ],
     ids=lambda value: value if isinstance(value, str) and "{" not in value else "",
