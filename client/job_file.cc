@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "client/yaml_proto.h"
+#include "common/errors.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/trace_folder.h"
 #include "common/spec/names.h"
@@ -47,16 +48,17 @@ absl::Status FindFiles(const Path& job_file, JobFile& job) {
                       "; run the script with lockstep.Recorder for at least one step");
     }
   }
+  Errors errors;
   for (const v1::JobSpec& run : job.plan.runs) {
     job.data_roots.merge(DataRoots(run));
     for (const InputPath& input : InputPaths(run)) {
       if (AsRootPath(input.path)) continue;
       const Path location = Locate(job_file, input.path);
-      RETURN_IF_ERROR(job.inputs.Add(run, input, location));
-      RETURN_IF_ERROR(AddChatTemplates(run, input, location, job.inputs));
+      if (errors.Check(job.inputs.Add(run, input, location)))
+        errors.Check(AddChatTemplates(run, input, location, job.inputs));
     }
   }
-  return absl::OkStatus();
+  return errors.status();
 }
 
 absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> settings) {

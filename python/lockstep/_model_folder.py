@@ -35,6 +35,11 @@ def _whole_weights(folder: Path) -> set[str]:
 
 def model_files(folder: Path, with_weights: bool) -> set[str]:
     """Lists what `model.hugging_face` reads, or passes on to an export."""
+    if not folder.is_dir():
+        raise ValueError(
+            f"{folder} is no folder; give a local one, such as `hf download NAME --local-dir DIR` "
+            "makes"
+        )
     if (folder / _ADAPTER).exists() and not (folder / "config.json").exists():
         raise ValueError(
             f"{folder} holds a PEFT adapter and no model; save the model that merge_and_unload() "

@@ -121,7 +121,7 @@ def test_one_refusal_lists_the_bad_images_of_both_folders(cli):
         "  photos/a/empty.webp: it is empty\n"
         "  photos/a/gif.jpg: its content is not JPEG, PNG or WebP\n"
         "  photos/a/half.jpg: it is a truncated JPEG\n"
-        "200 of the 201 images cannot be decoded"
+        "  200 of the 201 images cannot be decoded"
     ) in error
     listed = error.count("held/a/")
     assert 20 < listed < 200

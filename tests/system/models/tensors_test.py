@@ -79,7 +79,7 @@ def test_bytes_that_belong_to_no_tensor_are_refused_as_by_safetensors(cli):
     size = path.write_bytes(2 * path.read_bytes()) // 2
     with pytest.raises(SafetensorError):
         load_file(path)
-    assert f"{size} bytes at offset {size} belong to no tensor" in cli.refusal(tiny_job(data=ROWS))
+    assert f"has {size} bytes after its last tensor" in cli.refusal(tiny_job(data=ROWS))
 
 
 def test_one_refusal_has_the_faults_of_both_data_sets_and_of_every_run(cli):
@@ -139,3 +139,16 @@ def test_a_chat_file_trains_an_exported_model(cli, example):
     cli.run(job)
     curves = oracle.train(model, wide, job, oracle.optimizer_of(job, model.parameters()))
     oracle.assert_agrees(cli.folder / "out", curves, model)
+
+
+def test_a_file_with_no_target_gets_a_warning(cli):
+    ids = torch.ones(8, 5).long()
+    save_file({"input_ids": ids, "labels": -100 * ids}, cli.folder / "rows.safetensors")
+    (warning,) = cli.json("plan", cli.write(tiny_job(data=ROWS)))["warnings"]
+    assert "labels: all 40 labels that were checked are -100" in warning
+
+
+def test_one_refusal_names_every_missing_file(cli):
+    error = cli.refusal(tiny_job(data={"tensors": "one"}, validation={"data": {"tensors": "two"}}))
+    assert "2 errors" in error
+    assert "validation.data.tensors" in error

@@ -69,7 +69,9 @@ def test_a_job_that_its_files_contradict_is_refused(cli, api, create):
     api.method("FileService.UploadFile")(
         {"digest": digest, "chunk": base64.b64encode(content).decode()}
     )
-    spec = {key: JOB[key] for key in ("device", "optimizer", "steps", "batch_size")} | {
+    spec = {key: JOB[key] for key in ("device", "optimizer", "steps")} | {
+        # Step 1 reads every sample.
+        "batch_size": 2000 // 9,
         "model": {"llama": TINY_LLAMA | {"vocab_size": 100}},
         "data": {"tokens": "tokens.npy", "sequence_length": 9},
     }
@@ -82,7 +84,8 @@ def test_a_job_that_its_files_contradict_is_refused(cli, api, create):
 
     skipped = create(request | {"is_checked": True})
     assert "warnings" not in skipped
-    assert refusal.details() in cli.json("watch", skipped["id"], code=3)["error"]
+    error = cli.json("watch", skipped["id"], code=3)["error"]
+    assert "holds 100, but the model takes 0 to 99" in error
 
 
 def test_the_job_has_each_warning_of_the_check_once(cli, create):

@@ -8,6 +8,8 @@
 namespace lockstep {
 namespace {
 
+constexpr int64_t kElementsPerRead = 1 << 16;
+
 int64_t RowElements(const Column& column) {
   return column.array.stored.elements() / column.array.stored.shape[0];
 }
@@ -30,7 +32,6 @@ absl::StatusOr<at::Tensor> ReadFitting(const Column& column, int64_t first, int6
 // Checks elements [first, end) in small reads. Returns the description of the first that is not
 // finite, or an empty string.
 absl::StatusOr<std::string> ScanElements(const Column& column, int64_t first, int64_t end) {
-  constexpr int64_t kElementsPerRead = 1 << 16;
   std::string not_finite;
   for (; first < end; first += kElementsPerRead) {
     ASSIGN_OR_RETURN(const at::Tensor values,
@@ -40,6 +41,16 @@ absl::StatusOr<std::string> ScanElements(const Column& column, int64_t first, in
       not_finite = DescribeElement(column, first, *found);
   }
   return not_finite;
+}
+
+// Whether any of the first `end` labels is a target. That is nearly always so in the first read.
+absl::StatusOr<bool> HasTarget(const Column& column, int64_t end) {
+  for (int64_t first = 0; first < end; first += kElementsPerRead) {
+    ASSIGN_OR_RETURN(const at::Tensor labels,
+                     column.array.Read(first, std::min(kElementsPerRead, end - first)));
+    if (labels.to(at::kLong).ne(kIgnoredLabel).any().item<bool>()) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -52,6 +63,13 @@ absl::Status Column::Verify(const FirstStep& step, std::vector<std::string>& war
                             int64_t limit) const {
   const int64_t head = std::min(array.stored.elements(), limit);
   ASSIGN_OR_RETURN(std::string not_finite, ScanElements(*this, 0, head));
+  if (input.is_label || input.name == "labels") {
+    ASSIGN_OR_RETURN(const bool has_target, HasTarget(*this, head));
+    if (!has_target) {
+      warnings.push_back(absl::StrCat(name, ": all ", head, " labels that were checked are -100, ",
+                                      "so none of those samples has a target"));
+    }
+  }
   const int64_t width = RowElements(*this);
   for (const int64_t row : step.rows) {
     if ((row + 1) * width <= head && not_finite.empty()) continue;

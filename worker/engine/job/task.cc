@@ -37,14 +37,17 @@ absl::Status CheckTiles(const Task& task, int64_t batch, std::string_view cause)
     const int64_t rows = task.RowsOf(tile, batch);
     if (rows == 0 || allowed.Contains(rows)) continue;
     const int64_t nearest = std::clamp(rows, allowed.least, allowed.most);
-    return BadInput(
-        cause, " a micro-batch of ", rows, " samples, but model.",
-        task.spec.model().has_exported() ? "exported" : "regnet", " takes ",
-        allowed.least == allowed.most ? "exactly "
-        : rows < nearest              ? "at least "
-                                      : "at most ",
-        nearest, task.spec.model().has_exported() ? "; export it with a dynamic batch, or " : "; ",
-        "make every micro-batch that size");
+    return BadInput(cause, " a micro-batch of ", rows, " samples, but model.",
+                    task.spec.model().has_exported() ? "exported" : "regnet", " takes ",
+                    allowed.least == allowed.most ? "exactly "
+                    : rows < nearest              ? "at least "
+                                                  : "at most ",
+                    nearest,
+                    !task.spec.model().has_exported() ? "; "
+                    : allowed.least == allowed.most
+                        ? "; export it with a dynamic batch, or "
+                        : "; export it with an example of that many rows, or ",
+                    "make every micro-batch that size");
   }
   return absl::OkStatus();
 }
@@ -80,8 +83,13 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
 absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs) {
   ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs));
   const Images* training = task.samples.images();
-  if (training != nullptr && training->classes() != images->classes())
-    return BadInput("it must have the same folders of classes as data.images");
+  if (training != nullptr && training->classes() != images->classes()) {
+    std::vector<std::string> odd;
+    std::ranges::set_symmetric_difference(training->classes(), images->classes(),
+                                          std::back_inserter(odd));
+    return BadInput("it must have the same folders of classes as data.images, but only one of the ",
+                    "two has ", BoundedList(odd));
+  }
   return Samples::OfImages(spec, images, task.model.graph.inputs);
 }
 

@@ -227,7 +227,8 @@ class Trainer {
         has_own_means ? "each micro-batch takes its own means, which are NaN if it has no target, "
                         "so follow the job's warning about cut.data. Otherwise "
                       : "",
-        "lower the learning rate, or check the data and the weights"));
+        metrics.step() == 1 ? "check the data, the initial weights and the model's formulas"
+                            : "lower the learning rate, or check the data and the weights"));
   }
 
   bool IsAudited(int step) const {
