@@ -10,6 +10,7 @@ which has the value of the forward and the gradient of B, and consists of stock 
 """
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -133,14 +134,17 @@ def _is_linear(function: Any, arguments: tuple[Any, ...]) -> bool:
             for a in arguments
         )
 
-    for choose in (lambda limits: limits.tiny, lambda _: 1.0, lambda limits: limits.max):
+    def draw(size: str, output: torch.Tensor) -> torch.Tensor:
+        limits = torch.finfo(output.dtype)
+        scale: float = {"small": limits.tiny, "usual": 1, "large": min(limits.max, 1e36)}[
+            size
+        ] ** 0.25
+        return torch.randn_like(output) * scale
+
+    for size in ("small", "usual", "large"):
         leaves = fresh()
         call = _Call(function, leaves)
-        gradients = call.gradients(
-            lambda o, choose=choose: (
-                torch.randn_like(o) * min(choose(torch.finfo(o.dtype)), 1e36) ** 0.25
-            )  # type: ignore[misc]
-        )
+        gradients = call.gradients(functools.partial(draw, size))
         outputs = _as_tuple(call.traceable())
         for index, gradient in zip(call.differentiable, gradients, strict=True):
             if outputs[index].requires_grad:

@@ -155,7 +155,7 @@ class Substitutes:
 
     @staticmethod
     def _is_about_requires_grad(func: Any) -> bool:
-        return func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+        return func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
 
     def _detached_if_frozen(self, tensor: torch.Tensor) -> torch.Tensor:
         """A trace does not record that a parameter is frozen for a part of the forward."""

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("forked_ranks", "doubles")
 
 # The layers that no archive can hold, and those whose result depends on the cut.
 REFUSED = {"python_counter", "python_memory", "value_branch", "weight_hook", "tensor_hook"}
-REFUSED |= {"clipped_gradient", "gru_over_rows"}
+REFUSED |= {"clipped_gradient", "gru_over_rows", "first_call", "assigned_data", "shared_memory"}
 RELATING = {"running_mean", "centred_gradient", "centred", "standardised_data", "mixup"}
 RELATING |= {"softmax_over_rows", "flipped_rows", "running_sum", "first_row", "by_largest"}
 RELATING |= {"row_number", "interleaved", "tracked_instance_norm"}

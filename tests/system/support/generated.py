@@ -106,6 +106,34 @@ def remembers(m, h, b):
     return h + before
 
 
+def keeps_its_first_vector(m, h, b):
+    return h + vars(m).setdefault("first", m.vector.detach().clone())
+
+
+def bounds_a_weight_by_its_data(m, h, b):
+    m.vector.data = m.vector.data.clamp(-5, 5)
+    return h
+
+
+def shares_memory():
+    module = Custom(lambda m, h, b: m.inner(h), inner=nn.Linear(WIDTH, WIDTH))
+    module.inner.weight = nn.Parameter(module.linear.weight.t())
+    return module
+
+
+def freezes_for_a_call(m, h, b):
+    m.linear.requires_grad_(False)
+    h = m.linear(h)
+    m.linear.requires_grad_(True)
+    return h
+
+
+def infers(m, h, b):
+    with torch.inference_mode():
+        target = m.linear(h)
+    return h + target.clone()
+
+
 def scales_a_gradient_by_a_hook(m, h, b):
     h.register_hook(lambda gradient: gradient * 0.5)
     return h
@@ -195,6 +223,11 @@ LAYERS = {
     "buffer_counter": custom(warms_up_in_a_buffer),
     "python_counter": custom(warms_up_in_python),
     "python_memory": custom(remembers),
+    "first_call": custom(keeps_its_first_vector),
+    "assigned_data": custom(bounds_a_weight_by_its_data),
+    "shared_memory": shares_memory,
+    "briefly_frozen": custom(freezes_for_a_call),
+    "inference_mode": custom(infers),
     "value_branch": custom(lambda m, h, b: h if h.sum() > 0 else -h),
     "size_branch": custom(lambda m, h, b: h * 2 if h.shape[0] % 2 else h),
     # Hooks and custom gradients.
