@@ -1,6 +1,7 @@
 """A generated model matches eager PyTorch on the whole batch, or is refused or warned of."""
 
 import collections
+import itertools
 import json
 import warnings
 
@@ -121,13 +122,26 @@ def test_each_layer(cluster, name):
     assert outcomes_of(cluster, before=[name], pooling="masked", terms=terms) == wanted
 
 
+def is_an_oracle(recipe):
+    """Whether PyTorch's own gradient survives rounding. That of the std of equal rows does not."""
+    gradients = []
+    for noise in (0, 1e-14):
+        model, data = generated.build(**recipe)
+        for parameter in model.parameters():
+            parameter.data *= 1 + noise * torch.randn_like(parameter)
+        model(**{name: rows[: len(rows) // 2].clone() for name, rows in data.items()}).backward()
+        found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+        gradients.append(torch.cat(found))
+    return torch.allclose(*gradients, rtol=1e-9, atol=1e-9, equal_nan=True)
+
+
 @pytest.mark.parametrize("models", sweep([10, 500], quick=[10]))
 def test_no_generated_model_differs_in_silence(cluster, models):
     counts = [collections.Counter() for _ in range(3)]
-    for seed in range(models):
-        recipe = generated.draw(seed)
+    recipes = filter(is_an_oracle, map(generated.draw, itertools.count()))
+    for recipe in itertools.islice(recipes, models):
         print(recipe)
-        outcomes = outcomes_of(cluster, {"shard": 3} if seed % 5 == 0 else None, **recipe)
+        outcomes = outcomes_of(cluster, {"shard": 3} if recipe["seed"] % 5 == 0 else None, **recipe)
         for count, outcome in zip(counts, outcomes, strict=False):
             count[outcome] += 1
     for title, count in zip(["1 tile", "3 tiles", "3 tiles, as advised"], counts, strict=True):
