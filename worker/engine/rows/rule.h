@@ -96,7 +96,7 @@ using RowRoute = std::function<int64_t(const RowOperand& operand, int64_t dim)>;
 // The operator works along the dim in another way than by adding it up.
 inline constexpr int64_t kBlockedDim = -1;
 // Dims that are multiplied and added up together get the same `label`, which is at least 0.
-inline constexpr int64_t SummedDim(int64_t label) { return -2 - label; }
+constexpr int64_t SummedDim(int64_t label) { return -2 - label; }
 
 // Derives the effect from a route. The rows of all operands must go to one place, and nothing else
 // may go there unless it is broadcast.
