@@ -94,10 +94,13 @@ def _compare(
     archive, tensors = compare.forward_of(program), compare.tensors_of(program)
     versions = {name: tensor._version for name, tensor in tensors.items()}
     for step, outcome in enumerate(wanted, 1):
-        if step < 3:
-            found = compare.run_step(eager.model, archive, eager.example)
-        else:
-            found = eager.later_step(archive)
+        try:
+            if step < 3:
+                found = compare.run_step(eager.model, archive, eager.example)
+            else:
+                found = eager.later_step(archive)
+        except RuntimeError as error:
+            _refuse_difference(eager, step, [f"the archive fails ({str(error)[:300]})"])
         if step == 1:
             written = {name for name, old in versions.items() if tensors[name]._version != old}
             refuse_overlaps(tensors, written | found.gradients.keys())
@@ -181,8 +184,7 @@ def export(
         eager = EagerModel(model, loss, forward, example, state.Snapshot(model, loss, as_found))
         outcomes = eager.run_steps() if check else []
         with _without_checked_warnings(check):
-            program = trace(model, forward, eager.example)
-        eager.start.restore()
+            program = trace(eager)
         notes: dict[str, object] = {"version": _NOTES_VERSION}
         if check:
             _compare(eager, program, outcomes)

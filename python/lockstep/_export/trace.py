@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lockstep._export import functions, substitutes
 from lockstep._export.compare import Batch, Forward
-from lockstep._export.eager import HOOK_ADVICE
+from lockstep._export.eager import HOOK_ADVICE, EagerModel
 from lockstep._export.refusal import (
     ExportError,
     Stack,
@@ -209,10 +209,11 @@ def _note_sources(graph: torch.fx.Graph) -> None:
             node.meta["stack_trace"] = f"{source}, in forward"
 
 
-def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.export.ExportedProgram:
-    """Traces `forward`, which computes the loss of `model`, for batches of any size."""
+def trace(eager: EagerModel) -> torch.export.ExportedProgram:
+    """Traces the model's loss for batches of any size, and puts the model back to its start."""
+    model = eager.model
     # Without copies, torch.export would treat a tensor that has two names as a single input.
-    batch = {name: tensor.detach().clone() for name, tensor in example.items()}
+    batch = {name: tensor.detach().clone() for name, tensor in eager.example.items()}
     assigned: set[str] = set()
     differentiations: list[str] = []
 
@@ -225,7 +226,7 @@ def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.exp
             substitutes.patching(),
             _Watcher(model, batch, differentiations),
         ):
-            return forward(batch)
+            return eager.forward(batch)
 
     def attempt() -> torch.export.ExportedProgram:
         with (
@@ -233,12 +234,15 @@ def trace(model: torch.nn.Module, forward: Forward, example: Batch) -> torch.exp
             torch.enable_grad(),
             fx_traceback.preserve_node_meta(),
         ):
-            return torch.export.export(
+            program = torch.export.export(
                 _Traced(model, watched),
                 (batch,),
                 dynamic_shapes={"batch": {name: {0: torch.export.Dim.DYNAMIC} for name in batch}},
                 strict=False,
             )
+        # The model may have kept tensors of the trace, which have no values.
+        eager.start.restore()
+        return program
 
     program = attempt()
     if assigned:

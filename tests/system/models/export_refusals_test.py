@@ -169,6 +169,11 @@ def remembers(model, x):
     return x + before
 
 
+def remembers_and_assigns_a_buffer(model, x):
+    model.norm.running_mean = model.norm.running_mean + 1
+    return remembers(model, x)
+
+
 def reads_a_long_queue(model, x):
     queue = vars(model).setdefault("queue", collections.deque(maxlen=500))
     queue.append(x.detach())
@@ -194,6 +199,7 @@ def normalises_twice(model, x):
     ("middle", "words"),
     [
         (remembers, "In step 2 on the example, the loss is"),
+        (remembers_and_assigns_a_buffer, "keeps last for later steps"),
         (reads_a_long_queue, "keeps queue.* With other weights and data, the loss is"),
         (hooks_a_node, r"In step 1 on the example, the gradient of layers\.1\.bias is off by 0.5 "),
         (seeds_itself, "In step 1 on the example, the loss is"),
