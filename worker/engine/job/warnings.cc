@@ -22,7 +22,7 @@ std::vector<Dependence> DependencesOf(const Task& task) {
   if (group != 0 && std::ranges::any_of(graph.nodes, IsTrainingBatchNorm)) {
     found.push_back({"batch norm sees only some of the batch",
                      group >= task.deal.tiles ? ""
-                     : group > 1 ? "remove batch_norm.group_size for the whole batch's"
+                     : group > 1 ? "remove batch_norm.group_size for the whole batch's result"
                                  : "set `batch_norm: {sync: true}` for the whole batch's result"});
   }
   if (!task.model.cut_dependence.empty()) {
