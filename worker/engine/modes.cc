@@ -45,10 +45,8 @@ FirstStep FirstStepOf(const Task& task) {
   const int64_t rows = std::min({int64_t{spec.batch_size()}, samples, kMaxRows});
   // A job with no seed gets one after this check.
   if (shuffles && !spec.has_seed() && rows < samples) return step;
-  for (int64_t row = 0; row < rows; ++row) {
-    step.rows.push_back(
-        SampleAt(row, samples, shuffles ? std::optional<uint64_t>(spec.seed()) : std::nullopt));
-  }
+  step.rows =
+      SamplesFrom(0, rows, samples, shuffles ? std::optional<uint64_t>(spec.seed()) : std::nullopt);
   return step;
 }
 

@@ -25,4 +25,11 @@ int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed
   return static_cast<int64_t>(index);
 }
 
+std::vector<int64_t> SamplesFrom(int64_t first, int64_t count, int64_t samples,
+                                 std::optional<uint64_t> seed) {
+  std::vector<int64_t> picks(count);
+  for (int64_t i = 0; i < count; ++i) picks[i] = SampleAt(first + i, samples, seed);
+  return picks;
+}
+
 }  // namespace lockstep

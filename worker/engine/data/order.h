@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace lockstep {
 
@@ -10,5 +11,9 @@ namespace lockstep {
 // seed, each epoch is a new permutation, which is computed without being stored. Without one, each
 // epoch is in the data's own order.
 int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed);
+
+// Returns SampleAt for each of the `count` positions that begin at `first`.
+std::vector<int64_t> SamplesFrom(int64_t first, int64_t count, int64_t samples,
+                                 std::optional<uint64_t> seed);
 
 }  // namespace lockstep

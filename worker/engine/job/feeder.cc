@@ -45,10 +45,9 @@ Feeder::Tiles Feeder::Read(const Samples& samples, int64_t first, int64_t rows,
     Tile& tile =
         tiles.emplace_back(Tile{task_.FirstRow(index, rows), task_.RowsOf(index, rows), {}});
     if (tile.rows == 0) continue;
-    std::vector<int64_t> picks(tile.rows);
-    for (int64_t i = 0; i < tile.rows; ++i)
-      picks[i] = SampleAt(first + tile.first_row + i, samples.size(),
-                          shuffles ? std::optional(seed) : std::nullopt);
+    const std::vector<int64_t> picks =
+        SamplesFrom(first + tile.first_row, tile.rows, samples.size(),
+                    shuffles ? std::optional(seed) : std::nullopt);
     ASSIGN_OR_RETURN(tile.inputs, samples.Read(picks, seed, first + tile.first_row));
     // From pinned memory, the copy to a GPU is queued and not waited for.
     for (at::Tensor& input : tile.inputs) {

@@ -29,11 +29,9 @@ bool IsSmallEnoughToTry(const Model& model, const Batch& shapes) {
 absl::StatusOr<Values> FirstValues(const Task& task, int64_t first, int64_t rows) {
   const Graph& graph = task.model.graph;
   const uint64_t seed = task.spec.seed();
-  std::vector<int64_t> picks(rows);
-  for (int64_t i = 0; i < rows; ++i) {
-    picks[i] = SampleAt(first + i, task.samples.size(),
-                        task.spec.data().shuffle() ? std::optional(seed) : std::nullopt);
-  }
+  const std::vector<int64_t> picks =
+      SamplesFrom(first, rows, task.samples.size(),
+                  task.spec.data().shuffle() ? std::optional(seed) : std::nullopt);
   ASSIGN_OR_RETURN(const Batch batch, task.samples.Read(picks, seed, first));
   Values values(graph.values);
   for (size_t i = 0; i < batch.size(); ++i) values[graph.inputs[i].value] = batch[i];
