@@ -34,7 +34,9 @@ _REFUSED_KEYS = {
         ("audio", "audios", "image", "images", "video", "videos"), "only text can be trained on"
     ),
 }
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+# The roles of a tool's reply. Llama 3.1 uses the second.
+TOOL_ROLES = ("tool", "ipython")
+_ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _OTHER_NAMES_OF_ASSISTANT = ("ai", "bot", "chatbot", "chatgpt", "function_call", "gpt", "model")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
@@ -103,7 +105,7 @@ def has_parts(message: Message) -> bool:
     content = message.get("content")
     if not isinstance(content, list):
         return False
-    return message["role"] not in ("tool", "ipython") or any(
+    return message["role"] not in TOOL_ROLES or any(
         isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in content
     )
 

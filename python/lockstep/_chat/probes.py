@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lockstep._chat.forms import Conversation, Message, function_of, has_parts
+from lockstep._chat.forms import TOOL_ROLES, Conversation, Message, function_of, has_parts
 from lockstep._chat.template import TAG, Template, TemplateError
 
 Path = tuple[str | int, ...]
@@ -77,7 +77,7 @@ def _implied_keys(messages: list[Message]) -> set[tuple[int, str]]:
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             calls, replies = message.get("tool_calls", []), 0
-        elif message["role"] in ("tool", "ipython") and replies < len(calls):
+        elif message["role"] in TOOL_ROLES and replies < len(calls):
             call, given = calls[replies], message.get("tool_call_id")
             replies += 1
             if call.get("id", given) == given:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 import jinja2
 
-from lockstep._chat.forms import Conversation, function_of, has_parts
+from lockstep._chat.forms import TOOL_ROLES, Conversation, function_of, has_parts
 from lockstep._chat.probes import Probe, list_probes, locate
 from lockstep._chat.spellings import THOUGHT_KEYS, spellings
 from lockstep._chat.template import Template, TemplateError
@@ -47,7 +47,7 @@ def _garbled(conversation: Conversation, template: Template, text: str) -> Itera
             if any(repr(part) in text or is_quoted(part) for part in content or [content]):
                 yield f"prints the list of parts of {name} as it is; give the content as a string"
         elif isinstance(content, dict | bool):
-            if message["role"] not in ("tool", "ipython") and repr(content) in text:
+            if message["role"] not in TOOL_ROLES and repr(content) in text:
                 yield f"prints the `content` of {name} as a Python value; give it as a string"
         elif content is None and "None" in text:
             emptied = list(conversation.messages)

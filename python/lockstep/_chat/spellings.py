@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lockstep._chat.forms import Message, function_of, has_parts, parse_json
+from lockstep._chat.forms import TOOL_ROLES, Message, function_of, has_parts, parse_json
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -26,7 +26,7 @@ def _content_as_text(message: Message) -> Message:
         if all(part.keys() == {"type", "text"} for part in message["content"]):
             return message | {"content": "".join(part["text"] for part in message["content"])}
     elif isinstance(content, int | float) or (
-        isinstance(content, dict | list) and message["role"] in ("tool", "ipython")
+        isinstance(content, dict | list) and message["role"] in TOOL_ROLES
     ):
         return message | {"content": json.dumps(content, ensure_ascii=False)}
     return message
