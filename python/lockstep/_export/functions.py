@@ -134,14 +134,12 @@ def _is_linear(function: Any, arguments: tuple[Any, ...]) -> bool:
             for a in arguments
         )
 
-    def draw(size: str, output: torch.Tensor) -> torch.Tensor:
+    def draw(size: float, output: torch.Tensor) -> torch.Tensor:
         limits = torch.finfo(output.dtype)
-        scale: float = {"small": limits.tiny, "usual": 1, "large": min(limits.max, 1e36)}[
-            size
-        ] ** 0.25
+        scale: float = min(max(size, limits.tiny), limits.max) ** 0.25
         return torch.randn_like(output) * scale
 
-    for size in ("small", "usual", "large"):
+    for size in (0, 1, 1e36):
         leaves = fresh()
         call = _Call(function, leaves)
         gradients = call.gradients(functools.partial(draw, size))
@@ -164,29 +162,36 @@ def _checkpointed(run: Any, _preserves_rng: bool, *arguments: Any) -> Any:
         return run(*arguments)
 
 
-@contextlib.contextmanager
-def _intercepting(
-    handle: Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any],
-) -> Iterator[None]:
-    """Calls `handle(function, arguments, usual)` in place of each Function's `apply`."""
-
-    def apply(function: Any, *arguments: Any, **named: Any) -> Any:
-        def usual() -> Any:
-            return super(_SingleLevelFunction, function).apply(*arguments, **named)
-
-        return handle(function, arguments, usual)
-
-    # Function.apply ends in this class, so a bound method that a model has kept is covered too.
-    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True):
-        yield
-
-
 def _has_own_backward(function: Any, arguments: tuple[Any, ...]) -> bool:
     return (
         not function.__module__.startswith("torch.")
         and torch.is_grad_enabled()
         and any(map(_needs_gradient, arguments))
     )
+
+
+@contextlib.contextmanager
+def _intercepting(
+    handle: Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any],
+) -> Iterator[None]:
+    """Calls `handle(function, arguments, usual)` in place of each custom Function's `apply`.
+
+    A reentrant checkpoint becomes a plain call.
+    """
+
+    def apply(function: Any, *arguments: Any, **named: Any) -> Any:
+        def usual() -> Any:
+            return super(_SingleLevelFunction, function).apply(*arguments, **named)
+
+        if function is CheckpointFunction:
+            return _checkpointed(*arguments)
+        if _has_own_backward(function, arguments):
+            return handle(function, arguments, usual)
+        return usual()
+
+    # Function.apply ends in this class, so a bound method that a model has kept is covered too.
+    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True):
+        yield
 
 
 def _refusal(model: torch.nn.Module, function: Any, problem: str) -> ExportError:
@@ -203,17 +208,14 @@ def checking(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
     """In an eager run, refuses each Function whose traceable form has another gradient."""
 
     def handle(function: Any, arguments: tuple[Any, ...], usual: Callable[[], Any]) -> Any:
-        if function is CheckpointFunction:
-            return _checkpointed(*arguments)
-        if _has_own_backward(function, arguments):
-            try:
-                is_linear = _is_linear(function, arguments)
-            except ExportError:
-                raise
-            except Exception as error:
-                raise _refusal(model, function, f"cannot be differentiated ({error})") from error
-            if not is_linear:
-                raise _refusal(model, function, "is not linear in the gradient")
+        try:
+            is_linear = _is_linear(function, arguments)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise _refusal(model, function, f"cannot be differentiated ({error})") from error
+        if not is_linear:
+            raise _refusal(model, function, "is not linear in the gradient")
         return usual()
 
     return _intercepting(handle)
@@ -221,12 +223,4 @@ def checking(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
 
 def tracing() -> contextlib.AbstractContextManager[None]:
     """Gives each Function its traceable form, and runs a reentrant checkpoint as a plain call."""
-
-    def handle(function: Any, arguments: tuple[Any, ...], usual: Callable[[], Any]) -> Any:
-        if function is CheckpointFunction:
-            return _checkpointed(*arguments)
-        if _has_own_backward(function, arguments):
-            return _Call(function, arguments).traceable()
-        return usual()
-
-    return _intercepting(handle)
+    return _intercepting(lambda function, arguments, _: _Call(function, arguments).traceable())

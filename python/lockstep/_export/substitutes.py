@@ -62,7 +62,7 @@ def _reduced(losses: torch.Tensor, reduction: str) -> torch.Tensor:
 def _cross_entropy_of_probabilities(
     logits: torch.Tensor, target: torch.Tensor, **options: Any
 ) -> torch.Tensor:
-    """PyTorch's own reads the batch size as an int, which would fix it."""
+    """Replaces F.cross_entropy, which for soft targets reads the batch size as a constant."""
     classes = 0 if logits.dim() == 1 else 1
     if smoothing := options["label_smoothing"]:
         target = target * (1 - smoothing) + smoothing / logits.shape[classes]
@@ -80,7 +80,7 @@ def _cross_entropy_of_probabilities(
 def _gaussian_nll(
     mean: torch.Tensor, target: torch.Tensor, variance: Any, **options: Any
 ) -> torch.Tensor:
-    """PyTorch's own checks the variance's sign with a Python branch."""
+    """Replaces F.gaussian_nll_loss, which checks the variance's sign with a Python branch."""
     if not isinstance(variance, torch.Tensor):
         variance = torch.full_like(mean, variance)
     if variance.dim() < mean.dim():
@@ -123,10 +123,10 @@ class _EqualMasks:
 
 
 class Substitutes:
-    """Makes the model's calls of PyTorch during one trace."""
+    """Runs each PyTorch function that the model calls in one trace, or a substitute for it."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._trained = {id(p): p for p in model.parameters() if p.requires_grad}
+        self._trained = {id(p) for p in model.parameters() if p.requires_grad}
         self._masks = _EqualMasks()
         # By id, the results of torch.rand with one element, and the comparisons of those that have
         # only one possible outcome. The tensors are kept, so that their ids stay theirs.

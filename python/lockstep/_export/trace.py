@@ -28,7 +28,7 @@ _CONVERSIONS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist
 
 
 class _BatchSize:
-    """Follows the conditions that a trace puts on the number of rows."""
+    """Follows the guards, or conditions, that a trace puts on the number of rows."""
 
     def __init__(self, batch: Batch) -> None:
         self._sizes: list[Any] = [tensor.shape[0] for tensor in batch.values()]
@@ -39,15 +39,14 @@ class _BatchSize:
 
     def is_fixed(self) -> bool:
         """Whether the number of rows has become a constant."""
-        self._guards_seen = len(self._guards)
         return any(isinstance(size, int) or size.node.expr.is_number for size in self._sizes)
 
-    def has_become_narrow(self) -> bool:
-        """Whether a condition since `is_fixed` fails for larger batches, as that of int(0.7 * n).
+    def accept_guards(self) -> None:
+        """Makes `has_become_narrow` disregard the guards so far."""
+        self._guards_seen = len(self._guards)
 
-        This is for the user's own Python. The conditions within PyTorch's operators are mostly
-        about layouts, and the engine warns of those.
-        """
+    def has_become_narrow(self) -> bool:
+        """Whether a new guard fails for larger batches, as the guard of int(0.7 * n) does."""
         return any(
             not any(
                 guard.expr.subs(dict.fromkeys(self._symbols, rows))
@@ -85,6 +84,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         line = users_line(frames_from(sys._getframe()))
         with fx_traceback.annotate({"source": f'File "{line[0]}", line {line[1]}'} if line else {}):
             result = self._substitutes.call(func, args, kwargs or {})
+        # The guards within PyTorch's operators are mostly about layouts, and the engine warns of
+        # those. So only the guards that the user's Python adds between two calls are refused.
+        self._batch_size.accept_guards()
         if self._batch_size.is_fixed() or is_narrow:
             raise ExportError(
                 f"{self._place()}, or the line before it, works only for the example's number of "
