@@ -9,10 +9,12 @@ dependencies:
   - patchelf=0.19
   - pkg-config=0.29
   # Libraries
+  - aws-sdk-cpp=1.11
   - cli11=2.7
   - cpp-httplib=0.43
   - gtest=1.18
   - libabseil=20260107
+  - libcurl=8
   - libexif=0.6
   - libgrpc=1.78
   - libjpeg-turbo=3.2
@@ -39,6 +41,7 @@ dependencies:
   - ruff=0.16
   - shellcheck=0.11
   # Tests and benchmarks
+  - boto3=1
   - docker-compose=5
   - grpcio-tools=1.78
   - grpcurl=1.9
@@ -49,6 +52,7 @@ dependencies:
   - python-build=1
   - pytorch=2.10.0=cpu_mkl*
   - safetensors=0.8
+  - seaweedfs=4.18
   - setuptools=80  # TensorBoard 2.20 imports pkg_resources, which later releases lack.
   - tensorboard=2.20
   - torchvision=0.25
