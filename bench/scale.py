@@ -1,4 +1,7 @@
-"""Loads one coordinator, over TLS on loopback, with simulated workers, stored jobs and watchers."""
+"""Loads one coordinator, over TLS on loopback, with simulated workers, stored jobs and watchers.
+
+Beside that load, two comparisons of 700 tensors are judged and deleted.
+"""
 
 import argparse
 import json
@@ -11,7 +14,9 @@ import urllib.request
 from pathlib import Path
 
 BUILT = Path(__file__).absolute().parents[1] / "bazel-bin"
-WORKERS, JOBS, WATCHERS = 1000, 10_000, 100
+WORKERS, JOBS, WATCHERS, COMPARED_STEPS = 1000, 10_000, 100, 100_000
+COMPARED_RUNS = 4
+LOCK = "lockstep_cluster_lock_longest_hold_seconds"
 CERTIFICATE = (
     "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=scale"
     " -addext subjectAltName=IP:127.0.0.1 -keyout tls.key -out tls.crt"
@@ -46,10 +51,12 @@ def measure(options: argparse.Namespace, share: float, folder: Path) -> list[str
             assert daemon.stdout is not None
             address, pages = (daemon.stdout.readline().split()[-1] for _ in range(2))
             sizes = [round(share * size) for size in (WORKERS, JOBS, WATCHERS)]
+            steps = 0 if options.no_comparisons else round(share * COMPARED_STEPS)
             flags = (
                 f"--coordinator {address} --tls-ca tls.crt --token-file admin"
                 f" --worker-token-file worker --seconds {options.seconds}"
                 f" --workers {sizes[0]} --jobs {sizes[1]} --watchers {sizes[2]}"
+                f" --compared-steps {steps} --state-dir state"
             )
             load = subprocess.Popen(
                 [options.built / "bench/scale_load", *flags.split()],
@@ -57,12 +64,13 @@ def measure(options: argparse.Namespace, share: float, folder: Path) -> list[str
                 stdout=subprocess.PIPE,
             )
             # As Prometheus would.
+            holds = []
             while True:
                 try:
                     load.wait(15)
                     break
                 except subprocess.TimeoutExpired:
-                    scrape(pages, folder)
+                    holds.append(scrape(pages, folder)[LOCK])
             if load.returncode != 0:
                 sys.exit("the load failed")
             figures = json.loads(load.communicate()[0])
@@ -71,6 +79,7 @@ def measure(options: argparse.Namespace, share: float, folder: Path) -> list[str
         finally:
             daemon.kill()
     succeeded = metrics['lockstep_jobs{state="succeeded",team="default"}']
+    compared = figures["compared"]
     return [
         f"{figures['workers']} ({figures['busy_slots']})",
         f"{sizes[1]} + {succeeded - sizes[1]:.0f}",
@@ -78,6 +87,12 @@ def measure(options: argparse.Namespace, share: float, folder: Path) -> list[str
         " / ".join(f"{figures[key]:.1f}" for key in ("median_ms", "p99_ms", "most_ms")),
         f"{metrics['lockstep_leases_lost_total'] + figures['lapses']:.0f}",
         f"{int(re.findall(r'VmHWM:[^0-9]*([0-9]+)', status)[0]) / 1024:.0f}",
+        f"{1000 * max([*holds, metrics[LOCK]]):.0f}",
+        f"{steps} in {compared['seconds']:.0f} s" if compared else "none",
+        f"{compared['bytes'] / steps / COMPARED_RUNS:.0f}" if compared else "",
+        f"{compared['freed_bytes'] / 2**20:.0f} MiB in {compared['deleting_seconds']:.1f} s"
+        if compared
+        else "",
     ]
 
 
@@ -88,12 +103,15 @@ def main() -> None:
         "--shares", type=float, nargs="+", default=[0.1, 1], help="of the full size"
     )
     parser.add_argument("--seconds", type=int, default=60, help="for which GetJob is timed")
+    parser.add_argument("--no-comparisons", action="store_true", help="to time the load alone")
     options = parser.parse_args()
     options.built = options.built.absolute()
     print(
         "| Workers (busy slots) | Jobs stored + finished meanwhile | Watchers (updates) "
-        "| `GetJob`, ms: median / 99th percentile / most | Leases lost | Peak memory, MiB |\n"
-        "|---|---|---|---|---|---|"
+        "| `GetJob`, ms: median / 99th percentile / most | Leases lost | Peak memory, MiB "
+        "| Longest hold of the lock, ms | Compared steps | Bytes a step and run | Deleted |\n"
+        + "|---" * 10
+        + "|"
     )
     for share in options.shares:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,13 +1,15 @@
 // Puts a coordinator under load for scale.py. It simulates workers, fills the database with
-// finished jobs, keeps a queue of running ones, watches them, and times GetJob. It prints its
-// figures as JSON.
+// finished jobs, keeps a queue of running ones, watches them, and times GetJob. Meanwhile it may
+// run two long comparisons, and delete them. It prints its figures as JSON.
 #include <algorithm>
+#include <future>
 #include <iostream>
 #include <list>
 #include <random>
 
 #include "absl/log/check.h"
 #include "absl/log/initialize.h"
+#include "absl/strings/match.h"
 #include "bench/scale_worker.h"
 #include "common/io/json.h"
 #include "common/net/flags.h"
@@ -31,6 +33,8 @@ struct Options {
   int jobs = 0;
   int watchers = 0;
   int seconds = 0;
+  int compared_steps = 0;
+  std::string state_folder;
 };
 
 class Load {
@@ -48,6 +52,8 @@ class Load {
     }
     Await(stub_, stored_.back());
     AddWorkers(options_.workers - 1);
+    std::future<Json> compared =
+        std::async(std::launch::async, &Load::Compare, this, StoredBytes(), SubmitComparisons());
     const int running = options_.workers / kWorkersInAJob;
     // Half of these jobs fill the workers, and the other half waits.
     for (int index = 0; index < 2 * running; ++index) SubmitLong();
@@ -56,6 +62,8 @@ class Load {
     std::thread(&Load::Replenish, this, 2 * running).detach();
 
     std::vector<double> times = TimeGetJob();
+    while (compared.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+      std::ranges::copy(TimeGetJob(), std::back_inserter(times));
     std::ranges::sort(times);
     const auto percentile = [&](size_t percent) {
       return times[(times.size() - 1) * percent / 100];
@@ -66,7 +74,8 @@ class Load {
     return {{"calls", times.size()},          {"median_ms", percentile(50)},
             {"p99_ms", percentile(99)},       {"most_ms", times.back()},
             {"lapses", lapses_.load()},       {"updates", updates_.load()},
-            {"workers", list.workers_size()}, {"busy_slots", busy}};
+            {"workers", list.workers_size()}, {"busy_slots", busy},
+            {"compared", compared.get()}};
   }
 
  private:
@@ -77,7 +86,7 @@ class Load {
       workers_.emplace_back(access, absl::StrCat("node-", workers_.size()), lapses_);
   }
 
-  std::string Submit(int ranks, int steps, bool is_instant) {
+  static v1::CreateJobRequest JobOf(int ranks, int steps, bool is_instant) {
     v1::CreateJobRequest request;
     v1::JobSpec& spec = *request.mutable_spec();
     CHECK(google::protobuf::TextFormat::ParseFromString(
@@ -90,9 +99,72 @@ class Load {
     spec.set_steps(steps);
     spec.mutable_mesh()->set_shard(ranks);
     if (is_instant) (*spec.mutable_labels())[SimulatedWorker::kInstantJob] = "";
-    return Call(stub_, &JobStub::CreateJob, request).value().id();
+    return request;
   }
 
+  std::string Submit(int ranks, int steps, bool is_instant) {
+    return Call(stub_, &JobStub::CreateJob, JobOf(ranks, steps, is_instant)).value().id();
+  }
+
+  // The first comparison's runs agree. Those of the second differ from their last step but two.
+  std::vector<std::string> SubmitComparisons() {
+    std::vector<std::string> ids;
+    for (const bool is_faulty : {false, true}) {
+      if (options_.compared_steps == 0) break;
+      v1::CreateJobRequest request = JobOf(1, options_.compared_steps, /*is_instant=*/true);
+      v1::JobSpec& spec = *request.mutable_spec();
+      spec.clear_mesh();
+      spec.mutable_compare()->add_candidates()->mutable_mesh()->set_shard(SimulatedWorker::kSlots);
+      if (is_faulty)
+        (*spec.mutable_labels())[SimulatedWorker::kFaultyStep] = absl::StrCat(spec.steps() - 2);
+      ids.push_back(Call(stub_, &JobStub::CreateJob, request).value().id());
+    }
+    return ids;
+  }
+
+  // Waits for the comparisons, checks their verdicts, and deletes them.
+  Json Compare(int64_t bytes_before, const std::vector<std::string>& ids) {
+    if (ids.empty()) return nullptr;
+    const absl::Time start = SteadyNow();
+    const v1::Job agreed = Await(stub_, ids[0]);
+    const v1::Job differed = Await(stub_, ids[1]);
+    const absl::Time judged = SteadyNow();
+    CHECK_EQ(agreed.verdict(), v1::IDENTICAL);
+    CHECK_EQ(differed.verdict(), v1::DIVERGED);
+    const v1::Difference& difference = differed.runs(1).first_difference();
+    CHECK_EQ(difference.step(), options_.compared_steps - 2);
+    CHECK(absl::StrContains(difference.tensor(), absl::StrCat(SimulatedWorker::kFaultyTensor)));
+    // The janitor removes the spooled steps of a job within a second of its end.
+    absl::SleepFor(absl::Seconds(2));
+
+    const int64_t bytes = StoredBytes();
+    const absl::Time deleting = SteadyNow();
+    for (const std::string& id : ids) {
+      v1::DeleteJobRequest request;
+      request.set_id(id);
+      CHECK_OK(Call(stub_, &JobStub::DeleteJob, request).status());
+    }
+    return {{"seconds", absl::ToDoubleSeconds(judged - start)},
+            {"deleting_seconds", absl::ToDoubleSeconds(SteadyNow() - deleting)},
+            {"bytes", bytes - bytes_before},
+            {"freed_bytes", bytes - StoredBytes()}};
+  }
+
+  // The size of all files in the coordinator's state folder.
+  int64_t StoredBytes() const {
+    int64_t bytes = 0;
+    std::vector<Path> folders = {options_.state_folder};
+    // Files come and go meanwhile, which would end a recursive iterator early.
+    for (std::error_code gone; !folders.empty();) {
+      const Path folder = std::exchange(folders.back(), {});
+      folders.pop_back();
+      for (const auto& entry : std::filesystem::directory_iterator(folder, gone)) {
+        if (entry.is_directory(gone)) folders.push_back(entry.path());
+        bytes += std::max<int64_t>(static_cast<int64_t>(entry.file_size(gone)), 0);
+      }
+    }
+    return bytes;
+  }
   void SubmitLong() {
     const int steps = 1 + static_cast<int>(lengths_() % 120);
     Submit(kWorkersInAJob * SimulatedWorker::kSlots, steps, /*is_instant=*/false);
@@ -126,7 +198,7 @@ class Load {
     return running_[random() % running_.size()];
   }
 
-  static void Await(JobStub& stub, const std::string& id, std::atomic<int>* updates = nullptr) {
+  static v1::Job Await(JobStub& stub, const std::string& id, std::atomic<int>* updates = nullptr) {
     v1::WatchJobRequest request;
     request.set_id(id);
     grpc::ClientContext context;
@@ -137,6 +209,7 @@ class Load {
     }
     CHECK_OK(FromRpc(reader->Finish()));
     CHECK_EQ(job.state(), v1::SUCCEEDED) << job.error();
+    return job;
   }
 
   void Watch(int seed) {
@@ -197,6 +270,8 @@ int main(int argc, char** argv) {
   app.add_option("--jobs", options.jobs)->required()->check(CLI::PositiveNumber);
   app.add_option("--watchers", options.watchers)->required();
   app.add_option("--seconds", options.seconds)->required()->check(CLI::PositiveNumber);
+  app.add_option("--compared-steps", options.compared_steps)->required();
+  app.add_option("--state-dir", options.state_folder)->required();
   CLI11_PARSE(app, argc, argv);
   absl::InitializeLog();
   lockstep::AllowManyOpenFiles();

@@ -7,11 +7,41 @@
 #include "common/io/digest.h"
 #include "common/net/lease.h"
 #include "common/net/rpc.h"
+#include "common/spec/failure.h"
 #include "common/version.h"
 
 namespace lockstep {
 
 using WorkerStub = v1::WorkerService::Stub;
+
+namespace {
+
+// What a run of a comparison observes in a step: four values for each of a model's tensors.
+v1::Observation Observe(const v1::JobSpec& spec, int step) {
+  constexpr int kTensors = 700;
+  const auto label = spec.labels().find(SimulatedWorker::kFaultyStep);
+  const bool is_faulty = spec.name() != "reference" && label != spec.labels().end() &&
+                         step >= std::stoi(label->second);
+  v1::Observation observation;
+  observation.set_step(step);
+  for (const v1::Phase phase :
+       {v1::GRADIENT, v1::PARAMETER, v1::OPTIMIZER_STATE, v1::OPTIMIZER_STATE}) {
+    for (int tensor = 0; tensor < kTensors; ++tensor) {
+      const uint64_t index = observation.norms_size();
+      const bool differs = is_faulty && index == SimulatedWorker::kFaultyTensor;
+      observation.add_fingerprints((index + 1) * 0x9e3779b97f4a7c15 * (step + 1) +
+                                   (differs ? 1 : 0));
+      observation.add_norms(1.0 + tensor);
+      if (step > 0) continue;
+      v1::Observation::Subject& subject = *observation.add_subjects();
+      subject.set_phase(phase);
+      subject.set_tensor(absl::StrCat("model.layers.", index, ".self_attn.q_proj.weight"));
+    }
+  }
+  return observation;
+}
+
+}  // namespace
 
 SimulatedWorker::SimulatedWorker(const Access& access, std::string name, std::atomic<int>& lapses)
     : name_(std::move(name)),
@@ -94,8 +124,17 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
   const bool is_instant = spec.labels().contains(kInstantJob);
   v1::ReportAttemptRequest request;
   v1::Report& report = *request.mutable_report();
+  if (assignment.has_probe()) {
+    *report.add_failures() = MakeFailure(v1::Failure::PERMANENT, "this worker cannot replay");
+    report.set_released(true);
+    work.due = absl::InfiniteFuture();
+    return Send(lease, work, request);
+  }
   if (work.step < 0 && is_first) report.mutable_ready()->set_steps(spec.steps());
-  const int reached = is_instant ? spec.steps() : work.step < 0 ? 0 : work.step + 1;
+  const int reached =
+      is_instant ? std::min(spec.steps(), work.step + kInstantSteps) : work.step + 1;
+  for (int step = work.step + 1; step <= reached && is_first && assignment.observe(); ++step)
+    *report.add_observations() = Observe(spec, step);
   for (int step = std::max(work.step, 0) + 1; step <= reached && is_first; ++step) {
     v1::StepMetrics& metrics = *report.add_metrics();
     metrics.set_step(step);
@@ -103,18 +142,17 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
     metrics.set_step_seconds(1);
   }
   work.step = reached;
-  work.due = absl::Now() + absl::Seconds(1);
+  work.due = absl::Now() + absl::Seconds(is_instant ? 0 : 1);
 
   if (work.step == spec.steps()) {
+    if (is_first) report.set_fingerprint(1);
     v1::WriteShardRequest shard;
     shard.set_lease_id(lease);
     shard.set_attempt_id(assignment.attempt_id());
     shard.set_step(work.step);
     shard.set_chunk(name_);
     shard.set_is_last(true);
-    Digester digester;
-    digester.Add(name_);
-    shard.set_digest(digester.Finish());
+    shard.set_digest(DigestOf(name_));
     CHECK_OK(Call(transfers_, &WorkerStub::WriteShard, shard).status());
     for (const v1::Assignment::Rank& rank : assignment.ranks()) {
       v1::CheckpointPart& part = *report.add_parts();
@@ -128,9 +166,13 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
     report.set_released(true);
     work.due = absl::InfiniteFuture();
   }
-  if (report.ByteSizeLong() == 0) return;
+  if (report.ByteSizeLong() > 0) Send(lease, work, request);
+}
+
+void SimulatedWorker::Send(const std::string& lease, Work& work,
+                           v1::ReportAttemptRequest& request) {
   request.set_lease_id(lease);
-  request.set_attempt_id(assignment.attempt_id());
+  request.set_attempt_id(work.assignment.attempt_id());
   request.set_sequence(++work.sequence);
   CHECK_OK(Call(stub_, &WorkerStub::ReportAttempt, request).status());
 }

@@ -18,7 +18,12 @@ class SimulatedWorker {
  public:
   static constexpr int kSlots = 8;
   static constexpr char kInstantJob[] = "instant";
-
+  // Such a job reports this many steps at a time.
+  static constexpr int kInstantSteps = 20;
+  // From the step that this label gives, a comparison's candidate has another gradient in the
+  // tensor with this index.
+  static constexpr char kFaultyStep[] = "faulty_step";
+  static constexpr int kFaultyTensor = 123;
   // `lapses` counts the streams that ended and the heartbeats that failed.
   SimulatedWorker(const Access& access, std::string name, std::atomic<int>& lapses);
 
@@ -39,6 +44,7 @@ class SimulatedWorker {
   // Takes the attempt's next step, and reports it.
   void Advance(const std::string& lease, Work& work);
 
+  void Send(const std::string& lease, Work& work, v1::ReportAttemptRequest& request);
   const std::string name_;
   std::atomic<int>& lapses_;
   v1::WorkerService::Stub stub_;

@@ -18,6 +18,7 @@ unity_library(
         "//common/io",
         "//common/net",
         "//common/spec",
+        "//common/transfer",
         "//display",
         "//proto:admin_service",
         "//proto:admin_service_grpc",

@@ -33,6 +33,7 @@ struct Arguments {
   std::optional<int> steps;
   std::optional<std::string> mesh;
   bool allow_other_numerics = false;
+  bool allow_changed_data = false;
   std::vector<std::string> states;
   std::vector<std::string> labels;
   std::vector<std::string> data_roots;

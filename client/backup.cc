@@ -5,7 +5,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "client/hold.h"
 #include "client/service.h"
+#include "client/signal_catcher.h"
 #include "common/formats/state_folder.h"
 #include "common/io/digest.h"
 #include "common/io/json.h"
@@ -43,6 +45,7 @@ class Receiver {
   }
 
   absl::Status Append(std::string_view bytes) {
+    RETURN_IF_ERROR(SignalCatcher::Check());
     if (!open_) return absl::OkStatus();
     open_->digester.Add(bytes);
     bytes_ += std::ssize(bytes);
@@ -53,7 +56,7 @@ class Receiver {
     if (!open_) return absl::OkStatus();
     const absl::Cleanup close = [&] { open_.reset(); };
     if (open_->digester.Finish() != open_->digest) {
-      losses.push_back(open_->path + " is damaged");
+      losses.push_back(open_->path + " is damaged or lost");
       return absl::OkStatus();
     }
     digests[open_->path] = open_->digest;
@@ -83,14 +86,18 @@ class Receiver {
 // Has `fill` write into a draft folder, and then moves the content up into `folder`, last of all
 // the files that make it valid. The draft lies within `folder`, because that may be a mount point.
 absl::Status FillWhole(const Path& folder, absl::FunctionRef<absl::Status(const Path&)> fill) {
+  const SignalCatcher catcher;
   RETURN_IF_ERROR(MakePrivateFolder(folder));
+  const Path draft = folder / "incomplete";
   std::error_code unreadable;
   for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
-    if (entry.path().filename() != "lost+found")
+    // A draft that nobody has locked was left by a command that was killed.
+    const bool is_leftover = entry.path() == draft && Exists(draft / "lock") && !IsClaimed(draft);
+    if (entry.path().filename() != "lost+found" && !is_leftover)
       return BadInput(folder.string(), " is not empty; give a new folder");
   }
-  const Path draft = folder / "incomplete";
-  RETURN_IF_ERROR(MakePrivateFolder(draft));
+  Remove(draft);
+  ASSIGN_OR_RETURN(const File claim, ClaimStateFolder(draft));
   const absl::Cleanup tidy = [&] { Remove(draft); };
   RETURN_IF_ERROR(fill(draft));
   for (const char* name : {"files", "shards", kDatabaseFile, kBackupFile}) {
@@ -122,6 +129,36 @@ absl::Status Finish(Receiver& receiver) {
   return absl::DataLossError(absl::StrCat(kDatabaseFile, " is missing or damaged"));
 }
 
+// Takes the messages of a backup into `draft`, and then fetches the files that they only list.
+absl::Status ReceiveBackup(Connection& connection, const Path& draft,
+                           std::optional<Receiver>& receiver) {
+  const Hold hold(connection);
+  std::vector<v1::BackupResponse> listed;
+  receiver.emplace(draft);
+  RETURN_IF_ERROR(connection.Backup(hold.id(), [&](const v1::BackupResponse& message) {
+    if (message.path().empty()) return receiver->Append(message.chunk());
+    if (message.path() == kDatabaseFile) {
+      receiver.emplace(draft);
+      listed.clear();
+    }
+    if (message.has_source()) {
+      listed.push_back(message);
+      return absl::OkStatus();
+    }
+    if (message.loss().empty()) return receiver->Begin(message.path(), message.digest());
+    receiver->losses.push_back(message.loss());
+    return receiver->End();
+  }));
+  for (const v1::BackupResponse& file : listed) {
+    RETURN_IF_ERROR(receiver->Begin(file.path(), file.digest()));
+    const absl::Status fetched = connection.Download(
+        file.source(), [&](std::string_view bytes) { return receiver->Append(bytes); });
+    // A lost or damaged file fails the check of its digest, and is reported there.
+    if (!absl::IsDataLoss(fetched)) RETURN_IF_ERROR(fetched);
+  }
+  return Finish(*receiver);
+}
+
 absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const Path& backup) {
   const Path path = backup / kBackupFile;
   if (!Exists(path))
@@ -146,15 +183,8 @@ absl::StatusOr<ExitCode> BackupCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::ClusterFacts facts, service->Cluster());
   std::optional<Receiver> receiver;
   RETURN_IF_ERROR(FillWhole(arguments.folder, [&](const Path& draft) {
-    receiver.emplace(draft);
     const absl::Time start = absl::Now();
-    RETURN_IF_ERROR(service->Backup([&](const v1::BackupResponse& message) {
-      if (message.path().empty()) return receiver->Append(message.chunk());
-      if (message.loss().empty()) return receiver->Begin(message.path(), message.digest());
-      receiver->losses.push_back(message.loss());
-      return receiver->End();
-    }));
-    RETURN_IF_ERROR(Finish(*receiver));
+    RETURN_IF_ERROR(ReceiveBackup(*service.connection, draft, receiver));
     const Json index = {{"format_version", kBackupFormatVersion},
                         {"release", facts.version()},
                         {"time", absl::FormatTime(start, absl::UTCTimeZone())},

@@ -127,6 +127,8 @@ class CommandLine {
     resume->add_option("--steps", arguments_.steps, "The new total number of steps");
     resume->add_flag("--allow-other-numerics", arguments_.allow_other_numerics,
                      "Allow other processors or libraries, on which the bits may differ");
+    resume->add_flag("--allow-changed-data", arguments_.allow_changed_data,
+                     "Go on although files in data roots have changed since the job read them");
     for (CLI::App* parser : {run, resume}) {
       CLI::Option* out = parser->add_option("--out", arguments_.folder,
                                             "The folder to write the weights and metrics.csv to");

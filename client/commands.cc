@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
-#include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <ranges>
@@ -19,6 +17,7 @@
 #include "client/profile.h"
 #include "client/progress.h"
 #include "client/service.h"
+#include "client/signal_catcher.h"
 #include "client/tensorboard.h"
 #include "common/formats/manifest.h"
 #include "common/io/openssl.h"
@@ -33,8 +32,6 @@
 namespace lockstep {
 namespace {
 
-std::atomic<bool> interrupted = false;
-
 ExitCode Outcome(const v1::Job& job) {
   if (job.state() != v1::SUCCEEDED) return ExitCode::kFailed;
   return job.verdict() > v1::EQUIVALENT ? ExitCode::kRunsDiffer : ExitCode::kDone;
@@ -42,7 +39,7 @@ ExitCode Outcome(const v1::Job& job) {
 
 bool CanCheckHere(const JobFile& job) { return job.data_roots.empty() && RankProgram().ok(); }
 
-void Warn(const auto& warnings) {
+void Warn(auto&& warnings) {
   for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
 }
 
@@ -54,7 +51,8 @@ absl::StatusOr<v1::Plan> CheckHere(const JobFile& job, bool estimate) {
   task.set_estimate(estimate);
   task.mutable_runs()->Assign(job.plan.runs.begin(), job.plan.runs.end());
   task.mutable_files()->Assign(files.begin(), files.end());
-  ASSIGN_OR_RETURN(v1::Plan plan, CheckWithEngine(task));
+  ASSIGN_OR_RETURN(const v1::CheckResult result, CheckWithEngine(task));
+  ASSIGN_OR_RETURN(v1::Plan plan, PlanOf(result));
   plan.mutable_warnings()->Add(job.plan.warnings.begin(), job.plan.warnings.end());
   plan.mutable_warnings()->Add(job.inputs.warnings().begin(), job.inputs.warnings().end());
   Warn(plan.warnings());
@@ -84,15 +82,11 @@ absl::StatusOr<v1::CreateJobRequest> Upload(const JobFile& job, const Service& s
 // second ends the client at once.
 absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bool owns_job,
                                const v1::Job& known) {
-  struct sigaction action = {};
-  action.sa_handler = [](int) { interrupted = true; };
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-
+  std::optional<SignalCatcher> catcher(std::in_place);
   Progress progress(known);
   const auto show = [&](const v1::Job& job) { progress.Show(job); };
-  absl::StatusOr<v1::Job> job = connection.Watch(id, show, [] { return interrupted.load(); });
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  absl::StatusOr<v1::Job> job = connection.Watch(id, show, SignalCatcher::has_caught);
+  catcher.reset();
   if (!absl::IsCancelled(job.status())) return job;
   if (!owns_job) {
     return absl::CancelledError(
@@ -110,8 +104,8 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Argu
     const Path folder = job.runs_size() == 1 ? root : root / job.runs(run).name();
     // A script's trace has no weights or losses.
     if (!SavesCheckpoints(job.runs(run))) continue;
-    ASSIGN_OR_RETURN(const auto warnings, Export(connection, job, run, folder, options));
-    Warn(warnings);
+    ASSIGN_OR_RETURN(const Exported exported, Export(connection, job, run, folder, options));
+    Warn(exported.warnings);
     ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
     RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));
     if (!job.runs(run).spec().has_profile()) continue;
@@ -160,12 +154,15 @@ absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& servic
   request.set_is_checked(checked.ok());
   if (checked.ok()) {
     *request.mutable_warnings() = checked->warnings();
+    *request.mutable_checkpoint_bytes() = checked->checkpoint_bytes();
   } else {
     request.mutable_warnings()->Add(job.inputs.warnings().begin(), job.inputs.warnings().end());
   }
   ASSIGN_OR_RETURN(const v1::Job created, service->Create(request));
-  // No worker could check the job, so no warning has been printed yet.
-  if (!checked.ok()) Warn(created.warnings());
+  // The check's own warnings have been printed, if there was a check.
+  Warn(created.warnings() | std::views::filter([&](const std::string& warning) {
+         return !checked.ok() || std::ranges::count(checked->warnings(), warning) == 0;
+       }));
   return created;
 }
 
@@ -218,6 +215,7 @@ absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
   request.set_id(arguments.id);
   request.set_run(arguments.run);
   request.set_allow_other_numerics(arguments.allow_other_numerics);
+  request.set_allow_changed_data(arguments.allow_changed_data);
   if (arguments.steps) request.set_steps(*arguments.steps);
   if (arguments.mesh) {
     ASSIGN_OR_RETURN(*request.mutable_mesh(), ParseMesh(*arguments.mesh));
@@ -392,14 +390,15 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   const ExportFormat format = arguments.format == "sliced"    ? ExportFormat::kSliced
                               : arguments.format == "sharded" ? ExportFormat::kSharded
                                                               : ExportFormat::kConsolidated;
-  ASSIGN_OR_RETURN(const auto warnings, Export(*service.connection, job, run, arguments.folder,
-                                               {.format = format,
-                                                .exclude = arguments.exclude,
-                                                .max_file_bytes = arguments.max_shard_size,
-                                                .step = arguments.step,
-                                                .dtype = arguments.dtype}));
-  Warn(warnings);
-  std::cerr << "exported run " << job.runs(run).name() << " to " << arguments.folder << '\n';
+  ASSIGN_OR_RETURN(const Exported exported, Export(*service.connection, job, run, arguments.folder,
+                                                   {.format = format,
+                                                    .exclude = arguments.exclude,
+                                                    .max_file_bytes = arguments.max_shard_size,
+                                                    .step = arguments.step,
+                                                    .dtype = arguments.dtype}));
+  Warn(exported.warnings);
+  std::cerr << "exported run " << job.runs(run).name() << " at step " << exported.step << " to "
+            << arguments.folder << '\n';
   if (arguments.json) std::cout << JsonText(job.runs(run));
   return ExitCode::kDone;
 }

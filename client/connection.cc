@@ -1,13 +1,17 @@
 #include "client/connection.h"
 
+#include <iostream>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "client/signal_catcher.h"
 #include "common/io/digest.h"
-#include "common/net/file_client.h"
 #include "common/net/rpc.h"
 #include "common/spec/job_state.h"
+#include "common/spec/local_file.h"
 #include "common/status.h"
+#include "common/transfer/file_client.h"
 #include "lockstep/v1/admin_service.grpc.pb.h"
 #include "lockstep/v1/job_service.grpc.pb.h"
 
@@ -18,6 +22,7 @@ using Stub = v1::JobService::Stub;
 using AdminStub = v1::AdminService::Stub;
 
 constexpr absl::Duration kPatience = absl::Minutes(1);
+constexpr absl::Duration kStorePatience = absl::Minutes(5);
 // For calls that read all of a job's data, or delete many jobs.
 constexpr absl::Duration kLongCall = absl::Hours(2);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(200);
@@ -41,10 +46,18 @@ Request Named(const std::string& name) {
 class Connection::Stubs {
  public:
   Stubs(Access access, const std::shared_ptr<grpc::Channel>& channel)
-      : access_(std::move(access)), jobs_(channel), admin_(channel), files_(channel) {}
+      : access_(std::move(access)),
+        jobs_(channel),
+        admin_(channel),
+        holds_(channel),
+        files_(channel, {.persist = std::bind_front(&Stubs::PersistInRpc, this),
+                         .is_wanted = [] { return !SignalCatcher::has_caught(); },
+                         .patience = kStorePatience,
+                         .on_outage = std::bind_front(&Stubs::TellOfOutage, this)}) {}
 
   Stub& jobs() { return jobs_; }
   AdminStub& admin() { return admin_; }
+  v1::FileService::Stub& holds() { return holds_; }
   FileClient& files() { return files_; }
 
   // Repeats `call` while a coordinator that has answered before is unavailable.
@@ -55,6 +68,8 @@ class Connection::Stubs {
         Heard();
         return status;
       }
+      RETURN_IF_ERROR(SignalCatcher::Check());
+      const absl::MutexLock lock(mutex_);
       if (!has_answered_) return Unreachable(status);
       silent_since_ = std::min(silent_since_, absl::Now());
       if (absl::Now() - silent_since_ > kPatience) return Unreachable(status);
@@ -62,6 +77,7 @@ class Connection::Stubs {
   }
 
   void Heard() {
+    const absl::MutexLock lock(mutex_);
     has_answered_ = true;
     silent_since_ = absl::InfiniteFuture();
   }
@@ -78,6 +94,19 @@ class Connection::Stubs {
       return absl::UnimplementedError("the coordinator is of an earlier release; upgrade it");
     RETURN_IF_ERROR(status);
     return response;
+  }
+
+  // Asks for a removal. If the answer was lost and the call is repeated, the thing is gone already.
+  template <typename Service, typename Request>
+  absl::Status AskToRemove(grpc::Status (Service::*method)(grpc::ClientContext*, const Request&,
+                                                           google::protobuf::Empty*),
+                           const Request& request) {
+    Service& stub = std::get<Service&>(std::tie(jobs_, admin_));
+    bool is_repeat = false;
+    return Persist([&] {
+      const absl::Status status = Call(stub, method, request, kPatience).status();
+      return std::exchange(is_repeat, true) && absl::IsNotFound(status) ? absl::OkStatus() : status;
+    });
   }
 
   template <typename Request, typename Response>
@@ -99,10 +128,26 @@ class Connection::Stubs {
   }
 
  private:
+  absl::Status PersistInRpc(FileClient::Rpc call) {
+    return Persist([&] {
+      grpc::ClientContext context;
+      return call(context);
+    });
+  }
+
+  void TellOfOutage(const absl::Status& outage) {
+    const absl::MutexLock lock(mutex_);
+    if (!std::exchange(has_told_of_outage_, true))
+      std::cerr << outage.message() << "; trying on for " << kStorePatience << '\n';
+  }
+
   Access access_;
   Stub jobs_;
   AdminStub admin_;
+  v1::FileService::Stub holds_;
   FileClient files_;
+  absl::Mutex mutex_;
+  bool has_told_of_outage_ = false;
   bool has_answered_ = false;
   absl::Time silent_since_ = absl::InfiniteFuture();
 };
@@ -119,10 +164,15 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const Access& acces
 absl::Status Connection::Upload(std::span<const v1::LocalFile> files,
                                 v1::CreateJobRequest& request) {
   for (const v1::LocalFile& file : files) {
-    ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(file.location()));
-    RETURN_IF_ERROR(Within("uploading " + file.location(), stubs_->Persist([&] {
-      return stubs_->files().Upload(file.location(), digest, [] { return absl::OkStatus(); });
-    })));
+    // An object store cannot tell if the bytes are no longer those that were digested, so every
+    // read checks that the file is unchanged.
+    v1::LocalFile stamped = file;
+    ASSIGN_OR_RETURN(const File opened, File::OpenToRead(file.location()));
+    ASSIGN_OR_RETURN(*stamped.mutable_stamp(), opened.ModificationStamp());
+    ASSIGN_OR_RETURN(const auto source, OpenLocalFile(stamped, [](const absl::Status&) {}));
+    ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(opened.Alias()));
+    RETURN_IF_ERROR(
+        Within("uploading " + file.location(), stubs_->files().UploadInput(*source, digest)));
     v1::InputFile& input = *request.add_inputs();
     input.set_path(file.path());
     input.set_member(file.member());
@@ -159,7 +209,7 @@ absl::StatusOr<v1::Job> Connection::Cancel(const std::string& id) {
 }
 
 absl::Status Connection::Delete(const std::string& id) {
-  return stubs_->Ask(&Stub::DeleteJob, About<v1::DeleteJobRequest>(id)).status();
+  return stubs_->AskToRemove(&Stub::DeleteJob, About<v1::DeleteJobRequest>(id));
 }
 
 absl::StatusOr<v1::Job> Connection::Watch(const std::string& id,
@@ -223,11 +273,19 @@ absl::StatusOr<v1::ListCheckpointsResponse> Connection::Checkpoints(const std::s
 }
 
 absl::StatusOr<v1::Checkpoint> Connection::Checkpoint(const std::string& id, const std::string& run,
-                                                      std::optional<int> step) {
+                                                      std::optional<int> step,
+                                                      const std::string& hold) {
   auto request = About<v1::GetCheckpointRequest>(id);
   request.set_run(run);
   if (step) request.set_step(*step);
+  request.set_hold(hold);
   return stubs_->Ask(&Stub::GetCheckpoint, request);
+}
+
+absl::StatusOr<v1::Hold> Connection::RenewHold(const std::string& id, bool ends) {
+  auto request = About<v1::RenewHoldRequest>(id);
+  request.set_ends(ends);
+  return Call(stubs_->holds(), &v1::FileService::Stub::RenewHold, request, absl::Seconds(5));
 }
 
 absl::StatusOr<v1::Worker> Connection::Drain(const std::string& worker) {
@@ -243,7 +301,7 @@ absl::StatusOr<v1::Worker> Connection::Cordon(const std::string& worker) {
 }
 
 absl::Status Connection::RemoveWorker(const std::string& worker) {
-  return stubs_->Ask(&Stub::RemoveWorker, Named<v1::RemoveWorkerRequest>(worker)).status();
+  return stubs_->AskToRemove(&Stub::RemoveWorker, Named<v1::RemoveWorkerRequest>(worker));
 }
 
 absl::StatusOr<v1::ClusterFacts> Connection::Cluster() {
@@ -259,7 +317,7 @@ absl::StatusOr<v1::ListTokensResponse> Connection::Tokens() {
 }
 
 absl::Status Connection::RevokeToken(const std::string& name) {
-  return stubs_->Ask(&AdminStub::RevokeToken, Named<v1::RevokeTokenRequest>(name)).status();
+  return stubs_->AskToRemove(&AdminStub::RevokeToken, Named<v1::RevokeTokenRequest>(name));
 }
 
 absl::StatusOr<v1::ListTeamsResponse> Connection::Teams() {
@@ -277,10 +335,18 @@ absl::StatusOr<v1::CollectGarbageResponse> Connection::CollectGarbage(
   return stubs_->Ask(&AdminStub::CollectGarbage, request, kLongCall);
 }
 
-absl::Status Connection::Backup(absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take) {
-  grpc::ClientContext context;
-  const absl::Status status = ReadAll(context, *stubs_->admin().Backup(&context, {}), take);
-  return IsTransient(status) ? stubs_->Unreachable(status) : status;
+absl::Status Connection::Backup(const std::string& hold,
+                                absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take) {
+  v1::BackupRequest request;
+  request.set_hold(hold);
+  return stubs_->Persist([&] {
+    grpc::ClientContext context;
+    return ReadAll(context, *stubs_->admin().Backup(&context, request), [&](const auto& message) {
+      stubs_->Heard();
+      RETURN_IF_ERROR(SignalCatcher::Check());
+      return take(message);
+    });
+  });
 }
 
 absl::StatusOr<v1::MemoryProfile> Connection::Memory(const std::string& id, const std::string& run,
@@ -307,28 +373,19 @@ absl::StatusOr<v1::Timeline> Connection::Timeline(const std::string& id, const s
   return stubs_->Ask(&Stub::GetTimeline, request);
 }
 
-absl::Status Connection::Download(const std::string& digest, ByteSink sink,
-                                  const std::string& checkpoint_id) {
-  v1::DownloadFileRequest request;
-  request.set_digest(digest);
-  request.set_checkpoint_id(checkpoint_id);
+absl::Status Connection::Download(const v1::LocateFileRequest& source, ByteSink sink) {
   Digester digester;
-  const absl::Status status = stubs_->Persist([&] {
-    grpc::ClientContext context;
-    return stubs_->files().Download(context, request, [&](std::string_view bytes) {
-      stubs_->Heard();
-      digester.Add(bytes);
-      return sink(bytes);
-    });
+  const absl::Status status = stubs_->files().Download(source, [&](std::string_view bytes) {
+    stubs_->Heard();
+    digester.Add(bytes);
+    return sink(bytes);
   });
-  if (absl::IsNotFound(status)) {
-    return absl::DataLossError(
-        absl::StrCat("the coordinator's file is gone, or its checkpoint was ",
-                     "pruned meanwhile: ", status.message()));
-  }
+  RETURN_IF_ERROR(SignalCatcher::Check());
+  if (absl::IsNotFound(status))
+    return absl::DataLossError(absl::StrCat("the stored file is gone: ", status.message()));
   RETURN_IF_ERROR(status);
-  if (digester.Finish() == digest) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat("the coordinator's file ", digest, " is damaged"));
+  if (digester.Finish() == source.digest()) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("the stored file ", source.digest(), " is damaged"));
 }
 
 }  // namespace lockstep

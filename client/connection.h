@@ -51,7 +51,11 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& id,
                                                           const std::string& run);
   absl::StatusOr<v1::Checkpoint> Checkpoint(const std::string& id, const std::string& run,
-                                            std::optional<int> step);
+                                            std::optional<int> step, const std::string& hold);
+
+  // Tries only once. It may be called from any thread.
+  absl::StatusOr<v1::Hold> RenewHold(const std::string& id, bool ends);
+
   absl::StatusOr<v1::Worker> Drain(const std::string& worker);
   absl::StatusOr<v1::Worker> Cordon(const std::string& worker);
   absl::StatusOr<v1::Worker> Uncordon(const std::string& worker);
@@ -65,8 +69,10 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::Team> SetTeam(const v1::Team& team);
   absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(
       const v1::CollectGarbageRequest& request);
-  // Passes each message of the backup to `take`, whose error ends the call.
-  absl::Status Backup(absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take);
+  // Passes each message of the backup to `take`, whose error ends the call. If the coordinator
+  // restarts meanwhile, the messages start again with a new snapshot of the database.
+  absl::Status Backup(const std::string& hold,
+                      absl::FunctionRef<absl::Status(const v1::BackupResponse&)> take);
 
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
                                            int stage) override;
@@ -77,9 +83,8 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::Timeline> Timeline(const std::string& id, const std::string& run, int rank);
 
   // Passes a stored file's bytes to `sink`. Returns DataLoss, after the last bytes, if they do not
-  // have the digest.
-  absl::Status Download(const std::string& digest, ByteSink sink,
-                        const std::string& checkpoint_id = "");
+  // have the digest, and also if the file is gone.
+  absl::Status Download(const v1::LocateFileRequest& source, ByteSink sink);
 
  private:
   class Stubs;

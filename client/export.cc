@@ -14,6 +14,8 @@
 #include "client/companions.h"
 #include "client/export_folder.h"
 #include "client/floats.h"
+#include "client/hold.h"
+#include "client/signal_catcher.h"
 #include "common/formats/manifest.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/safetensors.h"
@@ -73,7 +75,10 @@ absl::StatusOr<File> Fetch(Connection& connection, const v1::Checkpoint& checkpo
   const auto append = [&](std::string_view bytes) {
     return file.WriteAt(std::exchange(size, size + std::ssize(bytes)), bytes);
   };
-  RETURN_IF_ERROR(connection.Download(digest, append, checkpoint.id()));
+  v1::LocateFileRequest source;
+  source.set_digest(digest);
+  source.set_checkpoint_id(checkpoint.id());
+  RETURN_IF_ERROR(connection.Download(source, append));
   return file;
 }
 
@@ -104,6 +109,7 @@ absl::Status CopyPieces(const v1::Checkpoint::Shard& shard, const File& source,
       }
       int64_t at = 0;
       const auto write = [&](std::string_view bytes) {
+        RETURN_IF_ERROR(SignalCatcher::Check());
         return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
       };
       // A stream passes whole MiBs and then the rest, so it never divides an element.
@@ -229,6 +235,7 @@ absl::Status WriteShard(const File& source, const std::set<std::string>& kept, c
   for (const auto& [name, tensor] : layout)
     RETURN_IF_ERROR(source.Stream(entries.at(name).offset, tensor.bytes(), append));
   shard.set_digest(digester.Finish());
+  shard.clear_blocks();
   KeepIf(*shard.mutable_pieces(), [&](const auto& piece) { return kept.contains(piece.tensor()); });
   return file.Commit();
 }
@@ -279,7 +286,10 @@ absl::StatusOr<FolderContent> FetchCompanions(Connection& connection, const v1::
     if (name != kConfigFile && !IsCompanion(name)) continue;
     std::string& content = files[std::string(name)];
     content.clear();
-    RETURN_IF_ERROR(connection.Download(input.digest(), [&](std::string_view bytes) {
+    v1::LocateFileRequest stored;
+    stored.set_digest(input.digest());
+    stored.set_team(job.team());
+    RETURN_IF_ERROR(connection.Download(stored, [&](std::string_view bytes) {
       content += bytes;
       return absl::OkStatus();
     }));
@@ -331,16 +341,19 @@ std::vector<std::string> ExportDtypes() {
   return flags;
 }
 
-absl::StatusOr<std::vector<std::string>> Export(Connection& connection, const v1::Job& job, int run,
-                                                const Path& folder, const ExportOptions& options) {
+absl::StatusOr<Exported> Export(Connection& connection, const v1::Job& job, int run,
+                                const Path& folder, const ExportOptions& options) {
   const auto named = std::ranges::find(kFloatNames, options.dtype, &FloatNames::flag);
   const FloatNames* floats = named == kFloatNames.end() ? nullptr : &*named;
   if (options.format != ExportFormat::kConsolidated && options.max_file_bytes > 0)
     return BadInput("--max-shard-size applies only to the consolidated format");
   if (options.format == ExportFormat::kSharded && floats != nullptr)
     return BadInput("--dtype does not apply to the sharded format, which keeps the exact state");
+  const SignalCatcher catcher;
+  AtomicFile::RemoveLeftovers(folder);
+  const Hold hold(connection);
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint,
-                   connection.Checkpoint(job.id(), job.runs(run).name(), options.step));
+                   connection.Checkpoint(job.id(), job.runs(run).name(), options.step, hold.id()));
   RETURN_IF_ERROR(CheckManifest(checkpoint));
   ASSIGN_OR_RETURN(StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
   for (auto& [name, tensor] : tensors) {
@@ -364,7 +377,7 @@ absl::StatusOr<std::vector<std::string>> Export(Connection& connection, const v1
       options.format == ExportFormat::kSharded
           ? WriteSharded(connection, checkpoint, tensors, folder, replace_files)
           : WriteWeights(connection, checkpoint, std::move(layout), folder, replace_files));
-  return warnings;
+  return Exported{checkpoint.step(), std::move(warnings)};
 }
 
 }  // namespace lockstep

@@ -32,10 +32,16 @@ struct ExportOptions {
 // The values that ExportOptions::dtype takes.
 std::vector<std::string> ExportDtypes();
 
+struct Exported {
+  // The step of the checkpoint that was read.
+  int step;
+  std::vector<std::string> warnings;
+};
+
 // Writes the whole weights of the job's run number `run` to `folder`, with the files that
-// Transformers needs beside them, and returns warnings for the user. Each file appears whole or not
-// at all, and memory does not grow with the model.
-absl::StatusOr<std::vector<std::string>> Export(Connection& connection, const v1::Job& job, int run,
-                                                const Path& folder, const ExportOptions& options);
+// Transformers needs beside them. Each file appears whole or not at all, and memory does not grow
+// with the model.
+absl::StatusOr<Exported> Export(Connection& connection, const v1::Job& job, int run,
+                                const Path& folder, const ExportOptions& options);
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "client/signal_catcher.h"
 #include "client/yaml_proto.h"
 #include "common/errors.h"
 #include "common/formats/model_folder.h"
@@ -48,16 +49,20 @@ absl::Status FindFiles(const Path& job_file, JobFile& job) {
                       "; run the script with lockstep.Recorder for at least one step");
     }
   }
+  // Packing images writes a temporary file.
+  const SignalCatcher catcher;
+  const auto is_wanted = [] { return !SignalCatcher::has_caught(); };
   Errors errors;
   for (const v1::JobSpec& run : job.plan.runs) {
     job.data_roots.merge(DataRoots(run));
     for (const InputPath& input : InputPaths(run)) {
       if (AsRootPath(input.path)) continue;
       const Path location = Locate(job_file, input.path);
-      if (errors.Check(job.inputs.Add(run, input, location)))
+      if (errors.Check(job.inputs.Add(run, input, location, {}, is_wanted)))
         errors.Check(AddChatTemplates(run, input, location, job.inputs));
     }
   }
+  RETURN_IF_ERROR(SignalCatcher::Check());
   return errors.status();
 }
 
@@ -81,7 +86,7 @@ absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> sett
 
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings) {
   absl::StatusOr<JobFile> job = Read(path, settings);
-  if (!job.ok()) return BadInput(job.status().message());
+  if (!job.ok() && !absl::IsCancelled(job.status())) return BadInput(job.status().message());
   return job;
 }
 

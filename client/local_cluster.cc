@@ -118,10 +118,10 @@ absl::Status LocalCluster::StartWorker(int slots, v1::Device device,
   ASSIGN_OR_RETURN(worker_log_, File::InMemory(""));
   worker_name_ = "local-" + RandomHex().substr(0, 8);
   Subprocess::Options options = {
-      // The coordinator's files are the worker's cache, so inputs are not copied twice.
       .arguments = {program, "--coordinator", "unix:" + SocketPath(kInheritedFolder), "--name",
                     worker_name_, "--state-dir", WorkerFolder(), "--cache-dir",
-                    state_dir_ / "coordinator" / "files", "--slots", absl::StrCat(slots)},
+                    state_dir_ / "cache", "--stored-files", state_dir_ / "coordinator" / "files",
+                    "--slots", absl::StrCat(slots)},
       .descriptors = {nothing.descriptor(), worker_log_.descriptor(), worker_log_.descriptor(),
                       folder_.descriptor()},
       .orphan_signal = SIGINT};

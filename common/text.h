@@ -19,6 +19,17 @@ inline std::string ValidUtf8(std::string_view bytes) {
   }
 }
 
+// Returns `text`, without its middle if it has more than `max_bytes`. An error names its subject at
+// the start, and often its cause or fix at the end.
+inline std::string Shortened(std::string_view text, size_t max_bytes) {
+  constexpr std::string_view kGap = " [...] ";
+  if (text.size() <= max_bytes) return std::string(text);
+  const size_t tail = max_bytes / 4;
+  return ValidUtf8(std::string(text.substr(0, max_bytes - tail - kGap.size()))
+                       .append(kGap)
+                       .append(text.substr(text.size() - tail)));
+}
+
 // A count with its noun, such as "1 slot" or "2 slots".
 inline std::string Counted(int64_t count, std::string_view noun) {
   return std::to_string(count).append(" ").append(noun).append(count == 1 ? "" : "s");

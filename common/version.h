@@ -10,6 +10,12 @@ inline constexpr int kCheckpointFormatVersion = 1;
 // The format of the traces that lockstep.Recorder writes.
 inline constexpr int kTraceFormatVersion = 1;
 
+// The format of the records in a worker's cache.
+inline constexpr int kCacheFormatVersion = 1;
+
+// The layout of a cluster's objects in object storage.
+inline constexpr int kBucketFormatVersion = 1;
+
 // The format of the folders that `lockstep backup` writes.
 inline constexpr int kBackupFormatVersion = 1;
 

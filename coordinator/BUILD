@@ -1,6 +1,6 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 
-# Each folder uses only those before it: store, verdict, cluster, api.
+# Each folder uses only those before it: store, files, verdict, cluster, api.
 cc_binary(
     name = "lockstep-coordinator",
     srcs = ["main.cc"],

@@ -45,6 +45,10 @@ int main(int argc, char** argv) {
   app.add_option("--checkpoint-dir", options.checkpoint_dir,
                  "Storage that every worker has under this path; ranks write checkpoints there")
       ->check(CLI::ExistingDirectory);
+  app.add_option("--storage", options.storage,
+                 "s3://BUCKET/PREFIX, for inputs and checkpoints; AWS's usual variables give the "
+                 "credentials, the region and the endpoint")
+      ->excludes("--checkpoint-dir");
   app.add_option("--lease", options.lease_seconds,
                  "The seconds of silence after which a worker is given up; 10 by default")
       ->check(CLI::Range(1.0, 3600.0));

@@ -187,7 +187,8 @@ std::string DifferenceText(const v1::Difference& difference) {
   if (difference.has_distance())
     sizes.push_back(absl::StrFormat("distance %.2g", difference.distance()));
   return absl::StrCat("first differs at step ", difference.step(), ", ",
-                      v1::Phase_Name(difference.phase()), ", in ", difference.tensor(),
+                      v1::Phase_Name(difference.phase()),
+                      difference.tensor().empty() ? "" : ", in ", difference.tensor(),
                       sizes.empty() ? "" : " (" + absl::StrJoin(sizes, ", ") + ")");
 }
 
@@ -242,12 +243,13 @@ std::string PlanText(const v1::Plan& plan) {
     runs.push_back(absl::StrFormat(
         "%s: %s%s, %s, %s\n"
         "  %d parameters (%d trainable) in %d units\n"
-        "  %d steps of %d samples: %.3g epochs of %d samples\n%s",
+        "  %d steps of %d samples: %.3g epochs of %d samples\n"
+        "  a checkpoint has %s\n%s",
         spec.name(), MeshText(spec.mesh()), sharding.empty() ? "" : ", sharding " + sharding,
         CutText(spec.cut()), PrecisionText(spec.precision()), run.parameters(),
         run.trainable_parameters(), run.units_size(), spec.steps(), spec.batch_size(),
         1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
-        CutNotes(run) + RanksTable(run) + GradientsNote(run)));
+        BytesText(run.checkpoint_bytes()), CutNotes(run) + RanksTable(run) + GradientsNote(run)));
   }
   return absl::StrJoin(runs, "\n");
 }

@@ -89,8 +89,8 @@ std::string DifferenceList(const v1::Difference& difference) {
     if (!text.empty()) absl::StrAppend(&html, Element("dt", term), Element("dd", text));
   };
   add("First difference",
-      absl::StrCat("step ", difference.step(), ", ", v1::Phase_Name(difference.phase()), ", ",
-                   difference.tensor()));
+      absl::StrCat("step ", difference.step(), ", ", v1::Phase_Name(difference.phase()),
+                   difference.tensor().empty() ? "" : ", ", difference.tensor()));
   if (difference.has_operator_()) add("Operator", OperatorText(difference.operator_()));
   if (difference.has_rank()) add("First rank", absl::StrCat(difference.rank()));
   if (difference.has_ratio()) add("Norm ratio", absl::StrFormat("%.9g", difference.ratio()));

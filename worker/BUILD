@@ -14,9 +14,11 @@ unity_library(
     deps = [
         "//common",
         "//common/daemon",
+        "//common/formats",
         "//common/io",
         "//common/net",
         "//common/spec",
+        "//common/transfer",
         "//proto:job_service",
         "//proto:rank",
         "//proto:rank_grpc",

@@ -5,21 +5,19 @@
 
 #include <vector>
 
+#include "absl/log/log.h"
 #include "common/log.h"
 #include "common/net/lease.h"
+#include "common/proto_time.h"
 #include "common/spec/failure.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
+#include "lockstep/v1/rendezvous_service.grpc.pb.h"
+#include "worker/attempt_inputs.h"
+#include "worker/shard_sender.h"
 
 namespace lockstep {
 namespace {
-
-v1::ReportAttemptRequest Envelope(const std::string& lease, const std::string& attempt_id) {
-  v1::ReportAttemptRequest envelope;
-  envelope.set_lease_id(lease);
-  envelope.set_attempt_id(attempt_id);
-  return envelope;
-}
 
 // Fails if the folder's disk is full. Without this check, ranks that cannot write their rendezvous
 // file would only report that they lost touch with one another.
@@ -34,10 +32,11 @@ absl::Status CheckRoom(const Path& folder) {
 Attempt::Attempt(const WorkerContext& context, const std::string& lease, v1::Assignment assignment)
     : context_(context),
       assignment_(std::move(assignment)),
+      name_{lease, assignment_.attempt_id()},
       scratch_(context.scratch_root / RandomHex()),
-      transfer_(context, lease, assignment_.attempt_id(), scratch_),
+      link_(context, std::bind_front(&Attempt::TellOfOutage, this)),
       heartbeats_(StepTimeout(assignment_.spec())),
-      outbox_(context.coordinator, Envelope(lease, assignment_.attempt_id()), [this] { Stop(); }) {
+      outbox_(context.coordinator, name_.In<v1::ReportAttemptRequest>(), [this] { Stop(); }) {
   Follow(assignment_);
   thread_ = std::thread(&Attempt::Run, this);
 }
@@ -59,7 +58,7 @@ void Attempt::Abandon() {
 
 void Attempt::Stop() {
   stopped_ = true;
-  transfer_.Stop();
+  link_.Close();
 }
 
 void Attempt::Run() {
@@ -69,8 +68,8 @@ void Attempt::Run() {
       {"attempt", assignment_.attempt_id()}};
   LogEvent("attempt_started", absl::StrCat("ranks here: ", assignment_.ranks_size()), fields);
   const absl::Status status = Within("worker " + context_.name, Execute());
-  if (!status.ok() && !absl::IsCancelled(status))
-    outbox_.Add(MakeFailure(v1::Failure::PERMANENT, status.message()));
+  if (!status.ok() && !stopped_) outbox_.Add(FailureOf(status));
+  inputs_.reset();
   // The coordinator may call the job finished as soon as it reads the last report.
   Remove(scratch_);
   LogEvent("attempt_released", "the attempt has no ranks left", fields);
@@ -81,8 +80,16 @@ void Attempt::Run() {
 
 absl::Status Attempt::Execute() {
   if (stopped_) return absl::OkStatus();
-  LocalInputs inputs(context_);
-  ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask(inputs));
+  ASSIGN_OR_RETURN(v1::RankTask task, PrepareTask());
+  LocalInputs& inputs = inputs_.emplace(context_, link_, assignment_.team());
+  if (auto failure =
+          AttemptInputs(context_, link_, name_, assignment_, scratch_, inputs).Collect()) {
+    failure->set_text(absl::StrCat("worker ", context_.name, ": ", failure->text()));
+    if (!stopped_) outbox_.Add(*failure);
+    return absl::OkStatus();
+  }
+  for (v1::LocalFile& file : inputs.files()) *task.add_files() = std::move(file);
+  RETURN_IF_ERROR(AwaitOtherWorkers());
   RankServer server(context_.coordinator, *this);
   std::list<RankProcess> ranks;
   for (const v1::Assignment::Rank& rank : assignment_.ranks()) {
@@ -101,7 +108,7 @@ absl::Status Attempt::Execute() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::RankTask> Attempt::PrepareTask(LocalInputs& inputs) {
+absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
   RETURN_IF_ERROR(MakeFolder(scratch_));
   RETURN_IF_ERROR(CheckRoom(scratch_));
   const std::string& shared = assignment_.checkpoint_folder();
@@ -117,16 +124,44 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask(LocalInputs& inputs) {
   task.set_observe(assignment_.observe());
   task.set_sketch(assignment_.sketch());
   if (assignment_.has_probe()) *task.mutable_probe() = assignment_.probe();
-  task.set_scratch_folder(scratch_.string());
   task.set_checkpoint_folder(shared);
   task.set_shares_storage(!shared.empty());
   if (!assignment_.served_rendezvous()) task.set_rendezvous_file((scratch_ / "meet").string());
   if (assignment_.start_step() > 0) {
-    ASSIGN_OR_RETURN(*task.mutable_restore(), transfer_.FetchManifest());
+    ASSIGN_OR_RETURN(v1::RestorePoint point, link_.Call(&StorageLink::Stub::GetRestorePoint,
+                                                        name_.In<v1::GetRestorePointRequest>()));
+    *task.mutable_restore() =
+        restore_point_.emplace(link_, std::move(point), scratch_ / "restore").manifest();
   }
-  ASSIGN_OR_RETURN(const auto files, transfer_.FetchInputs(assignment_, inputs));
-  task.mutable_files()->Assign(files.begin(), files.end());
   return task;
+}
+
+absl::Status Attempt::AwaitOtherWorkers() {
+  using Stub = v1::RendezvousService::Stub;
+  if (!assignment_.served_rendezvous()) return absl::OkStatus();
+  Stub stub(context_.transfers);
+  const auto about = [&](auto request, const char* key) {
+    request.set_attempt_id(assignment_.attempt_id());
+    request.set_key(key);
+    return request;
+  };
+  auto arrival = about(v1::AddToKeyRequest(), "prepared workers");
+  arrival.set_amount(1);
+  ASSIGN_OR_RETURN(const v1::KeyValue count,
+                   link_.coordinator().Call(stub, &Stub::AddToKey, arrival));
+  // A call that is repeated counts twice, so the count may pass the number of workers.
+  if (std::stoi(count.value()) >= assignment_.ranks_by_worker_size()) {
+    return link_.coordinator()
+        .Call(stub, &Stub::SetKey, about(v1::SetKeyRequest(), "all prepared"))
+        .status();
+  }
+  auto wait = about(v1::GetKeyRequest(), "all prepared");
+  wait.set_wait_milliseconds(1000);
+  absl::Status status;
+  do {
+    status = link_.coordinator().Call(stub, &Stub::GetKey, wait).status();
+  } while (absl::IsNotFound(status));
+  return status;
 }
 
 void Attempt::Supervise(std::list<RankProcess>& ranks) {
@@ -165,6 +200,9 @@ void Attempt::Supervise(std::list<RankProcess>& ranks) {
 }
 
 absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report report) {
+  for (v1::Failure& failure : *report.mutable_failures()) {
+    if (failure.kind() == v1::Failure::DAMAGED_COPY) failure = ExplainDamage(failure);
+  }
   // A failure in a rank that is being stopped is a consequence of the stop, not a cause.
   if (stopped_) report.clear_failures();
   for (v1::Failure& failure : *report.mutable_failures()) {
@@ -176,7 +214,14 @@ absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report 
   for (const v1::CheckpointPart& part : report.parts()) {
     if (!assignment_.checkpoint_folder().empty()) break;
     const Path folder = ShardsFolder(rank) / absl::StrCat(part.checkpoint().step());
-    RETURN_IF_ERROR(transfer_.SendShards(part.checkpoint(), folder));
+    const absl::Status sent = SendShards(link_, name_, part.checkpoint(), folder);
+    // The rank would report the error as one that is sure to recur.
+    if (absl::IsUnavailable(sent) || absl::IsDataLoss(sent) || absl::IsNotFound(sent)) {
+      outbox_.Add(MakeFailure(v1::Failure::STORAGE,
+                              absl::StrCat(RankName(rank), ": cannot save the checkpoint of step ",
+                                           part.checkpoint().step(), ": ", sent.message())));
+    }
+    RETURN_IF_ERROR(sent);
   }
   outbox_.Add(report);
   if (!report.failures().empty()) {
@@ -190,11 +235,15 @@ absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report 
 
 void Attempt::TakeHeartbeat(const v1::Position& position) {
   heartbeats_.Record(position, SteadyNow());
-  if (position.has_progress() && !has_loaded_.exchange(true)) transfer_.DropFetchedShards();
+  if (position.has_progress() && restore_point_ && !has_loaded_.exchange(true))
+    restore_point_->DropCopies();
 }
 
-absl::StatusOr<v1::LocalFile> Attempt::FetchShard(const std::string& digest) {
-  const absl::StatusOr<Path> path = transfer_.FetchShard(digest);
+absl::StatusOr<v1::LocalFile> Attempt::FetchShard(const v1::FetchShardRequest& request) {
+  if (!restore_point_) return absl::FailedPreconditionError("the attempt restores nothing");
+  const absl::StatusOr<Path> path = restore_point_->Fetch(request.shard(), request.blocks());
+  if (absl::IsUnavailable(path.status()))
+    outbox_.Add(FailureOf(Within("cannot fetch the checkpoint", path.status())));
   if (absl::IsDataLoss(path.status())) {
     outbox_.Add(MakeFailure(v1::Failure::DAMAGED_CHECKPOINT,
                             absl::StrCat("a shard is damaged: ", path.status().message())));
@@ -203,6 +252,27 @@ absl::StatusOr<v1::LocalFile> Attempt::FetchShard(const std::string& digest) {
   v1::LocalFile file;
   file.set_location(path->string());
   return file;
+}
+
+v1::Failure Attempt::ExplainDamage(const v1::Failure& damage) const {
+  if (inputs_ && damage.location() != kRestorePointLocation) return inputs_->Distrust(damage);
+  // A copy's blocks were sound when they arrived, so their damage says nothing of the checkpoint.
+  const bool is_stored = restore_point_ && restore_point_->is_on_shared_storage();
+  return MakeFailure(is_stored ? v1::Failure::DAMAGED_CHECKPOINT : v1::Failure::STORAGE,
+                     "a shard is damaged: " + damage.text());
+}
+
+void Attempt::TellOfOutage(const absl::Status& outage) {
+  const absl::Time now = absl::Now();
+  const int64_t seconds = absl::ToUnixSeconds(now);
+  if (seconds - last_outage_.exchange(seconds) < 60) return;
+  v1::Report report;
+  v1::LogLine& line = *report.add_logs();
+  *line.mutable_time() = ToProto(now);
+  line.set_rank(assignment_.ranks(0).rank());
+  line.set_text(absl::StrCat("worker ", context_.name, " keeps trying, as ", outage.message()));
+  LOG(WARNING) << line.text();
+  outbox_.Add(report);
 }
 
 Path Attempt::ShardsFolder(int rank) const { return scratch_ / absl::StrCat("shards-", rank); }

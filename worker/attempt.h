@@ -2,15 +2,17 @@
 
 #include <atomic>
 #include <list>
+#include <optional>
 #include <string>
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "worker/file_transfer.h"
+#include "worker/local_inputs.h"
 #include "worker/outbox.h"
 #include "worker/rank_heartbeats.h"
 #include "worker/rank_process.h"
 #include "worker/rank_server.h"
+#include "worker/restore_point.h"
 #include "worker/worker_context.h"
 
 namespace lockstep {
@@ -34,25 +36,36 @@ class Attempt final : private RankServer::Handler {
   void Stop();
   void Run();
   absl::Status Execute();
-  // Fetches the job's files into `inputs`, and returns the fields of the task that all ranks share.
-  absl::StatusOr<v1::RankTask> PrepareTask(LocalInputs& inputs);
+  // Returns the fields of the task that all ranks share, except the files.
+  absl::StatusOr<v1::RankTask> PrepareTask();
+  // Returns once every worker of the attempt has its files. One may need hours for a corpus that
+  // the others have cached, and their ranks' deadlines must not run meanwhile.
+  absl::Status AwaitOtherWorkers();
   void Supervise(std::list<RankProcess>& ranks);
   // The folder in which a rank's checkpoint shards wait to be sent to the coordinator.
   Path ShardsFolder(int rank) const;
+  v1::Failure ExplainDamage(const v1::Failure& damage) const;
+  void TellOfOutage(const absl::Status& outage);
   std::string RankName(int rank) const;
 
   absl::StatusOr<v1::SendReportResponse> TakeReport(int rank, v1::Report report) override;
   void TakeHeartbeat(const v1::Position& position) override;
-  absl::StatusOr<v1::LocalFile> FetchShard(const std::string& digest) override;
+  absl::StatusOr<v1::LocalFile> FetchShard(const v1::FetchShardRequest& request) override;
 
   const WorkerContext& context_;
   const v1::Assignment assignment_;
+  const AttemptName name_;
   const Path scratch_;
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> pauses_ = false;
   std::atomic<bool> has_loaded_ = false;
   std::atomic<bool> has_failed_ = false;
-  FileTransfer transfer_;
+  // When the job's log last told of an outage, in seconds since 1970.
+  std::atomic<int64_t> last_outage_ = 0;
+  StorageLink link_;
+  // These two are set before the ranks start, and dropped after they have ended.
+  std::optional<LocalInputs> inputs_;
+  std::optional<RestorePoint> restore_point_;
   RankHeartbeats heartbeats_;
   Outbox outbox_;
   std::thread thread_;

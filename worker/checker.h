@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "lockstep/v1/worker_service.pb.h"
-#include "worker/coordinator_link.h"
+#include "worker/storage_link.h"
 #include "worker/worker_context.h"
 
 namespace lockstep {
@@ -20,7 +20,7 @@ class Checker {
  private:
   absl::StatusOr<v1::Plan> Run(const WorkerContext& context, const v1::Check& check);
 
-  CoordinatorLink link_;
+  StorageLink link_;
   std::jthread thread_;
 };
 

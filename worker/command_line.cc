@@ -33,7 +33,10 @@ int RunWorker(int argc, char** argv) {
   app.add_option("--data-root", options.data_roots,
                  "NAME=DIR: lets jobs read DIR as root://NAME/; it may be repeated");
   app.add_option("--cache-dir", options.cache_dir,
-                 "The folder for cached inputs; by default within --state-dir");
+                 "The folder for cached inputs and tokens; by default within --state-dir");
+  app.add_option("--stored-files", options.stored_files,
+                 "The coordinator's folder `files`, to read uploads there and not copy them")
+      ->check(CLI::ExistingDirectory);
   app.add_option(
          "--cache-size", options.cache_bytes,
          "The size beyond which the least recently used inputs are evicted; by default 100GB")

@@ -21,9 +21,7 @@ namespace {
 std::string DefaultName(const Path& state) {
   std::array<char, HOST_NAME_MAX + 1> host = {};
   gethostname(host.data(), HOST_NAME_MAX);
-  Digester digester;
-  digester.Add(state.string());
-  return absl::StrCat(host.data(), "-", digester.Finish().substr(0, 4));
+  return absl::StrCat(host.data(), "-", DigestOf(state.string()).substr(0, 4));
 }
 
 absl::Status DescribeDevices(const WorkerOptions& options, v1::Worker& worker) {

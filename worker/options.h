@@ -14,6 +14,7 @@ struct WorkerOptions {
   Access access;
   std::string state_dir;
   std::string cache_dir;
+  std::string stored_files;
   int64_t cache_bytes = 100'000'000'000;
   // Each entry has the form NAME=DIR.
   std::vector<std::string> data_roots;

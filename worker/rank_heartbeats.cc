@@ -33,9 +33,10 @@ bool RankHeartbeats::AnyOverdue(absl::Time now) {
   bool any = false;
   for (auto& [number, rank] : ranks_) {
     if (was_held_up) rank.heard = rank.progressed = now;
-    any = any ||
-          now - rank.progressed >
-              (rank.position.has_progress() ? timeout_ : timeout_ + kTransferLimit) ||
+    const absl::Duration extra = rank.position.has_progress()
+                                     ? absl::ZeroDuration()
+                                     : TransferLimit(rank.position.checkpoint_bytes());
+    any = any || now - rank.progressed > timeout_ + extra ||
           now - rank.heard > (rank.has_spoken ? timeout_ : std::max(timeout_, kLeastStartLimit));
   }
   return any;

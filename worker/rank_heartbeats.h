@@ -22,7 +22,7 @@ class RankHeartbeats {
   void Record(const v1::Position& position, absl::Time now);
 
   // Whether any rank has sent no heartbeat, or made no progress, for longer than the step timeout.
-  // A rank that loads or saves its state has kTransferLimit longer to make progress.
+  // A rank that loads or saves its state has TransferLimit longer to make progress.
   //
   // Call it often. A long gap between calls is taken to mean that the worker itself was suspended,
   // and restarts the deadlines.

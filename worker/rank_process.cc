@@ -16,7 +16,10 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kMaxLineBytes = 4096;
-constexpr int kMaxLines = 100'000;
+// A rank's first lines are passed on as they come. Of the rest only the last are kept, as those
+// explain a failure.
+constexpr int64_t kFirstLines = 100'000;
+constexpr int64_t kLastLines = 1000;
 
 // How many processes Linux has killed for lack of memory, including for the limit of a control
 // group.
@@ -61,6 +64,8 @@ bool RankProcess::Poll(v1::Report& report) {
     if (buffer[i] == '\n' || line_.size() == kMaxLineBytes) EndLine(report);
   }
   if (end && !line_.empty()) EndLine(report);
+  for (; end && !last_lines_.empty(); last_lines_.pop_front())
+    *report.add_logs() = std::move(last_lines_.front());
   if (end && !end->ok()) *report.add_failures() = DescribeFailure(*end);
   return end.has_value();
 }
@@ -77,14 +82,17 @@ v1::Failure RankProcess::DescribeFailure(const absl::Status& end) const {
 }
 
 void RankProcess::EndLine(v1::Report& report) {
-  const std::string text = std::exchange(line_, {});
-  if (lines_ > kMaxLines) return;
-  v1::LogLine& line = *report.add_logs();
+  v1::LogLine line;
   *line.mutable_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
   line.set_rank(rank_);
-  line.set_text(++lines_ <= kMaxLines
-                    ? ValidUtf8(text)
-                    : absl::StrCat("(lines after a rank's first ", kMaxLines, " are dropped)"));
+  if (++lines_ == kFirstLines + 1) {
+    line.set_text(absl::StrCat("(after a rank's first ", kFirstLines, " lines, only its last ",
+                               kLastLines, " are kept; they follow when it has ended)"));
+    *report.add_logs() = line;
+  }
+  line.set_text(ValidUtf8(std::exchange(line_, {})));
+  (lines_ <= kFirstLines ? *report.add_logs() : last_lines_.emplace_back()) = std::move(line);
+  if (std::ssize(last_lines_) > kLastLines) last_lines_.pop_front();
 }
 
 }  // namespace lockstep

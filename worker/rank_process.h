@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -37,7 +38,8 @@ class RankProcess {
   File output_;
   int rank_;
   std::string line_;
-  int lines_ = 0;
+  int64_t lines_ = 0;
+  std::deque<v1::LogLine> last_lines_;
   // The host's count of out-of-memory kills, as sampled 10 to 20 seconds ago and up to 10 seconds
   // ago. A rise in it tells an out-of-memory kill from any other SIGKILL.
   std::array<int64_t, 2> memory_kills_ = {INT64_MAX, INT64_MAX};

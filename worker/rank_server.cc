@@ -33,7 +33,7 @@ class RankService final : public v1::RankService::Service {
 
   grpc::Status FetchShard(grpc::ServerContext*, const v1::FetchShardRequest* request,
                           v1::LocalFile* file) override {
-    return Reply(handler_.FetchShard(request->digest()), file);
+    return Reply(handler_.FetchShard(*request), file);
   }
 
  private:

@@ -20,7 +20,7 @@ class RankServer {
     virtual ~Handler() = default;
     virtual absl::StatusOr<v1::SendReportResponse> TakeReport(int rank, v1::Report report) = 0;
     virtual void TakeHeartbeat(const v1::Position& position) = 0;
-    virtual absl::StatusOr<v1::LocalFile> FetchShard(const std::string& digest) = 0;
+    virtual absl::StatusOr<v1::LocalFile> FetchShard(const v1::FetchShardRequest& request) = 0;
   };
 
   RankServer(const std::shared_ptr<grpc::Channel>& coordinator, Handler& handler);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <optional>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/log/log.h"
@@ -9,6 +10,7 @@
 #include "common/daemon/scrape.h"
 #include "common/net/address.h"
 #include "common/net/lease.h"
+#include "common/proto_time.h"
 #include "common/spec/rank_program.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -18,21 +20,33 @@
 namespace lockstep {
 namespace {
 
-// The call that registers waits silently for a connection. This makes a call that fails at once, in
-// order to log why there is none.
-void TellWhyUnconnected(const WorkerContext& context, const Access& access) {
-  v1::WorkerService::Stub stub(context.coordinator);
-  const absl::Status status =
-      Call(stub, &v1::WorkerService::Stub::Heartbeat, {}, absl::Milliseconds(200)).status();
-  LOG_IF(WARNING, absl::IsUnavailable(status)) << ExplainUnreachable(access, status.message());
+// Waits for the coordinator, and returns how long its leases last. Returns Cancelled if the worker
+// is told to stop.
+absl::StatusOr<absl::Duration> AskForLease(const Access& access) {
+  ASSIGN_OR_RETURN(const auto channel, OpenChannel(access));
+  v1::WorkerService::Stub stub(channel);
+  absl::Time complaint = SteadyNow() + absl::Seconds(2);
+  while (true) {
+    const absl::StatusOr<v1::Terms> terms =
+        Call(stub, &v1::WorkerService::Stub::GetTerms, {}, absl::Seconds(2));
+    if (terms.ok()) return FromProto(terms->lease());
+    if (absl::IsUnimplemented(terms.status())) {
+      return absl::FailedPreconditionError(
+          "the coordinator speaks an earlier protocol; upgrade it before its workers");
+    }
+    if (!IsTransient(terms.status())) return terms.status();
+    if (WaitForStopSignal(absl::Milliseconds(50)) != 0) return absl::CancelledError();
+    if (SteadyNow() < complaint) continue;
+    LOG(WARNING) << ExplainUnreachable(access, terms.status().message());
+    complaint = SteadyNow() + absl::Minutes(1);
+  }
 }
 
 // Returns why the lease ended, or OK if the worker was told to stop.
-absl::Status HoldLease(const WorkerContext& context, const v1::Worker& worker, const Access& access,
+absl::Status HoldLease(const WorkerContext& context, const v1::Worker& worker,
                        std::atomic<bool>& is_connected) {
   Registration registration(context, worker);
   const absl::Cleanup disconnect = [&] { is_connected = false; };
-  absl::Time complaint = SteadyNow() + absl::Seconds(2);
   for (bool is_leaving = false;;) {
     const int signal = WaitForStopSignal(absl::Milliseconds(50));
     if (signal == SIGINT || (signal != 0 && is_leaving)) return absl::OkStatus();
@@ -46,9 +60,6 @@ absl::Status HoldLease(const WorkerContext& context, const v1::Worker& worker, c
     if (is_leaving && (!lease.ok() || registration.MayLeave())) return absl::OkStatus();
     if (!lease.ok()) return lease;
     is_connected = registration.IsConnected();
-    if (is_connected || SteadyNow() < complaint) continue;
-    TellWhyUnconnected(context, access);
-    complaint = SteadyNow() + absl::Minutes(1);
   }
 }
 
@@ -85,12 +96,8 @@ absl::Status ServeWorker(const WorkerOptions& options) {
 
   ASSIGN_OR_RETURN(const Host host, SurveyHost(options));
   const v1::Worker& worker = host.worker;
-  Cache cache(cache_folder, options.cache_bytes, options.cache_dir.empty());
+  Cache cache(cache_folder, options.cache_bytes, options.stored_files);
   ASSIGN_OR_RETURN(const std::string rank_program, RankProgram());
-  ASSIGN_OR_RETURN(const auto coordinator, OpenChannel(options.access));
-  ASSIGN_OR_RETURN(const auto transfers, OpenChannel(options.access));
-  const WorkerContext context = {worker.name(),   rank_program, state / "attempts", cache,
-                                 host.data_roots, coordinator,  transfers};
   std::atomic<bool> is_connected = false;
   std::unique_ptr<HttpServer> pages;
   if (!options.http.empty()) {
@@ -102,14 +109,23 @@ absl::Status ServeWorker(const WorkerOptions& options) {
   // If the name is taken at the start, it belongs to another worker, unless that lease soon runs
   // out. Once this worker has held the name, only an earlier lease of its own can be in the way, so
   // it waits without a deadline.
-  absl::Time name_deadline = SteadyNow() + 1.5 * kDefaultLease;
+  std::optional<absl::Time> name_deadline;
   while (true) {
     LOG(INFO) << "connecting to " << options.access.coordinator << " with "
               << Counted(worker.slots(), v1::Device_Name(worker.device()) + " slot");
-    absl::Status end = HoldLease(context, worker, options.access, is_connected);
+    const absl::StatusOr<absl::Duration> lease = AskForLease(options.access);
+    if (!lease.ok()) return absl::IsCancelled(lease.status()) ? absl::OkStatus() : lease.status();
+    if (!name_deadline) name_deadline = SteadyNow() + 1.5 * kDefaultLease;
+    // Each lease has new connections, whose keepalive allows for its length.
+    ASSIGN_OR_RETURN(const auto coordinator, OpenChannel(options.access, *lease));
+    ASSIGN_OR_RETURN(const auto transfers, OpenChannel(options.access, *lease));
+    const WorkerContext context = {
+        worker.name(), worker.numerics(), rank_program, state / "attempts",
+        cache,         host.data_roots,   coordinator,  transfers};
+    absl::Status end = HoldLease(context, worker, is_connected);
     if (end.ok() || IsRefusal(end)) return end;
     if (!absl::IsAlreadyExists(end)) name_deadline = absl::InfiniteFuture();
-    if (SteadyNow() > name_deadline) return end;
+    if (SteadyNow() > *name_deadline) return end;
     LOG(WARNING) << "no lease: " << end.message();
     if (absl::IsAlreadyExists(end) && WaitForStopSignal(absl::Milliseconds(500)) != 0)
       return absl::OkStatus();

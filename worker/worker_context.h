@@ -13,6 +13,7 @@ namespace lockstep {
 // What all attempts and checks of a worker share.
 struct WorkerContext {
   std::string name;
+  std::string numerics;
   std::string rank_program;
   Path scratch_root;
   Cache& cache;

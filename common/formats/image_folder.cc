@@ -9,6 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "common/errors.h"
+#include "common/io/digest.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -104,9 +105,9 @@ absl::Status Write(const Path& root, Listing& listing, const Path& target) {
   std::unique_ptr<zip_t, decltype(&zip_discard)> archive(
       zip_open(target.c_str(), ZIP_CREATE | ZIP_EXCL, nullptr), zip_discard);
   const auto failure = [&] {
-    return absl::InternalError(absl::StrCat(
-        "cannot pack the images into ", target.string(), ": ",
-        archive ? zip_strerror(archive.get()) : "it cannot be made", "; TMPDIR chooses the place"));
+    return absl::InternalError(
+        absl::StrCat("cannot pack the images into ", target.string(), ": ",
+                     archive ? zip_strerror(archive.get()) : "it cannot be made"));
   };
   if (!archive) return failure();
   const auto cancels = [](zip_t*, void* state) {
@@ -132,16 +133,10 @@ absl::Status Write(const Path& root, Listing& listing, const Path& target) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
-                                const std::function<bool()>& is_wanted,
-                                std::vector<std::string>& warnings) {
-  Listing listing = {bounds, is_wanted};
-  Path target;
+absl::Status ListAndCheck(const Path& folder, Listing& listing,
+                          std::vector<std::string>& warnings) {
   try {
     RETURN_IF_ERROR(List(folder, "", 0, listing));
-    target = fs::temp_directory_path() / ("lockstep-images-" + RandomHex());
   } catch (const fs::filesystem_error& error) {
     return BadInput("cannot read the folder ", error.path1().string(), ": ",
                     error.code().message());
@@ -152,10 +147,40 @@ absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
                     " has no folder of images; put them in a folder for each class, or all in one");
   }
   WarnOfLeftOut(folder, listing, warnings);
-  RETURN_IF_ERROR(Write(folder, listing, target));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<File> PackImages(const Path& folder, const Path& bounds,
+                                const std::function<bool()>& is_wanted,
+                                std::vector<std::string>& warnings, const Path& scratch) {
+  Listing listing = {bounds, is_wanted};
+  RETURN_IF_ERROR(ListAndCheck(folder, listing, warnings));
+  std::error_code error;
+  const Path home = scratch.empty() ? fs::temp_directory_path(error) : scratch;
+  if (error) return BadInput("cannot use the folder that TMPDIR names: ", error.message());
+  const Path target = home / ("lockstep-images-" + RandomHex());
+  const absl::Status written = Write(folder, listing, target);
+  if (absl::IsInternal(written) && scratch.empty())
+    return absl::InternalError(absl::StrCat(written.message(), "; TMPDIR chooses the place"));
+  RETURN_IF_ERROR(written);
   absl::StatusOr<File> pack = File::OpenToRead(target);
   Remove(target);
   return pack;
+}
+
+absl::StatusOr<std::string> StampOfImages(const Path& folder, const Path& bounds,
+                                          const std::function<bool()>& is_wanted,
+                                          std::vector<std::string>& warnings) {
+  Listing listing = {bounds, is_wanted};
+  RETURN_IF_ERROR(ListAndCheck(folder, listing, warnings));
+  Digester digester;
+  for (const Path& image : listing.images) {
+    ASSIGN_OR_RETURN(const std::string stamp, ChangeStamp(folder / image));
+    digester.Add(absl::StrCat(image.string(), "//", stamp, "//"));
+  }
+  return digester.Finish();
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "common/formats/blocks.h"
 #include "common/io/digest.h"
 #include "common/status.h"
 #include "common/version.h"
@@ -59,6 +60,8 @@ absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
   std::map<std::string_view, std::vector<const Piece*>> pieces;
   for (const v1::Checkpoint::Shard& shard : checkpoint.shards()) {
     RETURN_IF_ERROR(CheckDigest(shard.digest()));
+    if (shard.has_blocks() && !IsWellFormed(shard.blocks()))
+      return absl::DataLossError("the block checksums of a shard do not cover it");
     for (const Piece& piece : shard.pieces()) pieces[piece.tensor()].push_back(&piece);
   }
   for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {

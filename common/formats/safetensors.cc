@@ -104,7 +104,7 @@ std::string ShapeText(std::span<const int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
-absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const File& file) {
+absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const Readable& file) {
   ASSIGN_OR_RETURN(const int64_t file_size, file.Size());
   if (file_size < kLengthBytes) return BadInput("is empty or truncated (", file_size, " bytes)");
   uint64_t length = 0;

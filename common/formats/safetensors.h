@@ -36,7 +36,7 @@ absl::StatusOr<int64_t> CheckedBytes(const StoredTensor& tensor);
 std::string ShapeText(std::span<const int64_t> shape);
 
 // Reads the header, and checks that every tensor lies within the file.
-absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const File& file);
+absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const Readable& file);
 
 // Lays `tensors` out in the order of their names, sets their offsets and returns the header.
 std::string LayOutSafetensors(StoredTensors& tensors);

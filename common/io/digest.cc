@@ -26,6 +26,12 @@ std::string Digester::Finish() {
   return absl::BytesToHexString(bytes);
 }
 
+std::string DigestOf(std::string_view bytes) {
+  Digester digester;
+  digester.Add(bytes);
+  return digester.Finish();
+}
+
 absl::StatusOr<std::string> DigestOfFile(const Path& path) {
   ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
   Digester digester;

@@ -24,6 +24,8 @@ class Digester {
   std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_;
 };
 
+std::string DigestOf(std::string_view bytes);
+
 absl::StatusOr<std::string> DigestOfFile(const Path& path);
 
 // Returns DataLoss unless the file's content has `digest`.

@@ -16,7 +16,6 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kChunkBytes = 1 << 20;
 constexpr std::string_view kDraftPrefix = ".partial-";
 constexpr std::string_view kStateLock = "lock";
 
@@ -26,6 +25,10 @@ struct flock WholeFile(File::Lock lock) {
   if (lock == File::Lock::kShared) request.l_type = F_RDLCK;
   if (lock == File::Lock::kExclusive) request.l_type = F_WRLCK;
   return request;
+}
+
+std::string StampOf(const struct stat& facts) {
+  return absl::StrCat(facts.st_size, " ", facts.st_mtim.tv_sec, ".", facts.st_mtim.tv_nsec);
 }
 
 }  // namespace
@@ -86,27 +89,10 @@ absl::Status File::ReadAt(int64_t offset, int64_t size, void* destination) const
   return absl::OkStatus();
 }
 
-absl::Status File::Stream(int64_t offset, int64_t size, ByteSink sink) const {
-  std::string chunk;
-  for (int64_t done = 0; done < size; done += kChunkBytes) {
-    chunk.resize(std::min(kChunkBytes, size - done));
-    RETURN_IF_ERROR(ReadAt(offset + done, std::ssize(chunk), chunk.data()));
-    RETURN_IF_ERROR(sink(chunk));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status File::StreamAll(ByteSink sink) const {
-  ASSIGN_OR_RETURN(const int64_t size, Size());
-  return Stream(0, size, sink);
-}
-
-absl::StatusOr<std::string> File::ReadAll(int64_t limit) const {
-  ASSIGN_OR_RETURN(const int64_t size, Size());
-  if (size > limit) return BadInput(name_, " has ", size, " bytes; the limit is ", limit);
-  std::string content(size, '\0');
-  RETURN_IF_ERROR(ReadAt(0, size, content.data()));
-  return content;
+absl::StatusOr<std::string> File::ModificationStamp() const {
+  struct stat facts = {};
+  if (fstat(descriptor_, &facts) != 0) return Failure("examine");
+  return StampOf(facts);
 }
 
 absl::Status File::WriteAt(int64_t offset, std::string_view bytes) const {
@@ -263,6 +249,14 @@ absl::StatusOr<Path> ResolveWithin(const Path& root, const Path& path) {
 void Remove(const Path& path) {
   std::error_code ignored;
   std::filesystem::remove_all(path, ignored);
+}
+
+absl::StatusOr<std::string> ChangeStamp(const Path& path) {
+  struct stat facts = {};
+  if (stat(path.c_str(), &facts) == 0)
+    return absl::StrCat(StampOf(facts), " ", facts.st_ctim.tv_sec, ".", facts.st_ctim.tv_nsec);
+  const int cause = errno;
+  return absl::ErrnoToStatus(cause, absl::StrCat("cannot examine ", path.string()));
 }
 
 absl::StatusOr<File> ClaimStateFolder(const Path& folder) {

@@ -9,16 +9,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "common/io/readable.h"
 
 namespace lockstep {
 
 using Path = std::filesystem::path;
 
-// Takes the next bytes of a stream.
-using ByteSink = absl::FunctionRef<absl::Status(std::string_view)>;
-
 // Owns a file descriptor, which child processes do not inherit. Reads are thread-safe.
-class File {
+class File final : public Readable {
  public:
   enum class Lock : uint8_t { kNone, kShared, kExclusive };
 
@@ -26,7 +24,7 @@ class File {
   File(int descriptor, std::string name) : descriptor_(descriptor), name_(std::move(name)) {}
   File(File&& other) noexcept { *this = std::move(other); }
   File& operator=(File&& other) noexcept;
-  ~File();
+  ~File() override;
 
   // `flags` are those of open(2).
   static absl::StatusOr<File> Open(const Path& path, int flags);
@@ -39,15 +37,13 @@ class File {
   // A path by which this user's processes can open the file while this object lives, even if the
   // file has no name.
   Path Alias() const;
-  absl::StatusOr<int64_t> Size() const;
+  const std::string& name() const override { return name_; }
+  absl::StatusOr<int64_t> Size() const override;
+  absl::Status ReadAt(int64_t offset, int64_t size, void* destination) const override;
 
-  // Reads exactly `size` bytes; DataLoss if the file ends first.
-  absl::Status ReadAt(int64_t offset, int64_t size, void* destination) const;
-  // Passes `size` bytes to `sink`, at most 1 MiB at a time.
-  absl::Status Stream(int64_t offset, int64_t size, ByteSink sink) const;
-  absl::Status StreamAll(ByteSink sink) const;
-  // Returns the whole content, or InvalidArgument if it has more than `limit` bytes.
-  absl::StatusOr<std::string> ReadAll(int64_t limit) const;
+  // The file's size and modification time as text, which a write to the file changes.
+  absl::StatusOr<std::string> ModificationStamp() const;
+
   absl::Status WriteAt(int64_t offset, std::string_view bytes) const;
   // Makes what was written durable. For a folder, it makes the folder's entries durable.
   absl::Status Sync() const;
@@ -80,6 +76,9 @@ class AtomicFile {
 
   absl::Status Append(std::string_view bytes);
   absl::Status WriteAt(int64_t offset, std::string_view bytes);
+  // Opens what has been written. The result stays valid after Commit.
+  absl::StatusOr<File> OpenToRead() const { return File::OpenToRead(draft_); }
+
   // Makes the content durable, and then gives it its name, replacing any earlier file.
   absl::Status Commit();
 
@@ -113,6 +112,10 @@ int64_t FreeBytes(const Path& folder);
 absl::StatusOr<Path> ResolveWithin(const Path& root, const Path& path);
 // Removes a file, or a folder with its content. Errors are ignored.
 void Remove(const Path& path);
+
+// The size and all times of a file, as text. It changes whenever the file may have, even if a
+// program sets the modification time back, and is the same on all hosts that share the file system.
+absl::StatusOr<std::string> ChangeStamp(const Path& path);
 
 // Makes a daemon's state folder, and locks it for as long as the returned file lives. Returns
 // FailedPrecondition if another daemon has locked it.

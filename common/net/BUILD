@@ -7,7 +7,6 @@ unity_library(
     deps = [
         "//common",
         "//common/io",
-        "//proto:file_service_grpc",
         "@env//:absl",
         "@env//:grpc",
     ],

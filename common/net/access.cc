@@ -76,13 +76,14 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const Acce
   return grpc::SslCredentials(options);
 }
 
-grpc::ChannelArguments Arguments(const Access& access) {
+grpc::ChannelArguments Arguments(const Access& access, absl::Duration lease) {
   const auto half_lease = static_cast<int>(absl::ToInt64Milliseconds(kDefaultLease / 2));
+  const auto silence = static_cast<int>(absl::ToInt64Milliseconds(std::max(lease, kDefaultLease)));
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, half_lease);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * half_lease);
-  arguments.SetInt("grpc.http2.ping_timeout_ms", 2 * half_lease);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, silence);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", silence);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 300);
@@ -97,7 +98,8 @@ grpc::ChannelArguments Arguments(const Access& access) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access,
+                                                           absl::Duration lease) {
   if (!absl::StrContains(access.coordinator, ':'))
     return BadInput("the coordinator's address is ", access.coordinator, "; give HOST:PORT");
   ASSIGN_OR_RETURN(const auto credentials, Credentials(access));
@@ -112,8 +114,8 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access)
     }
     interceptors.push_back(std::make_unique<Bearers>(secret));
   }
-  return hooks::CreateCustomChannelWithInterceptors(access.coordinator, credentials,
-                                                    Arguments(access), std::move(interceptors));
+  return hooks::CreateCustomChannelWithInterceptors(
+      access.coordinator, credentials, Arguments(access, lease), std::move(interceptors));
 }
 
 std::string ExplainUnreachable(const Access& access, std::string_view reason) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/io/file.h"
 #include "grpcpp/channel.h"
 
@@ -25,7 +26,10 @@ struct Access {
 // Opens a connection that shares no socket with another. It sends the token with each call, notices
 // a silent peer and reconnects promptly. Returns InvalidArgument if the settings are wrong, or
 // would send the token over the network unencrypted.
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access);
+//
+// The connection outlasts a silence as long as `lease`, or the default lease if that is longer.
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const Access& access,
+                                                           absl::Duration lease = {});
 
 // Turns gRPC's `reason` why the coordinator is unreachable into a message for the user. If the
 // reason points at TLS, the message says which flag to change.

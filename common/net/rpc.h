@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
+#include "common/text.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 
@@ -19,8 +20,7 @@ inline absl::Status FromRpc(const grpc::Status& status) {
 
 inline grpc::Status ToRpc(const absl::Status& status) {
   // The message travels in a header, and peers refuse headers over 8 KiB.
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, 2000))};
+  return {static_cast<grpc::StatusCode>(status.code()), Shortened(status.message(), 2000)};
 }
 
 // Whether an error is transient: the call may have failed only because the coordinator was

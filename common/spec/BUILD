@@ -8,6 +8,7 @@ unity_library(
         "//common",
         "//common/formats",
         "//common/io",
+        "//proto:checkpoint",
         "//proto:job",
         "//proto:job_spec",
         "//proto:rank",

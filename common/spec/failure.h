@@ -7,12 +7,15 @@
 
 namespace lockstep {
 
+// The `Failure.location` of a damaged shard of the checkpoint that the attempt restores.
+inline constexpr char kRestorePointLocation[] = "the restore point";
+
 // Returns a failure whose text is shortened and made valid UTF-8, so that it can always be sent.
 inline v1::Failure MakeFailure(v1::Failure::Kind kind, std::string_view text) {
   constexpr size_t kMaxBytes = 2500;
   v1::Failure failure;
   failure.set_kind(kind);
-  failure.set_text(ValidUtf8(text.substr(0, kMaxBytes)));
+  failure.set_text(ValidUtf8(Shortened(text, kMaxBytes)));
   return failure;
 }
 

@@ -24,12 +24,20 @@ absl::StatusOr<v1::HostDevices> AskForDevices() {
   return Ask<v1::HostDevices>("devices", "", [] { return true; });
 }
 
-absl::StatusOr<v1::Plan> CheckWithEngine(const v1::CheckTask& task,
-                                         absl::FunctionRef<bool()> is_wanted) {
-  ASSIGN_OR_RETURN(const auto result,
-                   Ask<v1::CheckResult>("check", task.SerializeAsString(), is_wanted));
+absl::StatusOr<v1::CheckResult> CheckWithEngine(const v1::CheckTask& task,
+                                                absl::FunctionRef<bool()> is_wanted) {
+  return Ask<v1::CheckResult>("check", task.SerializeAsString(), is_wanted);
+}
+
+absl::StatusOr<v1::Plan> PlanOf(const v1::CheckResult& result) {
+  if (result.has_damage()) return absl::DataLossError(result.damage().text());
   if (!result.error().empty()) return BadInput(result.error());
   return result.plan();
+}
+
+absl::StatusOr<v1::TokeniseResult> TokeniseWithEngine(const v1::TokeniseTask& task,
+                                                      absl::FunctionRef<bool()> is_wanted) {
+  return Ask<v1::TokeniseResult>("tokenise", task.SerializeAsString(), is_wanted);
 }
 
 }  // namespace lockstep

@@ -310,9 +310,12 @@ absl::Status CheckDataCut(const v1::JobSpec& run) {
       return BadInput(cut, ": the two disagree for batch_size ", run.batch_size(), "; keep one");
     }
   }
-  const std::string fix = absl::StrCat("use a cut.data from ", ranks, " to ", run.batch_size());
+  const std::string fix =
+      absl::StrCat("use a cut.data from ", ranks, " to ", std::min(run.batch_size(), kMaxRanks));
   if (tiles > run.batch_size())
     return BadInput(cut, " leaves a tile empty, as batch_size is ", run.batch_size(), "; ", fix);
+  if (tiles > kMaxRanks)
+    return BadInput(cut, " is above the limit of ", kMaxRanks, " micro-batches a step; ", fix);
   if (tiles < ranks) {
     return BadInput(cut, " leaves a rank without a tile, as ", axes, "; use at most ", tiles,
                     " of those ranks, or, in a new job, ", fix);
@@ -474,6 +477,21 @@ int MaxAttempts(const v1::JobSpec& run) { return run.has_max_attempts() ? run.ma
 
 absl::Duration StepTimeout(const v1::JobSpec& run) {
   return run.has_step_timeout() ? FromProto(run.step_timeout()) : absl::Minutes(10);
+}
+
+int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to) {
+  const auto ratio = [](int before, int after) { return (before + after - 1) / after; };
+  return ratio(from.replicate() * from.shard(), to.replicate() * to.shard()) *
+         ratio(from.tensor(), to.tensor()) * ratio(from.spatial(), to.spatial()) *
+         ratio(from.pipeline(), to.pipeline());
+}
+
+v1::JobSpec WithoutInitialWeights(v1::JobSpec run) {
+  v1::Model& model = *run.mutable_model();
+  if (model.has_hugging_face()) model.set_init(v1::Model::RANDOM);
+  // With `all_buffers` the weights may give constants, which a checkpoint leaves out.
+  if (!model.weights().all_buffers()) model.clear_weights();
+  return run;
 }
 
 v1::MeshShape MinMesh(const v1::JobSpec& run) {

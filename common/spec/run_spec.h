@@ -28,6 +28,14 @@ absl::Status CheckRun(const v1::JobSpec& run);
 int CheckpointsToKeep(const v1::JobSpec& run);
 int MaxAttempts(const v1::JobSpec& run);
 absl::Duration StepTimeout(const v1::JobSpec& run);
+// Returns by how much a rank's work in a step may grow if a run moves from one mesh to another. It
+// is at least 1.
+int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to);
+
+// Returns the run without the initial weights that a checkpoint replaces, so that a restore needs
+// none of their files.
+v1::JobSpec WithoutInitialWeights(v1::JobSpec run);
+
 // The size to which each axis may shrink. An axis on which it exceeds the run's mesh does not
 // shrink.
 v1::MeshShape MinMesh(const v1::JobSpec& run);

@@ -24,13 +24,7 @@ constexpr size_t kMaxTokens = 10'000;
 constexpr int kMaxOpenCalls = 1000;
 constexpr absl::Duration kBurst = absl::Seconds(10);
 
-// A secret of 256 random bits needs no slow hash.
-std::string DigestOf(std::string_view secret) {
-  Digester digester;
-  digester.Add(secret);
-  return digester.Finish();
-}
-
+// A secret has 256 random bits, so its stored digest needs no slow hash.
 absl::StatusOr<std::string> NewSecret() {
   std::array<unsigned char, 32> bytes = {};
   if (RAND_bytes(bytes.data(), bytes.size()) != 1)

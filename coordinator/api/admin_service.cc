@@ -19,6 +19,7 @@ class AdminService final : public v1::AdminService::Service {
                           v1::ClusterFacts* facts) override {
     return Serve(components_.access, context, Permission::kRead, facts, [&](const Caller& caller) {
       facts->set_version(kVersion);
+      facts->set_storage(components_.storage);
       facts->set_free_disk_bytes(components_.files.FreeBytes());
       if (components_.certificate != nullptr)
         facts->mutable_certificate_expire_time()->set_seconds(
@@ -86,11 +87,11 @@ class AdminService final : public v1::AdminService::Service {
     });
   }
 
-  grpc::Status Backup(Context* context, const v1::BackupRequest*,
+  grpc::Status Backup(Context* context, const v1::BackupRequest* request,
                       grpc::ServerWriter<v1::BackupResponse>* writer) override {
     return Administer(context, writer, [&](const Caller& caller) {
       caller.Log("backup_started", "", "");
-      return lockstep::Backup(components_, [&](const v1::BackupResponse& message) {
+      return lockstep::Backup(*request, components_, [&](const v1::BackupResponse& message) {
         RETURN_IF_ERROR(components_.access.Recheck(caller));
         return writer->Write(message) ? absl::OkStatus() : absl::CancelledError();
       });

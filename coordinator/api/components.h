@@ -15,6 +15,7 @@ namespace lockstep {
 struct Components {
   Stores& stores;
   FileStore& files;
+  Janitor& janitor;
   Rendezvous& rendezvous;
   AccessControl& access;
   StateStreams& streams;
@@ -25,6 +26,9 @@ struct Components {
   // How long finished jobs are kept. Without a value they are kept for ever.
   std::optional<absl::Duration> retention;
   int64_t max_upload_bytes;
+  // The coordinator's --storage and --lease.
+  std::string storage;
+  absl::Duration lease;
   // Set once the coordinator shuts down. A worker whose stream ends after that keeps its lease.
   std::atomic<bool> is_closing = false;
 };

@@ -58,8 +58,10 @@ class JobService final
 
   grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return Serve(components_.access, context, Permission::kWrite, job,
-                 [&](const Caller& caller) { return ResumeJobFor(caller, *request, components_); });
+    return Serve(components_.access, context, Permission::kWrite, job, [&](const Caller& caller) {
+      return ResumeJobFor(caller, *request, components_, absl::FromChrono(context->deadline()),
+                          [&] { return !context->IsCancelled(); });
+    });
   }
 
   grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
@@ -81,6 +83,7 @@ class JobService final
       RETURN_IF_ERROR(VisibleJobs(components_, caller).Find(request->id()).status());
       RETURN_IF_ERROR(components_.cluster->job_requests().Delete(request->id()));
       caller.Log("job_deleted", "job", request->id());
+      components_.janitor.CatchUp();
       return absl::OkStatus();
     });
   }
@@ -157,8 +160,10 @@ class JobService final
 
   grpc::Status GetCheckpoint(Context* context, const v1::GetCheckpointRequest* request,
                              v1::Checkpoint* checkpoint) override {
-    return Read(context, checkpoint,
-                [&](const VisibleJobs& jobs) { return jobs.Checkpoint(*request); });
+    const Permission permission = request->hold().empty() ? Permission::kRead : Permission::kWrite;
+    return Serve(components_.access, context, permission, checkpoint, [&](const Caller& caller) {
+      return VisibleJobs(components_, caller).Checkpoint(*request);
+    });
   }
 
   grpc::Status GetMemory(Context* context, const v1::GetMemoryRequest* request,

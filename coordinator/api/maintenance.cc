@@ -6,44 +6,78 @@
 #include "common/log.h"
 #include "common/proto_time.h"
 #include "common/status.h"
+#include "coordinator/files/object_keys.h"
 
 namespace lockstep {
 namespace {
 
-struct BackupFile {
-  std::string name;
-  std::string digest;
-  Path source;
+// The state of the cluster at one moment, and the files that it names.
+struct Snapshot {
+  std::vector<Holds::Item> items;
+  // The path of each file in the backup, and where to find it.
+  std::vector<v1::BackupResponse> files;
 };
 
-// Writes a copy of the database to `path`, changed as a restored state folder needs it. Returns the
-// files that it names.
-absl::StatusOr<std::vector<BackupFile>> Snapshot(Components& components, const Path& path) {
+// Writes a copy of the database to `path`, changed as a restored state folder needs it.
+absl::StatusOr<Snapshot> TakeSnapshot(SharedDatabase& database, const Path& path) {
   ASSIGN_OR_RETURN(Database copy, Database::Open(path));
-  RETURN_IF_ERROR(components.stores.database().CopyTo(copy));
-  std::vector<BackupFile> files;
-  RETURN_IF_ERROR(
-      copy.Query("SELECT DISTINCT 'files/' || digest, digest, '' FROM files UNION ALL"
-                 " SELECT 'shards/' || checkpoint || '/' || digest, digest, shards.folder"
-                 " FROM shards JOIN checkpoints USING (job, run, step) WHERE NOT damaged",
-                 {}, [&](const Database::Row& row) {
-                   const std::string folder(row.Bytes(2));
-                   const Path home = folder.empty() ? components.files.inputs().files().folder()
-                                                    : components.files.Locate(folder);
-                   files.push_back(
-                       {std::string(row.Bytes(0)), std::string(row.Bytes(1)), home / row.Bytes(1)});
-                   return absl::OkStatus();
-                 }));
+  RETURN_IF_ERROR(database.CopyTo(copy));
+  RETURN_IF_ERROR(copy.Script("DELETE FROM jobs WHERE state < 0"));
+  Snapshot snapshot;
+  RETURN_IF_ERROR(copy.Query(
+      "SELECT DISTINCT digest, '', digest FROM files UNION ALL"
+      " SELECT shards.folder, checkpoint, digest FROM shards"
+      " JOIN checkpoints USING (job, run, step) WHERE NOT damaged",
+      {}, [&](const Database::Row& row) {
+        const Holds::Item item = {std::string(row.Bytes(0)), std::string(row.Bytes(1))};
+        if (snapshot.items.empty() || snapshot.items.back().name != item.name)
+          snapshot.items.push_back(item);
+        const std::string name(row.Bytes(2));
+        v1::BackupResponse& file = snapshot.files.emplace_back();
+        file.set_digest(DigestInName(name));
+        file.set_path(item.checkpoint_id.empty()
+                          ? "files/" + file.digest()
+                          : absl::StrCat("shards/", item.checkpoint_id, "/", file.digest()));
+        file.mutable_source()->set_digest(file.digest());
+        file.mutable_source()->set_checkpoint_id(item.checkpoint_id);
+        file.mutable_source()->set_team(TeamInName(name));
+        return absl::OkStatus();
+      }));
   // The copy gets a new id. Otherwise a restored coordinator would take this one's checkpoints on
   // shared storage for its own leftovers, and remove them.
   RETURN_IF_ERROR(copy.Script(R"sql(
-    UPDATE cluster SET id = lower(hex(randomblob(8)));
+    UPDATE cluster SET id = lower(hex(randomblob(8))), storage = '';
     DELETE FROM promises;
+    DELETE FROM held;
+    DELETE FROM holds;
+    DELETE FROM objects;
+    DELETE FROM tokenised;
+    UPDATE OR REPLACE files SET digest = substr(digest, -64);
     UPDATE shards SET folder = 'shards/' || checkpoint;
     UPDATE checkpoints SET folder = shards.folder FROM shards
       WHERE (shards.job, shards.run, shards.step) = (checkpoints.job, checkpoints.run, checkpoints.step);
   )sql"));
-  return files;
+  return snapshot;
+}
+
+using Sender = absl::FunctionRef<absl::Status(const v1::BackupResponse&)>;
+
+absl::Status SendWithBytes(v1::BackupResponse message, const absl::StatusOr<StoredFile>& source,
+                           const FileStore& files, Sender send) {
+  message.clear_source();
+  if (!IsLostFile(source.status())) RETURN_IF_ERROR(source.status());
+  message.set_loss(source.status().message());
+  RETURN_IF_ERROR(send(message));
+  if (!source.ok()) return absl::OkStatus();
+  message.Clear();
+  absl::Status sent;
+  absl::Status read = files.Read(*source, 0, source->bytes, [&](std::string_view bytes) {
+    message.set_chunk(bytes);
+    return sent = send(message);
+  });
+  // A damaged file is not an error of the backup. It arrives cut short, and the client reports that
+  // it does not have its digest.
+  return sent.ok() && IsLostFile(read) ? absl::OkStatus() : read;
 }
 
 }  // namespace
@@ -74,14 +108,12 @@ absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(const v1::CollectGarba
     gone.add_jobs(job);
     gone.set_size_bytes(gone.size_bytes() + bytes);
   }
-  for (const DigestStore::Stored& file : files) {
+  // The rows of the deleted jobs must be gone before their inputs count as unused.
+  if (!request.dry_run()) components.janitor.CatchUp();
+  for (const StoredFile& file : files) {
     if (!request.dry_run()) {
-      // Freeing a large file's blocks takes long. Keeping it open delays that until after the lock.
-      const absl::StatusOr<File> open = File::OpenToRead(inputs.files().folder() / file.digest);
-      // With the cluster locked, no new job is between finding its inputs and being stored.
-      const SharedCluster::Lock lock(components.cluster);
-      inputs.RemoveIfUnused(file.digest);
-      if (inputs.files().Find(file.digest).ok()) continue;
+      RETURN_IF_ERROR(components.janitor.DiscardInput(file.name));
+      if (inputs.Find(file.name).ok()) continue;
     }
     gone.set_files(gone.files() + 1);
     gone.set_size_bytes(gone.size_bytes() + file.bytes);
@@ -90,40 +122,36 @@ absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(const v1::CollectGarba
   return gone;
 }
 
-absl::Status Backup(Components& components,
-                    absl::FunctionRef<absl::Status(const v1::BackupResponse&)> send) {
-  std::optional<InputStore::RemovalPause> pause(components.files.inputs());
-  // Releasing the cluster's lock also removes the folders that were discarded during the pause.
+absl::Status Backup(const v1::BackupRequest& request, Components& components, Sender send) {
+  FileStore& files = components.files;
+  const bool only_lists = !request.hold().empty();
+  const Holds::Id hold = {"", only_lists ? request.hold() : "backup-" + RandomHex()};
   const absl::Cleanup release = [&] {
-    const SharedCluster::Lock lock(components.cluster);
-    pause.reset();
+    if (!only_lists) files.holds().End(hold).IgnoreError();
   };
-  const Path folder = components.files.scratch() / RandomHex();
+  const Chore renewer(files.holds().duration() / 4, [&] {
+    if (!only_lists) files.holds().Renew(hold).IgnoreError();
+  });
+
+  const Path folder = files.scratch() / RandomHex();
   RETURN_IF_ERROR(MakeFolder(folder));
   const absl::Cleanup tidy = [&] { Remove(folder); };
-  ASSIGN_OR_RETURN(std::vector<BackupFile> files, Snapshot(components, folder / kDatabaseFile));
-  ASSIGN_OR_RETURN(const std::string digest, DigestOfFile(folder / kDatabaseFile));
-  files.insert(files.begin(), {kDatabaseFile, digest, folder / kDatabaseFile});
+  const Path path = folder / kDatabaseFile;
+  Snapshot snapshot;
+  RETURN_IF_ERROR(files.holds().TakeListed(hold, [&]() -> absl::StatusOr<std::vector<Holds::Item>> {
+    ASSIGN_OR_RETURN(snapshot, TakeSnapshot(components.stores.database(), path));
+    return snapshot.items;
+  }));
 
-  for (const BackupFile& file : files) {
-    v1::BackupResponse message;
-    message.set_path(file.name);
-    message.set_digest(file.digest);
-    const absl::StatusOr<File> source = File::OpenToRead(file.source);
-    message.set_loss(source.status().message());
-    RETURN_IF_ERROR(send(message));
-    if (!source.ok()) continue;
-    message.Clear();
-    // A read error is not an error of the backup. The file then arrives cut short, and the client
-    // reports that it does not have its digest.
-    absl::Status sent;
-    source
-        ->StreamAll([&](std::string_view bytes) {
-          message.set_chunk(bytes);
-          return sent = send(message);
-        })
-        .IgnoreError();
-    RETURN_IF_ERROR(sent);
+  v1::BackupResponse database;
+  database.set_path(kDatabaseFile);
+  ASSIGN_OR_RETURN(*database.mutable_digest(), DigestOfFile(path));
+  ASSIGN_OR_RETURN(const File copy, File::OpenToRead(path));
+  ASSIGN_OR_RETURN(const int64_t bytes, copy.Size());
+  RETURN_IF_ERROR(SendWithBytes(database, StoredFile{kDatabaseFile, bytes, path}, files, send));
+  for (const v1::BackupResponse& file : snapshot.files) {
+    RETURN_IF_ERROR(only_lists ? send(file)
+                               : SendWithBytes(file, files.Find(file.source(), ""), files, send));
   }
   return absl::OkStatus();
 }

@@ -11,8 +11,8 @@ absl::StatusOr<v1::CollectGarbageResponse> CollectGarbage(const v1::CollectGarba
                                                           Components& components);
 
 // Passes a snapshot of the database, and every file that it names, to `send` as the messages of
-// AdminService.Backup. No file is removed meanwhile.
-absl::Status Backup(Components& components,
+// AdminService.Backup. Those files are held meanwhile, and others are removed as usual.
+absl::Status Backup(const v1::BackupRequest& request, Components& components,
                     absl::FunctionRef<absl::Status(const v1::BackupResponse&)> send);
 
 }  // namespace lockstep

@@ -190,6 +190,9 @@ absl::StatusOr<HttpServer::Response> MetricsPage(Components& components,
   const int64_t lost = components.cluster->leases_lost();
   scrape.Counter("lockstep_leases_lost_total", "Workers that fell silent.",
                  static_cast<double>(lost));
+  scrape.Gauge("lockstep_cluster_lock_longest_hold_seconds",
+               "The longest hold of the cluster's lock in the last five to ten minutes.",
+               absl::ToDoubleSeconds(components.cluster.LongestHold()));
   scrape.Gauge("lockstep_disk_free_bytes",
                "Free space on the state disk or the checkpoint disk, whichever has less.",
                static_cast<double>(components.files.FreeBytes()));

@@ -4,11 +4,10 @@
 
 #include <array>
 #include <iostream>
-#include <thread>
 
 #include "absl/log/log.h"
 #include "absl/strings/match.h"
-#include "absl/synchronization/notification.h"
+#include "common/daemon/chore.h"
 #include "common/daemon/daemon.h"
 #include "common/formats/state_folder.h"
 #include "common/net/address.h"
@@ -31,7 +30,7 @@ namespace {
 
 absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
     const std::string& address, std::span<const std::unique_ptr<grpc::Service>> services,
-    Certificate* certificate, prometheus::Registry& calls) {
+    Certificate* certificate, absl::Duration lease, prometheus::Registry& calls) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -48,6 +47,10 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
+  // gRPC pings to measure a connection too, and must not close one that its lease would outlast.
+  const auto ping_timeout = static_cast<int>(absl::ToInt64Milliseconds(lease + absl::Minutes(1)));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout);
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", ping_timeout);
   for (const auto& service : services) builder.RegisterService(service.get());
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) {
@@ -85,25 +88,21 @@ absl::Status CheckExposure(const CoordinatorOptions& options) {
 }
 
 absl::StatusOr<std::unique_ptr<FileStore>> OpenFileStore(const CoordinatorOptions& options,
+                                                         std::unique_ptr<ObjectStorage> objects,
                                                          Stores& stores) {
+  // A reader renews its hold often, and this many leases let it sit out the coordinator's restart.
+  constexpr int kLeasesPerHold = 12;
   // Several coordinators may share one --checkpoint-dir, so each has a subfolder named by its id.
   ASSIGN_OR_RETURN(const std::string id, stores.ClusterId());
   const bool has_folder = !options.checkpoint_dir.empty();
-  ASSIGN_OR_RETURN(const std::set<std::string> folders, stores.FoldersInUse());
-  return FileStore::Open({.state = options.state_dir,
-                          .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
-                          .is_shared = has_folder || !options.users_file.empty(),
-                          .upload_grace = options.upload_grace},
-                         folders, stores.database());
-}
-
-// Repeats a chore on a thread of its own, so that a slow one holds up neither the leases nor
-// another chore.
-std::jthread Every(absl::Duration period, const absl::Notification& stop,
-                   std::function<void()> chore) {
-  return std::jthread([period, &stop, chore = std::move(chore)] {
-    while (!stop.WaitForNotificationWithTimeout(period)) chore();
-  });
+  const bool is_shared = objects == nullptr && (has_folder || !options.users_file.empty());
+  return FileStore::Open(
+      {.folders = {.state = options.state_dir,
+                   .root = has_folder ? Path(options.checkpoint_dir) / id : Path(),
+                   .is_shared = is_shared},
+       .upload_grace = options.upload_grace,
+       .hold_duration = absl::Seconds(options.lease_seconds) * kLeasesPerHold},
+      std::move(objects), stores);
 }
 
 // Serves until a signal comes, or the last user of a local cluster has gone.
@@ -113,8 +112,9 @@ absl::Status Run(const CoordinatorOptions& options, Components& components,
   const std::array services = {MakeJobService(components), MakeFileService(components),
                                MakeAdminService(components), MakeWorkerService(components),
                                MakeRendezvousService(components)};
-  ASSIGN_OR_RETURN(const auto server, Listen(options.listen, services, certificate, calls));
-  const absl::Duration lease = absl::Seconds(options.lease_seconds);
+  const absl::Duration lease = components.lease;
+  ASSIGN_OR_RETURN(const auto server, Listen(options.listen, services, certificate, lease, calls));
+
   std::atomic<int64_t> ticked = absl::ToUnixNanos(SteadyNow());
   const auto since_tick = [&] { return SteadyNow() - absl::FromUnixNanos(ticked); };
   const auto answer = [&](const HttpServer::Request& request) -> HttpServer::Response {
@@ -127,17 +127,15 @@ absl::Status Run(const CoordinatorOptions& options, Components& components,
   };
   const absl::StatusOr<std::unique_ptr<HttpServer>> pages =
       options.http.empty() ? nullptr : HttpServer::Start(options.http, certificate, answer);
-  absl::Notification stop;
-  const std::jthread reloader = Every(absl::Seconds(1), stop, [&] {
+  const Chore reloader(absl::Seconds(1), [&] {
     if (certificate != nullptr) certificate->Reload();
     components.access.Reload();
   });
   const absl::Duration tenth = components.retention.value_or(absl::InfiniteDuration()) / 10;
-  const std::jthread collector =
-      Every(std::clamp(tenth, absl::Seconds(1), absl::Hours(1)), stop, [&] {
-        const absl::Status status = CollectGarbage({}, components).status();
-        LOG_IF(WARNING, !status.ok()) << "cannot collect garbage: " << status.message();
-      });
+  const Chore collector(std::clamp(tenth, absl::Seconds(1), absl::Hours(1)), [&] {
+    const absl::Status status = CollectGarbage({}, components).status();
+    LOG_IF(WARNING, !status.ok()) << "cannot collect garbage: " << status.message();
+  });
 
   const bool has_users = !options.users_file.empty();
   while (pages.ok() && WaitForStopSignal(absl::Milliseconds(has_users ? 20 : 100)) == 0) {
@@ -147,8 +145,8 @@ absl::Status Run(const CoordinatorOptions& options, Components& components,
     ticked = absl::ToUnixNanos(SteadyNow());
   }
   components.is_closing = true;
-  stop.Notify();
   server->Shutdown(absl::ToChronoTime(absl::Now()));
+  components.janitor.Finish();
   return pages.status();
 }
 
@@ -172,7 +170,7 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
   ASSIGN_OR_RETURN(const File claim, ClaimStateFolder(state));
   ASSIGN_OR_RETURN(Database database, Database::Open(state / kDatabaseFile));
   RETURN_IF_ERROR(Migrate(database));
-  Stores stores(database, DiskReserve(state / "reserve"));
+  Stores stores(database, DiskReserve(state / "reserve"), state / "steps");
   AccessControl access(stores.database(), {options.admin_token_file, options.worker_token_file,
                                            options.calls_per_second});
   RETURN_IF_ERROR(access.Load());
@@ -181,18 +179,25 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
                     "asked for one; give that flag, or --insecure");
   }
   Rendezvous rendezvous;
-  ASSIGN_OR_RETURN(const std::unique_ptr<FileStore> files, OpenFileStore(options, stores));
+  ASSIGN_OR_RETURN(ObjectStorage::Opened opened,
+                   ObjectStorage::Open(options.storage, options.insecure, stores));
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileStore> files,
+                   OpenFileStore(options, std::move(opened.storage), stores));
+  Janitor janitor(stores, *files);
   StateStreams streams;
-  SharedCluster cluster(
-      stores, *files, rendezvous, streams,
-      {.lease = absl::Seconds(options.lease_seconds), .adopts = options.users_file.empty()});
-  RETURN_IF_ERROR(cluster->Recover());
-  ASSIGN_OR_RETURN(const std::set<std::string> in_use, stores.FoldersInUse());
-  files->RemoveLeftovers(in_use);
-
+  const absl::Duration lease = absl::Seconds(options.lease_seconds);
+  // An attempt that began with other storage has written its shards there.
+  SharedCluster cluster(stores, {*files, janitor, rendezvous}, streams,
+                        {.lease = lease,
+                         .adopts = options.users_file.empty() && !opened.has_changed,
+                         .has_object_storage = files->objects() != nullptr});
+  RETURN_IF_ERROR(cluster.Recover());
+  RETURN_IF_ERROR(files->RemoveLeftovers());
+  janitor.Start();
   JobChecks checks(cluster, streams);
   Components components = {stores,
                            *files,
+                           janitor,
                            rendezvous,
                            access,
                            streams,
@@ -200,7 +205,9 @@ absl::Status ServeCoordinator(const CoordinatorOptions& options) {
                            checks,
                            certificate.get(),
                            options.retention,
-                           options.max_upload_bytes};
+                           options.max_upload_bytes,
+                           options.storage,
+                           lease};
   return Run(options, components, certificate.get(), users);
 }
 

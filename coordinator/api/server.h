@@ -24,6 +24,7 @@ struct CoordinatorOptions {
   std::optional<absl::Duration> retention;
   absl::Duration upload_grace = absl::Hours(24);
   std::string checkpoint_dir;
+  std::string storage;
   double lease_seconds = absl::ToDoubleSeconds(kDefaultLease);
   // Set for a local cluster that `lockstep` starts by itself. All workers are then on this host and
   // end with their clients, and the coordinator stops once nobody holds a lock on this file.

@@ -1,54 +1,58 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "common/status.h"
 #include "coordinator/api/rendezvous.h"
 #include "coordinator/cluster/environment.h"
-#include "coordinator/store/file_store.h"
+#include "coordinator/files/janitor.h"
 
 namespace lockstep {
 
 // The cluster's environment in a running coordinator: real files, and random ids.
 class ServerEnvironment final : public ClusterEnvironment {
  public:
-  // Both arguments must outlive this object.
-  ServerEnvironment(FileStore& files, Rendezvous& rendezvous)
-      : files_(files), rendezvous_(rendezvous) {}
+  // What the references name must outlive the environment.
+  struct Parts {
+    FileStore& files;
+    Janitor& janitor;
+    Rendezvous& rendezvous;
+  };
+  using Unlocker = std::function<void(absl::FunctionRef<void()>)>;
+
+  ServerEnvironment(Parts parts, Unlocker without_lock)
+      : parts_(parts), without_lock_(std::move(without_lock)) {}
 
   std::string NewId() override { return RandomHex(); }
 
-  absl::Status FindInput(const std::string& digest) override {
-    return files_.inputs().files().Find(digest).status();
-  }
-
-  void EraseInput(const std::string& digest) override { files_.inputs().RemoveIfUnused(digest); }
+  void WithoutLock(absl::FunctionRef<void()> work) override { without_lock_(work); }
 
   absl::Status OpenAttempt(const std::string& id) override {
-    RETURN_IF_ERROR(files_.MakeAttemptFolder(id));
-    rendezvous_.Open(id);
+    RETURN_IF_ERROR(parts_.janitor.OpenAttempt(id));
+    parts_.rendezvous.Open(id);
     return absl::OkStatus();
   }
 
   void CloseAttempt(const std::string& id) override {
-    rendezvous_.Close(id);
-    files_.DiscardAttemptFolder(id);
+    parts_.rendezvous.Close(id);
+    parts_.janitor.CloseAttempt(id);
   }
 
   std::string SharedFolder(const std::string& attempt_id) override {
-    return files_.SharedAttemptFolder(attempt_id);
+    return parts_.files.folders().SharedAttemptFolder(attempt_id);
   }
 
   absl::StatusOr<std::string> Seal(const std::string& attempt_id,
                                    const v1::Checkpoint& checkpoint) override {
-    return files_.Seal(attempt_id, checkpoint);
+    return parts_.files.Seal(attempt_id, checkpoint);
   }
 
-  void EraseSealed(const std::string& folder) override { files_.DiscardSealedFolder(folder); }
+  void EraseSealed(const std::string& folder) override { parts_.janitor.DiscardFolder(folder); }
 
  private:
-  FileStore& files_;
-  Rendezvous& rendezvous_;
+  const Parts parts_;
+  const Unlocker without_lock_;
 };
 
 }  // namespace lockstep

@@ -1,9 +1,10 @@
 #include "coordinator/api/shared_cluster.h"
 
+#include <algorithm>
+
 #include "absl/time/clock.h"
 #include "common/net/lease.h"
 #include "common/status.h"
-
 namespace lockstep {
 namespace {
 
@@ -11,28 +12,67 @@ ClusterTime RealTime() { return {SteadyNow(), absl::Now()}; }
 
 }  // namespace
 
-SharedCluster::Lock::Lock(SharedCluster& shared) : shared_(shared) {
-  shared_.mutex_.lock();
-  shared_.cluster_.SetTime(RealTime());
-}
-
-SharedCluster::Lock::~Lock() {
-  const std::vector<Path> trash = shared_.files_.TakeTrash();
-  const std::set<std::string> changed = shared_.cluster_.TakeChanges();
-  shared_.UpdateCopies(changed);
-  shared_.mutex_.unlock();
-  shared_.streams_.Notify(changed);
-  // This comes after the unlocking, as heartbeats must not wait while large files are removed.
-  for (const Path& path : trash) Remove(path);
-}
-
-SharedCluster::SharedCluster(Stores& stores, FileStore& files, Rendezvous& rendezvous,
-                             StateStreams& streams, ClusterOptions options)
+SharedCluster::SharedCluster(Stores& stores, ServerEnvironment::Parts parts, StateStreams& streams,
+                             ClusterOptions options)
     : stores_(stores),
-      files_(files),
       streams_(streams),
-      environment_(files, rendezvous),
-      cluster_(stores, environment_, options, RealTime()) {}
+      environment_(parts,
+                   [this](absl::FunctionRef<void()> work) {
+                     Release();
+                     work();
+                     Acquire();
+                   }),
+      cluster_(stores, environment_, options, RealTime()),
+      judge_(absl::InfiniteDuration(), [this] { Lock(*this)->Judge(); }) {}
+
+void SharedCluster::Acquire() {
+  mutex_.lock();
+  const ClusterTime now = RealTime();
+  locked_since_ = now.steady;
+  cluster_.SetTime(now);
+}
+
+void SharedCluster::Release() {
+  const std::set<std::string> changed = cluster_.TakeChanges();
+  UpdateCopies(changed);
+  const bool has_unjudged_jobs = cluster_.has_unjudged_jobs();
+  const absl::Time now = SteadyNow();
+  if (now >= window_end_) {
+    longest_holds_ = {absl::ZeroDuration(), longest_holds_[0]};
+    window_end_ = now + absl::Minutes(5);
+  }
+  longest_holds_[0] = std::max(longest_holds_[0], now - locked_since_);
+  mutex_.unlock();
+  streams_.Notify(changed);
+  if (has_unjudged_jobs) judge_.Wake();
+}
+
+absl::Status SharedCluster::Recover() {
+  absl::Status status = Lock(*this)->Recover();
+  const absl::MutexLock lock(mutex_);
+  longest_holds_ = {};
+  return status;
+}
+
+absl::Duration SharedCluster::LongestHold() {
+  const absl::MutexLock lock(mutex_);
+  return std::ranges::max(longest_holds_);
+}
+
+absl::Status SharedCluster::Report(const v1::ReportAttemptRequest& request) {
+  const Lock cluster(*this);
+  ASSIGN_OR_RETURN(
+      const WorkerRequests::AttemptFacts attempt,
+      cluster->worker_requests().FindAttempt(request.lease_id(), request.attempt_id()));
+  std::shared_ptr<absl::Mutex>& known = report_turns_[attempt.job_id];
+  if (known == nullptr) known = std::make_shared<absl::Mutex>();
+  const std::shared_ptr<absl::Mutex> turn = known;
+  if (!turn->try_lock()) environment_.WithoutLock([&] { turn->lock(); });
+  absl::Status status = cluster->worker_requests().Report(request);
+  turn->unlock();
+  if (turn.use_count() == 2) report_turns_.erase(attempt.job_id);
+  return status;
+}
 
 void SharedCluster::UpdateCopies(const std::set<std::string>& changed) {
   for (const std::string& id : changed) {

@@ -1,14 +1,19 @@
 #include "coordinator/api/submission.h"
 
 #include <algorithm>
+#include <list>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "common/proto_time.h"
 #include "common/spec/job_plan.h"
+#include "common/spec/job_state.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
+#include "coordinator/api/checkpoint_room.h"
 #include "coordinator/api/visible_jobs.h"
 #include "coordinator/cluster/admission.h"
+#include "coordinator/cluster/checkpoints.h"
 #include "coordinator/verdict/probes.h"
 
 namespace lockstep {
@@ -21,31 +26,42 @@ absl::Status CheckAllowed(const Caller& caller, const v1::Job& job, Components& 
   return absl::OkStatus();
 }
 
-absl::Status FindInput(const Caller& caller, const std::string& digest, Components& components) {
-  InputStore& inputs = components.files.inputs();
-  if (!caller.team().empty()) RETURN_IF_ERROR(inputs.CheckOwner(caller.team(), digest));
-  absl::Status found = inputs.files().Find(digest).status();
-  if (!absl::IsNotFound(found)) return found;
+// A job that the caller may submit. Its inputs are not removed while this exists.
+struct Submission {
+  v1::Job job;
+  std::vector<std::string> input_names;
+  std::list<InputStore::Pin> pins;
+};
+
+absl::Status PinInput(const Caller& caller, const std::string& digest, FileStore& files,
+                      Submission& submission) {
+  ASSIGN_OR_RETURN(const StoredFile file,
+                   files.FindForJob(submission.job.team(), digest, !caller.team().empty()));
+  submission.pins.emplace_back(files.inputs(), file.name);
+  submission.input_names.push_back(file.name);
   // The FileService finds shards too, so a client does not upload an input that equals a shard.
-  ASSIGN_OR_RETURN(const std::string folder,
-                   components.stores.checkpoints().FolderOfShard(digest, ""));
-  return folder.empty() ? found : components.files.CopyToInputs(folder, digest);
+  RETURN_IF_ERROR(files.KeepAsInput(file));
+  return files.inputs().Find(file.name).status();
 }
 
-// Returns the job that the request would make, if the caller may submit it.
-absl::StatusOr<v1::Job> CheckSubmission(const Caller& caller, const v1::CreateJobRequest& request,
-                                        Components& components) {
-  ASSIGN_OR_RETURN(v1::Job job, AdmitNewJob(request));
-  RETURN_IF_ERROR(CheckAllowed(caller, job, components));
-  for (const v1::InputFile& input : job.inputs())
-    RETURN_IF_ERROR(InputError(input, FindInput(caller, input.digest(), components)));
-  return job;
+absl::StatusOr<Submission> CheckSubmission(const Caller& caller,
+                                           const v1::CreateJobRequest& request,
+                                           Components& components) {
+  Submission submission;
+  ASSIGN_OR_RETURN(submission.job, AdmitNewJob(request));
+  RETURN_IF_ERROR(CheckAllowed(caller, submission.job, components));
+  for (const v1::InputFile& input : submission.job.inputs()) {
+    RETURN_IF_ERROR(
+        InputError(input, PinInput(caller, input.digest(), components.files, submission)));
+  }
+  return submission;
 }
 
 JobChecks::Request CheckOf(const v1::Job& job) {
   JobChecks::Request request;
   for (const v1::Run& run : job.runs()) *request.check.add_runs() = run.spec();
   *request.check.mutable_inputs() = job.inputs();
+  request.check.set_team(job.team());
   request.workers.assign(job.rank_workers().begin(), job.rank_workers().end());
   if (!job.worker().empty()) request.workers = {job.worker()};
   return request;
@@ -60,23 +76,56 @@ absl::Duration PatienceUntil(absl::Time deadline) {
   return std::min(left * 0.75, left - absl::Seconds(1));
 }
 
-// Has a worker check a new job, and returns the warnings that the job gets from that.
-absl::StatusOr<std::vector<std::string>> CheckNewJob(const JobChecks::Request& check,
-                                                     Components& components,
-                                                     absl::FunctionRef<bool()> is_wanted) {
+// Checks a new job, and adds the warnings that it gets from that to the request.
+absl::Status CheckNewJob(const v1::Job& job, const JobChecks::Request& check,
+                         Components& components, absl::FunctionRef<bool()> is_wanted,
+                         v1::CreateJobRequest& request) {
   // A repeat needs no check, as the cluster answers it with the job that the first request made.
   const auto is_repeat = [&] {
     return !check.key.empty() &&
            components.stores.jobs().FindByRequest(check.key).value_or(std::nullopt).has_value();
   };
-  const absl::StatusOr<v1::Plan> plan =
-      components.checks.Run(check, [&] { return is_wanted() && !is_repeat(); });
-  if (plan.ok()) return std::vector<std::string>(plan->warnings().begin(), plan->warnings().end());
-  if (absl::IsInvalidArgument(plan.status())) return plan.status();
-  if (!is_wanted()) return absl::CancelledError("the call was cancelled");
-  return std::vector{
-      absl::StrCat("the job was queued unchecked, so a wrong file will fail it as it starts: ",
-                   plan.status().message())};
+  if (!request.is_checked()) {
+    const absl::StatusOr<v1::Plan> plan =
+        components.checks.Run(check, [&] { return is_wanted() && !is_repeat(); });
+    if (absl::IsInvalidArgument(plan.status())) return plan.status();
+    if (plan.ok()) {
+      request.mutable_warnings()->MergeFrom(plan->warnings());
+      *request.mutable_checkpoint_bytes() = plan->checkpoint_bytes();
+    } else {
+      if (!is_wanted()) return absl::CancelledError("the call was cancelled");
+      request.add_warnings(
+          absl::StrCat("the job was queued unchecked, so a wrong file will fail it as it starts: ",
+                       plan.status().message()));
+    }
+  }
+  if (is_repeat()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto warnings,
+                   CheckRoomForCheckpoints(job, request.checkpoint_bytes(), components));
+  request.mutable_warnings()->Add(warnings.begin(), warnings.end());
+  return absl::OkStatus();
+}
+
+// Has a worker compare the data roots with the job's record of them. If none does in time, the
+// next attempt compares them.
+absl::Status CheckRootFiles(const v1::Job& job, const v1::ResumeJobRequest& request,
+                            Components& components, absl::Time deadline,
+                            absl::FunctionRef<bool()> is_wanted) {
+  if (job.root_files().empty() || request.allow_changed_data()) return absl::OkStatus();
+  const v1::Job shown = PublicView(job);
+  JobChecks::Request check = CheckOf(shown);
+  for (int run = 0; run < shown.runs_size(); ++run) {
+    if (shown.runs(run).checkpoint_step() > 0)
+      *check.check.mutable_runs(run) = WithoutInitialWeights(shown.runs(run).spec());
+  }
+  check.check.clear_inputs();
+  *check.check.mutable_root_files() = job.root_files();
+  if (!request.worker().empty() || !job.worker().empty()) check.workers.clear();
+  if (!request.worker().empty()) check.workers = {request.worker()};
+  check.patience = PatienceUntil(deadline);
+  const absl::Status checked = components.checks.Run(check, is_wanted).status();
+  if (absl::IsInvalidArgument(checked)) return absl::FailedPreconditionError(checked.message());
+  return absl::IsCancelled(checked) ? checked : absl::OkStatus();
 }
 
 }  // namespace
@@ -89,31 +138,34 @@ absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest 
     return absl::PermissionDeniedError(
         absl::StrCat("the token submits only for team ", caller.team()));
   }
-  ASSIGN_OR_RETURN(const v1::Job admitted, CheckSubmission(caller, request, components));
-  JobChecks::Request check = CheckOf(admitted);
+  ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, request, components));
+  JobChecks::Request check = CheckOf(submission.job);
   check.key = RequestKey(request);
   check.patience = PatienceUntil(deadline);
   // A repeat that arrives during the check waits until this call has stored its job.
   const absl::Cleanup end_turn = [&] { components.checks.EndTurn(check); };
-  if (!request.is_checked()) {
-    ASSIGN_OR_RETURN(const auto warnings, CheckNewJob(check, components, is_wanted));
-    request.mutable_warnings()->Add(warnings.begin(), warnings.end());
-  }
+  RETURN_IF_ERROR(CheckNewJob(submission.job, check, components, is_wanted, request));
+
   const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(v1::Job job,
-                   components.cluster->job_requests().Create(request, caller.token.name()));
+  ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().Create(
+                                    request, caller.token.name(), submission.input_names));
   // An older job means that the request was a repeat, whose reservations have ended already.
   if (FromProto(job.create_time()) < start - absl::Microseconds(1)) return PublicView(job);
-  for (const v1::InputFile& input : job.inputs())
-    components.files.inputs().EndReservation(caller.team(), input.digest());
+  for (const std::string& name : submission.input_names)
+    components.files.inputs().EndReservation(caller.team(), name);
   caller.Log("job_submitted", "job", job.id());
   return job;
 }
 
 absl::StatusOr<v1::Job> ResumeJobFor(const Caller& caller, const v1::ResumeJobRequest& request,
-                                     Components& components) {
+                                     Components& components, absl::Time deadline,
+                                     absl::FunctionRef<bool()> is_wanted) {
   ASSIGN_OR_RETURN(const v1::Job before, VisibleJobs(components, caller).Find(request.id()));
   RETURN_IF_ERROR(CheckAllowed(caller, before, components));
+  if (IsFinal(before.state())) {
+    RETURN_IF_ERROR(CheckResumable(before, components.stores.checkpoints()));
+    RETURN_IF_ERROR(CheckRootFiles(before, request, components, deadline, is_wanted));
+  }
   ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().Resume(request));
   caller.Log("job_resubmitted", "job", job.id());
   return PublicView(std::move(job));
@@ -125,7 +177,9 @@ absl::StatusOr<v1::Plan> PlanJobFor(const Caller& caller, const v1::PlanJobReque
   *creation.mutable_spec() = request.spec();
   *creation.mutable_inputs() = request.inputs();
   creation.set_worker(request.worker());
-  ASSIGN_OR_RETURN(const v1::Job job, CheckSubmission(caller, creation, components));
+  creation.set_team(caller.team());
+  ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, creation, components));
+  const v1::Job& job = submission.job;
   JobChecks::Request check = CheckOf(job);
   check.check.set_estimate(request.estimate());
   ASSIGN_OR_RETURN(v1::Plan plan, components.checks.Run(check, is_wanted));

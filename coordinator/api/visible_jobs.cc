@@ -46,7 +46,13 @@ absl::StatusOr<v1::Checkpoint> VisibleJobs::Checkpoint(
   ASSIGN_OR_RETURN(const int run, FindRun(request.id(), request.run()));
   const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
   ASSIGN_OR_RETURN(auto saved, components_.stores.checkpoints().Get(request.id(), run, step));
-  if (saved && saved->summary.damage().empty()) return std::move(saved->manifest);
+  if (saved && saved->summary.damage().empty()) {
+    if (request.hold().empty()) return std::move(saved->manifest);
+    ASSIGN_OR_RETURN(const bool is_held, components_.files.holds().TakeCheckpoint(
+                                             {caller_.team(), request.hold()}, *saved));
+    if (is_held) return std::move(saved->manifest);
+    return Checkpoint(request);
+  }
   return absl::FailedPreconditionError(
       absl::StrCat(saved ? "that checkpoint is damaged" : "the run has no checkpoint",
                    step && !saved ? absl::StrCat(" of step ", *step) : "",
@@ -80,7 +86,7 @@ absl::StatusOr<v1::Distances> VisibleJobs::Distances(const std::string& id, cons
                                                      bool of_twins) const {
   ASSIGN_OR_RETURN(const v1::Job job, Find(id));
   ASSIGN_OR_RETURN(const int index, lockstep::FindRun(job, run));
-  return DistancesOf(job, index, of_twins, components_.stores.results());
+  return DistancesOf(job, index, of_twins, components_.stores);
 }
 
 }  // namespace lockstep

@@ -46,6 +46,7 @@ absl::Status CheckInputs(const v1::JobSpec& run,
 }
 
 absl::Status ChangeMesh(const v1::MeshShape& mesh, v1::Run& run) {
+  if (!run.has_submitted_mesh()) *run.mutable_submitted_mesh() = run.spec().mesh();
   *run.mutable_spec()->mutable_mesh() = WithAllAxes(mesh);
   RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(run.spec())));
   if (run.most_stages() == 0 || mesh.pipeline() <= run.most_stages()) return absl::OkStatus();
@@ -109,7 +110,9 @@ absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request) {
   if (!request.worker().empty() && !request.rank_workers().empty())
     return BadInput("worker and rank_workers exclude each other");
   RETURN_IF_ERROR(CheckRequestId(request.request_id()));
-  const absl::Status too_large = BadInput("the job with its resolved runs is larger than 2 MiB");
+  const absl::Status too_large = BadInput(
+      "the job with its resolved runs and its list of files is above the limit of 2 MiB; give it "
+      "fewer candidates, labels or files");
   if (request.ByteSizeLong() > kMaxJobBytes) return too_large;
   v1::JobSpec seeded = request.spec();
   // A seed that is drawn here is short, so that people can copy it into a job file.
@@ -149,6 +152,7 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   first.set_request_id(request.request_id());
   first.set_is_checked(request.is_checked());
   *first.mutable_warnings() = request.warnings();
+  *first.mutable_checkpoint_bytes() = request.checkpoint_bytes();
   first.set_worker(job.worker());
   if (job.team() != TeamOf(request)) return false;
   first.set_team(request.team());
@@ -188,6 +192,12 @@ absl::StatusOr<v1::Job> AdmitResumedJob(v1::Job job, const v1::ResumeJobRequest&
   if (request.allow_other_numerics())
     job.add_warnings(
         "the job was resumed under any numerics, so its bits may differ from an undisturbed run's");
+  if (request.allow_changed_data() && !job.root_files().empty()) {
+    job.clear_root_files();
+    job.add_warnings(
+        "the job was resumed with whatever its data roots held by then, so its result may differ "
+        "from an undisturbed run's");
+  }
   job.set_state(v1::QUEUED);
   job.set_worker(request.worker());
   if (!request.worker().empty()) job.clear_rank_workers();

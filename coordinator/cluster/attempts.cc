@@ -8,10 +8,10 @@
 #include "common/spec/job_state.h"
 #include "common/status.h"
 #include "coordinator/cluster/checkpoints.h"
+#include "coordinator/cluster/judging.h"
 #include "coordinator/cluster/quarantine.h"
 #include "coordinator/cluster/recovery.h"
 #include "coordinator/cluster/transitions.h"
-#include "coordinator/verdict/verdicts.h"
 
 namespace lockstep {
 namespace {
@@ -24,16 +24,15 @@ void IndexByLease(LeaseTable& leases, const ActiveJob& active, const v1::Attempt
 }
 
 // If an attempt that has ended did all of its run's work, marks the run SUCCEEDED and returns true.
-absl::StatusOr<bool> CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt,
-                                 ResultStore& results) {
+bool CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt) {
   v1::Run& run = active.RunOf(attempt);
-  // Once the last checkpoint is committed, it does not matter how the ranks ended.
-  const bool is_done = SavesCheckpoints(run) ? attempt.saved_step() == run.spec().steps()
-                                             : run.step() == run.spec().steps() &&
-                                                   !attempt.has_failure() && !active.stopping();
+  // Once the last checkpoint is committed, it does not matter how the ranks ended. But a crash may
+  // have kept a report's parts and lost its fingerprint, which the next attempt then gives.
+  const bool is_done =
+      SavesCheckpoints(run)
+          ? attempt.saved_step() == run.spec().steps() && !run.fingerprint().empty()
+          : run.step() == run.spec().steps() && !attempt.has_failure() && !active.stopping();
   if (!attempt.ready() || !is_done) return false;
-  ASSIGN_OR_RETURN(const double median, results.MedianStepSeconds(active.job.id(), attempt.run()));
-  run.set_median_step_seconds(median);
   run.set_state(v1::SUCCEEDED);
   active.AddEvent(
       v1::Event::ATTEMPT_SUCCEEDED,
@@ -106,7 +105,7 @@ absl::Status StartAttempt(ClusterState& state, ActiveJob& active, int run, const
   v1::Run& started = *next.job.mutable_runs(run);
   started.clear_latest();
   if (step > 0 && !metrics.items.empty()) *started.mutable_latest() = metrics.items[0];
-  if (absl::Status stored = state.stores.RewindRun(next, run, step); !stored.ok()) {
+  if (absl::Status stored = state.stores.RewindRun(next, run, id, step); !stored.ok()) {
     state.environment.CloseAttempt(id);
     return stored;
   }
@@ -121,7 +120,7 @@ void AdoptAttempt(ClusterState& state, ActiveJob& active, v1::AttemptRecord& att
     AbortAttempt(active, attempt, Interruption(cause));
   };
   absl::Status status = state.environment.OpenAttempt(attempt.id());
-  if (status.ok()) status = CommitCheckpoints(active, attempt, state.stores, state.environment);
+  if (status.ok()) status = CommitCheckpoints(state, active.job.id(), attempt.id());
   if (!status.ok()) abort(status.message());
   // Ranks on several workers meet in the coordinator's rendezvous, which was lost with it.
   const bool was_meeting = !attempt.ready() && attempt.parts_size() > 1;
@@ -187,9 +186,9 @@ void DropWorkersThatCannotKill(ClusterState& state) {
 void EndAttempt(ClusterState& state, ActiveJob& active, v1::AttemptRecord attempt) {
   state.environment.CloseAttempt(attempt.id());
   state.killing_since.erase(attempt.id());
-  const absl::StatusOr<bool> succeeded = CompleteRun(active, attempt, state.stores.results());
-  absl::Status status = succeeded.status();
-  if (status.ok() && !*succeeded) {
+  const bool has_succeeded = CompleteRun(active, attempt);
+  absl::Status status;
+  if (!has_succeeded) {
     if (attempt.failure().kind() == v1::Failure::STALL)
       *attempt.mutable_failure() = ExplainStall(attempt);
     RetryOrFail(active, attempt);
@@ -197,19 +196,12 @@ void EndAttempt(ClusterState& state, ActiveJob& active, v1::AttemptRecord attemp
       status = FallBackFromDamagedCheckpoint(active, attempt, state.stores.checkpoints());
   }
   if (!status.ok()) FailRun(active, attempt.run(), status.message());
-  if (succeeded.value_or(false)) {
+  if (has_succeeded) {
     ClearFaultsOfSlots(state, attempt);
   } else {
     CountFailureAgainstSlot(state, active, attempt);
   }
-  AdvanceVerdictsOrFail(state, active);
-}
-
-void AdvanceVerdictsOrFail(ClusterState& state, ActiveJob& active) {
-  const absl::Status status = AdvanceVerdicts(active, state.stores.results());
-  if (status.ok()) return;
-  active.job.set_error(absl::StrCat("cannot give a verdict: ", status.message()));
-  active.is_dirty = true;
+  RequestVerdicts(state, active);
 }
 
 }  // namespace lockstep

@@ -46,10 +46,8 @@ void DropWorker(ClusterState& state, Lease& lease, std::string_view how);
 void DropWorkersThatCannotKill(ClusterState& state);
 
 // Draws the consequences of an attempt that the caller has removed from its job. The run succeeds,
-// is queued again or fails, its slots may be quarantined, and the job's verdicts advance.
+// is queued again or fails, its slots may be quarantined, and the job's verdicts are
+// requested.
 void EndAttempt(ClusterState& state, ActiveJob& active, v1::AttemptRecord attempt);
-
-// Calls AdvanceVerdicts, and fails the job if that returns an error.
-void AdvanceVerdictsOrFail(ClusterState& state, ActiveJob& active);
 
 }  // namespace lockstep

@@ -7,64 +7,102 @@
 namespace lockstep {
 namespace {
 
-absl::Status SealAndCommit(ActiveJob& active, v1::AttemptRecord& attempt, v1::Checkpoint manifest,
-                           Stores& stores, ClusterEnvironment& environment) {
-  RETURN_IF_ERROR(CheckManifest(manifest));
-  ASSIGN_OR_RETURN(const std::string folder, environment.Seal(attempt.id(), manifest));
-  manifest.set_id(Path(folder).filename().string());
+std::pair<ActiveJob*, v1::AttemptRecord*> FindAttempt(ClusterState& state,
+                                                      const std::string& job_id,
+                                                      const std::string& attempt_id) {
+  ActiveJob* active = state.queue.Find(job_id);
+  if (active == nullptr) return {};
+  auto& attempts = *active->record.mutable_attempts();
+  const auto found = std::ranges::find(attempts, attempt_id, &v1::AttemptRecord::id);
+  return {active, found == attempts.end() ? nullptr : &*found};
+}
 
+std::string SavingText(int step) {
+  return absl::StrCat("cannot save the checkpoint of step ", step);
+}
+
+// Seals the earliest checkpoint for which all `ranks` have reported their parts, if there is one.
+absl::StatusOr<std::optional<SavedCheckpoint>> SealNext(CheckpointStore& checkpoints,
+                                                        ClusterEnvironment& environment,
+                                                        const std::string& job_id,
+                                                        const std::string& attempt_id, int run,
+                                                        int ranks) {
+  ASSIGN_OR_RETURN(auto merged, checkpoints.MergeCompleteParts(job_id, run, ranks));
+  if (!merged) return std::nullopt;
+  SavedCheckpoint saved = {*std::move(merged), {}, ""};
+  const std::string context = SavingText(saved.manifest.step());
+  RETURN_IF_ERROR(Within(context, CheckManifest(saved.manifest)));
+  ASSIGN_OR_RETURN(saved.folder, Within(context, environment.Seal(attempt_id, saved.manifest)));
+  saved.manifest.set_id(Path(saved.folder).filename().string());
+  saved.summary.set_step(saved.manifest.step());
+  saved.summary.set_size_bytes(TensorBytes(saved.manifest));
+  return saved;
+}
+
+absl::Status Commit(ClusterState& state, ActiveJob& active, v1::AttemptRecord& attempt,
+                    SavedCheckpoint& saved) {
   // The job in memory changes only once the commit has succeeded.
   ActiveJob next = active;
-  v1::Run& run = next.RunOf(attempt);
-  const int step = manifest.step();
-  run.set_checkpoint_step(step);
-  std::ranges::find(*next.record.mutable_attempts(), attempt.id(), &v1::AttemptRecord::id)
-      ->set_saved_step(step);
+  const int step = saved.manifest.step();
+  const auto advance = [&](ActiveJob& job) {
+    v1::Run& run = job.RunOf(attempt);
+    run.set_checkpoint_step(step);
+    std::ranges::find(*job.record.mutable_attempts(), attempt.id(), &v1::AttemptRecord::id)
+        ->set_saved_step(step);
+    // Saving a step again after a fall back is no progress, or a run could go round for ever.
+    int& furthest = (*job.record.mutable_furthest_steps())[attempt.run()];
+    if (step > furthest) run.clear_failed_attempts();
+    furthest = std::max(furthest, step);
+  };
+  advance(next);
+  const v1::Run& run = next.RunOf(attempt);
   v1::Event& event =
       next.AddEvent(v1::Event::CHECKPOINT_SAVED, absl::StrCat("of step ", step), &run);
   event.set_step(step);
-  v1::CheckpointSummary summary;
-  summary.set_step(step);
-  summary.set_size_bytes(TensorBytes(manifest));
-  summary.set_attempt(run.attempts());
-  *summary.mutable_mesh() = run.mesh();
-  *summary.mutable_create_time() = event.time();
-
-  const absl::StatusOr<UnusedFiles> unused = stores.CommitCheckpoint(
-      next, attempt.run(), {std::move(manifest), summary, folder}, CheckpointsToKeep(run.spec()));
-  if (!unused.ok()) {
-    environment.EraseSealed(folder);
-    return unused.status();
-  }
-  EraseFiles(*unused, environment);
+  saved.summary.set_attempt(run.attempts());
+  *saved.summary.mutable_mesh() = run.mesh();
+  *saved.summary.mutable_create_time() = event.time();
+  ASSIGN_OR_RETURN(
+      const UnusedFiles unused,
+      state.stores.CommitCheckpoint(next, attempt.run(), saved, CheckpointsToKeep(run.spec())));
+  for (const std::string& folder : unused.sealed_folders) state.environment.EraseSealed(folder);
   active.events.clear();
-  active.RunOf(attempt).set_checkpoint_step(step);
-  attempt.set_saved_step(step);
+  advance(active);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status CommitCheckpoints(ActiveJob& active, v1::AttemptRecord& attempt, Stores& stores,
-                               ClusterEnvironment& environment) {
-  const int ranks = RankCount(active.RunOf(attempt).mesh());
+absl::Status CommitCheckpoints(ClusterState& state, const std::string& job_id,
+                               const std::string& attempt_id) {
+  auto [active, attempt] = FindAttempt(state, job_id, attempt_id);
+  const int run = attempt->run();
+  const int ranks = RankCount(active->RunOf(*attempt).mesh());
   while (true) {
-    ASSIGN_OR_RETURN(auto merged, stores.checkpoints().MergeCompleteParts(active.job.id(),
-                                                                          attempt.run(), ranks));
-    if (!merged) return absl::OkStatus();
-    const std::string context = absl::StrCat("cannot save the checkpoint of step ", merged->step());
-    RETURN_IF_ERROR(
-        Within(context, SealAndCommit(active, attempt, *std::move(merged), stores, environment)));
+    absl::StatusOr<std::optional<SavedCheckpoint>> sealed;
+    state.environment.WithoutLock([&] {
+      sealed =
+          SealNext(state.stores.checkpoints(), state.environment, job_id, attempt_id, run, ranks);
+    });
+    if (!sealed.ok() || !sealed->has_value()) return sealed.status();
+    SavedCheckpoint& saved = **sealed;
+    std::tie(active, attempt) = FindAttempt(state, job_id, attempt_id);
+    const absl::Status committed = attempt == nullptr ? absl::AbortedError("the attempt is over")
+                                                      : Commit(state, *active, *attempt, saved);
+    if (committed.ok()) continue;
+    state.environment.EraseSealed(saved.folder);
+    return Within(SavingText(saved.manifest.step()), committed);
   }
 }
 
 absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
                                            CheckpointStore& checkpoints) {
   const std::string& id = active.job.id();
-  ASSIGN_OR_RETURN(auto saved, checkpoints.Get(id, attempt.run(), attempt.start_step()));
-  if (!saved) return absl::DataLossError(attempt.failure().text());
-  saved->summary.set_damage(attempt.failure().text());
-  RETURN_IF_ERROR(checkpoints.MarkDamaged(id, attempt.run(), saved->summary));
+  ASSIGN_OR_RETURN(auto page, checkpoints.List(id, attempt.run(), attempt.start_step() - 1, 1));
+  if (page.items.empty() || page.items[0].step() != attempt.start_step())
+    return absl::DataLossError(attempt.failure().text());
+  page.items[0].set_damage(attempt.failure().text());
+  RETURN_IF_ERROR(checkpoints.MarkDamaged(id, attempt.run(), page.items[0]));
   ASSIGN_OR_RETURN(const int earlier, checkpoints.NewestStep(id, attempt.run()));
   v1::Run& run = active.RunOf(attempt);
   run.set_checkpoint_step(earlier);
@@ -80,7 +118,7 @@ absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptR
 absl::Status CheckResumable(const v1::Job& job, CheckpointStore& checkpoints) {
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
-    if (run.state() != v1::QUEUED || run.spec().precision() != v1::JobSpec::FP16) continue;
+    if (run.spec().precision() != v1::JobSpec::FP16) continue;
     ASSIGN_OR_RETURN(const auto saved, checkpoints.Get(job.id(), index, std::nullopt));
     if (!saved || saved->manifest.has_scaler()) continue;
     return absl::FailedPreconditionError(
@@ -88,11 +126,6 @@ absl::Status CheckResumable(const v1::Job& job, CheckpointStore& checkpoints) {
                      "scale; export it, and start a job from those weights"));
   }
   return absl::OkStatus();
-}
-
-void EraseFiles(const UnusedFiles& unused, ClusterEnvironment& environment) {
-  for (const std::string& digest : unused.input_digests) environment.EraseInput(digest);
-  for (const std::string& folder : unused.sealed_folders) environment.EraseSealed(folder);
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "coordinator/cluster/attempts.h"
+#include "coordinator/cluster/judging.h"
 #include "coordinator/cluster/reconcile.h"
 
 namespace lockstep {
@@ -16,6 +17,7 @@ absl::Status Cluster::Recover() {
     for (v1::AttemptRecord& attempt : *active.record.mutable_attempts())
       AdoptAttempt(state_, active, attempt);
   }
+  for (const ActiveJob& active : state_.queue.jobs()) RequestVerdicts(state_, active);
   Reconcile(state_);
   return absl::OkStatus();
 }
@@ -24,6 +26,11 @@ void Cluster::SetTime(ClusterTime now) {
   const absl::Duration gap = now.steady - std::exchange(state_.now, now).steady;
   // The coordinator itself was held up, so it is no fault of the workers that none was heard.
   if (gap > state_.options.lease / 2) state_.leases.ExcuseAll(now.steady);
+}
+
+void Cluster::Judge() {
+  JudgeNextJob(state_);
+  Reconcile(state_);
 }
 
 void Cluster::Tick() {

@@ -16,7 +16,8 @@ namespace lockstep {
 
 // Makes every decision about the unfinished jobs, the workers, and the attempts that place runs on
 // workers. It has no thread, clock or file of its own, so a simulation can drive the code that
-// ships. Not thread-safe.
+// ships. Not thread-safe, except that it lets go of its caller's lock for long work; see
+// ClusterEnvironment::WithoutLock.
 //
 // Each request changes the ClusterState, and then calls Reconcile for all that follows from the
 // change. An attempt is stored before any worker hears of it. It holds its slots until each of its
@@ -35,6 +36,10 @@ class Cluster {
   void SetTime(ClusterTime now);
   // Ends the leases that have run out. Call it several times within a lease's duration.
   void Tick();
+
+  // Judges one of the comparisons that wait for it. Calls must not overlap.
+  void Judge();
+  bool has_unjudged_jobs() const { return !state_.unjudged.empty(); }
 
   JobRequests& job_requests() { return job_requests_; }
   WorkerRequests& worker_requests() { return worker_requests_; }

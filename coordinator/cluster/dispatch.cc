@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/proto_time.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/run_spec.h"
 #include "coordinator/cluster/recovery.h"
@@ -118,6 +119,10 @@ v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& at
   assignment.set_run_name(run.name());
   *assignment.mutable_spec() = run.spec();
   *assignment.mutable_spec()->mutable_mesh() = run.mesh();
+  *assignment.mutable_spec()->mutable_step_timeout() = ToProto(StepTimeoutOn(run, run.mesh()));
+  assignment.set_team(job.team());
+  *assignment.mutable_root_files() = job.root_files();
+  assignment.set_shares_tokens(job.worker().empty());
   for (const InputPath& wanted : InputPaths(run.spec())) {
     for (const v1::InputFile& input : job.inputs()) {
       if (input.path() == wanted.path) *assignment.add_inputs() = input;

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "lockstep/v1/checkpoint.pb.h"
 
@@ -17,10 +18,10 @@ class ClusterEnvironment {
   // Returns 16 hexadecimal digits that were not returned before.
   virtual std::string NewId() = 0;
 
-  // Returns NotFound if the input was not uploaded.
-  virtual absl::Status FindInput(const std::string& digest) = 0;
-  // Removes an input that no job names, unless a client is about to submit a job with it.
-  virtual void EraseInput(const std::string& digest) = 0;
+  // Runs `work` while other threads may use the cluster. All work that grows with a job goes
+  // through here. It must not touch the ClusterState, of which anything may have changed
+  // afterwards.
+  virtual void WithoutLock(absl::FunctionRef<void()> work) = 0;
 
   // Gives an attempt its rendezvous and a folder for its shards. The folder may exist already.
   virtual absl::Status OpenAttempt(const std::string& id) = 0;
@@ -31,7 +32,7 @@ class ClusterEnvironment {
   virtual std::string SharedFolder(const std::string& attempt_id) = 0;
 
   // Durably moves a checkpoint's shards to a folder in which the attempt cannot change them, and
-  // returns that folder. Sealing a checkpoint again is harmless.
+  // returns that folder. Sealing a checkpoint again is harmless. Call it without the lock.
   virtual absl::StatusOr<std::string> Seal(const std::string& attempt_id,
                                            const v1::Checkpoint& checkpoint) = 0;
   virtual void EraseSealed(const std::string& folder) = 0;

@@ -8,13 +8,14 @@
 #include "common/status.h"
 #include "coordinator/cluster/admission.h"
 #include "coordinator/cluster/attempts.h"
-#include "coordinator/cluster/checkpoints.h"
+#include "coordinator/cluster/judging.h"
 #include "coordinator/cluster/reconcile.h"
 
 namespace lockstep {
 
 absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
-                                            const std::string& submitter) {
+                                            const std::string& submitter,
+                                            std::span<const std::string> input_names) {
   ASSIGN_OR_RETURN(const auto earlier, state_.stores.jobs().FindByRequest(RequestKey(request)));
   if (earlier && IsRepeat(request, *earlier)) return *earlier;
   if (earlier) {
@@ -22,8 +23,6 @@ absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
         absl::StrCat("this request_id made the different job ", earlier->id(), "; use a new one"));
   }
   ASSIGN_OR_RETURN(v1::Job job, AdmitNewJob(request));
-  for (const v1::InputFile& input : job.inputs())
-    RETURN_IF_ERROR(InputError(input, state_.environment.FindInput(input.digest())));
   RETURN_IF_ERROR(CheckConfinement(job));
   RETURN_IF_ERROR(CheckBacklog(job.team()));
   job.set_submitter(submitter);
@@ -31,7 +30,7 @@ absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
   ActiveJob active = {job};
   active.record.set_turn(state_.queue.NextTurn());
   active.AddEvent(v1::Event::JOB_QUEUED, absl::StrCat("with seed ", job.seed()));
-  RETURN_IF_ERROR(state_.stores.jobs().Insert(active, RequestKey(request)));
+  RETURN_IF_ERROR(state_.stores.jobs().Insert(active, RequestKey(request), input_names));
   Enqueue(std::move(active));
   return job;
 }
@@ -49,7 +48,6 @@ absl::StatusOr<v1::Job> JobRequests::Resume(const v1::ResumeJobRequest& request)
   }
   ASSIGN_OR_RETURN(active.job, AdmitResumedJob(active.job, request));
   RETURN_IF_ERROR(CheckConfinement(active.job));
-  RETURN_IF_ERROR(CheckResumable(active.job, state_.stores.checkpoints()));
   RETURN_IF_ERROR(CheckBacklog(active.job.team()));
   active.record.set_turn(state_.queue.NextTurn());
   active.record.set_resume_request_id(request.request_id());
@@ -58,8 +56,9 @@ absl::StatusOr<v1::Job> JobRequests::Resume(const v1::ResumeJobRequest& request)
       v1::Event::JOB_RESUMED,
       absl::StrCat(request.has_steps() ? absl::StrCat("to step ", request.steps()) : "to its end",
                    request.has_mesh() ? " with " + MeshText(request.mesh()) : "",
-                   request.allow_other_numerics() ? ", under any numerics" : ""));
-  AdvanceVerdictsOrFail(state_, active);
+                   request.allow_other_numerics() ? ", under any numerics" : "",
+                   request.allow_changed_data() ? ", with any data" : ""));
+  RequestVerdicts(state_, active);
   RETURN_IF_ERROR(state_.stores.jobs().Save(active));
   Dequeue(request.id());
   v1::Job job = active.job;
@@ -87,8 +86,7 @@ absl::Status JobRequests::Delete(const std::string& id, absl::Time ended_by) {
   ASSIGN_OR_RETURN(const v1::Job job, Get(id));
   if (!IsFinal(job.state()) || FromProto(job.end_time()) > ended_by)
     return absl::FailedPreconditionError(absl::StrCat(id, " has not finished; cancel it first"));
-  ASSIGN_OR_RETURN(const UnusedFiles unused, state_.stores.DeleteJob(id));
-  EraseFiles(unused, state_.environment);
+  RETURN_IF_ERROR(state_.stores.jobs().MarkDeleted(id));
   Dequeue(id);
   return absl::OkStatus();
 }

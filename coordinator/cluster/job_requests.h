@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -14,16 +15,19 @@ class JobRequests {
   explicit JobRequests(ClusterState& state) : state_(state) {}
 
   // `submitter` is the name of the caller's token. Repeating a request that has a request id
-  // returns the job that it made.
+  // returns the job that it made. `input_names` are the inputs' names in the InputStore, from which
+  // the caller must keep them from being removed.
   absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request,
-                                 const std::string& submitter = "");
+                                 const std::string& submitter = "",
+                                 std::span<const std::string> input_names = {});
   // Queues a finished job again. Repeating the last request that has a request id is harmless.
   absl::StatusOr<v1::Job> Resume(const v1::ResumeJobRequest& request);
   // Returns any job, finished or not, with its probes among its runs.
   absl::StatusOr<v1::Job> Get(const std::string& id);
   // The job stays unfinished until its ranks are gone.
   absl::StatusOr<v1::Job> Cancel(const std::string& id);
-  // Returns FailedPrecondition unless the job had ended by `ended_by`.
+  // Returns FailedPrecondition unless the job had ended by `ended_by`. The job's rows and files
+  // stay until they are purged.
   absl::Status Delete(const std::string& id, absl::Time ended_by = absl::InfiniteFuture());
 
  private:

@@ -5,6 +5,7 @@
 #include "absl/log/log.h"
 #include "common/spec/job_state.h"
 #include "coordinator/cluster/attempts.h"
+#include "coordinator/cluster/judging.h"
 #include "coordinator/cluster/recovery.h"
 #include "coordinator/cluster/scheduler.h"
 #include "coordinator/cluster/transitions.h"
@@ -46,7 +47,7 @@ void FailIfStranded(ClusterState& state, ActiveJob& active) {
             absl::StrCat(run.interruption(), run.interruption().empty() ? "" : "; ",
                          "the job's worker ", is_gone ? "is gone" : "has too few sound slots",
                          ", but the job can be resumed"));
-    AdvanceVerdictsOrFail(state, active);
+    RequestVerdicts(state, active);
   }
 }
 
@@ -68,7 +69,7 @@ void ScheduleRuns(ClusterState& state) {
     // error such as a full disk. Other jobs stay queued.
     if (!started.ok() && !active.job.worker().empty()) {
       FailRun(active, run, started.message());
-      AdvanceVerdictsOrFail(state, active);
+      RequestVerdicts(state, active);
     }
     return started;
   };

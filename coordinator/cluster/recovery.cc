@@ -68,6 +68,15 @@ int FewestRanks(const v1::Run& run) {
   return ranks;
 }
 
+absl::Duration StepTimeoutOn(const v1::Run& run, const v1::MeshShape& mesh) {
+  // A probe computes in fp64 or traces each operator, and measures every tensor.
+  constexpr int kProbeSlowdown = 30;
+  const v1::MeshShape& given = run.has_submitted_mesh() ? run.submitted_mesh() : run.spec().mesh();
+  return std::min(
+      StepTimeout(run.spec()) * Slowdown(given, mesh) * (run.has_probe() ? kProbeSlowdown : 1),
+      absl::Hours(10 * 24));
+}
+
 std::pair<const v1::AttemptRecord::Part*, int> LocateRank(const v1::AttemptRecord& attempt,
                                                           int rank) {
   for (const v1::AttemptRecord::Part& part : attempt.parts()) {

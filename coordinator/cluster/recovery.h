@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/time/time.h"
 #include "lockstep/v1/record.pb.h"
 
 namespace lockstep {
@@ -14,6 +15,10 @@ std::optional<v1::MeshShape> LargestMesh(const v1::Run& run, int slots);
 
 // Returns the fewest slots for which LargestMesh finds a mesh.
 int FewestRanks(const v1::Run& run);
+
+// Returns the time limit of a step on `mesh`. It is the job's `step_timeout` times the factor by
+// which a rank's work exceeds that on the mesh for which the limit was given.
+absl::Duration StepTimeoutOn(const v1::Run& run, const v1::MeshShape& mesh);
 
 // Returns the failure of a stalled attempt with a text that names the rank that holds the others
 // up, and the collective in which they wait.

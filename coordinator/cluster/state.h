@@ -22,6 +22,8 @@ struct ClusterOptions {
   // Whether workers can outlive the coordinator. If so, a restarted coordinator waits for them, and
   // adopts their running attempts.
   bool adopts = true;
+  // Whether files lie in object storage, which workers of an earlier protocol cannot reach.
+  bool has_object_storage = false;
 };
 
 struct ClusterTime {
@@ -47,6 +49,8 @@ struct ClusterState {
   TeamStore teams{stores.database()};
   // The ids of the jobs and the names of the workers whose streams must be refreshed.
   std::set<std::string> changed = {};
+  // The ids of the comparisons in which a run has ended since they were last judged.
+  std::set<std::string> unjudged = {};
   // Until this time, workers may still be on their way back after the coordinator's restart.
   absl::Time reconnect_deadline = absl::InfinitePast();
   // For each attempt whose ranks are being killed, by its id, the time when that began.

@@ -102,6 +102,7 @@ void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Repo
 void RetryOrFail(ActiveJob& active, const v1::AttemptRecord& attempt) {
   v1::Run& run = active.RunOf(attempt);
   run.clear_fingerprint();
+  run.clear_median_step_seconds();
   if (active.stopping()) {
     active.AddEvent(v1::Event::ATTEMPT_INTERRUPTED,
                     active.job.cancel_requested() ? "the job was cancelled" : "the job failed",

@@ -6,6 +6,7 @@
 #include "common/net/lease.h"
 #include "common/proto_time.h"
 #include "common/spec/failure.h"
+#include "common/spec/root_files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/cluster/checkpoints.h"
@@ -15,9 +16,10 @@
 namespace lockstep {
 namespace {
 
-absl::Status CheckRegistration(const v1::RegisterRequest& request) {
+absl::Status CheckRegistration(const v1::RegisterRequest& request, const ClusterOptions& options) {
   constexpr int kMaxSlots = 4096;
-  if (request.protocol() != kWorkerProtocol) {
+  const int oldest = options.has_object_storage ? kWorkerProtocol : kOldestWorkerProtocol;
+  if (request.protocol() < oldest || request.protocol() > kWorkerProtocol) {
     return absl::FailedPreconditionError(
         absl::StrCat("the worker speaks protocol ", std::max(request.protocol(), 1),
                      " and the coordinator ", kWorkerProtocol, "; install one release on both"));
@@ -33,7 +35,7 @@ absl::Status CheckRegistration(const v1::RegisterRequest& request) {
 }  // namespace
 
 absl::StatusOr<WorkerStream> WorkerRequests::Register(const v1::RegisterRequest& request) {
-  RETURN_IF_ERROR(CheckRegistration(request));
+  RETURN_IF_ERROR(CheckRegistration(request, state_.options));
   const v1::Worker& worker = request.worker();
   ASSIGN_OR_RETURN(Lease * lease, request.lease_id().empty()
                                       ? GrantLease(worker)
@@ -97,52 +99,81 @@ void WorkerRequests::Disconnect(const WorkerStream& stream) {
 }
 
 absl::Status WorkerRequests::Report(const v1::ReportAttemptRequest& request) {
-  ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
   const v1::Report& report = request.report();
-  const int64_t expected = live.part.sequence() + 1;
-  if (request.sequence() < expected) return absl::OkStatus();
-  for (const v1::Failure& failure : report.failures()) RecordFailure(state_, live, failure);
-  live.part.set_released(report.released());
-  if (request.sequence() > expected) {
+  absl::Status stored;
+  {
+    ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
+    const int64_t expected = live.part.sequence() + 1;
+    if (request.sequence() >= expected) {
+      for (const v1::Failure& failure : report.failures()) RecordFailure(state_, live, failure);
+    }
     // An earlier report was lost, and storing later ones would leave a hole in the run's results.
-    AbortAttempt(live.active, live.attempt, Interruption("the coordinator lost a report"));
-    live.active.is_dirty = true;
-  } else if (const absl::Status stored = StoreReport(live, report); !stored.ok()) {
-    RecordFailure(state_, live, MakeFailure(v1::Failure::PERMANENT, stored.message()));
+    if (request.sequence() > expected)
+      AbortAttempt(live.active, live.attempt, Interruption("the coordinator lost a report"));
+    if (request.sequence() == expected) stored = StoreReport(request);
   }
+  ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
+  if (!stored.ok())
+    RecordFailure(state_, live, MakeFailure(v1::Failure::PERMANENT, stored.message()));
   state_.changed.insert(live.active.job.id());
-  if (report.released()) state_.changed.insert(live.part.worker().name());
+  // This comes last, so that the attempt cannot end before its checkpoint is committed. It also
+  // holds for a repeated report, as the coordinator may have died just before.
+  if (report.released()) {
+    live.part.set_released(true);
+    live.active.is_dirty = true;
+    state_.changed.insert(live.part.worker().name());
+  }
   // Most reports only show progress, from which nothing follows for other jobs.
-  if (!AreAllPartsReleased(live.attempt) && report.failures().empty() && !live.active.is_dirty)
-    return absl::OkStatus();
+  if (report.failures().empty() && !live.active.is_dirty) return absl::OkStatus();
   live.active.needs_notification = true;
   Reconcile(state_);
   return absl::OkStatus();
 }
 
-absl::Status WorkerRequests::StoreReport(const LivePart& live, const v1::Report& report) {
-  ApplyProgress(live.active, live.attempt, report);
-  // The report's number is saved in the same transaction as its content.
-  live.part.set_sequence(live.part.sequence() + 1);
-  const absl::Status stored = state_.stores.AddReport(live.active, live.attempt.run(), report);
-  if (!stored.ok()) live.part.set_sequence(live.part.sequence() - 1);
-  if (!stored.ok() || report.parts().empty()) return stored;
-  return CommitCheckpoints(live.active, live.attempt, state_.stores, state_.environment);
-}
-
-absl::Status WorkerRequests::CheckAttempt(const std::string& lease_id,
-                                          const std::string& attempt_id) {
-  return FindPart(lease_id, attempt_id).status();
-}
-
-absl::StatusOr<SavedCheckpoint> WorkerRequests::RestorePoint(
-    const v1::GetRestorePointRequest& request) {
+absl::Status WorkerRequests::StoreReport(const v1::ReportAttemptRequest& request) {
+  const v1::Report& report = request.report();
+  ASSIGN_OR_RETURN(const LivePart before, FindPart(request.lease_id(), request.attempt_id()));
+  v1::Job job = before.active.job;
+  const int run = before.attempt.run();
+  if (report.has_ready()) job.mutable_runs(run)->mutable_spec()->set_steps(report.ready().steps());
+  const bool ends_run = report.has_fingerprint() ||
+                        (!report.metrics().empty() &&
+                         report.metrics().rbegin()->step() == job.runs(run).spec().steps());
+  absl::Status stored;
+  absl::StatusOr<double> median = 0.0;
+  state_.environment.WithoutLock([&] {
+    stored = state_.stores.AddReport(
+        {job, run, request.attempt_id(), request.lease_id(), request.sequence()}, report);
+    if (ends_run) median = state_.stores.results().MedianStepSeconds(job.id(), run);
+  });
+  RETURN_IF_ERROR(stored);
+  RETURN_IF_ERROR(median.status());
   ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
-  ASSIGN_OR_RETURN(auto saved,
-                   state_.stores.checkpoints().Get(live.active.job.id(), live.attempt.run(),
-                                                   live.attempt.start_step()));
-  if (saved) return *std::move(saved);
-  return absl::NotFoundError("the attempt does not start from a checkpoint");
+  ApplyProgress(live.active, live.attempt, report);
+  if (ends_run) live.active.RunOf(live.attempt).set_median_step_seconds(*median);
+  // The report's number is saved after its content, so that a crash between the two loses nothing.
+  live.part.set_sequence(request.sequence());
+  stored = state_.stores.jobs().SaveWith(live.active, SharedDatabase::WriteMode::kLazy,
+                                         [](Database&) { return absl::OkStatus(); });
+  if (!stored.ok()) live.part.set_sequence(request.sequence() - 1);
+  if (!stored.ok() || report.parts().empty()) return stored;
+  return CommitCheckpoints(state_, job.id(), request.attempt_id());
+}
+
+absl::StatusOr<WorkerRequests::AttemptFacts> WorkerRequests::FindAttempt(
+    const std::string& lease_id, const std::string& attempt_id) {
+  ASSIGN_OR_RETURN(const LivePart live, FindPart(lease_id, attempt_id));
+  return AttemptFacts{live.active.job.id(), live.attempt.run(), live.attempt.start_step()};
+}
+
+absl::Status WorkerRequests::DeclareRootFiles(const v1::DeclareRootFilesRequest& request) {
+  ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
+  RootFiles& recorded = *live.active.job.mutable_root_files();
+  const int before = recorded.size();
+  RETURN_IF_ERROR(MergeRootFiles(request.files(), recorded));
+  if (recorded.size() == before) return absl::OkStatus();
+  state_.changed.insert(live.active.job.id());
+  return state_.stores.jobs().Save(live.active);
 }
 
 absl::StatusOr<LivePart> WorkerRequests::FindPart(const std::string& lease_id,

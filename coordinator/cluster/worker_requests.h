@@ -23,17 +23,27 @@ class WorkerRequests {
   // Ends the lease of a stream that has closed, unless a newer stream has taken it over.
   void Disconnect(const WorkerStream& stream);
 
-  // Takes a report once, however often it arrives. A gap in the sequence aborts the attempt.
+  // Takes a report once, however often it arrives. A gap in the sequence aborts the attempt. It
+  // lets go of the cluster's lock while it stores the report, and calls for one job must not
+  // overlap.
   absl::Status Report(const v1::ReportAttemptRequest& request);
+
+  struct AttemptFacts {
+    std::string job_id;
+    int run;
+    int start_step;
+  };
+
   // Returns Aborted unless the holder of the lease has a live part of the attempt.
-  absl::Status CheckAttempt(const std::string& lease_id, const std::string& attempt_id);
-  // Returns the checkpoint from which an attempt starts.
-  absl::StatusOr<SavedCheckpoint> RestorePoint(const v1::GetRestorePointRequest& request);
+  absl::StatusOr<AttemptFacts> FindAttempt(const std::string& lease_id,
+                                           const std::string& attempt_id);
+
+  absl::Status DeclareRootFiles(const v1::DeclareRootFilesRequest& request);
 
  private:
   absl::StatusOr<Lease*> GrantLease(const v1::Worker& worker);
   absl::StatusOr<LivePart> FindPart(const std::string& lease_id, const std::string& attempt_id);
-  absl::Status StoreReport(const LivePart& live, const v1::Report& report);
+  absl::Status StoreReport(const v1::ReportAttemptRequest& request);
 
   ClusterState& state_;
 };

@@ -1,6 +1,6 @@
 load("//tools:unity.bzl", "unity_library")
 
-# What outlives a restart: the SQLite database, the uploaded files and the checkpoints' shards.
+# The job database, which is SQLite.
 unity_library(
     name = "store",
     visibility = [
@@ -14,6 +14,7 @@ unity_library(
         "//common/spec",
         "//proto:admin_service",
         "//proto:checkpoint",
+        "//proto:file_service",
         "//proto:job_service",
         "//proto:record",
         "//proto:report",

@@ -14,14 +14,16 @@ absl::StatusOr<std::vector<std::string>> RealFolders(
 
 }  // namespace
 
-absl::Status CheckpointStore::AddParts(Database& transaction, std::string_view job, int run,
-                                       const v1::Report& report) {
+void CheckpointStore::PrepareParts(std::string_view job, int run, const v1::Report& report,
+                                   RowWrites& writes) {
   for (const v1::CheckpointPart& part : report.parts()) {
-    RETURN_IF_ERROR(transaction.Execute("REPLACE INTO parts VALUES (?, ?, ?, ?, ?)",
-                                        {job, run, part.checkpoint().step(), part.rank(),
-                                         Blob{part.checkpoint().SerializeAsString()}}));
+    const std::string bytes = part.checkpoint().SerializeAsString();
+    writes.Add(bytes.size(),
+               [=, step = part.checkpoint().step(), rank = part.rank()](Database& to) {
+                 return to.Execute("REPLACE INTO parts VALUES (?, ?, ?, ?, ?)",
+                                   {job, run, step, rank, Blob{bytes}});
+               });
   }
-  return absl::OkStatus();
 }
 
 absl::Status CheckpointStore::DropParts(Database& transaction, std::string_view job, int run) {
@@ -62,11 +64,6 @@ absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transact
   return RealFolders(std::move(dropped));
 }
 
-absl::StatusOr<std::vector<std::string>> CheckpointStore::FoldersOfJob(Database& transaction,
-                                                                       std::string_view job) {
-  return RealFolders(transaction.QueryTexts("SELECT folder FROM checkpoints WHERE job = ?", {job}));
-}
-
 absl::Status CheckpointStore::MarkDamaged(std::string_view job, int run,
                                           const v1::CheckpointSummary& summary) {
   return database_.Execute(
@@ -76,31 +73,31 @@ absl::Status CheckpointStore::MarkDamaged(std::string_view job, int run,
 
 absl::StatusOr<std::optional<v1::Checkpoint>> CheckpointStore::MergeCompleteParts(
     std::string_view job, int run, int ranks) {
+  ASSIGN_OR_RETURN(
+      const auto parts,
+      database_.ReadMessages<v1::Checkpoint>(
+          "SELECT message FROM parts WHERE job = ?1 AND run = ?2 AND step = (SELECT step FROM parts"
+          " WHERE job = ?1 AND run = ?2 GROUP BY step HAVING count(*) = ?3 ORDER BY step LIMIT 1)"
+          " ORDER BY rank",
+          {job, run, ranks}));
   std::optional<v1::Checkpoint> merged;
-  RETURN_IF_ERROR(database_.Read(
-      "SELECT message FROM parts WHERE job = ?1 AND run = ?2 AND step = (SELECT step FROM parts"
-      " WHERE job = ?1 AND run = ?2 GROUP BY step HAVING count(*) = ?3 ORDER BY step LIMIT 1)"
-      " ORDER BY rank",
-      {job, run, ranks}, [&](const Database::Row& row) {
-        v1::Checkpoint part;
-        RETURN_IF_ERROR(row.Parse(0, part));
-        (merged ? *merged : merged.emplace()).MergeFrom(part);
-        return absl::OkStatus();
-      }));
+  for (const v1::Checkpoint& part : parts) (merged ? *merged : merged.emplace()).MergeFrom(part);
   return merged;
 }
 
 absl::StatusOr<std::optional<SavedCheckpoint>> CheckpointStore::Get(std::string_view job, int run,
                                                                     std::optional<int> step) {
   std::optional<SavedCheckpoint> found;
+  std::string manifest;
   RETURN_IF_ERROR(database_.Read(
       "SELECT message, summary, folder FROM checkpoints WHERE job = ? AND run = ?"
       " AND iif(?, step = ?, NOT damaged) ORDER BY step DESC LIMIT 1",
       {job, run, int64_t{step.has_value()}, step.value_or(0)}, [&](const Database::Row& row) {
         found.emplace().folder = row.Bytes(2);
-        RETURN_IF_ERROR(row.Parse(0, found->manifest));
+        manifest = row.Bytes(0);
         return row.Parse(1, found->summary);
       }));
+  if (found) RETURN_IF_ERROR(ParseStored(manifest, found->manifest));
   return found;
 }
 
@@ -132,17 +129,61 @@ absl::StatusOr<int64_t> CheckpointStore::BytesOfJob(std::string_view job) {
 }
 
 absl::StatusOr<std::string> CheckpointStore::FolderOfShard(std::string_view digest,
-                                                           std::string_view checkpoint_id) {
+                                                           std::string_view checkpoint_id,
+                                                           std::string_view team) {
   ASSIGN_OR_RETURN(
       const std::vector<std::string> folders,
       database_.ReadTexts(
-          "SELECT folder FROM shards WHERE digest = ? AND ? IN ('', checkpoint) LIMIT 1",
-          {digest, checkpoint_id}));
+          "SELECT folder FROM shards CROSS JOIN jobs ON id = job"
+          " WHERE digest = ?1 AND ?2 IN ('', checkpoint) AND ?3 IN ('', team)"
+          " UNION ALL SELECT name FROM held WHERE checkpoint = ?2 AND ?3 IN ('', team)"
+          " UNION ALL SELECT folder FROM tokenised WHERE checkpoint = ?2 AND ?3 = '' LIMIT 1",
+          {digest, checkpoint_id, team}));
   return folders.empty() ? "" : folders[0];
 }
 
 absl::StatusOr<std::vector<std::string>> CheckpointStore::AllFolders() {
-  return RealFolders(database_.ReadTexts("SELECT folder FROM checkpoints", {}));
+  return RealFolders(database_.ReadTexts(
+      "SELECT folder FROM checkpoints UNION ALL SELECT folder FROM tokenised", {}));
+}
+
+absl::StatusOr<bool> CheckpointStore::IsFolderInUse(std::string_view folder) {
+  ASSIGN_OR_RETURN(const auto users,
+                   database_.ReadTexts("SELECT 1 FROM checkpoints WHERE folder = ?1"
+                                       " UNION ALL SELECT 1 FROM tokenised WHERE folder = ?1",
+                                       {folder}));
+  return !users.empty();
+}
+
+absl::Status CheckpointStore::AddTokens(std::string_view job, std::string_view key,
+                                        std::string_view digest, const std::string& folder) {
+  return database_.Execute("INSERT INTO tokenised VALUES (?, ?, ?, ?, ?)",
+                           {job, key, digest, Path(folder).filename().string(), folder});
+}
+
+absl::StatusOr<std::optional<v1::LocateFileRequest>> CheckpointStore::FindTokens(
+    std::string_view job, std::string_view key) {
+  std::optional<v1::LocateFileRequest> source;
+  RETURN_IF_ERROR(
+      database_.Read("SELECT digest, checkpoint FROM tokenised WHERE job = ? AND key = ?",
+                     {job, key}, [&](const Database::Row& row) {
+                       source.emplace().set_digest(row.Bytes(0));
+                       source->set_checkpoint_id(row.Bytes(1));
+                       return absl::OkStatus();
+                     }));
+  return source;
+}
+
+absl::StatusOr<std::vector<std::string>> CheckpointStore::DropTokens(
+    std::string_view checkpoint_id) {
+  return database_.ExecuteForTexts("DELETE FROM tokenised WHERE checkpoint = ? RETURNING folder",
+                                   {checkpoint_id});
+}
+
+absl::StatusOr<std::vector<std::string>> CheckpointStore::DropTokensOfSucceededJobs() {
+  return database_.ExecuteForTexts(
+      "DELETE FROM tokenised WHERE (SELECT state FROM jobs WHERE id = job) = ? RETURNING folder",
+      {int64_t{v1::SUCCEEDED}});
 }
 
 }  // namespace lockstep

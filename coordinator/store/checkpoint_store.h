@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "coordinator/store/row_writes.h"
 #include "coordinator/store/shared_database.h"
+#include "lockstep/v1/file_service.pb.h"
 #include "lockstep/v1/job_service.pb.h"
 #include "lockstep/v1/report.pb.h"
 
@@ -30,18 +32,17 @@ class CheckpointStore {
   // `database` must outlive the store.
   explicit CheckpointStore(SharedDatabase& database) : database_(database) {}
 
-  // The static functions are steps of the transactions in Stores.
-  static absl::Status AddParts(Database& transaction, std::string_view job, int run,
-                               const v1::Report& report);
+  // Adds to `writes` what stores a report's parts. `job` must outlive the writes.
+  static void PrepareParts(std::string_view job, int run, const v1::Report& report,
+                           RowWrites& writes);
+
+  // These two are steps of the transactions in Stores.
   static absl::Status DropParts(Database& transaction, std::string_view job, int run);
   // Stores a checkpoint in place of its parts, and drops the checkpoints that are older than the
   // newest `keep` undamaged ones. Returns the folders of the checkpoints that were dropped.
   static absl::StatusOr<std::vector<std::string>> Add(Database& transaction, std::string_view job,
                                                       int run, const SavedCheckpoint& checkpoint,
                                                       int keep);
-  static absl::StatusOr<std::vector<std::string>> FoldersOfJob(Database& transaction,
-                                                               std::string_view job);
-
   // Marks the checkpoint of `summary.step()` as damaged, and replaces its summary.
   absl::Status MarkDamaged(std::string_view job, int run, const v1::CheckpointSummary& summary);
 
@@ -60,11 +61,28 @@ class CheckpointStore {
   // Returns the size of the tensors in all of a job's sealed folders.
   absl::StatusOr<int64_t> BytesOfJob(std::string_view job);
 
-  // Returns a folder that holds the shard with this digest, or "" if none does. A `checkpoint_id`
-  // that is not empty limits the search to that checkpoint.
-  absl::StatusOr<std::string> FolderOfShard(std::string_view digest,
-                                            std::string_view checkpoint_id);
+  // Returns a folder that holds the shard with this digest, or "" if none does. Unless they are
+  // empty, `checkpoint_id` limits the search to that checkpoint, and `team` to that team's jobs. A
+  // checkpoint that was dropped is still found under a hold, and so are published tokens.
+  absl::StatusOr<std::string> FolderOfShard(std::string_view digest, std::string_view checkpoint_id,
+                                            std::string_view team = "");
+
+  // Returns the folders of all checkpoints and published tokens.
   absl::StatusOr<std::vector<std::string>> AllFolders();
+
+  // Whether a checkpoint or published tokens lie in the folder.
+  absl::StatusOr<bool> IsFolderInUse(std::string_view folder);
+
+  // Tokens that a worker has published are stored like a checkpoint of one shard.
+  absl::Status AddTokens(std::string_view job, std::string_view key, std::string_view digest,
+                         const std::string& folder);
+  absl::StatusOr<std::optional<v1::LocateFileRequest>> FindTokens(std::string_view job,
+                                                                  std::string_view key);
+
+  // These forget the tokens in one folder, or those of the jobs that have succeeded,
+  // and return their folders.
+  absl::StatusOr<std::vector<std::string>> DropTokens(std::string_view checkpoint_id);
+  absl::StatusOr<std::vector<std::string>> DropTokensOfSucceededJobs();
 
  private:
   SharedDatabase& database_;

@@ -12,9 +12,13 @@ std::string_view Database::Row::Bytes(int column) const {
           static_cast<size_t>(sqlite3_column_bytes(statement_, column))};
 }
 
-absl::Status Database::Row::Parse(int column, google::protobuf::MessageLite& message) const {
-  if (message.ParseFromString(Bytes(column))) return absl::OkStatus();
+absl::Status ParseStored(std::string_view bytes, google::protobuf::MessageLite& message) {
+  if (message.ParseFromString(bytes)) return absl::OkStatus();
   return absl::DataLossError("the job database has a damaged row");
+}
+
+absl::Status Database::Row::Parse(int column, google::protobuf::MessageLite& message) const {
+  return ParseStored(Bytes(column), message);
 }
 
 absl::StatusOr<Database> Database::Open(const Path& path) {
@@ -26,9 +30,10 @@ absl::StatusOr<Database> Database::Open(const Path& path) {
   if (result != SQLITE_OK) return database.Failure();
   // Only one process uses a state folder, so the exclusive mode costs nothing. In that mode the
   // write-ahead log needs no shared memory, which network file systems lack.
-  RETURN_IF_ERROR(database.Script(
-      "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-      "PRAGMA foreign_keys = ON"));
+  RETURN_IF_ERROR(
+      database.Script("PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;"
+                      "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8000000;"
+                      "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"));
   return database;
 }
 
@@ -83,6 +88,15 @@ absl::StatusOr<std::vector<std::string>> Database::QueryTexts(std::string_view s
     return absl::OkStatus();
   }));
   return texts;
+}
+
+absl::StatusOr<int64_t> Database::Pragma(std::string_view name) {
+  int64_t value = 0;
+  RETURN_IF_ERROR(Query(absl::StrCat("PRAGMA ", name), {}, [&](const Row& row) {
+    value = row.Integer(0);
+    return absl::OkStatus();
+  }));
+  return value;
 }
 
 absl::Status Database::Transaction(absl::FunctionRef<absl::Status()> body) {

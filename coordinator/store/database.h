@@ -24,6 +24,9 @@ struct Blob {
   std::string_view bytes;
 };
 
+// Returns DataLoss unless the bytes of a column hold a message of this type.
+absl::Status ParseStored(std::string_view bytes, google::protobuf::MessageLite& message);
+
 // One connection to a database. Not thread-safe. Writes return ResourceExhausted on a full disk.
 class Database {
  public:
@@ -54,6 +57,9 @@ class Database {
                      absl::FunctionRef<absl::Status(const Row&)> on_row);
   // Returns the first column of each row.
   absl::StatusOr<std::vector<std::string>> QueryTexts(std::string_view sql, Values values);
+  // Returns the value of a pragma that is a number.
+  absl::StatusOr<int64_t> Pragma(std::string_view name);
+
   // Runs `body` in a transaction, which commits durably if it returns OK and rolls back if not.
   absl::Status Transaction(absl::FunctionRef<absl::Status()> body);
 

@@ -26,7 +26,8 @@ absl::Status WriteJob(Database& transaction, const ActiveJob& active) {
 
 }  // namespace
 
-absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_key) {
+absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_key,
+                              std::span<const std::string> input_names) {
   database_.RefillReserve();
   const v1::Job& job = active.job;
   return SaveWith(active, SharedDatabase::WriteMode::kDurable, [&](Database& transaction) {
@@ -37,9 +38,9 @@ absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_key) {
       RETURN_IF_ERROR(
           transaction.Execute("INSERT INTO labels VALUES (?, ?, ?)", {job.id(), key, value}));
     }
-    for (const v1::InputFile& input : job.inputs()) {
-      RETURN_IF_ERROR(transaction.Execute("INSERT OR IGNORE INTO files VALUES (?, ?)",
-                                          {job.id(), input.digest()}));
+    for (const std::string& name : input_names) {
+      RETURN_IF_ERROR(
+          transaction.Execute("INSERT OR IGNORE INTO files VALUES (?, ?)", {job.id(), name}));
     }
     return absl::OkStatus();
   });
@@ -63,16 +64,11 @@ absl::Status JobStore::SaveWith(ActiveJob& active, SharedDatabase::WriteMode mod
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> JobStore::Delete(Database& transaction,
-                                                          std::string_view id) {
-  ASSIGN_OR_RETURN(
-      std::vector<std::string> inputs,
-      transaction.QueryTexts("SELECT digest FROM files AS own WHERE job = ?1 AND NOT EXISTS"
-                             " (SELECT 1 FROM files WHERE digest = own.digest AND job != ?1)",
-                             {id}));
-  // The schema's foreign keys delete the job's rows in the other tables.
-  RETURN_IF_ERROR(transaction.Execute("DELETE FROM jobs WHERE id = ?", {id}));
-  return inputs;
+absl::Status JobStore::MarkDeleted(std::string_view id) {
+  return database_.Execute(
+      "UPDATE jobs SET state = ?, finished = 1, request_id = NULL, message = NULL, record = NULL"
+      " WHERE id = ?",
+      {kDeletedState, id});
 }
 
 absl::StatusOr<std::vector<ActiveJob>> JobStore::Select(std::string_view sql,
@@ -86,9 +82,20 @@ absl::StatusOr<std::vector<ActiveJob>> JobStore::Select(std::string_view sql,
 }
 
 absl::StatusOr<ActiveJob> JobStore::Get(std::string_view id) {
-  ASSIGN_OR_RETURN(auto jobs, Select("SELECT message, record FROM jobs WHERE id = ?", {id}));
+  ASSIGN_OR_RETURN(auto jobs,
+                   Select("SELECT message, record FROM jobs WHERE id = ? AND state >= 0", {id}));
   if (!jobs.empty()) return std::move(jobs[0]);
   return NoSuchJob(id);
+}
+
+absl::StatusOr<v1::State> JobStore::StateOf(std::string_view id) {
+  absl::StatusOr<v1::State> state = NoSuchJob(id);
+  RETURN_IF_ERROR(database_.Read("SELECT state FROM jobs WHERE id = ? AND state >= 0", {id},
+                                 [&](const Database::Row& row) {
+                                   state = static_cast<v1::State>(row.Integer(0));
+                                   return absl::OkStatus();
+                                 }));
+  return state;
 }
 
 absl::StatusOr<std::optional<v1::Job>> JobStore::FindByRequest(std::string_view request_key) {
@@ -102,8 +109,8 @@ absl::StatusOr<std::vector<ActiveJob>> JobStore::Unfinished() {
 
 absl::StatusOr<std::vector<std::string>> JobStore::EndedBy(absl::Time time) {
   return database_.ReadTexts(
-      "SELECT id FROM jobs WHERE finished AND ended <= ? AND NOT EXISTS (SELECT 1 FROM labels"
-      " WHERE job = id AND key = 'keep' AND lower(value) IN ('true', 'yes'))",
+      "SELECT id FROM jobs WHERE finished = 1 AND ended <= ? AND state >= 0 AND NOT EXISTS"
+      " (SELECT 1 FROM labels WHERE job = id AND key = 'keep' AND lower(value) IN ('true', 'yes'))",
       {absl::ToUnixMicros(time)});
 }
 
@@ -119,7 +126,8 @@ absl::StatusOr<ListPage<v1::Job>> JobStore::List(const v1::ListJobsRequest& filt
         return IsFinal(static_cast<v1::State>(state));
       });
   const std::string sql = absl::StrCat(
-      "SELECT position, message FROM jobs WHERE position < ? AND (1 << state) & ?",
+      "SELECT position, message FROM jobs WHERE position < ? AND state >= 0"
+      " AND (1 << state) & ?",
       wants_only_unfinished ? " AND finished = 0" : "",
       " AND ? IN ('', team) AND NOT EXISTS (SELECT 1 FROM json_each(?) AS wanted WHERE NOT EXISTS"
       " (SELECT 1 FROM labels WHERE job = jobs.id AND key = wanted.key AND value = wanted.value))"
@@ -139,12 +147,13 @@ absl::StatusOr<ListPage<v1::Event>> JobStore::ListEvents(std::string_view id, in
 
 absl::StatusOr<std::map<std::pair<std::string, v1::State>, int64_t>> JobStore::CountJobs() {
   std::map<std::pair<std::string, v1::State>, int64_t> counts;
-  RETURN_IF_ERROR(database_.Read("SELECT team, state, count(*) FROM jobs GROUP BY team, state", {},
-                                 [&](const Database::Row& row) {
-                                   const auto state = static_cast<v1::State>(row.Integer(1));
-                                   counts[{std::string(row.Bytes(0)), state}] = row.Integer(2);
-                                   return absl::OkStatus();
-                                 }));
+  RETURN_IF_ERROR(
+      database_.Read("SELECT team, state, count(*) FROM jobs WHERE state >= 0 GROUP BY team, state",
+                     {}, [&](const Database::Row& row) {
+                       const auto state = static_cast<v1::State>(row.Integer(1));
+                       counts[{std::string(row.Bytes(0)), state}] = row.Integer(2);
+                       return absl::OkStatus();
+                     }));
   return counts;
 }
 

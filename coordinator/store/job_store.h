@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -15,7 +16,7 @@
 
 namespace lockstep {
 
-// Stores jobs with their labels, their events and the digests of their inputs. Thread-safe.
+// Stores jobs with their labels, their events and the names of their inputs. Thread-safe.
 //
 // Saving a job stores its pending events too. The job is then clean, or dirty if the write failed.
 class JobStore {
@@ -24,20 +25,21 @@ class JobStore {
   explicit JobStore(SharedDatabase& database) : database_(database) {}
 
   // Saves a new job. Unless `request_key` is empty, FindByRequest finds the job under it.
-  absl::Status Insert(ActiveJob& active, std::string_view request_key);
+  // `input_names` are the names of its inputs in the InputStore.
+  absl::Status Insert(ActiveJob& active, std::string_view request_key,
+                      std::span<const std::string> input_names = {});
   // Saves a job that is stored already. This works on a full disk too.
   absl::Status Save(ActiveJob& active);
   // Runs `body` and saves the job in one transaction, so that a crash keeps both or neither.
   absl::Status SaveWith(ActiveJob& active, SharedDatabase::WriteMode mode,
                         SharedDatabase::Body body);
 
-  // Within a transaction, deletes a job and every row of any store that belongs to it. Returns the
-  // digests of the inputs that no other job names.
-  static absl::StatusOr<std::vector<std::string>> Delete(Database& transaction,
-                                                         std::string_view id);
+  // Makes a job unknown, and leaves its rows to Stores::PurgeSome. This works on a full disk too.
+  absl::Status MarkDeleted(std::string_view id);
 
   // Returns NotFound for an unknown id.
   absl::StatusOr<ActiveJob> Get(std::string_view id);
+  absl::StatusOr<v1::State> StateOf(std::string_view id);
   absl::StatusOr<std::optional<v1::Job>> FindByRequest(std::string_view request_key);
   // Returns the unfinished jobs, the oldest first.
   absl::StatusOr<std::vector<ActiveJob>> Unfinished();
@@ -62,6 +64,9 @@ class JobStore {
   absl::Mutex counts_mutex_;
   std::map<v1::Event::Kind, int64_t> event_counts_;
 };
+
+// The `state` column of a job that is marked as deleted.
+inline constexpr int64_t kDeletedState = -1;
 
 // The NotFound error for a job that does not exist, or that the caller may not see.
 absl::Status NoSuchJob(std::string_view id);

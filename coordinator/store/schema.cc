@@ -1,12 +1,16 @@
 #include "coordinator/store/schema.h"
 
 #include <array>
+#include <map>
+#include <set>
 #include <vector>
 
+#include "absl/log/log.h"
 #include "common/formats/manifest.h"
 #include "common/proto_time.h"
 #include "common/spec/job_state.h"
 #include "common/status.h"
+#include "coordinator/store/step_store.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {
@@ -154,26 +158,139 @@ absl::Status ToVersion3(Database& database) {
   return absl::OkStatus();
 }
 
-constexpr std::array kMigrations = {ToVersion1, ToVersion2, ToVersion3};
+// Reduces the observations of a comparison as StepStore does those that arrive. Version 3 has every
+// step whole, with its subjects only where they change.
+absl::Status DigestObservations(Database& database, const v1::Job& job) {
+  std::map<int, StepLayout> layouts;
+  // The candidates that have differed, each with whether that was in its batch.
+  std::set<std::pair<int, bool>> differed;
+  for (int step = 0;; ++step) {
+    std::map<int, StepDigest> digests;
+    for (int run = 0; run < job.runs_size(); ++run) {
+      ASSIGN_OR_RETURN(
+          const auto rows,
+          database.QueryTexts("SELECT message FROM observations WHERE job = ? AND run = ?"
+                              " AND step = ?",
+                              {job.id(), run, step}));
+      if (rows.empty()) continue;
+      v1::Observation observation;
+      RETURN_IF_ERROR(ParseStored(rows[0], observation));
+      if (!observation.subjects().empty() || !layouts.contains(run)) {
+        const StepLayout& layout =
+            layouts.insert_or_assign(run, StepLayout(observation)).first->second;
+        RETURN_IF_ERROR(
+            database.Execute("INSERT OR IGNORE INTO layouts VALUES (?, ?, ?)",
+                             {job.id(), layout.id(), Blob{layout.subjects().SerializeAsString()}}));
+      }
+      ASSIGN_OR_RETURN(digests[run], layouts.at(run).Digest(observation));
+      RETURN_IF_ERROR(database.Execute(
+          "INSERT INTO steps VALUES (?, ?, ?, ?, ?)",
+          {job.id(), run, step, layouts.at(run).id(), Blob{digests[run].ToBytes()}}));
+    }
+    if (digests.empty()) return absl::OkStatus();
+    std::set<int> kept;
+    for (const int candidate : PartnersOf(job, 0)) {
+      if (!digests.contains(0) || !digests.contains(candidate)) continue;
+      const StepDigest& ours = digests[0];
+      const StepDigest& theirs = digests[candidate];
+      for (const bool in_batch : {false, true}) {
+        const bool differs = in_batch ? ours.Of(v1::BATCH) != theirs.Of(v1::BATCH) : ours != theirs;
+        if (!differs || !differed.emplace(candidate, in_batch).second) continue;
+        kept.insert({0, candidate});
+        RETURN_IF_ERROR(database.Execute("INSERT INTO differences VALUES (?, ?, ?, ?)",
+                                         {job.id(), candidate, int64_t{in_batch}, step}));
+      }
+    }
+    for (const auto& [run, digest] : digests) {
+      if (kept.contains(run) || IsKeptWhole(job, run, step)) continue;
+      RETURN_IF_ERROR(
+          database.Execute("DELETE FROM observations WHERE job = ? AND run = ? AND step = ?",
+                           {job.id(), run, step}));
+    }
+  }
+}
+
+// `progress` has the last step of each run whose results count. In `files` and `promises`, the
+// column `digest` now holds an input's name in the InputStore.
+absl::Status ToVersion4(Database& database) {
+  RETURN_IF_ERROR(database.Script(R"sql(
+    ALTER TABLE cluster ADD COLUMN storage TEXT NOT NULL DEFAULT '';
+    CREATE INDEX deleted_jobs ON jobs (id) WHERE state < 0;
+    CREATE INDEX jobs_by_end ON jobs (ended) WHERE finished = 1;
+    CREATE INDEX checkpoints_by_folder ON checkpoints (folder);
+    CREATE TABLE progress (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, attempt TEXT NOT NULL, step INTEGER NOT NULL,
+      PRIMARY KEY (job, run)) WITHOUT ROWID;
+    INSERT INTO progress SELECT job, run, '', max(step) FROM
+      (SELECT job, run, step FROM metrics UNION ALL SELECT job, run, step FROM observations)
+      GROUP BY job, run;
+    CREATE TABLE receipts (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, lease TEXT, sequence INTEGER, lines INTEGER,
+      PRIMARY KEY (job, run, lease)) WITHOUT ROWID;
+    CREATE TABLE steps (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, step INTEGER, layout INTEGER, digest BLOB,
+      PRIMARY KEY (job, run, step));
+    CREATE TABLE layouts (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      id INTEGER, message BLOB,
+      PRIMARY KEY (job, id));
+    CREATE TABLE differences (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      run INTEGER, in_batch INTEGER, step INTEGER,
+      PRIMARY KEY (job, run, in_batch)) WITHOUT ROWID;
+    CREATE TABLE tokenised (
+      job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+      key TEXT, digest TEXT, checkpoint TEXT UNIQUE, folder TEXT UNIQUE,
+      PRIMARY KEY (job, key));
+    CREATE TABLE objects (
+      name TEXT PRIMARY KEY, digest TEXT, key TEXT UNIQUE, bytes INTEGER, etag TEXT);
+    CREATE INDEX objects_by_digest ON objects (digest);
+    CREATE TABLE holds (id TEXT PRIMARY KEY, expires INTEGER NOT NULL);
+    CREATE TABLE held (
+      hold TEXT NOT NULL REFERENCES holds (id),
+      name TEXT, checkpoint TEXT, team TEXT,
+      PRIMARY KEY (hold, name));
+    CREATE INDEX held_by_name ON held (name);
+    CREATE INDEX held_by_checkpoint ON held (checkpoint);
+  )sql"));
+  ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, AllJobs(database));
+  for (const v1::Job& job : jobs) {
+    if (job.runs_size() > 1) RETURN_IF_ERROR(Within(job.id(), DigestObservations(database, job)));
+  }
+  return absl::OkStatus();
+}
+
+constexpr std::array kMigrations = {ToVersion1, ToVersion2, ToVersion3, ToVersion4};
+
+// A database of version 3 or earlier can give pages back only after it has been rewritten once.
+// That needs room for a copy, so it is tried at each start until it succeeds.
+void AllowShrinking(Database& database) {
+  if (database.Pragma("auto_vacuum").value_or(0) != 0) return;
+  const absl::Status status = database.Script("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
+  LOG_IF(WARNING, !status.ok()) << "the job database cannot shrink yet: " << status.message();
+}
 
 }  // namespace
 
 absl::Status Migrate(Database& database) {
-  size_t version = 0;
-  RETURN_IF_ERROR(database.Query("PRAGMA user_version", {}, [&](const Database::Row& row) {
-    version = row.Integer(0);
-    return absl::OkStatus();
-  }));
-  if (version == kMigrations.size()) return absl::OkStatus();
-  if (version > kMigrations.size()) {
+  ASSIGN_OR_RETURN(int64_t version, database.Pragma("user_version"));
+  if (version > std::ssize(kMigrations)) {
     return absl::FailedPreconditionError(absl::StrCat(
         database.path().string(), " has schema version ", version,
         ", and this release reads version ", kMigrations.size(), "; upgrade Lockstep"));
   }
-  return database.Transaction([&] {
-    while (version < kMigrations.size()) RETURN_IF_ERROR(kMigrations.at(version++)(database));
-    return database.Script(absl::StrCat("PRAGMA user_version = ", version).c_str());
-  });
+  if (version < std::ssize(kMigrations)) {
+    RETURN_IF_ERROR(database.Transaction([&] {
+      while (version < std::ssize(kMigrations))
+        RETURN_IF_ERROR(kMigrations.at(version++)(database));
+      return database.Script(absl::StrCat("PRAGMA user_version = ", version).c_str());
+    }));
+  }
+  AllowShrinking(database);
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

@@ -40,6 +40,29 @@ absl::Status SharedDatabase::Execute(std::string_view sql, Database::Values valu
                [&](Database& database) { return database.Execute(sql, values); });
 }
 
+absl::StatusOr<std::vector<std::string>> SharedDatabase::ExecuteForTexts(std::string_view sql,
+                                                                         Database::Values values) {
+  absl::StatusOr<std::vector<std::string>> texts;
+  RETURN_IF_ERROR(Write(WriteMode::kUrgent, [&](Database& database) {
+    return (texts = database.QueryTexts(sql, values)).status();
+  }));
+  return texts;
+}
+
+absl::StatusOr<bool> SharedDatabase::ShrinkSome() {
+  // A few free pages are soon used again.
+  constexpr int64_t kSparePages = 256;
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(const int64_t before, database_.Pragma("freelist_count"));
+  if (before <= kSparePages) return false;
+  RETURN_IF_ERROR(database_.Script("PRAGMA incremental_vacuum(256)"));
+  ASSIGN_OR_RETURN(const int64_t after, database_.Pragma("freelist_count"));
+  if (after > kSparePages && after < before) return true;
+  // The file is cut only when the log is copied into it.
+  RETURN_IF_ERROR(database_.Script("PRAGMA wal_checkpoint"));
+  return false;
+}
+
 absl::Status SharedDatabase::CopyTo(Database& target) {
   const absl::MutexLock lock(mutex_);
   return database_.CopyTo(target, [&] {

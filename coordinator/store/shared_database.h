@@ -23,7 +23,9 @@ struct ListPage {
   bool more = false;
 };
 
-// A thread-safe view of one database connection, which all stores share.
+// A thread-safe view of one database connection, which all stores share. The holder of the
+// cluster's lock may be waiting for it, so every query and transaction must be short however large
+// a job is.
 class SharedDatabase {
  public:
   // The statements of a transaction. It must use the connection that it is given, as this object
@@ -49,7 +51,7 @@ class SharedDatabase {
                     absl::FunctionRef<absl::Status(const Database::Row&)> on_row);
   // Returns the first column of each row.
   absl::StatusOr<std::vector<std::string>> ReadTexts(std::string_view sql, Database::Values values);
-  // Parses the first column of each row.
+  // Parses the first column of each row, once other threads may use the database again.
   template <typename Message>
   absl::StatusOr<std::vector<Message>> ReadMessages(std::string_view sql, Database::Values values);
   // Parses the first column of the only row, if there is one.
@@ -65,8 +67,16 @@ class SharedDatabase {
   absl::Status Write(WriteMode mode, Body body);
   // Runs one statement as an urgent write.
   absl::Status Execute(std::string_view sql, Database::Values values);
+  // The same, and returns the first column of each row that the statement returns.
+  absl::StatusOr<std::vector<std::string>> ExecuteForTexts(std::string_view sql,
+                                                           Database::Values values);
+
   // Reserves disk space again, in case the disk was full and room has been made since.
   void RefillReserve() const { reserve_.Refill(); }
+
+  // Gives some of the database's unused pages back to the file system. Returns whether any are
+  // left.
+  absl::StatusOr<bool> ShrinkSome();
 
   // Makes `target` a copy of the database as it is when the call returns. Other threads may read
   // and write while the copy is made.
@@ -81,20 +91,19 @@ class SharedDatabase {
 template <typename Message>
 absl::StatusOr<std::vector<Message>> SharedDatabase::ReadMessages(std::string_view sql,
                                                                   Database::Values values) {
-  std::vector<Message> messages;
-  RETURN_IF_ERROR(Read(sql, values, [&](const Database::Row& row) {
-    return row.Parse(0, messages.emplace_back());
-  }));
+  ASSIGN_OR_RETURN(const std::vector<std::string> rows, ReadTexts(sql, values));
+  std::vector<Message> messages(rows.size());
+  for (size_t row = 0; row < rows.size(); ++row)
+    RETURN_IF_ERROR(ParseStored(rows[row], messages[row]));
   return messages;
 }
 
 template <typename Message>
 absl::StatusOr<std::optional<Message>> SharedDatabase::ReadMessage(std::string_view sql,
                                                                    Database::Values values) {
-  std::optional<Message> message;
-  RETURN_IF_ERROR(
-      Read(sql, values, [&](const Database::Row& row) { return row.Parse(0, message.emplace()); }));
-  return message;
+  ASSIGN_OR_RETURN(std::vector<Message> messages, ReadMessages<Message>(sql, values));
+  if (messages.empty()) return std::nullopt;
+  return std::move(messages[0]);
 }
 
 template <typename Message>

@@ -1,22 +1,81 @@
 #include "coordinator/store/stores.h"
 
+#include <algorithm>
+#include <array>
+
 #include "common/status.h"
 
 namespace lockstep {
 
-absl::Status Stores::RewindRun(ActiveJob& active, int run, int step) {
+namespace {
+
+// Deletes as many rows of a job as one transaction should, and the job itself once it has no
+// others.
+absl::Status PurgeRows(Database& transaction, const std::string& job, UnusedFiles& unused) {
+  struct Table {
+    const char* name;
+    // How many of its rows take a few milliseconds to delete.
+    int64_t rows_at_once;
+    // The column that names a file or folder, and where those names go.
+    const char* column = "1";
+    std::vector<std::string>* names = nullptr;
+  };
+  const std::array tables = std::to_array<Table>({
+      {"checkpoints", 1, "folder", &unused.sealed_folders},
+      {"tokenised", 100, "folder", &unused.sealed_folders},
+      {"files", 500, "digest", &unused.input_names},
+      {"parts", 50},
+      {"observations", 2},
+      {"layouts", 10},
+      {"traces", 2},
+      {"timelines", 1},
+      {"memory", 20},
+      {"metrics", 1000},
+      {"steps", 1000},
+      {"logs", 500},
+      {"events", 1000},
+  });
+  double work = 0;
+  for (const Table& table : tables) {
+    ASSIGN_OR_RETURN(
+        const auto deleted,
+        transaction.QueryTexts(
+            absl::StrCat("DELETE FROM ", table.name, " WHERE rowid IN (SELECT rowid FROM ",
+                         table.name, " WHERE job = ? LIMIT ?) RETURNING ", table.column),
+            {job, table.rows_at_once}));
+    if (table.names != nullptr) std::ranges::copy(deleted, std::back_inserter(*table.names));
+    work += static_cast<double>(deleted.size()) / static_cast<double>(table.rows_at_once);
+    if (work >= 1) return absl::OkStatus();
+  }
+  // The schema's foreign keys delete the job's few rows in the other tables.
+  return transaction.Execute("DELETE FROM jobs WHERE id = ?", {job});
+}
+
+}  // namespace
+
+absl::Status Stores::RewindRun(ActiveJob& active, int run, std::string_view attempt, int step) {
   database_.RefillReserve();
   return jobs_.SaveWith(active, SharedDatabase::WriteMode::kDurable, [&](Database& transaction) {
-    RETURN_IF_ERROR(ResultStore::DropAfter(transaction, active.job.id(), run, step));
+    RETURN_IF_ERROR(ResultStore::Rewind(transaction, active.job.id(), run, attempt, step));
     return CheckpointStore::DropParts(transaction, active.job.id(), run);
   });
 }
 
-absl::Status Stores::AddReport(ActiveJob& active, int run, const v1::Report& report) {
-  return jobs_.SaveWith(active, SharedDatabase::WriteMode::kLazy, [&](Database& transaction) {
-    RETURN_IF_ERROR(ResultStore::Add(transaction, active.job, run, report));
-    return CheckpointStore::AddParts(transaction, active.job.id(), run, report);
-  });
+absl::Status Stores::AddReport(const ReportOrigin& origin, const v1::Report& report) {
+  RowWrites writes;
+  ASSIGN_OR_RETURN(const auto conclude, steps_.Prepare(origin.job, origin.run, report, writes));
+  ResultStore::Prepare(origin, report, writes);
+  CheckpointStore::PrepareParts(origin.job.id(), origin.run, report, writes);
+  for (const std::vector<RowWrites::Write>& some : writes.transactions()) {
+    RETURN_IF_ERROR(database_.Write(SharedDatabase::WriteMode::kLazy, [&](Database& transaction) {
+      ASSIGN_OR_RETURN(const bool is_current, ResultStore::IsCurrent(transaction, origin));
+      if (!is_current) return absl::OkStatus();
+      for (const RowWrites::Write& write : some) RETURN_IF_ERROR(write(transaction));
+      return absl::OkStatus();
+    }));
+  }
+  conclude();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<UnusedFiles> Stores::CommitCheckpoint(ActiveJob& active, int run,
@@ -31,14 +90,16 @@ absl::StatusOr<UnusedFiles> Stores::CommitCheckpoint(ActiveJob& active, int run,
   return unused;
 }
 
-absl::StatusOr<UnusedFiles> Stores::DeleteJob(std::string_view id) {
+absl::StatusOr<std::optional<UnusedFiles>> Stores::PurgeSome() {
+  ASSIGN_OR_RETURN(const auto jobs,
+                   database_.ReadTexts("SELECT id FROM jobs WHERE state < 0 LIMIT 1", {}));
+  if (jobs.empty()) return std::nullopt;
   UnusedFiles unused;
-  const auto erase = [&](Database& transaction) {
-    ASSIGN_OR_RETURN(unused.sealed_folders, CheckpointStore::FoldersOfJob(transaction, id));
-    ASSIGN_OR_RETURN(unused.input_digests, JobStore::Delete(transaction, id));
-    return absl::OkStatus();
-  };
-  RETURN_IF_ERROR(database_.Write(SharedDatabase::WriteMode::kUrgent, erase));
+  RETURN_IF_ERROR(database_.Write(SharedDatabase::WriteMode::kUrgent, [&](Database& transaction) {
+    return PurgeRows(transaction, jobs[0], unused = {});
+  }));
+  // A checkpoint of schema version 1 has no folder of its own.
+  std::erase(unused.sealed_folders, "");
   return unused;
 }
 

@@ -12,9 +12,9 @@ namespace lockstep {
 namespace {
 
 // A script's gradients are recorded after clipping, so a run that is compared with one is clipped.
-ObservationReader ReaderOf(const v1::Job& job, int run, ResultStore& results, bool is_clipped) {
+ObservationReader ReaderOf(const v1::Job& job, int run, Stores& stores, bool is_clipped) {
   return ObservationReader(
-      [&results, id = job.id(), run](int step) { return results.GetObservation(id, run, step); },
+      [&stores, id = job.id(), run](int step) { return stores.steps().Get(id, run, step); },
       is_clipped ? job.runs(run).spec().optimizer().clip_norm() : 0);
 }
 
@@ -27,11 +27,19 @@ v1::Probe ProbeOfKind(v1::Probe::Kind kind) {
 }  // namespace
 
 ObservationReader Comparison::Read(int index) const {
-  return ReaderOf(active_.job, index, results_, /*is_clipped=*/false);
+  return ReaderOf(active_.job, index, stores_, /*is_clipped=*/false);
 }
 
 ObservationReader Comparison::ReadReference(int index) const {
-  return ReaderOf(active_.job, index, results_, candidate().spec().has_recorded());
+  return ReaderOf(active_.job, index, stores_, candidate().spec().has_recorded());
+}
+
+absl::StatusOr<std::optional<v1::Difference>> Comparison::FirstDifference(bool in_batch) const {
+  ASSIGN_OR_RETURN(const std::optional<int> step,
+                   stores_.steps().FirstDifference(active_.job.id(), candidate_, in_batch));
+  const int shorter = std::min(reference().spec().steps(), candidate().spec().steps());
+  return DifferenceInStep(step.value_or(shorter + 1), Read(kReferenceRun), Read(candidate_),
+                          in_batch ? std::optional(v1::BATCH) : std::nullopt);
 }
 
 int Comparison::Twin(int original) {
@@ -77,7 +85,7 @@ absl::Status Comparison::GiveVerdict(v1::Verdict verdict, const std::string& rea
                    &judged);
   if (verdict == v1::IDENTICAL) return absl::OkStatus();
   ASSIGN_OR_RETURN(const v1::Distances table,
-                   DistancesOf(active_.job, candidate_, /*of_twins=*/false, results_));
+                   DistancesOf(active_.job, candidate_, /*of_twins=*/false, stores_));
   if (table.are_lower_bounds()) return absl::OkStatus();
   for (const v1::Distances::Row& row : table.rows())
     judged.set_drift(std::max<double>(judged.drift(), std::ranges::max(row.distances())));
@@ -104,7 +112,7 @@ absl::Status Comparison::GiveVerdictOfAgreement(
 }
 
 absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, bool of_twins,
-                                          ResultStore& results) {
+                                          Stores& stores) {
   if (candidate == kReferenceRun || job.runs(candidate).has_probe())
     return BadInput("run ", job.runs(candidate).name(), " is not a candidate of a comparison");
   const bool is_script = job.runs(candidate).spec().has_recorded();
@@ -116,8 +124,8 @@ absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, boo
     return absl::FailedPreconditionError(
         "the runs have no twins, which are made only for runs that round differently");
   }
-  return MeasureDistances(ReaderOf(job, *ours, results, is_script),
-                          ReaderOf(job, *theirs, results, /*is_clipped=*/false),
+  return MeasureDistances(ReaderOf(job, *ours, stores, is_script),
+                          ReaderOf(job, *theirs, stores, /*is_clipped=*/false),
                           job.runs(*ours).spec().steps());
 }
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "coordinator/store/active_job.h"
-#include "coordinator/store/result_store.h"
+#include "coordinator/store/stores.h"
 #include "coordinator/verdict/differences.h"
 
 namespace lockstep {
@@ -21,21 +21,25 @@ inline constexpr int kReferenceRun = 0;
 // and finds the probes that it asked for before.
 class Comparison {
  public:
-  // `active` and `results` must outlive this object.
-  Comparison(ActiveJob& active, int candidate, ResultStore& results)
-      : active_(active), candidate_(candidate), results_(results) {}
+  // `active` and `stores` must outlive this object.
+  Comparison(ActiveJob& active, int candidate, Stores& stores)
+      : active_(active), candidate_(candidate), stores_(stores) {}
 
   const ActiveJob& active() const { return active_; }
-  ResultStore& results() const { return results_; }
+  ResultStore& results() const { return stores_.results(); }
   int candidate_index() const { return candidate_; }
   const v1::Run& run(int index) const { return active_.job.runs(index); }
   const v1::Run& reference() const { return run(kReferenceRun); }
   const v1::Run& candidate() const { return run(candidate_); }
 
-  // Returns a reader of a run's observations, which stands before step 0.
+  // Returns a reader of a run's observations.
   ObservationReader Read(int index) const;
   // Like Read, but if the candidate is a script, the gradients are clipped as its own are.
   ObservationReader ReadReference(int index) const;
+
+  // Finds where the candidate's bits first differ from the reference's, or with `in_batch` where
+  // its batches do. A step that only one run takes counts as a difference.
+  absl::StatusOr<std::optional<v1::Difference>> FirstDifference(bool in_batch) const;
 
   // These return the index of a probe, which they queue unless the job has it already.
   int Twin(int original);
@@ -62,11 +66,11 @@ class Comparison {
  private:
   ActiveJob& active_;
   const int candidate_;
-  ResultStore& results_;
+  Stores& stores_;
 };
 
 // Tabulates the distances between a candidate and the reference, or between their twins.
 absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, bool of_twins,
-                                          ResultStore& results);
+                                          Stores& stores);
 
 }  // namespace lockstep

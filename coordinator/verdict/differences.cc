@@ -39,17 +39,23 @@ v1::Difference DifferenceAt(int step, const ObservationReader& reference,
 
 }  // namespace
 
-absl::StatusOr<std::optional<v1::Difference>> FirstDifference(ObservationReader reference,
-                                                              ObservationReader candidate,
-                                                              std::optional<v1::Phase> only) {
-  for (int step = 0;; ++step) {
-    RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
-    if (reference.ended() && candidate.ended()) return std::nullopt;
-    for (const Key& key : KeysOf(reference, candidate)) {
-      if (key.first == only.value_or(key.first) && !HaveEqualBits(reference, candidate, key))
-        return DifferenceAt(step, reference, candidate, key);
-    }
+absl::StatusOr<std::optional<v1::Difference>> DifferenceInStep(int step,
+                                                               ObservationReader reference,
+                                                               ObservationReader candidate,
+                                                               std::optional<v1::Phase> only) {
+  RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
+  const bool has_digest = reference.is_digest() || candidate.is_digest();
+  if (has_digest) {
+    RETURN_IF_ERROR(reference.ReduceToDigest());
+    RETURN_IF_ERROR(candidate.ReduceToDigest());
   }
+  for (const Key& key : KeysOf(reference, candidate)) {
+    if (key.first != only.value_or(key.first) || HaveEqualBits(reference, candidate, key)) continue;
+    v1::Difference difference = DifferenceAt(step, reference, candidate, key);
+    if (has_digest) difference.clear_distance();
+    return difference;
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<Agreement> CompareTwins(ObservationReader reference, ObservationReader candidate,
@@ -146,6 +152,8 @@ absl::StatusOr<v1::Distances> MeasureDistances(ObservationReader reference,
     if (!IsSketched(step, steps)) continue;
     RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
     if (reference.ended() || candidate.ended()) break;
+    // Before a resume changed the number of steps, other steps were kept.
+    if (reference.is_digest() || candidate.is_digest()) continue;
     table.add_steps(step);
     for (v1::Distances::Row& row : *table.mutable_rows()) row.add_distances(-1);
     for (const Key& key : KeysOf(reference, candidate)) {

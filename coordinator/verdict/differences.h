@@ -1,6 +1,6 @@
 // Finds where the observations of two runs differ. These are pure functions.
 //
-// A function that takes readers by value walks through the runs from their start. One that takes
+// A function that takes readers by value moves them to the steps that it needs. One that takes
 // them by reference looks only at the step at which they stand.
 #pragma once
 
@@ -15,11 +15,13 @@ namespace lockstep {
 // In fp64, rounding stays below this relative distance, and faults exceed it.
 inline constexpr double kTwinTolerance = 1e-8;
 
-// Finds the first tensor whose bits differ, in any phase or in the phase `only`. A tensor or a step
-// that only one run has counts as a difference.
-absl::StatusOr<std::optional<v1::Difference>> FirstDifference(ObservationReader reference,
-                                                              ObservationReader candidate,
-                                                              std::optional<v1::Phase> only = {});
+// Finds the first tensor of a step whose bits differ, in any phase or in the phase `only`. A tensor
+// or a step that only one run has counts as a difference. If only the digest of either run's step
+// is known, the difference names no tensor.
+absl::StatusOr<std::optional<v1::Difference>> DifferenceInStep(int step,
+                                                               ObservationReader reference,
+                                                               ObservationReader candidate,
+                                                               std::optional<v1::Phase> only = {});
 
 // The result of comparing two runs in fp64.
 struct Agreement {

@@ -45,6 +45,10 @@ absl::StatusOr<bool> TryToExplain(Comparison& comparison, const DivergedPair& pa
   ObservationReader theirs = comparison.Read(pair.candidate);
   RETURN_IF_ERROR(ours.Seek(step));
   RETURN_IF_ERROR(theirs.Seek(step));
+  if (difference.tensor().empty()) {
+    RETURN_IF_ERROR(ours.ReduceToDigest());
+    RETURN_IF_ERROR(theirs.ReduceToDigest());
+  }
   if (difference.phase() < v1::LOSS || ours.ended() || theirs.ended()) {
     ExplainByObservations(ours, theirs, difference);
     return true;
@@ -75,6 +79,17 @@ absl::StatusOr<bool> TryToExplain(Comparison& comparison, const DivergedPair& pa
   ObservationReader our_replay = comparison.Read(last);
   RETURN_IF_ERROR(their_replay.Seek(step));
   RETURN_IF_ERROR(our_replay.Seek(step));
+  if (difference.tensor().empty()) {
+    // Only a digest of the step was kept, so the replays must name the tensor.
+    ASSIGN_OR_RETURN(const std::optional<v1::Difference> named,
+                     DifferenceInStep(step, our_replay, their_replay, difference.phase()));
+    if (named) {
+      difference = *named;
+    } else {
+      RETURN_IF_ERROR(our_replay.ReduceToDigest());
+      RETURN_IF_ERROR(their_replay.ReduceToDigest());
+    }
+  }
   ExplainByReplay({comparison.run(pair.reference), ours, our_replay, our_traces},
                   {comparison.run(pair.candidate), theirs, their_replay, their_traces}, pair.match,
                   difference);
@@ -138,9 +153,8 @@ absl::Status JudgeByTwins(Comparison& comparison, const std::string& why,
   const bool reads_alike =
       (ours.precision() == v1::JobSpec::FP64) == (theirs.precision() == v1::JobSpec::FP64);
   if (reads_alike || ours.steps() != theirs.steps()) {
-    ASSIGN_OR_RETURN(
-        const std::optional<v1::Difference> samples,
-        FirstDifference(comparison.Read(kReferenceRun), comparison.Read(candidate), v1::BATCH));
+    ASSIGN_OR_RETURN(const std::optional<v1::Difference> samples,
+                     comparison.FirstDifference(/*in_batch=*/true));
     if (samples) {
       return ReportDivergedRun(comparison, {kReferenceRun, candidate, ExpectedMatch::kBits},
                                why + ", but their batches differ too.", *samples);
@@ -154,7 +168,7 @@ absl::Status JudgeByTwins(Comparison& comparison, const std::string& why,
 absl::Status JudgeRun(Comparison& comparison) {
   const int candidate = comparison.candidate_index();
   ASSIGN_OR_RETURN(const std::optional<v1::Difference> bits,
-                   FirstDifference(comparison.Read(kReferenceRun), comparison.Read(candidate)));
+                   comparison.FirstDifference(/*in_batch=*/false));
   if (!bits) {
     if (comparison.candidate().fingerprint() != comparison.reference().fingerprint())
       return absl::DataLossError("the final states differ, but no observation does");

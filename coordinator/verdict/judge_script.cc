@@ -1,6 +1,7 @@
 #include "coordinator/verdict/judge_script.h"
 
 #include "common/spec/run_spec.h"
+#include "common/spec/sketched_steps.h"
 #include "common/status.h"
 #include "coordinator/verdict/explain.h"
 
@@ -116,10 +117,10 @@ absl::Status JudgeFp64Script(Comparison& comparison, std::optional<v1::Differenc
         comparison, "The script differs from the reference in fp64, where rounding does not show.",
         *agreement->difference);
   }
-  if (!first) {
-    ASSIGN_OR_RETURN(first,
-                     FirstDifference(comparison.ReadReference(comparison.Twin(kReferenceRun)),
-                                     comparison.Read(script), v1::GRADIENT));
+  for (int step = 1; !first && step <= kTwinSteps; ++step) {
+    ASSIGN_OR_RETURN(
+        first, DifferenceInStep(step, comparison.ReadReference(comparison.Twin(kReferenceRun)),
+                                comparison.Read(script), v1::GRADIENT));
   }
   return comparison.GiveVerdictOfAgreement("The script and the reference round differently",
                                            *agreement, first);

@@ -5,30 +5,34 @@
 #include <limits>
 
 #include "common/status.h"
+#include "coordinator/store/step_digest.h"
 
 namespace lockstep {
 
 absl::Status ObservationReader::Seek(int step) {
-  // No step can be skipped, as an observation names its tensors only when they change.
-  while (step_ < step) RETURN_IF_ERROR(ReadNext());
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(std::optional<v1::Observation> next, source_(step));
+  return Show(std::move(next).value_or(v1::Observation()));
 }
 
-absl::Status ObservationReader::ReadNext() {
-  ASSIGN_OR_RETURN(std::optional<v1::Observation> next, source_(++step_));
-  current_ = std::move(next).value_or(v1::Observation());
-  if (ended() || !current_.subjects().empty()) {
-    keys_.clear();
-    index_.clear();
-    for (const auto& subject : current_.subjects()) {
-      const Key& key = keys_.emplace_back(subject.phase(), subject.tensor());
-      index_.emplace(key, keys_.size() - 1);
-    }
+absl::Status ObservationReader::ReduceToDigest() {
+  if (is_digest()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const StepDigest digest, StepLayout(current_).Digest(current_));
+  return Show(digest.AsObservation(current_.step()));
+}
+
+absl::Status ObservationReader::Show(v1::Observation observation) {
+  current_ = std::move(observation);
+  keys_.clear();
+  index_.clear();
+  for (const auto& subject : current_.subjects()) {
+    const Key& key = keys_.emplace_back(subject.phase(), subject.tensor());
+    index_.emplace(key, keys_.size() - 1);
   }
   const auto count = std::ssize(keys_);
   if (count != current_.fingerprints_size() || count != current_.norms_size() ||
       (count != current_.sketches_size() && !current_.sketches().empty())) {
-    return absl::DataLossError(absl::StrCat("the observation of step ", step_, " is damaged"));
+    return absl::DataLossError(
+        absl::StrCat("the observation of step ", current_.step(), " is damaged"));
   }
   phase_norms_.clear();
   for (int i = 0; i < count; ++i)

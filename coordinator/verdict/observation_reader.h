@@ -12,11 +12,11 @@
 
 namespace lockstep {
 
-// Returns a run's observation of a step, or nothing if the run did not take that step.
+// Returns a run's observation of a step, as StepStore::Get does.
 using ObservationSource = std::function<absl::StatusOr<std::optional<v1::Observation>>(int step)>;
 
 // A cursor over the steps of one run. It gives the fingerprint, the norm and the sketch of each
-// tensor in the current step. It starts before step 0, which holds the initial state.
+// tensor in the current step. Step 0 holds the initial state.
 class ObservationReader {
  public:
   // Identifies a tensor within a step, by its phase and its name.
@@ -27,8 +27,14 @@ class ObservationReader {
   explicit ObservationReader(ObservationSource source, double clip_norm = 0)
       : source_(std::move(source)), clip_norm_(clip_norm) {}
 
-  // Moves forward to `step`. Returns DataLoss if an observation on the way is malformed.
+  // Moves to `step`. Returns DataLoss if its observation is malformed.
   absl::Status Seek(int step);
+
+  // Whether only the step's digest is known. Each phase is then one tensor with an empty name.
+  bool is_digest() const { return !keys_.empty() && keys_[0].second.empty(); }
+
+  // Reduces the step to its digest, so that it can be compared with one.
+  absl::Status ReduceToDigest();
 
   // Whether the current step is past the run's last.
   bool ended() const { return current_.fingerprints().empty(); }
@@ -48,12 +54,11 @@ class ObservationReader {
   std::vector<uint64_t> RankFingerprints(v1::Phase phase) const;
 
  private:
-  absl::Status ReadNext();
+  absl::Status Show(v1::Observation observation);
   double FactorOf(v1::Phase phase) const { return phase == v1::GRADIENT ? clip_factor_ : 1; }
 
   ObservationSource source_;
   double clip_norm_;
-  int step_ = -1;
   v1::Observation current_;
   std::vector<Key> keys_;
   std::map<Key, int> index_;

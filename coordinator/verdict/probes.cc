@@ -34,6 +34,9 @@ int FindOrQueueProbe(ActiveJob& active, const std::string& name, int original, i
   run.set_step(0);
   run.set_attempts(0);
   *run.mutable_probe() = probe;
+  const v1::Run& model = job.runs(original);
+  *run.mutable_submitted_mesh() =
+      model.has_submitted_mesh() ? model.submitted_mesh() : model.spec().mesh();
   *run.mutable_spec() = ProbeSpec(job.runs(original), steps, probe.kind());
   active.is_dirty = true;
   return job.runs_size() - 1;

@@ -7,16 +7,16 @@
 
 namespace lockstep {
 
-absl::Status AdvanceVerdicts(ActiveJob& active, ResultStore& results) {
+absl::Status AdvanceVerdicts(ActiveJob& active, Stores& stores) {
   const v1::Job& job = active.job;
   if (job.runs(kReferenceRun).state() != v1::SUCCEEDED || active.stopping())
     return absl::OkStatus();
   for (int index = kReferenceRun + 1; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
     if (run.has_probe() || run.state() != v1::SUCCEEDED || run.verdict()) continue;
-    // Judging it again would read all of its observations, only to wait for the same probe.
+    // Judging it again would only end in waiting for the same probe.
     if (HasUnfinishedProbe(job, run)) continue;
-    Comparison comparison(active, index, results);
+    Comparison comparison(active, index, stores);
     RETURN_IF_ERROR(run.spec().has_recorded() ? JudgeScript(comparison) : JudgeRun(comparison));
   }
   return absl::OkStatus();

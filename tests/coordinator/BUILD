@@ -7,6 +7,7 @@ unity_test(
         ":test_support",  # keep
         "//common/spec",
         "//coordinator/cluster",
+        "//coordinator/files",
         "//coordinator/store",
         "//coordinator/verdict",
         "@env//:absl",

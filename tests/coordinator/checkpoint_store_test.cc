@@ -16,7 +16,7 @@ class CheckpointStoreTest : public TestWithStores {
     const auto report =
         Parse<v1::Report>(absl::StrCat("parts { rank: ", rank, " checkpoint { step: ", step,
                                        " shards { digest: 'of rank ", rank, "' } } }"));
-    ASSERT_OK(stores_.AddReport(job_, 0, report));
+    ASSERT_OK(AddReport(job_, 0, report));
   }
 
   std::optional<v1::Checkpoint> Merged() {
@@ -59,7 +59,7 @@ TEST_F(CheckpointStoreTest, PartsMergeInRankOrderOnceEveryRankHasReportedTheStep
 
 TEST_F(CheckpointStoreTest, PartsOfTwoAttemptsNeverMakeOneCheckpoint) {
   ReportPart(5, 0);
-  ASSERT_OK(stores_.RewindRun(job_, 0, 0));
+  ASSERT_OK(Rewind(job_, 0, 0));
   ReportPart(5, 1);
   EXPECT_FALSE(Merged().has_value());
 }
@@ -100,7 +100,7 @@ TEST_F(CheckpointStoreTest, TheFoldersOfCheckpointsAndOpenAttemptsAreInUseUntilT
   Commit(1, /*folder=*/"");  // As one of schema version 1 is.
   Commit(2, "two");
   EXPECT_THAT(stores_.FoldersInUse().value(), ElementsAre("attempt", "two"));
-  EXPECT_THAT(stores_.DeleteJob("j").value().sealed_folders, ElementsAre("two"));
+  EXPECT_THAT(Delete("j").sealed_folders, ElementsAre("two"));
   EXPECT_THAT(stores_.FoldersInUse().value(), IsEmpty());
 }
 

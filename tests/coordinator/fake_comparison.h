@@ -108,7 +108,7 @@ class TestWithComparison : public TestWithStores {
   void Finish(const std::string& name, const Deviation& deviation = Sound,
               const std::string& report = "") {
     Train(name, deviation, report);
-    ASSERT_OK(AdvanceVerdicts(active_, stores_.results()));
+    ASSERT_OK(AdvanceVerdicts(active_, stores_));
   }
 
   // The same without advancing the verdicts.
@@ -134,13 +134,13 @@ class TestWithComparison : public TestWithStores {
     }
     run.set_state(v1::SUCCEEDED);
     if (!run.has_mesh()) *run.mutable_mesh() = run.spec().mesh();
-    ASSERT_OK(stores_.AddReport(active_, FindRun(active_.job, name).value(), whole));
+    ASSERT_OK(AddReport(active_, FindRun(active_.job, name).value(), whole));
   }
 
   void FailProbe(const std::string& name, const std::string& cause) {
     RunNamed(name).set_state(v1::FAILED);
     RunNamed(name).set_interruption(cause);
-    ASSERT_OK(AdvanceVerdicts(active_, stores_.results()));
+    ASSERT_OK(AdvanceVerdicts(active_, stores_));
   }
 
   // Returns the names of the runs and probes that have yet to be trained.

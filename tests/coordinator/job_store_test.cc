@@ -98,11 +98,24 @@ TEST_F(JobStoreTest, RetentionSparesUnfinishedRecentAndKeptJobs) {
               UnorderedElementsAre("old", "borderline"));
 }
 
-TEST_F(JobStoreTest, DeletingAJobFreesOnlyTheInputsThatNoOtherJobNames) {
-  Insert("id: 'one' inputs { digest: 'own' } inputs { digest: 'shared' }");
-  Insert("id: 'two' inputs { digest: 'shared' }");
-  EXPECT_THAT(stores_.DeleteJob("one").value().input_digests, ElementsAre("own"));
-  EXPECT_THAT(stores_.DeleteJob("two").value().input_digests, ElementsAre("shared"));
+TEST_F(JobStoreTest, ADeletedJobIsGoneAtOnceAndItsRowsInManyShortTransactions) {
+  const ActiveJob active = Insert("id: 'j' state: FAILED inputs { digest: 'own' }", "key");
+  v1::Report report;
+  for (int step = 1; step <= 50'000; ++step) report.add_metrics()->set_step(step);
+  ASSERT_OK(AddReport(active, 0, report));
+  const int64_t pages = database_.Pragma("page_count").value();
+
+  ASSERT_OK(jobs_.MarkDeleted("j"));
+  EXPECT_TRUE(absl::IsNotFound(jobs_.Get("j").status()));
+  EXPECT_THAT(Matching(""), IsEmpty());
+  EXPECT_FALSE(jobs_.FindByRequest("key").value().has_value());
+  EXPECT_THAT(stores_.PurgeSome().value().value().input_names, ElementsAre("own"));
+  int transactions = 1;
+  while (stores_.PurgeSome().value()) ++transactions;
+  EXPECT_GE(transactions, 50);
+
+  while (stores_.database().ShrinkSome().value()) continue;
+  EXPECT_LT(database_.Pragma("page_count").value(), pages * 2 / 3);
 }
 
 TEST_F(JobStoreTest, ADatabaseOfALaterReleaseIsRefused) {

@@ -42,7 +42,7 @@ TEST_F(SameArithmeticTest, FinalStatesThatDifferAreNeverIdentical) {
   Train("reference");
   Train("c");
   RunNamed("c").set_fingerprint("another");
-  EXPECT_TRUE(absl::IsDataLoss(AdvanceVerdicts(active_, stores_.results())));
+  EXPECT_TRUE(absl::IsDataLoss(AdvanceVerdicts(active_, stores_)));
   EXPECT_FALSE(candidate().verdict());
 }
 
@@ -234,8 +234,7 @@ TEST_F(TwinTest, TwinsThatAgreeAreEquivalentAndTheDriftIsShownButNotJudged) {
   EXPECT_NEAR(candidate().twin().worst_distance(), 9e-9 * 5 / 5.013, 1e-14);
   EXPECT_NEAR(candidate().drift(), 1e-6 * 5 / 5.013, 1e-12);
   EXPECT_EQ(Where(), "1 GRADIENT b");
-  const v1::Distances of_twins =
-      DistancesOf(active_.job, 1, /*of_twins=*/true, stores_.results()).value();
+  const v1::Distances of_twins = DistancesOf(active_.job, 1, /*of_twins=*/true, stores_).value();
   EXPECT_NEAR(of_twins.rows(0).distances(0), 9e-9 * 5 / 5.013, 1e-14);
 }
 

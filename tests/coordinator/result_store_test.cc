@@ -12,7 +12,7 @@ using testing::IsEmpty;
 class ResultStoreTest : public TestWithStores {
  protected:
   void Report(int run, const std::string& report) {
-    ASSERT_OK(stores_.AddReport(job_, run, Parse<v1::Report>(report)));
+    ASSERT_OK(AddReport(job_, run, Parse<v1::Report>(report)));
   }
 
   std::vector<int> StepsWithMetrics(int run) {
@@ -29,13 +29,14 @@ class ResultStoreTest : public TestWithStores {
 TEST_F(ResultStoreTest, ARewindForgetsOnlyWhatItsRunWillReportAgain) {
   for (const int run : {0, 1}) {
     Report(run, R"(metrics { step: 1 } metrics { step: 2 } metrics { step: 3 }
-                   observations { step: 2 } observations { step: 3 } memory { stage: 0 }
+                   observations { step: 2 subjects { phase: LOSS } fingerprints: 1 norms: 1 }
+                   observations { step: 3 fingerprints: 2 norms: 2 } memory { stage: 0 }
                    traces { rank: 0 } timelines { rank: 0 } logs { text: "hello" })");
   }
-  ASSERT_OK(stores_.RewindRun(job_, 0, 2));
+  ASSERT_OK(Rewind(job_, 0, 2));
   EXPECT_THAT(StepsWithMetrics(0), ElementsAre(1, 2));
-  EXPECT_TRUE(results_.GetObservation("j", 0, 2).value().has_value());
-  EXPECT_FALSE(results_.GetObservation("j", 0, 3).value().has_value());
+  EXPECT_TRUE(stores_.steps().Get("j", 0, 2).value().has_value());
+  EXPECT_FALSE(stores_.steps().Get("j", 0, 3).value().has_value());
   EXPECT_FALSE(results_.GetMemory("j", 0, 0).value().has_value());
   EXPECT_THAT(results_.GetOperatorTraces("j", 0).value(), IsEmpty());
   EXPECT_TRUE(results_.GetTimeline("j", 0, 0).value().has_value());
@@ -44,6 +45,18 @@ TEST_F(ResultStoreTest, ARewindForgetsOnlyWhatItsRunWillReportAgain) {
   EXPECT_THAT(StepsWithMetrics(1), ElementsAre(1, 2, 3));
   EXPECT_TRUE(results_.GetMemory("j", 1, 0).value().has_value());
   EXPECT_EQ(results_.GetOperatorTraces("j", 1).value().size(), 1);
+}
+
+TEST_F(ResultStoreTest, AReportIsStoredOnceAndOnlyWhileItsAttemptIsTheLatest) {
+  const auto report = Parse<v1::Report>("metrics { step: 1 } logs { text: 'hello' }");
+  ASSERT_OK(stores_.RewindRun(job_, 0, "first", 0));
+  ASSERT_OK(stores_.AddReport({job_.job, 0, "first", "lease", 1}, report));
+  ASSERT_OK(stores_.AddReport({job_.job, 0, "first", "lease", 1}, report));
+  EXPECT_EQ(results_.ListLogs("j", 0, 100).value().items.size(), 1);
+
+  ASSERT_OK(stores_.RewindRun(job_, 0, "second", 0));
+  ASSERT_OK(stores_.AddReport({job_.job, 0, "first", "lease", 2}, report));
+  EXPECT_THAT(StepsWithMetrics(0), IsEmpty());
 }
 
 TEST_F(ResultStoreTest, TheMedianOfAnEvenNumberOfStepsLiesBetweenTheMiddleTwo) {
@@ -69,7 +82,7 @@ TEST_F(ResultStoreTest, ALogCanBeFollowedFromTheCursorOfItsLastPage) {
 TEST_F(ResultStoreTest, APageOfLongLinesFitsAClientsMessageLimit) {
   v1::Report report;
   for (int line = 0; line < 5; ++line) report.add_logs()->set_text(std::string(900'000, 'x'));
-  ASSERT_OK(stores_.AddReport(job_, 0, report));
+  ASSERT_OK(AddReport(job_, 0, report));
   // The third line takes the page past 2 MiB, and a fifth would take it past gRPC's 4 MiB.
   const ListPage<v1::LogLine> page = results_.ListLogs("j", 0, 100).value();
   EXPECT_EQ(page.items.size(), 3);
@@ -79,7 +92,7 @@ TEST_F(ResultStoreTest, APageOfLongLinesFitsAClientsMessageLimit) {
 
 TEST_F(ResultStoreTest, ResultsGoWithTheirJob) {
   Report(0, "metrics { step: 1 } logs { text: 'hello' }");
-  ASSERT_OK(stores_.DeleteJob("j").status());
+  Delete("j");
   EXPECT_THAT(StepsWithMetrics(0), IsEmpty());
   EXPECT_THAT(results_.ListLogs("j", 0, 100).value().items, IsEmpty());
 }

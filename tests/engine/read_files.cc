@@ -14,7 +14,7 @@
 namespace lockstep {
 namespace {
 
-absl::Status ReadArchive(const File& file) {
+absl::Status ReadArchive(const std::shared_ptr<const Readable>& file) {
   ASSIGN_OR_RETURN(Model model, ImportArchive(file, at::kFloat));
   RETURN_IF_ERROR(RunPasses(model));
   const Flow flow(model.graph);
@@ -45,7 +45,7 @@ absl::Status Read(const Path& path) {
   Inputs inputs;
   inputs.Add("file", "", path);
   ASSIGN_OR_RETURN(const InputFile input, inputs.Open("file"));
-  if (path.extension() == ".pt2") return ReadArchive(*input.file);
+  if (path.extension() == ".pt2") return ReadArchive(input.file);
   std::map<std::string, Array> arrays;
   if (path.extension() == ".npy") {
     arrays[""].input = input;

@@ -29,6 +29,7 @@ unity_library(
         "//proto:rank_grpc",
         "//proto:rendezvous_service_grpc",
         "//proto:report",
+        "//worker/engine/checkpoint",
         "//worker/engine/comm",
         "//worker/engine/data",
         "//worker/engine/device",

@@ -2,7 +2,6 @@
 // writes.
 #include <unistd.h>
 
-#include <cstdlib>
 #include <iostream>
 
 #include "absl/log/initialize.h"
@@ -13,18 +12,16 @@
 namespace lockstep {
 namespace {
 
-// Skips LibTorch's static destructors, which take a tenth of a second while the caller waits.
-[[noreturn]] void AnswerAndExit(const google::protobuf::Message& answer) {
-  std::_Exit(answer.SerializeToFileDescriptor(STDOUT_FILENO) ? 0 : 1);
-}
-
 int Main(std::string_view mode) {
   absl::InitializeLog();
   v1::CheckTask check;
+  v1::TokeniseTask tokenise;
   v1::RankTask train;
   if (mode == "devices") AnswerAndExit(DescribeDevices());
   if (mode == "check" && check.ParseFromFileDescriptor(STDIN_FILENO))
     AnswerAndExit(CheckRuns(check));
+  if (mode == "tokenise" && tokenise.ParseFromFileDescriptor(STDIN_FILENO))
+    AnswerAndExit(Tokenise(tokenise));
   if (mode == "train" && train.ParseFromFileDescriptor(STDIN_FILENO)) TrainAndExit(train);
   if (mode == "--version") return std::cout << kVersion << '\n' ? 0 : 1;
   const bool was_asked = mode == "--help" || mode == "-h";

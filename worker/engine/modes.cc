@@ -6,18 +6,23 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <mutex>
 #include <set>
 #include <thread>
 
 #include "common/errors.h"
+#include "common/spec/failure.h"
 #include "common/spec/job_plan.h"
+#include "common/spec/local_file.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "worker/engine/checkpoint/shard_reader.h"
 #include "worker/engine/comm/device_timeline.h"
 #include "worker/engine/data/order.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/failures.h"
+#include "worker/engine/job/load_model.h"
 #include "worker/engine/job/trace_reader.h"
 #include "worker/engine/job/trainer.h"
 #include "worker/engine/job/trial.h"
@@ -28,9 +33,22 @@
 namespace lockstep {
 namespace {
 
-Inputs InputsOf(const google::protobuf::RepeatedPtrField<v1::LocalFile>& files) {
+// Ends the process with a failure.
+using Abort = std::function<void(const v1::Failure&)>;
+
+// A damaged file ends the process at once, as code that reads may take an error for a user's
+// mistake, or pass over it.
+Inputs InputsOf(const google::protobuf::RepeatedPtrField<v1::LocalFile>& files,
+                const Abort& abort) {
   Inputs inputs;
-  for (const v1::LocalFile& file : files) inputs.Add(file.path(), file.member(), file.location());
+  for (const v1::LocalFile& file : files) {
+    const DamageHandler on_damage = [file, abort](const absl::Status& damage) {
+      v1::Failure failure = MakeFailure(v1::Failure::DAMAGED_COPY, damage.message());
+      failure.set_location(file.location());
+      abort(failure);
+    };
+    inputs.AddOpener(file.path(), file.member(), std::bind_front(OpenLocalFile, file, on_damage));
+  }
   return inputs;
 }
 
@@ -74,6 +92,7 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
       PrepareTask(run, inputs, {request.estimate() ? TextWork::kCount : TextWork::kCheck}));
   std::vector<std::string> warnings = task.model.warnings;
   RETURN_IF_ERROR(VerifyData(task, decoded, warnings));
+  plan.add_checkpoint_bytes(task.CheckpointBytes());
   if (run.has_recorded()) return ReadTrace(task, inputs).status();
   RETURN_IF_ERROR(TryFirstStep(task));
   if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
@@ -84,6 +103,17 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
   }
   if (request.estimate()) *plan.add_runs() = Estimate(task);
   return absl::OkStatus();
+}
+
+// Ends the process without closing its groups, which would wait for ranks that may be gone.
+[[noreturn]] void Exit(WorkerLink& worker, const std::optional<v1::Failure>& failure) {
+  if (failure) {
+    std::cerr << failure->text() + "\n";
+    v1::Report report;
+    *report.add_failures() = *failure;
+    worker.Report(report).IgnoreError();
+  }
+  std::_Exit(failure ? 1 : 0);
 }
 
 absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
@@ -99,9 +129,9 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
     activity.FollowDevice(std::bind_front(&DeviceTimeline::Correct, timeline));
     UseTimeline(timeline.get());
   }
-  // The worker's deadline comes first, as it can name the rank that stalled.
-  WaitOptions watch = {&activity};
-  watch.timeout += absl::ToChronoMilliseconds(StepTimeout(spec));
+  // The workers keep the deadlines, as they know the size of the work and can name the rank that
+  // stalled. NCCL's limit is this long only because it must have one.
+  const WaitOptions watch = {&activity, std::chrono::days(20)};
   const Connector connect =
       request.rendezvous_file().empty()
           ? ConnectThroughKeys(worker.Keys(), device, request.address(), watch)
@@ -114,18 +144,24 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
     hosts.insert(hosts.end(), request.ranks_by_worker(host), host);
   const Mesh mesh(process.emplace(request.rank(), device, connect, hosts), axes);
   mesh.world();
-  ASSIGN_OR_RETURN(const Task task, PrepareTask(spec, InputsOf(request.files()),
-                                                {TextWork::kStore, request.scratch_folder()}));
+  const Inputs inputs =
+      InputsOf(request.files(), [&](const v1::Failure& failure) { Exit(worker, failure); });
+  const v1::JobSpec run = request.has_restore() ? RunToRestore(spec, request.restore()) : spec;
+  ASSIGN_OR_RETURN(const Task task, PrepareTask(run, inputs, {TextWork::kRead}));
+  worker.set_checkpoint_bytes(task.CheckpointBytes());
   if (spec.has_recorded()) {
-    ASSIGN_OR_RETURN(const auto reports, ReadTrace(task, InputsOf(request.files())));
+    ASSIGN_OR_RETURN(const auto reports, ReadTrace(task, inputs));
     for (const v1::Report& report : reports) RETURN_IF_ERROR(worker.Report(report).status());
     return absl::OkStatus();
   }
-  const auto open_shard = [&](int index) -> absl::StatusOr<InputFile> {
-    ASSIGN_OR_RETURN(const std::string path,
-                     worker.FetchShard(request.restore().shards(index).digest()));
-    ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
-    return InputFile{path, std::make_shared<const File>(std::move(file))};
+  const auto open_shard = [&](int index) {
+    const auto on_damage = [&](const absl::Status& damage) {
+      v1::Failure failure = MakeFailure(v1::Failure::DAMAGED_COPY, damage.message());
+      failure.set_location(kRestorePointLocation);
+      Exit(worker, failure);
+    };
+    return OpenShard(request.restore().shards(index),
+                     std::bind_front(&WorkerLink::FetchShard, &worker, index), on_damage);
   };
   return Train(task, mesh,
                {.observes = request.observe(),
@@ -138,17 +174,6 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
                 .report = std::bind_front(&WorkerLink::Report, &worker),
                 .activity = activity,
                 .writer = writer});
-}
-
-// Ends the process without closing its groups, which would wait for ranks that may be gone.
-[[noreturn]] void Exit(WorkerLink& worker, const std::optional<v1::Failure>& failure) {
-  if (failure) {
-    std::cerr << failure->text() + "\n";
-    v1::Report report;
-    *report.add_failures() = *failure;
-    worker.Report(report).IgnoreError();
-  }
-  std::_Exit(failure ? 1 : 0);
 }
 
 // NCCL's watchdog may be the first to meet an error of the GPU, and nothing catches what it throws.
@@ -168,8 +193,34 @@ void ReportUncaughtGpuErrors(WorkerLink& worker) {
 
 }  // namespace
 
+void AnswerAndExit(const google::protobuf::Message& answer) {
+  // Several threads may find damage at once, and only the first answers.
+  static std::mutex answering;
+  answering.lock();
+  std::_Exit(answer.SerializeToFileDescriptor(STDOUT_FILENO) ? 0 : 1);
+}
+
+v1::TokeniseResult Tokenise(const v1::TokeniseTask& request) {
+  v1::TokeniseResult result;
+  const Inputs inputs = InputsOf(request.files(), [&](const v1::Failure& damage) {
+    *result.mutable_failure() = damage;
+    AnswerAndExit(result);
+  });
+  const std::optional<v1::Failure> failure = Catching(0, [&] {
+    ASSIGN_OR_RETURN(*result.mutable_digest(), TokeniseText(request.run(), request.is_validation(),
+                                                            inputs, request.output()));
+    return absl::OkStatus();
+  });
+  if (failure) *result.mutable_failure() = *failure;
+  return result;
+}
+
 v1::CheckResult CheckRuns(const v1::CheckTask& request) {
-  const Inputs inputs = InputsOf(request.files());
+  const Inputs inputs = InputsOf(request.files(), [](const v1::Failure& damage) {
+    v1::CheckResult result;
+    *result.mutable_damage() = damage;
+    AnswerAndExit(result);
+  });
   std::set<std::string> decoded;
   // Runs share most of their spec, so a fault is listed only for the first run that has it.
   std::set<std::string> faults;
@@ -188,7 +239,7 @@ v1::CheckResult CheckRuns(const v1::CheckTask& request) {
   }
   // A single fault may quote a name of any length from the user's files.
   const std::string error = BoundedList(errors, "\n", kMaxRefusalBytes);
-  result.set_error(ValidUtf8(error.substr(0, kMaxRefusalBytes + 500)));
+  result.set_error(ValidUtf8(Shortened(error, kMaxRefusalBytes + 500)));
   return result;
 }
 

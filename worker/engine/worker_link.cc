@@ -60,9 +60,10 @@ absl::StatusOr<bool> WorkerLink::Report(const v1::Report& report) {
   return response.pause();
 }
 
-absl::StatusOr<std::string> WorkerLink::FetchShard(const std::string& digest) {
+absl::StatusOr<std::string> WorkerLink::FetchShard(int shard, const std::vector<int64_t>& blocks) {
   v1::FetchShardRequest request;
-  request.set_digest(digest);
+  request.set_shard(shard);
+  request.mutable_blocks()->Assign(blocks.begin(), blocks.end());
   ASSIGN_OR_RETURN(const v1::LocalFile file,
                    Call(stubs_->rank, &v1::RankService::Stub::FetchShard, request, kNoLimit));
   return file.location();
@@ -77,6 +78,7 @@ void WorkerLink::SendHeartbeats(const Activity& activity) {
     position.set_step(state.step);
     if (state.progress >= 0) position.set_progress(state.progress);
     position.set_collective(state.collective);
+    position.set_checkpoint_bytes(checkpoint_bytes_);
     position.set_gpu_busy_seconds(state.device_busy_seconds);
     Call(stubs_->rank, &v1::RankService::Stub::SendPulse, request).IgnoreError();
   }

@@ -12,13 +12,18 @@ FakeCoordinator::FakeCoordinator(World& world, Database& database)
     }
     return has_crashed_;
   };
+  files_.while_unlocked = [this] {
+    if (is_serving_ && !has_crashed_ && world_.MisbehavesOneIn(40)) interfere();
+  };
 }
 
 void FakeCoordinator::Start() {
   has_crashed_ = false;
   UpdateWritability();
   cluster_.emplace(stores_, files_, ClusterOptions{kLease}, ClusterTime{world_.now, world_.now});
+  is_serving_ = false;
   Require(cluster_->Recover().ok(), "the coordinator starts");
+  is_serving_ = true;
   if (!Survived()) return;
   // The server does this with FileStore::RemoveLeftovers.
   const auto is_unused = [kept = *stores_.FoldersInUse()](const auto& entry) {

@@ -17,6 +17,8 @@ class FakeCoordinator {
 
   // Is called when the coordinator dies, which closes all its streams.
   std::function<void()> on_death;
+  // Is called now and then in the middle of a call, and must not call Survived.
+  std::function<void()> interfere;
   bool may_crash_within_calls = false;
 
   void Start();
@@ -45,6 +47,7 @@ class FakeCoordinator {
   Stores stores_;
   FakeEnvironment files_;
   std::optional<Cluster> cluster_;
+  bool is_serving_ = false;
   bool has_crashed_ = false;
   bool is_disk_full_ = false;
 };

@@ -15,14 +15,21 @@ class FakeEnvironment final : public ClusterEnvironment {
  public:
   // Is called before and after each change. Once it returns true, changes have no effect.
   std::function<bool()> has_crashed;
+  // Stands for other threads, which may use the cluster whenever it lets go of its lock.
+  std::function<void()> while_unlocked;
   // The steps for which each open attempt has shards.
   std::map<std::string, std::set<int>> open;
   // Whether each sealed folder is damaged.
   std::map<std::string, bool> sealed;
 
   std::string NewId() override { return absl::StrCat(absl::Hex(++ids_, absl::kZeroPad16)); }
-  absl::Status FindInput(const std::string&) override { return absl::OkStatus(); }
-  void EraseInput(const std::string&) override {}
+
+  void WithoutLock(absl::FunctionRef<void()> work) override {
+    while_unlocked();
+    work();
+    while_unlocked();
+  }
+
   std::string SharedFolder(const std::string&) override { return ""; }
 
   absl::Status OpenAttempt(const std::string& id) override {

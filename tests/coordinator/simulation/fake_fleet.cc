@@ -72,7 +72,7 @@ void FakeFleet::DeliverLateReport() {
   if (delayed_reports_.empty() || !coordinator_.is_up()) return;
   const v1::ReportAttemptRequest& request = delayed_reports_[world_.Below(delayed_reports_.size())];
   WorkerRequests& requests = coordinator_->worker_requests();
-  const bool is_current = requests.CheckAttempt(request.lease_id(), request.attempt_id()).ok();
+  const bool is_current = requests.FindAttempt(request.lease_id(), request.attempt_id()).ok();
   const int64_t changes = coordinator_.DatabaseChanges();
   const absl::Status taken = requests.Report(request);
   ++world_.tally[is_current ? "late reports" : "stale reports"];

@@ -48,13 +48,13 @@ void FakeTraining::Load(const FakeWorker& worker, FakeRanks& ranks) {
   ranks.weights = assignment.spec().seed();
   if (assignment.start_step() > 0) {
     if (!worker.Reaches(coordinator_)) return;
-    v1::GetRestorePointRequest request;
-    request.set_lease_id(worker.lease);
-    request.set_attempt_id(assignment.attempt_id());
-    const auto saved = coordinator_->worker_requests().RestorePoint(request);
-    if (absl::IsAborted(saved.status())) return;
+    const auto attempt =
+        coordinator_->worker_requests().FindAttempt(worker.lease, assignment.attempt_id());
+    if (!attempt.ok()) return;
+    const std::optional<SavedCheckpoint> saved = *coordinator_.stores().checkpoints().Get(
+        attempt->job_id, attempt->run, attempt->start_step);
     const std::map<std::string, bool>& is_damaged = coordinator_.files().sealed;
-    Require(saved.ok() && is_damaged.contains(saved->folder), "a restore point stays");
+    Require(saved && is_damaged.contains(saved->folder), "a restore point stays");
     if (is_damaged.at(saved->folder)) return ranks.End(v1::Failure::DAMAGED_CHECKPOINT);
     ranks.weights = std::stoull(saved->manifest.shards(0).digest().substr(0, 16), nullptr, 16);
     ++world_.tally["restores"];

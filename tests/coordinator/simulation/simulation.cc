@@ -37,6 +37,7 @@ class Simulation {
     for (int count = 2 + world_.Below(2); count > 0; --count) fleet_.AddWorker();
     for (int index = 0, count = 1 + world_.Below(2); index < count; ++index)
       clients_.emplace_back(world_, coordinator_, index);
+    coordinator_.interfere = [this] { Interfere(); };
     coordinator_.Start();
   }
 
@@ -70,11 +71,31 @@ class Simulation {
   void Act() {
     const int choice = world_.Below(20);
     if (!coordinator_.is_up() && choice < 5) return coordinator_.Start();
+    if (choice < 1) return Judge();
     if (choice < 12) return fleet_.Work(fleet_.AnyWorker());
     if (choice < 14) return AnyClient().Submit();
     if (choice < 16) return fleet_.DeliverLateReport();
     if (choice < 17) return fleet_.NoticeClosedStreams();
     PassTime(absl::Seconds(1 + world_.Below(4)));
+  }
+
+  void Judge() {
+    if (coordinator_.is_up() && coordinator_->has_unjudged_jobs()) coordinator_->Judge();
+    coordinator_.Survived();
+  }
+
+  // Another call gets the cluster's lock while a report is stored or a comparison is judged.
+  void Interfere() {
+    const FakeWorker& worker = fleet_.AnyWorker();
+    if (allowed_[kCancelOrResume] && world_.OneIn(2)) {
+      coordinator_->job_requests().Cancel(AnyClient().job_id()).IgnoreError();
+    } else if (allowed_[kWorkerCrash] && worker.stream) {
+      invariants_.attempts_may_fail = true;
+      coordinator_->worker_requests().Disconnect(*worker.stream);
+    } else {
+      return;
+    }
+    ++world_.tally["calls within a call"];
   }
 
   void InjectFault() {
@@ -138,6 +159,7 @@ class Simulation {
 
   // One round of the calm period, in which an admin also puts all workers back into service.
   void LetAllAct() {
+    Judge();
     fleet_.NoticeClosedStreams();
     for (FakeClient& client : clients_) {
       if (client.job_id().empty()) client.Submit();
@@ -168,6 +190,10 @@ class Simulation {
               "a finished job can be deleted");
     }
     Stores& stores = coordinator_.stores();
+    while (const std::optional<UnusedFiles> unused = *stores.PurgeSome()) {
+      for (const std::string& folder : unused->sealed_folders)
+        coordinator_.files().EraseSealed(folder);
+    }
     Require(stores.jobs().List({}, 0, 1)->items.empty(), "a repeated request makes one job");
     Require(coordinator_.files().open.empty() && coordinator_.files().sealed.empty(),
             "no file is left");

@@ -23,8 +23,8 @@ TEST(SimulationTest, TheInvariantsHoldThroughTenThousandSchedules) {
   // The schedules must reach the situations that the invariants are about.
   for (const char* what :
        {"SUCCEEDED", "FAILED", "CANCELLED", "ATTEMPT_ADOPTED", "ATTEMPT_FAILED", "ATTEMPT_PAUSING",
-        "CHECKPOINT_DAMAGED", "crashes within a call", "late reports", "stale reports", "restores",
-        "preemptions", "resumes", "smaller meshes"})
+        "CHECKPOINT_DAMAGED", "calls within a call", "crashes within a call", "late reports",
+        "stale reports", "restores", "preemptions", "resumes", "smaller meshes"})
     EXPECT_GE(tally[what], 50) << what;
 }
 

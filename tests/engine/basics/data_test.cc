@@ -9,11 +9,13 @@
 #include <tuple>
 #include <vector>
 
+#include "common/spec/local_file.h"
 #include "common/status.h"
 #include "gtest/gtest.h"
 #include "tests/engine/basics/test_files.h"
 #include "worker/engine/data/order.h"
 #include "worker/engine/data/samples.h"
+#include "worker/engine/data/table.h"
 
 namespace lockstep {
 namespace {
@@ -93,15 +95,18 @@ class SamplesTest : public testing::Test {
   FirstStep step_;
   std::vector<std::string> warnings_;
   TextSource source_;
-  TextWork::Kind work_ = TextWork::kStore;
+  TextWork::Kind work_ = TextWork::kRead;
 
  private:
   absl::StatusOr<Samples> Open(const std::string& name, std::string_view content) {
     AddInput(inputs_, name, content);
-    const Path folder = NewTestPath();
-    EXPECT_TRUE(MakeFolder(folder).ok());
-    ASSIGN_OR_RETURN(Samples samples,
-                     Samples::Open("data", source_, wanted_, inputs_, {work_, folder}));
+    if (source_.spec.has_text() && work_ == TextWork::kRead) {
+      const Path tokens = NewTestPath();
+      ASSIGN_OR_RETURN(source_.ids, AcceptedTokens(wanted_));
+      RETURN_IF_ERROR(Within("data.text", StoreTokens(source_, inputs_, tokens)).status());
+      inputs_.Add(name, TokensMember(source_.spec), tokens);
+    }
+    ASSIGN_OR_RETURN(Samples samples, Samples::Open("data", source_, wanted_, inputs_, {work_}));
     RETURN_IF_ERROR(samples.Verify(step_, warnings_));
     return samples;
   }

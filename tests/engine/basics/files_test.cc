@@ -114,7 +114,7 @@ std::string ZipFile(const std::map<std::string, std::string>& entries, int metho
 }
 
 absl::StatusOr<Zip> OpenZip(std::string_view content) {
-  return Zip::Open(*InputOf(content).file, "the writer");
+  return Zip::Open(InputOf(content).file, "the writer");
 }
 
 TEST(ZipTest, EntriesAreNamedWithinTheTopFolderAndReadInRanges) {

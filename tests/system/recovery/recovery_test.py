@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import time
 
 import pytest
 from harness import ENDLESS, QUIET, TINY_LLAMA, tiny_job, wait_for
@@ -29,9 +31,11 @@ def test_a_dead_rank_is_named_and_retried_up_to_max_attempts(cli):
     cli.start_coordinator()
     cli.start_worker("one", 2)
     cli.start_worker("two", 1)
-    job_id = start_saved(cli, max_attempts=3)
+    # A new checkpoint would reset the count, so the job saves only at the end of its first part.
+    job_id = cli.run(endless_job(steps=5, checkpoint=None, max_attempts=3))["id"]
+    cli.start("lockstep", "resume", job_id, "--steps", ENDLESS, stderr=subprocess.DEVNULL)
     for attempt, rank in enumerate([2, 0, 1], 1):
-        assert cli.await_training(job_id, attempt).get("failed_attempts", 0) == attempt - 1
+        assert cli.await_training(job_id, attempt + 1).get("failed_attempts", 0) == attempt - 1
         others = [cli.pid_of_rank(job_id, other) for other in range(3)]
         os.kill(others[rank], signal.SIGKILL)
         wait_for(lambda pids=others: not set(pids) & set(cli.processes()), 20)
@@ -69,12 +73,14 @@ def test_a_rank_that_dies_in_the_rendezvous_leaves_nothing_for_the_next_attempt(
     # Both workers are stopped, so that the first job cannot end before the second is placed.
     for worker in (early, late):
         worker.send_signal(signal.SIGSTOP)
-    # The second job spans both workers, so its first rank waits in the rendezvous for the others.
     ids = [cli.submit(endless_job(steps=12)) for _ in range(2)]
-    early.send_signal(signal.SIGCONT)
     assert cli.first_run(ids[1])["rank_workers"] == ["two", "two", "one"]
+    for worker in (early, late):
+        worker.send_signal(signal.SIGCONT)
+    # Rank 0 is stopped while it loads LibTorch, so rank 2 waits for it in the rendezvous.
+    os.kill(cli.pid_of_rank(ids[1], 0), signal.SIGSTOP)
+    time.sleep(2)
     os.kill(cli.pid_of_rank(ids[1], 2), signal.SIGKILL)
-    late.send_signal(signal.SIGCONT)
     jobs = [cli.json("watch", job_id) for job_id in ids]
     assert [job["runs"][0]["attempts"] for job in jobs] == [1, 2]
     for job in jobs:
@@ -98,7 +104,8 @@ def test_a_run_shrinks_when_a_worker_dies_and_grows_when_it_returns(cli):
     cli.start_worker("one", 2)
     await_ranks(cli, job_id, 2)
     cli.start_worker("two", 2)
-    assert await_ranks(cli, job_id, 4)["failed_attempts"] == 2
+    await_ranks(cli, job_id, 4)
+    assert len(cli.events(job_id, "ATTEMPT_FAILED")) == 2
     finish(cli, job_id)
 
 
@@ -221,7 +228,7 @@ def test_a_slot_that_keeps_failing_is_quarantined(cli):
     [
         ({"optimizer": {"sgd": {"lr": 1e30}}, "steps": ENDLESS}, "is not finite"),
         (
-            {"model": {"llama": TINY_LLAMA | {"intermediate_size": 2**24, "hidden_size": 1024}}},
+            {"model": {"llama": TINY_LLAMA | {"intermediate_size": 2**17}}, "batch_size": 2**16},
             "out of memory",
         ),
     ],

@@ -171,9 +171,9 @@ def test_each_earlier_version_has_a_stored_folder(cli):
     cli("list")
     database = sqlite3.connect(cli.folder / "state/coordinator/jobs.sqlite")
     (current,) = database.execute("PRAGMA user_version").fetchone()
-    assert [path.stem[-1] for path in sorted(HERE.glob("state_version_*.json"))] == [
-        str(version) for version in range(1, current)
-    ]
+    stored = [int(path.stem[-1]) for path in sorted(HERE.glob("state_version_*.json"))]
+    # tests/system/released has a folder of version 3.
+    assert [*stored, 3] == list(range(1, current))
     database.execute(f"PRAGMA user_version = {current + 1}")
     database.close()
     assert f"schema version {current + 1}" in cli("list", code=3).stderr

@@ -188,7 +188,7 @@ def test_the_cache_keeps_its_bound_and_what_is_in_use(cli):
         return tiny_job(data={"tokens": "other.npy", "sequence_length": 9}, **changes)
 
     def cached():
-        return {path.name for path in (cli.folder / "one/cache").iterdir()}
+        return {path.name for path in (cli.folder / "one/cache").iterdir() if path.is_file()}
 
     lasting = cli.submit(job_on(0, steps=ENDLESS))
     cli.await_training(lasting)

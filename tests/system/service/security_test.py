@@ -17,12 +17,15 @@ READERS = {"admin", "member", "viewer", "team-viewer"}
 ALLOWED = {
     "GetJob ListJobs WatchJob ListMetrics ListLogs ListEvents ListCheckpoints GetCheckpoint"
     " GetMemory GetTimeline GetDistances ListWorkers GetCluster ListTeams": READERS,
-    "CreateJob PlanJob CancelJob ResumeJob DeleteJob UploadFile": {"admin", "member"},
-    "GetFile DownloadFile": {"admin", "member", "worker"},
+    "CreateJob PlanJob CancelJob ResumeJob DeleteJob UploadFile"
+    " StartUpload SignPart FinishUpload": {"admin", "member"},
+    "GetFile DownloadFile LocateFile RenewHold": {"admin", "member", "worker"},
     "DrainWorker CordonWorker UncordonWorker RemoveWorker CreateToken ListTokens RevokeToken"
     " SetTeam CollectGarbage Backup": {"admin"},
     "Register Heartbeat ReportAttempt GetRestorePoint WriteShard ReportCheck"
-    " SetKey GetKey AddToKey": {"worker"},
+    " GetTerms ReportDamage DeclareRootFiles PublishTokens FindTokens SetKey GetKey AddToKey": {
+        "worker"
+    },
 }
 
 

@@ -95,7 +95,7 @@ absl::Status ReadExportNotes(const Zip& zip, Model& model) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
+absl::StatusOr<Model> Import(const std::shared_ptr<const Readable>& file, at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const Zip zip, Zip::Open(file, "torch.export.save"));
   ASSIGN_OR_RETURN(const Json program, ReadProgram(zip));
   const Json& module = program.at("graph_module");
@@ -113,7 +113,8 @@ absl::StatusOr<Model> Import(const File& file, at::ScalarType dtype) {
 
 }  // namespace
 
-absl::StatusOr<Model> ImportArchive(const File& file, at::ScalarType dtype) {
+absl::StatusOr<Model> ImportArchive(const std::shared_ptr<const Readable>& file,
+                                    at::ScalarType dtype) {
   try {
     return Import(file, dtype);
   } catch (const c10::Error& error) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "absl/status/statusor.h"
 #include "common/io/file.h"
 #include "worker/engine/models/model.h"
@@ -11,6 +13,7 @@ namespace lockstep {
 //
 // The file is untrusted: no pickle is read, and every size is checked against the bytes present.
 //   InvalidArgument: something cannot be loaded. The message has the user's source line, if known.
-absl::StatusOr<Model> ImportArchive(const File& file, at::ScalarType dtype);
+absl::StatusOr<Model> ImportArchive(const std::shared_ptr<const Readable>& file,
+                                    at::ScalarType dtype);
 
 }  // namespace lockstep

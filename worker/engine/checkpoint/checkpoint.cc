@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "common/formats/blocks.h"
 #include "common/formats/manifest.h"
 #include "common/io/digest.h"
 #include "common/status.h"
@@ -23,13 +24,19 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Ele
   }
   const Path draft = folder / ("shard-" + RandomHex());
   ASSIGN_OR_RETURN(const File file, File::Open(draft, O_WRONLY | O_CREAT | O_EXCL));
+  const std::string header = LayOutSafetensors(layout);
+  const StoredTensor& last = layout.rbegin()->second;
+  // More blocks would spare a restore few bytes, and make the manifest large.
+  constexpr int64_t kMostBlocks = 4096;
+  BlockSummer summer(last.offset + last.bytes(), kMostBlocks);
   Digester digester;
   int64_t size = 0;
   const auto append = [&](std::string_view bytes) {
     digester.Add(bytes);
+    summer.Add(bytes);
     return file.WriteAt(std::exchange(size, size + std::ssize(bytes)), bytes);
   };
-  RETURN_IF_ERROR(append(LayOutSafetensors(layout)));
+  RETURN_IF_ERROR(append(header));
   for (const auto& [name, range] : ranges) {
     for (const at::Tensor& part : range.values.split(kElementsPerWrite)) {
       const at::Tensor here = part.cpu();
@@ -37,9 +44,42 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Ele
     }
   }
   shard.set_digest(digester.Finish());
+  *shard.mutable_blocks() = summer.Finish();
   if (durably) RETURN_IF_ERROR(file.Sync());
   RETURN_IF_ERROR(Rename(draft, folder / shard.digest()));
   return shard;
+}
+
+absl::Status LoadThrough(ElementReader SavedTensor::* reader, const v1::Checkpoint& manifest,
+                         const std::map<std::string, SavedTensor>& saved, const Model& model,
+                         Session& session) {
+  std::map<std::string, int64_t> updates;
+  for (const auto& tensor : manifest.tensors()) updates[tensor.name()] = tensor.updates();
+
+  std::vector<Session::Start> starts;
+  for (int index = 0; index < std::ssize(model.graph.state); ++index) {
+    const State& state = model.graph.state[index];
+    const auto take = [&](const std::string& name, std::vector<InitialValue>& values) {
+      const auto found = saved.find(name);
+      if (found == saved.end() || found->second.stored.shape != state.shape)
+        return absl::DataLossError(absl::StrCat("it has no ", name, " ", ShapeText(state.shape)));
+      values.emplace_back(found->second.*reader);
+      return absl::OkStatus();
+    };
+    Session::Start start = {{}, updates[state.name]};
+    if (state.role == State::kConstant && !state.is_saved) {
+      start.copies = {model.initial[index]};
+    } else {
+      const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
+      for (int tile = 0; tile < copies; ++tile)
+        RETURN_IF_ERROR(take(NameOfCopy(state, tile), start.copies));
+    }
+    for (const std::string& slot : session.optimizer().StateNames(index)) {
+      if (start.updates > 0) RETURN_IF_ERROR(take(NameOfSlot(state, slot), start.optimizer_state));
+    }
+    starts.push_back(std::move(start));
+  }
+  return session.Load(starts, {manifest.scaler().exponent(), manifest.scaler().clean_steps()});
 }
 
 }  // namespace
@@ -85,33 +125,9 @@ absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Mod
                      Session& session) {
   RETURN_IF_ERROR(CheckManifest(manifest));
   const std::map<std::string, SavedTensor> saved = OpenCheckpoint(manifest, std::move(open));
-  std::map<std::string, int64_t> updates;
-  for (const auto& tensor : manifest.tensors()) updates[tensor.name()] = tensor.updates();
-
-  std::vector<Session::Start> starts;
-  for (int index = 0; index < std::ssize(model.graph.state); ++index) {
-    const State& state = model.graph.state[index];
-    const auto take = [&](const std::string& name, std::vector<InitialValue>& values) {
-      const auto found = saved.find(name);
-      if (found == saved.end() || found->second.stored.shape != state.shape)
-        return absl::DataLossError(absl::StrCat("it has no ", name, " ", ShapeText(state.shape)));
-      values.emplace_back(found->second.read);
-      return absl::OkStatus();
-    };
-    Session::Start start = {{}, updates[state.name]};
-    if (state.role == State::kConstant && !state.is_saved) {
-      start.copies = {model.initial[index]};
-    } else {
-      const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
-      for (int tile = 0; tile < copies; ++tile)
-        RETURN_IF_ERROR(take(NameOfCopy(state, tile), start.copies));
-    }
-    for (const std::string& slot : session.optimizer().StateNames(index)) {
-      if (start.updates > 0) RETURN_IF_ERROR(take(NameOfSlot(state, slot), start.optimizer_state));
-    }
-    starts.push_back(std::move(start));
-  }
-  return session.Load(starts, {manifest.scaler().exponent(), manifest.scaler().clean_steps()});
+  // The first pass finds out which ranges this rank reads, so that they can be fetched together.
+  RETURN_IF_ERROR(LoadThrough(&SavedTensor::announce, manifest, saved, model, session));
+  return LoadThrough(&SavedTensor::read, manifest, saved, model, session);
 }
 
 }  // namespace lockstep

@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<const Images>> Images::Open(const v1::Data& spec,
   const auto images = std::make_shared<Images>();
   images->spec_ = spec;
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(spec.images()));
-  ASSIGN_OR_RETURN(images->zip_, Within(file.name, Zip::Open(*file.file, "a Lockstep client")));
+  ASSIGN_OR_RETURN(images->zip_, Within(file.name, Zip::Open(file.file, "a Lockstep client")));
   RETURN_IF_ERROR(Within(file.name, CheckPackLayout(images->zip_)));
   std::vector<std::pair<std::string, std::string>> entries;
   for (const std::string& name : images->zip_.Names())

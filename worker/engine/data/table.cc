@@ -19,12 +19,9 @@ const Input* FindInput(const std::vector<Input>& wanted, std::string_view name) 
 
 absl::StatusOr<Arrays> OpenTokens(TextSource source, const std::vector<Input>& wanted,
                                   const Inputs& inputs, const TextWork& work) {
-  const Input* ids = FindInput(wanted, "input_ids");
-  if (ids == nullptr)
-    return BadInput("the model takes ", InputNames(wanted), ", not input_ids; give `tensors`");
+  ASSIGN_OR_RETURN(source.ids, AcceptedTokens(wanted));
   Array tokens;
   if (source.spec.has_text()) {
-    source.ids = ids->elements;
     ASSIGN_OR_RETURN(tokens, TokensOfText(source, inputs, work));
   } else {
     ASSIGN_OR_RETURN(tokens.input, inputs.Open(source.spec.tokens()));
@@ -81,6 +78,11 @@ std::string InputNames(const std::vector<Input>& wanted) {
   for (const Input& input : wanted)
     names.push_back(input.name + (input.is_optional ? " (optional)" : ""));
   return BoundedList(names);
+}
+
+absl::StatusOr<Bounds> AcceptedTokens(const std::vector<Input>& wanted) {
+  if (const Input* ids = FindInput(wanted, "input_ids")) return ids->elements;
+  return BadInput("the model takes ", InputNames(wanted), ", not input_ids; give `tensors`");
 }
 
 absl::StatusOr<Table> OpenTable(TextSource source, const std::vector<Input>& wanted,

@@ -26,4 +26,7 @@ absl::StatusOr<Table> OpenTable(TextSource source, const std::vector<Input>& wan
 // Lists the inputs' names for a message.
 std::string InputNames(const std::vector<Input>& wanted);
 
+// Returns the ids that the model's `input_ids` takes, or InvalidArgument if it has no such input.
+absl::StatusOr<Bounds> AcceptedTokens(const std::vector<Input>& wanted);
+
 }  // namespace lockstep

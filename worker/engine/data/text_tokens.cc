@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "common/io/digest.h"
+#include "common/spec/local_file.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "worker/engine/text/documents.h"
@@ -31,9 +32,14 @@ absl::StatusOr<std::optional<Tokenizer>> OpenTokenizer(const TextSource& source,
   return tokenizer;
 }
 
-// Returns the number of tokens, and appends them to `store` if there is one.
+// Returns the number of tokens, and passes their bytes to `sink`.
 absl::StatusOr<int64_t> Tokenise(const TextSource& source, const Inputs& inputs,
-                                 const InputFile& text, TextWork::Kind kind, AtomicFile* store) {
+                                 TextWork::Kind kind, ByteSink sink) {
+  ASSIGN_OR_RETURN(const InputFile text, inputs.Open(source.spec.text()));
+  if (absl::EndsWithIgnoreCase(text.name, ".json")) {
+    return BadInput(text.name, " could be read either way; name it *.jsonl if each line is a JSON ",
+                    "object, or *.txt to train on it as it stands");
+  }
   ASSIGN_OR_RETURN(std::optional<Tokenizer> tokenizer, OpenTokenizer(source, inputs));
   const bool has_lines = IsJsonLines(source.spec.text());
   const std::optional<int64_t> end_token = tokenizer ? source.end_token : '\n';
@@ -62,8 +68,7 @@ absl::StatusOr<int64_t> Tokenise(const TextSource& source, const Inputs& inputs,
                       source.ids.most + 1);
     }
     count += std::ssize(ids);
-    if (store == nullptr) return absl::OkStatus();
-    return store->Append({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(ids[0])});
+    return sink({reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(ids[0])});
   };
   const std::string field = source.spec.has_field() ? source.spec.field() : "text";
   RETURN_IF_ERROR(Within(text.name, has_lines ? ReadJsonLines(*text.file, field, take)
@@ -71,41 +76,35 @@ absl::StatusOr<int64_t> Tokenise(const TextSource& source, const Inputs& inputs,
   return count;
 }
 
-// Opens the file of tokens, after writing it if no other rank has.
-absl::StatusOr<File> Store(const TextSource& source, const Inputs& inputs, const InputFile& text,
-                           const Path& folder) {
-  Digester name;
-  name.Add(source.spec.SerializeAsString());
-  const std::string path = folder / ("tokens-" + name.Finish());
-  ASSIGN_OR_RETURN(const File lock, File::Open(path + ".lock", O_RDWR | O_CREAT));
-  RETURN_IF_ERROR(lock.WaitForLock(File::Lock::kExclusive));
-  if (!std::filesystem::exists(path)) {
-    ASSIGN_OR_RETURN(AtomicFile store, AtomicFile::Create(path));
-    RETURN_IF_ERROR(Tokenise(source, inputs, text, TextWork::kStore, &store).status());
-    RETURN_IF_ERROR(store.Commit());
-  }
-  return File::OpenToRead(path);
-}
-
 }  // namespace
 
 absl::StatusOr<Array> TokensOfText(const TextSource& source, const Inputs& inputs,
                                    const TextWork& work) {
-  ASSIGN_OR_RETURN(const InputFile text, inputs.Open(source.spec.text()));
-  if (absl::EndsWithIgnoreCase(text.name, ".json")) {
-    return BadInput(text.name, " could be read either way; name it *.jsonl if each line is a JSON ",
-                    "object, or *.txt to train on it as it stands");
-  }
-  Array tokens = {.input = {text.name, nullptr}, .stored = {.dtype = "I32", .shape = {0}}};
-  if (work.kind != TextWork::kStore) {
-    ASSIGN_OR_RETURN(tokens.stored.shape[0], Tokenise(source, inputs, text, work.kind, nullptr));
+  Array tokens = {.input = {source.spec.text(), nullptr}, .stored = {.dtype = "I32", .shape = {0}}};
+  if (work.kind != TextWork::kRead) {
+    const auto drop = [](std::string_view) { return absl::OkStatus(); };
+    ASSIGN_OR_RETURN(tokens.stored.shape[0], Tokenise(source, inputs, work.kind, drop));
     return tokens;
   }
-  ASSIGN_OR_RETURN(File file, Store(source, inputs, text, work.folder));
-  ASSIGN_OR_RETURN(const int64_t bytes, file.Size());
+  ASSIGN_OR_RETURN(const InputFile stored,
+                   inputs.Open(source.spec.text(), TokensMember(source.spec)));
+  ASSIGN_OR_RETURN(const int64_t bytes, stored.file->Size());
   tokens.stored.shape[0] = bytes / ElementBytes(tokens.stored.dtype);
-  tokens.input.file = std::make_shared<const File>(std::move(file));
+  tokens.input.file = stored.file;
   return tokens;
+}
+
+absl::StatusOr<std::string> StoreTokens(const TextSource& source, const Inputs& inputs,
+                                        const Path& output) {
+  ASSIGN_OR_RETURN(const File file, File::Open(output, O_WRONLY | O_CREAT | O_TRUNC));
+  Digester digester;
+  int64_t size = 0;
+  const auto append = [&](std::string_view bytes) {
+    digester.Add(bytes);
+    return file.WriteAt(std::exchange(size, size + std::ssize(bytes)), bytes);
+  };
+  RETURN_IF_ERROR(Tokenise(source, inputs, TextWork::kCount, append).status());
+  return digester.Finish();
 }
 
 }  // namespace lockstep

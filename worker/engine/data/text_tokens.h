@@ -9,20 +9,18 @@
 
 namespace lockstep {
 
-// How much of a text to tokenise. The whole file is checked to be well-formed in any case.
+// How much of a text to tokenise.
 struct TextWork {
   enum Kind : uint8_t {
-    // Tokenises only the first million tokens, or one sample if that is longer.
+    // Tokenises only the first million tokens, or one sample if that is longer. The whole file is
+    // checked to be well-formed.
     kCheck,
     // Tokenises everything, but keeps only the number of tokens.
     kCount,
-    // Stores the tokens in a file in `folder`. The ranks of a host share the file, and the first to
-    // arrive writes it.
-    kStore,
+    // Tokenises nothing, as the inputs have what StoreTokens wrote; see TokensMember.
+    kRead,
   };
-
   Kind kind = kCheck;
-  Path folder = {};
 };
 
 // A job's data, with what tokenising needs to know about the model.
@@ -36,9 +34,13 @@ struct TextSource {
   std::optional<int64_t> end_token;
 };
 
-// Tokenises the file `source.spec.text`, and returns the ids as a 1-D array. The array can be read
-// only if `work` is kStore; otherwise it has a shape but no file.
+// Returns the ids of the file `source.spec.text` as a 1-D array. The array can be read only if
+// `work` is kRead; otherwise it has a shape but no file.
 absl::StatusOr<Array> TokensOfText(const TextSource& source, const Inputs& inputs,
                                    const TextWork& work);
+
+// Writes the ids of the whole text to `output` as 32-bit integers, and returns that file's digest.
+absl::StatusOr<std::string> StoreTokens(const TextSource& source, const Inputs& inputs,
+                                        const Path& output);
 
 }  // namespace lockstep

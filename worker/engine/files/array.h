@@ -19,6 +19,12 @@ struct Array {
 
   // Reads elements [first, first + count) as a 1-D CPU tensor of the stored dtype.
   absl::StatusOr<at::Tensor> Read(int64_t first, int64_t count) const;
+
+  // Announces such a read; see Readable::WillRead.
+  void WillRead(int64_t first, int64_t count) const {
+    const int64_t size = ElementBytes(stored.dtype);
+    input.file->WillRead(stored.offset + first * size, count * size);
+  }
 };
 
 // Reads the header of a safetensors file, and returns its tensors by name. Errors name the file.

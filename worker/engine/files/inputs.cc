@@ -10,12 +10,19 @@ absl::StatusOr<Json> InputFile::ReadJson() const {
   return Within(name, ParseJsonObject(text));
 }
 
+void Inputs::Add(const std::string& path, const std::string& member, const Path& location) {
+  AddOpener(path, member, [location]() -> absl::StatusOr<std::shared_ptr<const Readable>> {
+    ASSIGN_OR_RETURN(File file, File::OpenToRead(location));
+    return std::make_shared<const File>(std::move(file));
+  });
+}
+
 absl::StatusOr<InputFile> Inputs::Open(const std::string& path, const std::string& member) const {
   const std::string name = member.empty() ? path : (Path(path) / member).string();
-  const auto found = locations_.find({path, member});
-  if (found == locations_.end()) return BadInput(name, " is missing");
-  ASSIGN_OR_RETURN(File file, File::OpenToRead(found->second));
-  return InputFile{name, std::make_shared<const File>(std::move(file))};
+  const auto found = openers_.find({path, member});
+  if (found == openers_.end()) return BadInput(name, " is missing");
+  ASSIGN_OR_RETURN(std::shared_ptr<const Readable> file, found->second());
+  return InputFile{name, std::move(file)};
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -14,7 +15,7 @@ namespace lockstep {
 // An input file of the job, open for reading.
 struct InputFile {
   std::string name;  // The path as the user wrote it, for messages.
-  std::shared_ptr<const File> file;
+  std::shared_ptr<const Readable> file;
 
   // Parses the file as a JSON object. Errors name the file.
   absl::StatusOr<Json> ReadJson() const;
@@ -25,19 +26,23 @@ class Inputs {
  public:
   // Records that an input lies at `location`. If `path` is a folder, `member` is the name of a file
   // within it. If `path` is a file, `member` is empty.
-  void Add(const std::string& path, const std::string& member, const Path& location) {
-    locations_[{path, member}] = location;
+  void Add(const std::string& path, const std::string& member, const Path& location);
+
+  // The same for an input that `open` opens.
+  using Opener = std::function<absl::StatusOr<std::shared_ptr<const Readable>>()>;
+  void AddOpener(const std::string& path, const std::string& member, Opener open) {
+    openers_[{path, member}] = std::move(open);
   }
 
   bool Has(const std::string& path, const std::string& member) const {
-    return locations_.contains({path, member});
+    return openers_.contains({path, member});
   }
 
   // Returns InvalidArgument if no such input was added.
   absl::StatusOr<InputFile> Open(const std::string& path, const std::string& member = "") const;
 
  private:
-  std::map<std::pair<std::string, std::string>, Path> locations_;
+  std::map<std::pair<std::string, std::string>, Opener> openers_;
 };
 
 }  // namespace lockstep

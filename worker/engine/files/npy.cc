@@ -39,7 +39,7 @@ absl::StatusOr<std::string> IntegerDtype(std::string_view descr) {
 
 }  // namespace
 
-absl::StatusOr<StoredTensor> ReadNpyHeader(const File& file) {
+absl::StatusOr<StoredTensor> ReadNpyHeader(const Readable& file) {
   ASSIGN_OR_RETURN(const int64_t size, file.Size());
   std::string start(std::min(size, kMaxHeaderBytes), '\0');
   RETURN_IF_ERROR(file.ReadAt(0, std::ssize(start), start.data()));

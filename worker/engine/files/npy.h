@@ -8,6 +8,6 @@ namespace lockstep {
 
 // Reads the header of a NumPy .npy file (format 1 to 3), which must hold a 1-D array of
 // little-endian integers, and checks that the array is all there.
-absl::StatusOr<StoredTensor> ReadNpyHeader(const File& file);
+absl::StatusOr<StoredTensor> ReadNpyHeader(const Readable& file);
 
 }  // namespace lockstep

@@ -53,25 +53,50 @@ std::map<std::string, std::vector<Piece>> PiecesOf(const v1::Checkpoint& manifes
   return pieces;
 }
 
-absl::StatusOr<at::Tensor> ReadPieces(const std::shared_ptr<Shards>& shards,
-                                      const v1::Checkpoint::Tensor& tensor,
-                                      const std::vector<Piece>& pieces, int64_t first,
-                                      int64_t count) {
-  ASSIGN_OR_RETURN(const at::ScalarType dtype, ScalarTypeOf(tensor.dtype()));
-  at::Tensor values = at::empty({count}, dtype);
-  for (const Piece& piece : pieces) {
-    const int64_t begin = std::max(piece.stripe.Before(first), piece.offset);
-    const int64_t end = std::min(piece.stripe.Before(first + count), piece.offset + piece.length);
-    if (begin >= end) continue;
-    ASSIGN_OR_RETURN(const Array array, shards->Find(tensor.name(), tensor.dtype(), piece));
-    ASSIGN_OR_RETURN(const at::Tensor read, array.Read(begin - piece.offset, end - begin));
-    for (const Stripe::Span span : piece.stripe.Spans(begin, end - begin)) {
-      values.narrow(0, span.in_tensor - first, span.length)
-          .copy_(read.narrow(0, span.in_slice - begin, span.length));
+// Finds a tensor's elements in the shards that hold its pieces.
+struct PiecedTensor {
+  // Calls `visit(piece, array, begin, end)` for each piece that has some of the elements [first,
+  // first + count). `begin` and `end` count within the piece's stripe.
+  template <typename Visit>
+  absl::Status ForEachOverlap(int64_t first, int64_t count, Visit visit) const {
+    for (const Piece& piece : pieces) {
+      const int64_t begin = std::max(piece.stripe.Before(first), piece.offset);
+      const int64_t end = std::min(piece.stripe.Before(first + count), piece.offset + piece.length);
+      if (begin >= end) continue;
+      ASSIGN_OR_RETURN(const Array array, shards->Find(tensor.name(), tensor.dtype(), piece));
+      RETURN_IF_ERROR(visit(piece, array, begin, end));
     }
+    return absl::OkStatus();
   }
-  return values;
-}
+
+  absl::StatusOr<at::Tensor> Read(int64_t first, int64_t count) const {
+    ASSIGN_OR_RETURN(const at::ScalarType dtype, ScalarTypeOf(tensor.dtype()));
+    at::Tensor values = at::empty({count}, dtype);
+    const auto copy = [&](const Piece& piece, const Array& array, int64_t begin, int64_t end) {
+      ASSIGN_OR_RETURN(const at::Tensor read, array.Read(begin - piece.offset, end - begin));
+      for (const Stripe::Span span : piece.stripe.Spans(begin, end - begin)) {
+        values.narrow(0, span.in_tensor - first, span.length)
+            .copy_(read.narrow(0, span.in_slice - begin, span.length));
+      }
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(ForEachOverlap(first, count, copy));
+    return values;
+  }
+
+  absl::StatusOr<at::Tensor> Announce(int64_t first, int64_t count) const {
+    const auto announce = [](const Piece& piece, const Array& array, int64_t begin, int64_t end) {
+      array.WillRead(begin - piece.offset, end - begin);
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(ForEachOverlap(first, count, announce));
+    return at::Tensor();
+  }
+
+  std::shared_ptr<Shards> shards;
+  v1::Checkpoint::Tensor tensor;
+  std::vector<Piece> pieces;
+};
 
 absl::StatusOr<v1::Checkpoint> ReadManifest(const InputFile& file) {
   ASSIGN_OR_RETURN(const Json json, file.ReadJson());
@@ -93,8 +118,9 @@ std::map<std::string, SavedTensor> OpenCheckpoint(const v1::Checkpoint& manifest
   std::map<std::string, std::vector<Piece>> pieces = PiecesOf(manifest);
   std::map<std::string, SavedTensor> tensors;
   for (const v1::Checkpoint::Tensor& tensor : manifest.tensors()) {
-    tensors[tensor.name()] = {"", Describe(tensor),
-                              std::bind_front(ReadPieces, shards, tensor, pieces[tensor.name()])};
+    const auto pieced = std::make_shared<PiecedTensor>(shards, tensor, pieces[tensor.name()]);
+    tensors[tensor.name()] = {"", Describe(tensor), std::bind_front(&PiecedTensor::Read, pieced),
+                              std::bind_front(&PiecedTensor::Announce, pieced)};
   }
   return tensors;
 }

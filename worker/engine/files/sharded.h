@@ -19,6 +19,8 @@ struct SavedTensor {
   std::string file;  // The path as the user wrote it, for messages.
   StoredTensor stored;
   ElementReader read;
+  // For a checkpoint's tensor: announces the same read to its shards, and gives no elements.
+  ElementReader announce = nullptr;
 };
 
 // Opens a checkpoint's shard by its index in the manifest.

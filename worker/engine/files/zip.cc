@@ -1,22 +1,77 @@
 #include "worker/engine/files/zip.h"
 
-#include <fcntl.h>
-#include <unistd.h>
 #include <zip.h>
+
+#include <algorithm>
+#include <cerrno>
 
 #include "common/status.h"
 
 namespace lockstep {
 
-absl::StatusOr<Zip> Zip::Open(const File& file, std::string_view writer) {
+namespace {
+
+// Lets libzip read from a Readable; see zip_source_function(3).
+struct ZipSource {
+  static zip_int64_t Serve(void* state, void* data, zip_uint64_t size, zip_source_cmd_t command) {
+    auto* const source = static_cast<ZipSource*>(state);
+    switch (command) {
+      case ZIP_SOURCE_SUPPORTS:
+        return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+      case ZIP_SOURCE_READ:
+        return source->Read(data, static_cast<int64_t>(size));
+      case ZIP_SOURCE_SEEK: {
+        const zip_int64_t target = zip_source_seek_compute_offset(source->position, source->bytes,
+                                                                  data, size, &source->error);
+        if (target >= 0) source->position = target;
+        return target < 0 ? -1 : 0;
+      }
+      case ZIP_SOURCE_TELL:
+        return source->position;
+      case ZIP_SOURCE_STAT:
+        static_cast<zip_stat_t*>(data)->size = source->bytes;
+        static_cast<zip_stat_t*>(data)->valid |= ZIP_STAT_SIZE;
+        return sizeof(zip_stat_t);
+      case ZIP_SOURCE_ERROR:
+        return zip_error_to_data(&source->error, data, size);
+      case ZIP_SOURCE_FREE:
+        delete source;
+        return 0;
+      default:  // Opening and closing.
+        source->position = 0;
+        return 0;
+    }
+  }
+
+  zip_int64_t Read(void* data, int64_t size) {
+    size = std::min(size, bytes - position);
+    if (!file->ReadAt(position, size, data).ok()) {
+      zip_error_set(&error, ZIP_ER_READ, EIO);
+      return -1;
+    }
+    position += size;
+    return size;
+  }
+
+  std::shared_ptr<const Readable> file;
+  int64_t bytes;
+  int64_t position = 0;
+  zip_error_t error = {};
+};
+
+}  // namespace
+
+absl::StatusOr<Zip> Zip::Open(std::shared_ptr<const Readable> file, std::string_view writer) {
   Zip archive;
   archive.writer_ = writer;
-  ASSIGN_OR_RETURN(archive.file_bytes_, file.Size());
-  const int copy = fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 0);
-  int error = 0;
-  zip_t* opened = zip_fdopen(copy, 0, &error);
+  ASSIGN_OR_RETURN(archive.file_bytes_, file->Size());
+  zip_source_t* source = zip_source_function_create(
+      ZipSource::Serve, new ZipSource{std::move(file), archive.file_bytes_}, nullptr);
+  // libzip would take an empty file for an archive with no entries.
+  zip_t* opened =
+      archive.file_bytes_ == 0 ? nullptr : zip_open_from_source(source, ZIP_RDONLY, nullptr);
   if (opened == nullptr) {
-    close(copy);
+    zip_source_free(source);
     return BadInput("it is truncated, or not a zip file; write it with ", writer);
   }
   archive.zip_.reset(opened, zip_discard);

@@ -19,7 +19,7 @@ namespace lockstep {
 class Zip {
  public:
   // `writer` names the tool that should have written the file, for the advice in error messages.
-  static absl::StatusOr<Zip> Open(const File& file, std::string_view writer);
+  static absl::StatusOr<Zip> Open(std::shared_ptr<const Readable> file, std::string_view writer);
 
   // The folder of the first entry, with its slash.
   const std::string& top_folder() const { return top_; }

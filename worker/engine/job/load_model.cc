@@ -1,6 +1,7 @@
 #include "worker/engine/job/load_model.h"
 
 #include "common/formats/model_folder.h"
+#include "common/spec/run_spec.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/engine/archive/import.h"
@@ -120,13 +121,20 @@ absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inp
     ASSIGN_OR_RETURN(const InputFile file,
                      Within("model.exported", inputs.Open(run.model().exported())));
     field = "model.exported: " + file.name;
-    ASSIGN_OR_RETURN(model, Within(field, ImportArchive(*file.file, dtype)));
+    ASSIGN_OR_RETURN(model, Within(field, ImportArchive(file.file, dtype)));
   } else {
     ASSIGN_OR_RETURN(model, BuildWithoutLoss(run, inputs, dtype));
     model = AddLoss(std::move(model), run, dtype);
   }
   RETURN_IF_ERROR(Within(field, RunPasses(model, {run.loss().whole_batch()})));
   return model;
+}
+
+constexpr char kTieKey[] = "tie_word_embeddings";
+
+v1::JobSpec Untied(v1::JobSpec run) {
+  (*run.mutable_model()->mutable_config()->mutable_fields())[kTieKey].set_bool_value(false);
+  return run;
 }
 
 // As Transformers does, this unties a language model's head from its embedding if the weights give
@@ -141,10 +149,7 @@ absl::StatusOr<Model> ModelWithTiesOfWeights(const v1::JobSpec& run, const Input
     return BadInput("model.weights: ", *broken,
                     ", which are one tensor in the model; remove one of them from the file");
   }
-  v1::JobSpec untied = run;
-  auto& config = *untied.mutable_model()->mutable_config()->mutable_fields();
-  config["tie_word_embeddings"].set_bool_value(false);
-  ASSIGN_OR_RETURN(model, ModelAfterPasses(untied, inputs, dtype));
+  ASSIGN_OR_RETURN(model, ModelAfterPasses(Untied(run), inputs, dtype));
   model.warnings.push_back(absl::StrCat(
       *broken, ", so they train untied although the config ties them, as in Transformers; set ",
       "tie_word_embeddings to false, or remove the head from the file to tie them"));
@@ -175,6 +180,13 @@ absl::Status UseInitialWeights(const v1::Model& spec, const Inputs& inputs, Mode
     RETURN_IF_ERROR(Within("model.hugging_face", UseFolderWeights(spec, inputs, given, model)));
   }
   return absl::OkStatus();
+}
+
+v1::JobSpec RunToRestore(const v1::JobSpec& run, const v1::Checkpoint& checkpoint) {
+  // The initial weights may have untied the head, which the checkpoint's config then shows.
+  const Json config = ParseJsonObject(checkpoint.config_json()).value_or(Json::object());
+  const bool is_untied = config.contains(kTieKey) && config[kTieKey] == false;
+  return WithoutInitialWeights(is_untied ? Untied(run) : run);
 }
 
 }  // namespace lockstep

@@ -7,9 +7,11 @@
 #include "common/spec/run_spec.h"
 #include "common/spec/vision_spec.h"
 #include "common/status.h"
+#include "worker/engine/data/table.h"
 #include "worker/engine/graph/gpu_limits.h"
 #include "worker/engine/job/load_model.h"
 #include "worker/engine/job/warnings.h"
+#include "worker/engine/optim/optimizer.h"
 #include "worker/engine/partition/stages.h"
 
 namespace lockstep {
@@ -20,6 +22,10 @@ Deal DealOf(const v1::JobSpec& spec) {
                             : spec.sharding() == v1::JobSpec::GRADIENTS ? Sharding::kGradients
                                                                         : Sharding::kParameters;
   return {spec.cut().data(), spec.mesh().replicate(), spec.mesh().shard(), sharding};
+}
+
+at::ScalarType FloatsOf(const v1::JobSpec& spec) {
+  return spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
 }
 
 MemoryOptions MemoryOptionsOf(const v1::JobSpec& spec) {
@@ -228,6 +234,30 @@ absl::StatusOr<Part> Task::PartAt(PerAxis<int> coordinates, const Values& tile_s
        PartOf(cut.slices[kSpatialCut], spec.mesh().spatial(), coordinates[kSpatialCut])});
 }
 
+int64_t Task::CheckpointBytes() const {
+  if (spec.has_recorded()) return 0;
+  const int64_t slots = std::ssize(Optimizer::StateNames(spec.optimizer()));
+  int64_t bytes = 0;
+  for (const State& state : model.graph.state) {
+    const int64_t copies = state.role == State::kWritten    ? deal.tiles
+                           : state.role == State::kConstant ? (state.is_saved ? 1 : 0)
+                           : state.requires_grad            ? 1 + slots
+                                                            : 1;
+    bytes += copies * state.elements() * static_cast<int64_t>(c10::elementSize(state.dtype));
+  }
+  return bytes;
+}
+
+absl::StatusOr<std::string> TokeniseText(const v1::JobSpec& spec, bool is_validation,
+                                         const Inputs& inputs, const Path& output) {
+  ASSIGN_OR_RETURN(const Model model, LoadModel(spec, inputs, FloatsOf(spec)));
+  const std::string field = is_validation ? "validation.data.text" : "data.text";
+  ASSIGN_OR_RETURN(const Bounds ids, Within(field, AcceptedTokens(model.graph.inputs)));
+  const TextSource source = {is_validation ? spec.validation().data() : spec.data(),
+                             spec.model().hugging_face(), ids, model.end_token};
+  return Within(field, StoreTokens(source, inputs, output));
+}
+
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work) {
   Task task;
@@ -236,8 +266,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   task.memory_options = MemoryOptionsOf(spec);
   if (spec.precision() == v1::JobSpec::BF16) task.autocast = at::kBFloat16;
   if (spec.precision() == v1::JobSpec::FP16) task.autocast = at::kHalf;
-  const at::ScalarType dtype = spec.precision() == v1::JobSpec::FP64 ? at::kDouble : at::kFloat;
-  ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, dtype));
+  ASSIGN_OR_RETURN(task.model, LoadModel(spec, inputs, FloatsOf(spec)));
 
   Errors errors;
   errors.Check(UseInitialWeights(spec.model(), inputs, task.model));

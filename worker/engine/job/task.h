@@ -29,6 +29,9 @@ struct Task {
   // Partitions the model for the ranks at these coordinates of the tensor and the spatial axis.
   absl::StatusOr<Part> PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const;
 
+  // The size of a checkpoint in which every trainable parameter has optimizer state.
+  int64_t CheckpointBytes() const;
+
   v1::JobSpec spec;  // `steps` is set, even if the job gave `epochs`.
   Deal deal;
   ModelCut cut;
@@ -49,5 +52,9 @@ struct Task {
 // names the field or the file at fault. Layers whose shapes do not fit throw c10::Error.
 absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
                                  const TextWork& work);
+
+// Writes the tokens of the run's training or validation text to `output`, and returns their digest.
+absl::StatusOr<std::string> TokeniseText(const v1::JobSpec& spec, bool is_validation,
+                                         const Inputs& inputs, const Path& output);
 
 }  // namespace lockstep

@@ -154,7 +154,7 @@ class Trainer {
   // The ranks wait for their writers together and in short turns, so that a slow disk is not taken
   // for a stall.
   absl::Status AwaitWriters(absl::StatusOr<bool> (BackgroundWriter::*await)(absl::Duration)) {
-    for (const absl::Time limit = SteadyNow() + kTransferLimit;;) {
+    for (const absl::Time limit = SteadyNow() + TransferLimit(task_.CheckpointBytes());;) {
       ASSIGN_OR_RETURN(const bool is_ready, (writer_.*await)(absl::Milliseconds(100)));
       if (!AnyRank(std::array{!is_ready})[0]) return absl::OkStatus();
       if (SteadyNow() < limit) setting_.activity.Advance(done_ + 1);

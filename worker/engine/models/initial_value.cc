@@ -28,7 +28,7 @@ absl::Status Initialise(const InitialValue& value, RandomStream stream,
         const at::Tensor part = range.values.slice(0, done, done + kElementsPerRead);
         ASSIGN_OR_RETURN(const at::Tensor read,
                          std::get<ElementReader>(value)(range.first + done, part.numel()));
-        part.copy_(read);
+        if (read.defined()) part.copy_(read);
       }
     }
   }

@@ -1,6 +1,7 @@
 #include "worker/engine/plan/estimate.h"
 
 #include <map>
+#include <tuple>
 
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/plan/price.h"
@@ -23,6 +24,22 @@ class Planner {
         .first->second;
   }
 
+  // The members of a reduction group differ only in the sizes of their micro-batches, of which
+  // there are two. So a group needs at most three walks through its schedule.
+  const v1::RankPlan& PriceOf(const Stage& stage, int rank, PerAxis<int> coordinates) {
+    const std::vector<int> tiles = task_.deal.TilesOf(rank);
+    int64_t rows = 0;
+    for (const int tile : tiles) rows += task_.RowsOf(tile, task_.spec.batch_size());
+    const auto [known, is_new] = prices_.try_emplace(
+        {stage.index(), coordinates, task_.deal.ReductionGroupOf(rank), tiles.size(), rows});
+    if (is_new) {
+      known->second = Price(task_, stage, rank, subtrees_, [&](int tile) -> const TileCosts& {
+        return CostsOf(coordinates, tile);
+      });
+    }
+    return known->second;
+  }
+
   // The pipeline's bubble fraction, for the first reduction group, which has the most rounds.
   double Idle() {
     std::vector<std::vector<Action>> stages;
@@ -43,6 +60,8 @@ class Planner {
   }
 
   const Task& task_;
+  const int64_t subtrees_ = SubtreesOfAllGroups(task_.deal);
+  std::map<std::tuple<int, PerAxis<int>, int, size_t, int64_t>, v1::RankPlan> prices_;
   std::map<int64_t, Values> shapes_;
   std::map<std::pair<PerAxis<int>, int64_t>, TileCosts> costs_;
 };
@@ -54,6 +73,7 @@ v1::RunPlan Estimate(const Task& task) {
   v1::RunPlan plan;
   *plan.mutable_spec() = task.spec;
   plan.set_samples(task.samples.size());
+  plan.set_checkpoint_bytes(task.CheckpointBytes());
   for (const State& state : graph.state) {
     if (state.role != State::kParameter) continue;
     plan.set_parameters(plan.parameters() + state.elements());
@@ -73,9 +93,7 @@ v1::RunPlan Estimate(const Task& task) {
     const Stage stage(task.stages, index / task.deal.ranks());
     for (int cell = 0; cell < mesh.tensor() * mesh.spatial(); ++cell) {
       const PerAxis<int> coordinates = {cell / mesh.spatial(), cell % mesh.spatial()};
-      *plan.add_ranks() =
-          Price(task, stage, index % task.deal.ranks(),
-                [&](int tile) -> const TileCosts& { return planner.CostsOf(coordinates, tile); });
+      *plan.add_ranks() = planner.PriceOf(stage, index % task.deal.ranks(), coordinates);
     }
   }
   return plan;

@@ -24,13 +24,14 @@ int64_t BytesOf(const Part& part, std::span<const ValueId> values) {
 
 class Pricer {
  public:
-  Pricer(const Task& task, const TileCosts& costs, const Stage& stage, int rank)
+  Pricer(const Task& task, const TileCosts& costs, const Stage& stage, int rank, int64_t subtrees)
       : task_(task),
         deal_(task.deal),
         graph_(costs.part.graph),
         buckets_(costs.buckets),
         stage_(stage),
         rank_(rank),
+        subtrees_(subtrees),
         is_ordered_(task.spec.reduction() != v1::JobSpec::NATIVE) {
     const std::vector<int> tiles = deal_.TilesOf(rank);
     now_.set_tiles(static_cast<int>(tiles.size()));
@@ -208,19 +209,12 @@ class Pricer {
     const int64_t uses =
         std::ranges::count_if(buckets_[bucket].units, std::bind_front(&Stage::Has, &stage_));
     const int64_t chunk = Bytes(bucket) / deal_.ranks();
-    for (int group = 0; group < deal_.reduction_groups(); ++group) {
-      const int64_t terms =
-          is_ordered_
-              ? uses * std::ssize(SubtreesOf(deal_.TilesOfReductionGroup(group), deal_.tiles))
-              : 1;
-      if (group != deal_.ReductionGroupOf(rank_)) {
-        Keep(bucket, terms * chunk);
-        continue;
-      }
-      Send(kReplicateAxis,
-           terms * chunk * (deal_.reduction_groups() - deal_.reduction_groups() / deal_.replicate));
-      Send(kShardAxis, terms * chunk * (deal_.reduction_groups() / deal_.replicate - 1));
-    }
+    const int groups = deal_.reduction_groups();
+    const TileRange tiles = deal_.TilesOfReductionGroup(deal_.ReductionGroupOf(rank_));
+    const int64_t own = is_ordered_ ? uses * std::ssize(SubtreesOf(tiles, deal_.tiles)) : 1;
+    Keep(bucket, ((is_ordered_ ? uses * subtrees_ : groups) - own) * chunk);
+    Send(kReplicateAxis, own * chunk * (groups - groups / deal_.replicate));
+    Send(kShardAxis, own * chunk * (groups / deal_.replicate - 1));
   }
 
   void Keep(int bucket, int64_t bytes, int64_t scratch = 0) {
@@ -250,6 +244,7 @@ class Pricer {
   const std::vector<Bucket>& buckets_;
   const Stage& stage_;
   int rank_;
+  int64_t subtrees_;
   bool is_ordered_;
   std::map<std::pair<int, int>, TreeSum<int>> sums_;
   std::map<int, int64_t> gradients_;  // The bytes of gradients held for each bucket.
@@ -279,10 +274,17 @@ TileCosts::TileCosts(const Task& task, Part rank_part)
   memory = EstimateActivations(part.graph, flow, part.shapes, task.autocast.has_value());
 }
 
-v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
+int64_t SubtreesOfAllGroups(const Deal& deal) {
+  int64_t count = 0;
+  for (int group = 0; group < deal.reduction_groups(); ++group)
+    count += std::ssize(SubtreesOf(deal.TilesOfReductionGroup(group), deal.tiles));
+  return count;
+}
+
+v1::RankPlan Price(const Task& task, const Stage& stage, int rank, int64_t subtrees,
                    const std::function<const TileCosts&(int)>& costs) {
   const TileCosts& first = costs(task.deal.TilesOf(rank)[0]);
-  Pricer pricer(task, first, stage, rank);
+  Pricer pricer(task, first, stage, rank, subtrees);
   for (const Action& action : Schedule(first.buckets, stage, task.deal, rank,
                                        Pass::kForwardAndBackward, first.schedule_options)) {
     for (int round = action.round; round < action.round + action.rounds; ++round) {

@@ -21,10 +21,13 @@ struct TileCosts {
   ScheduleOptions schedule_options;
 };
 
+// The number of partial sums that all reduction groups hold together after their last rounds.
+int64_t SubtreesOfAllGroups(const Deal& deal);
+
 // Estimates one rank's memory and traffic in any step but the first, when optimizer state exists.
 // `rank` is its position in the data mesh, and `costs` gives the costs of a micro-batch by its
-// number.
-v1::RankPlan Price(const Task& task, const Stage& stage, int rank,
+// number. `subtrees` is from SubtreesOfAllGroups.
+v1::RankPlan Price(const Task& task, const Stage& stage, int rank, int64_t subtrees,
                    const std::function<const TileCosts&(int tile)>& costs);
 
 }  // namespace lockstep

@@ -39,7 +39,7 @@ absl::StatusOr<std::string> DocumentIn(std::string_view line, const std::string&
 
 }  // namespace
 
-absl::Status ReadPlainText(const File& file, PassageSink sink) {
+absl::Status ReadPlainText(const Readable& file, PassageSink sink) {
   std::string pending;
   int64_t line = 1;
   bool at_start = true;
@@ -69,7 +69,7 @@ absl::Status ReadPlainText(const File& file, PassageSink sink) {
   return flush(true);
 }
 
-absl::Status ReadJsonLines(const File& file, const std::string& field, PassageSink sink) {
+absl::Status ReadJsonLines(const Readable& file, const std::string& field, PassageSink sink) {
   std::string line;
   int64_t number = 1;
   Errors errors;

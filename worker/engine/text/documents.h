@@ -15,10 +15,10 @@ using PassageSink = absl::FunctionRef<absl::Status(std::string_view text, bool e
 
 // Reads the file as one document. A byte-order mark is dropped, and CRLF and CR become LF. If the
 // file is not UTF-8 or has a zero byte, InvalidArgument names the line.
-absl::Status ReadPlainText(const File& file, PassageSink sink);
+absl::Status ReadPlainText(const Readable& file, PassageSink sink);
 
 // Reads a JSON Lines file. Each line that is not blank must be a JSON object with a document under
 // the key `field`. Each document comes as one passage, and errors name the line.
-absl::Status ReadJsonLines(const File& file, const std::string& field, PassageSink sink);
+absl::Status ReadJsonLines(const Readable& file, const std::string& field, PassageSink sink);
 
 }  // namespace lockstep

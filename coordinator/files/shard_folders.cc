@@ -1,4 +1,4 @@
-#include "coordinator/store/file_store.h"
+#include "coordinator/files/shard_folders.h"
 
 #include <fcntl.h>
 
@@ -12,8 +12,8 @@ constexpr char kOwnRoot[] = "shards";
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<FileStore>> FileStore::Open(
-    Options options, const std::set<std::string>& folders_in_use, SharedDatabase& database) {
+absl::StatusOr<ShardFolders> ShardFolders::Open(Options options,
+                                                const std::set<std::string>& folders_in_use) {
   options.state = std::filesystem::absolute(options.state).lexically_normal();
   options.root = options.root.empty() ? options.state / kOwnRoot
                                       : std::filesystem::absolute(options.root).lexically_normal();
@@ -27,17 +27,10 @@ absl::StatusOr<std::unique_ptr<FileStore>> FileStore::Open(
                      "--checkpoint-dir, or make it anew if they are lost"));
   }
   RETURN_IF_ERROR(MakeFolder(options.root));
-  RETURN_IF_ERROR(MakeFolder(options.state / "files"));
-  AtomicFile::RemoveLeftovers(options.state / "files");
-  return std::unique_ptr<FileStore>(new FileStore(std::move(options), database));
+  return ShardFolders(std::move(options));
 }
 
-int64_t FileStore::FreeBytes() const {
-  return std::min(lockstep::FreeBytes(options_.state), lockstep::FreeBytes(options_.root));
-}
-
-void FileStore::RemoveLeftovers(const std::set<std::string>& folders_in_use) const {
-  Remove(scratch());
+void ShardFolders::RemoveLeftovers(const std::set<std::string>& folders_in_use) const {
   // Folders are matched by name, which stays the same if the root is mounted elsewhere.
   std::set<Path> names;
   for (const std::string& folder : folders_in_use) names.insert(Path(folder).filename());
@@ -49,7 +42,7 @@ void FileStore::RemoveLeftovers(const std::set<std::string>& folders_in_use) con
   }
 }
 
-absl::Status FileStore::CheckRoom(const Path& file, size_t bytes) {
+absl::Status CheckDiskRoom(const Path& file, size_t bytes) {
   constexpr size_t kSpareBytes = 8 << 20;
   std::error_code unknown;
   if (std::filesystem::space(file.parent_path(), unknown).available >= bytes + kSpareBytes)
@@ -57,7 +50,7 @@ absl::Status FileStore::CheckRoom(const Path& file, size_t bytes) {
   return absl::ErrnoToStatus(ENOSPC, "cannot write " + file.string());
 }
 
-absl::Status FileStore::WriteShard(const v1::WriteShardRequest& request) const {
+absl::Status ShardFolders::WriteShard(const v1::WriteShardRequest& request) const {
   RETURN_IF_ERROR(CheckDigest(request.digest()));
   const Path folder = options_.root / request.attempt_id() / absl::StrCat(request.step());
   RETURN_IF_ERROR(MakeSubfolder(folder));
@@ -66,7 +59,7 @@ absl::Status FileStore::WriteShard(const v1::WriteShardRequest& request) const {
   ASSIGN_OR_RETURN(const int64_t size, file.Size());
   if (request.offset() < 0 || request.offset() > size)
     return absl::DataLossError(absl::StrCat(path.string(), " has only ", size, " bytes so far"));
-  RETURN_IF_ERROR(CheckRoom(path, request.chunk().size()));
+  RETURN_IF_ERROR(CheckDiskRoom(path, request.chunk().size()));
   RETURN_IF_ERROR(file.WriteAt(request.offset(), request.chunk()));
   if (!request.is_last()) return absl::OkStatus();
   RETURN_IF_ERROR(file.Sync());
@@ -74,38 +67,38 @@ absl::Status FileStore::WriteShard(const v1::WriteShardRequest& request) const {
   return SyncFolder(folder);
 }
 
-absl::Status FileStore::CopyToInputs(const std::string& folder, const std::string& digest) const {
-  ASSIGN_OR_RETURN(const File shard, File::OpenToRead(Locate(folder) / digest));
-  return inputs_.files().Put(digest, [&](ByteSink sink) { return shard.StreamAll(sink); });
+bool ShardFolders::HasStep(const std::string& attempt_id, int step) const {
+  return Exists(options_.root / attempt_id / absl::StrCat(step)) ||
+         Exists(options_.root / absl::StrCat(attempt_id, ".", step));
 }
 
-Path FileStore::Locate(const std::string& folder) const {
+Path ShardFolders::Locate(const std::string& folder) const {
   const Path here = options_.root / Path(folder).filename();
   return !folder.empty() && Exists(here) ? here : options_.state / folder;
 }
 
-std::string FileStore::LocateShared(const std::string& folder) const {
+std::string ShardFolders::LocateShared(const std::string& folder) const {
   const Path path = Locate(folder);
   return options_.is_shared && path.parent_path() == options_.root ? path.string() : "";
 }
 
-absl::Status FileStore::MakeAttemptFolder(const std::string& attempt_id) const {
+absl::Status ShardFolders::MakeAttemptFolder(const std::string& attempt_id) const {
   return MakeSubfolder(options_.root / attempt_id);
 }
 
-void FileStore::DiscardAttemptFolder(const std::string& attempt_id) {
+Path ShardFolders::CloseAttemptFolder(const std::string& attempt_id) const {
   // Without the renaming, a rank that is still alive could add files as fast as they are removed.
   const Path open = options_.root / attempt_id;
   const Path closed = options_.root / ("closed-" + attempt_id);
-  trash_.push_back(Rename(open, closed).ok() ? closed : open);
+  return Rename(open, closed).ok() ? closed : open;
 }
 
-std::string FileStore::SharedAttemptFolder(const std::string& attempt_id) const {
+std::string ShardFolders::SharedAttemptFolder(const std::string& attempt_id) const {
   return options_.is_shared ? (options_.root / attempt_id).string() : "";
 }
 
-absl::StatusOr<std::string> FileStore::Seal(const std::string& attempt_id,
-                                            const v1::Checkpoint& checkpoint) const {
+absl::StatusOr<std::string> ShardFolders::Seal(const std::string& attempt_id,
+                                               const v1::Checkpoint& checkpoint) const {
   const Path sealed = options_.root / absl::StrCat(attempt_id, ".", checkpoint.step());
   if (!Exists(sealed))
     RETURN_IF_ERROR(Rename(options_.root / attempt_id / absl::StrCat(checkpoint.step()), sealed));
@@ -117,7 +110,7 @@ absl::StatusOr<std::string> FileStore::Seal(const std::string& attempt_id,
   return status;
 }
 
-std::string FileStore::Portable(const Path& path) const {
+std::string ShardFolders::Portable(const Path& path) const {
   const Path relative = path.lexically_relative(options_.state);
   return *relative.begin() == ".." ? path : relative;
 }
