@@ -1,5 +1,6 @@
 """A client of the coordinator. Failed calls raise `grpc.RpcError`."""
 
+import functools
 import hashlib
 import math
 import os
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from lockstep import _channel, _fields, _images, _job_file, _model_folder
+from lockstep import _channel, _fields, _images, _job_file, _model_folder, _objects
 from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import job_service_pb2 as api
@@ -122,6 +123,7 @@ class Client:
         steps: int | None = None,
         run: str = "",
         allow_other_numerics: bool = False,
+        allow_changed_data: bool = False,
     ) -> Job:
         """Queues a finished job again, so that it continues from its last checkpoint.
 
@@ -134,9 +136,10 @@ class Client:
             steps=steps,
             run=run,
             allow_other_numerics=allow_other_numerics,
+            allow_changed_data=allow_changed_data,
             request_id=uuid.uuid4().hex,
         )
-        job: Job = self._ask(self.jobs_stub.ResumeJob, request)
+        job: Job = self._ask(self.jobs_stub.ResumeJob, request, _CHECK_SECONDS)
         return job
 
     def get(self, job_id: str) -> Job:
@@ -264,13 +267,28 @@ class Client:
             digester.update(chunk)
         digest = digester.hexdigest()
         try:
-            self._ask(self.files_stub.GetFile, files.GetFileRequest(digest=digest))
+            self._ask(self.files_stub.GetFile, files.GetFileRequest(digest=digest), _CHECK_SECONDS)
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.NOT_FOUND:
                 raise
+            self._store(path, digest)
+        return digest
+
+    def _store(self, path: Path, digest: str) -> None:
+        file = files.File(digest=digest, size_bytes=path.stat().st_size)
+        try:
+            upload = self._ask(self.files_stub.StartUpload, files.StartUploadRequest(file=file))
+        except grpc.RpcError as error:
+            # A coordinator of release 0.2 lacks the method.
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+            upload = files.Upload()
+        if upload.part_bytes:
+            sign = functools.partial(self._ask, self.files_stub.SignPart)
+            self._ask(self.files_stub.FinishUpload, _objects.send_parts(path, upload, sign))
+        else:
             self._persist(
                 lambda: self.files_stub.UploadFile(
                     files.UploadFileRequest(digest=digest, chunk=chunk) for chunk in _chunks(path)
                 )
             )
-        return digest
