@@ -40,3 +40,5 @@ filegroup(
         "//tools/thin:__pkg__",
     ],
 )
+
+exports_files(["seaweed.py"])

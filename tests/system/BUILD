@@ -27,7 +27,10 @@ FOLDERS = {
         "//tests/nccl_rules:dist",
         "//tests/planted:dist",
     ],
-    "recovery": [],
+    "recovery": [
+        "//bench:seaweed.py",
+        "//python:package",
+    ],
     "released": ["//python:package"],
     "service": ["//bench:scale"],
 }

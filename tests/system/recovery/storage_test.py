@@ -113,6 +113,17 @@ def test_a_last_save_that_finds_the_disk_full_fails_the_job(cli):
     cli("export", job["id"], "earlier")
 
 
+def test_a_job_is_told_at_submission_that_its_checkpoints_do_not_fit(cli):
+    cli.start_coordinator(prefix=on_small_disk(cli, "coordinator", 70))
+    job = tiny_job(model=LARGE, steps=100, checkpoint={"every": 10, "keep": 3})
+    assert "checkpoints grow to 144" in cli("submit", cli.write(job)).stderr
+    larger = job | {"model": {"llama": TINY_LLAMA | {"vocab_size": 131072}}}
+    refusal = cli("submit", cli.write(larger), code=3).stderr
+    assert "the job's checkpoints need at least 72" in refusal
+    assert "--storage" in refusal
+    assert len(cli.json("list")["jobs"]) == 1
+
+
 def test_a_full_disk_on_a_worker_fails_the_job_and_loses_nothing(cli):
     cli.start_coordinator()
     worker = cli.start_worker("one", 1, prefix=on_small_disk(cli, "one", 4))

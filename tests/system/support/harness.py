@@ -77,6 +77,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def flip_bit(path, offset):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        (byte,) = file.read(1)
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
 def read_metrics(folder):
     with open(folder / "metrics.csv") as file:
         rows = list(csv.DictReader(file))
@@ -124,11 +132,12 @@ class Cli:
     def has_forked_ranks(self):
         return (self.programs / "libserver.so").exists()
 
-    def start(self, program, *arguments, prefix=None, **options):
+    def start(self, program, *arguments, prefix=None, variables=None, **options):
         assert not ((prefix or self.prefix) and self.has_forked_ranks()), "set cli.programs = BIN"
         command = [*(prefix or self.prefix), self.programs / program, *map(str, arguments)]
+        env = self.env | (variables or {})
         self.started.append(
-            subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
+            subprocess.Popen(command, cwd=self.folder, env=env, text=True, **options)
         )
         return self.started[-1]
 
