@@ -17,6 +17,17 @@ tokens:
   # A Secret with the keys admin and worker. If this is empty, the first install creates both tokens.
   secretName: ""
 
+storage:
+  # s3://BUCKET/PREFIX, for inputs and checkpoints. If this is empty, they lie on the coordinator's
+  # volume and pass through its pod, which suits only small models.
+  url: ""
+  # The URL of a store other than AWS's. Workers and users must reach it under this name too.
+  endpoint: ""
+  region: ""
+  # A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which only the coordinator
+  # gets. Leave it empty if coordinator.serviceAccountName has a role.
+  secretName: ""
+
 coordinator:
   # Further flags for lockstep-coordinator, such as --retention=30d.
   args: []
@@ -24,6 +35,8 @@ coordinator:
     size: 500Gi
     # The storage class. If this is empty, the cluster's default applies.
     className: ""
+  # An existing service account, such as one with a role for the bucket.
+  serviceAccountName: ""
   serviceType: ClusterIP
   resources:
     requests: {cpu: "1", memory: 1Gi}
@@ -39,7 +52,8 @@ workers:
   args: []
   # Environment variables for the workers and their ranks, such as {NCCL_DEBUG: INFO}.
   env: {}
-  # Volumes that jobs read in place as root://NAME/..., by NAME. They are mounted read-only.
+  # Volumes that jobs read in place as root://NAME/..., by NAME. They are mounted read-only, and
+  # must be readable by user or group 10001.
   # An example is {corpora: {persistentVolumeClaim: {claimName: corpora}}}.
   dataRoots: {}
   # The size of /dev/shm, through which NCCL passes data between the ranks of a pod.

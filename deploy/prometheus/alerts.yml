@@ -90,3 +90,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Heartbeats take over a second, so workers may soon lose their leases.
+
+      # One long hold stays in this metric for up to ten minutes, so only repeated ones raise the alert.
+      - alert: LockstepLockHeldLong
+        expr: lockstep_cluster_lock_longest_hold_seconds > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster's lock keeps being held for over half a second. Check the coordinator's disk.

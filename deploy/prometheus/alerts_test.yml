@@ -97,6 +97,8 @@ tests:
       - {series: 'lockstep_disk_free_bytes{instance="ill"}', values: 10e9+0x30}
       - {series: 'lockstep_certificate_expiry_timestamp_seconds{instance="well"}', values: 1300000+0x30}
       - {series: 'lockstep_certificate_expiry_timestamp_seconds{instance="ill"}', values: 1210000+0x30}
+      - {series: 'lockstep_cluster_lock_longest_hold_seconds{instance="well"}', values: 0.02+0x20 2+0x9}
+      - {series: 'lockstep_cluster_lock_longest_hold_seconds{instance="ill"}', values: 2+0x30}
       - {series: 'lockstep_rpcs_total{instance="well", code="OK"}', values: 0+600x30}
       - {series: 'lockstep_rpcs_total{instance="well", code="PERMISSION_DENIED"}', values: 0+1x30}
       - {series: 'lockstep_rpcs_total{instance="ill", code="UNAUTHENTICATED"}', values: 0+6x30}
@@ -129,3 +131,9 @@ tests:
           - exp_labels: {severity: warning, instance: ill}
             exp_annotations:
               summary: Heartbeats take over a second, so workers may soon lose their leases.
+      - alertname: LockstepLockHeldLong
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill}
+            exp_annotations:
+              summary: The cluster's lock keeps being held for over half a second. Check the coordinator's disk.

@@ -3,12 +3,15 @@
 #
 #   sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 train.sh JOB.yaml FOLDER [--set a.b=v]...
 #
-# Every node must see FOLDER. It holds the checkpoints, and in the end the trained weights. Shortly
-# before the time limit, the runs save and the batch job requeues itself. The flags in
-# LOCKSTEP_WORKER_FLAGS are passed to each worker.
+# Every node must see FOLDER. The ranks write their checkpoints there, and in the end it holds the
+# trained weights. With LOCKSTEP_STORAGE=s3://BUCKET/PREFIX, checkpoints go to that bucket instead.
+# Shortly before the time limit, the runs save and the batch job requeues itself. The flags in
+# LOCKSTEP_COORDINATOR_FLAGS and LOCKSTEP_WORKER_FLAGS are passed to those daemons.
 #
 #SBATCH --job-name=lockstep
 #SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -32,16 +35,25 @@ for_each_worker() {
 }
 
 start_coordinator() {
-  local address
+  local address flags storage=(--checkpoint-dir "$folder/checkpoints")
   # A host's own name often resolves to a loopback address, which other nodes cannot use.
   address=$({ getent ahostsv4 "$(hostname)" || true; hostname -I; } |
     awk '!found && $1 !~ /^127\./ { found = $1 } END { print found }')
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=lockstep \
     -addext "subjectAltName=IP:$address" -keyout "$secrets/tls.key" -out "$secrets/tls.crt"
+  read -ra flags <<<"${LOCKSTEP_COORDINATOR_FLAGS:-}"
+  if [[ -n ${LOCKSTEP_STORAGE:-} ]]; then
+    storage=(--storage "$LOCKSTEP_STORAGE")
+  else
+    mkdir -p "$folder/checkpoints"
+  fi
   exec 3< <(exec lockstep-coordinator --listen "$address:0" --state-dir "$folder/coordinator" \
     --tls-cert "$secrets/tls.crt" --tls-key "$secrets/tls.key" \
-    --admin-token-file "$secrets/admin.token" --worker-token-file "$secrets/worker.token")
+    --admin-token-file "$secrets/admin.token" --worker-token-file "$secrets/worker.token" \
+    "${storage[@]}" "${flags[@]}")
   coordinator=$!
+  # Only the coordinator needs the bucket's credentials.
+  unset AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN
   read -r _ _ LOCKSTEP_COORDINATOR <&3 || fail 3 "the coordinator did not start"
   unset LOCKSTEP_TOKEN LOCKSTEP_TLS LOCKSTEP_TLS_SERVER_NAME
   export LOCKSTEP_COORDINATOR LOCKSTEP_TLS_CA=$secrets/tls.crt LOCKSTEP_TOKEN_FILE=$secrets/admin.token

@@ -1,6 +1,10 @@
 {{- $name := print .Release.Name "-coordinator" }}
 {{- $labels := include "lockstep.labels" (list . "coordinator") }}
 {{- $values := .Values.coordinator }}
+{{- $storage := .Values.storage }}
+{{- if and (not $storage.url) (or $storage.endpoint $storage.region $storage.secretName) }}
+{{- fail "the other values of storage need storage.url" }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -30,6 +34,9 @@ spec:
       labels: {{ $labels }}
     spec:
       {{- include "lockstep.pod" (list . $values) | nindent 6 }}
+      {{- with $values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       containers:
         - name: coordinator
           {{- include "lockstep.container" . | nindent 10 }}
@@ -43,6 +50,9 @@ spec:
             - --admin-token-file=/etc/lockstep/admin.token
             - --worker-token-file=/etc/lockstep/worker.token
             - --log-format=json
+            {{- with $storage.url }}
+            - {{ print "--storage=" . | quote }}
+            {{- end }}
           args: {{ toJson $values.args }}
           # The client reads these variables under `kubectl exec`.
           env:
@@ -50,6 +60,15 @@ spec:
             - {name: LOCKSTEP_TLS_SERVER_NAME, value: {{ $name }}}
             - {name: LOCKSTEP_TLS_CA, value: /etc/lockstep/ca.crt}
             - {name: LOCKSTEP_TOKEN_FILE, value: /etc/lockstep/admin.token}
+            {{- with $storage.endpoint }}
+            - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
+            {{- end }}
+            {{- with $storage.region }}
+            - {name: AWS_REGION, value: {{ quote . }}}
+            {{- end }}
+          {{- with $storage.secretName }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 7411}
             - {name: https, containerPort: 7412}

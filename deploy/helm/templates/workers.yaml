@@ -89,5 +89,10 @@ spec:
                   name: {{ include "lockstep.tokens" . }}
                   items: [{key: worker, path: worker.token}]
         {{- range $root, $source := $values.dataRoots }}
-        - {{ merge (dict "name" (print "root-" $root)) $source | toJson }}
+        {{- /* For fsGroup, the kubelet changes the owner of every file in a volume that is not read-only at its source. */}}
+        {{- $volume := deepCopy $source }}
+        {{- range $kind, $settings := pick $volume "persistentVolumeClaim" "csi" "nfs" "iscsi" "fc" }}
+        {{- $_ := set $settings "readOnly" true }}
+        {{- end }}
+        - {{ merge (dict "name" (print "root-" $root)) $volume | toJson }}
         {{- end }}

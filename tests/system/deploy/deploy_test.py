@@ -33,7 +33,14 @@ EVERY_VALUE = {
     "image": {"repository": "team/lockstep", "tag": "mine", "pullSecrets": ["pull"]},
     "tls": {"secretName": "my-tls"},
     "tokens": {"secretName": "my-tokens"},
+    "storage": {
+        "url": "s3://training/lockstep",
+        "endpoint": "https://store.example",
+        "region": "eu-west-1",
+        "secretName": "bucket",
+    },
     "coordinator": {
+        "serviceAccountName": "default",
         "args": ["--retention=30d"],
         "storage": {"size": "1Ti", "className": "fast"},
         "serviceType": "LoadBalancer",
@@ -94,6 +101,7 @@ def test_every_flag_and_variable_is_known_to_its_program():
         assert flags_in(text) <= flags_in(known), command
     variables = set(re.findall(r"LOCKSTEP_\w+", "\n".join(texts)))
     own = {"LOCKSTEP_IMAGE", "LOCKSTEP_BIND", "LOCKSTEP_SLOTS", "LOCKSTEP_WORKER_FLAGS"}
+    own |= {"LOCKSTEP_COORDINATOR_FLAGS", "LOCKSTEP_STORAGE"}
     assert variables - set(re.findall(r"LOCKSTEP_\w+", general)) == own
 
 
@@ -115,6 +123,12 @@ def test_the_chart_passes_values_on():
     assert worker["resources"] == {"limits": {"memory": "900Gi", "nvidia.com/gpu": 8}}
     assert {"name": "NCCL_BUFFSIZE", "value": "4194304"} in worker["env"]
     assert "--data-root=corpora=/data/corpora" in worker["command"]
+    assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "corpora", "readOnly": True}
+    coordinator = pod_of(objects, "a-coordinator")["containers"][0]
+    assert "--storage=s3://training/lockstep" in coordinator["command"]
+    assert {"name": "AWS_ENDPOINT_URL", "value": "https://store.example"} in coordinator["env"]
+    assert coordinator["envFrom"] == [{"secretRef": {"name": "bucket"}}]
+    assert "bucket" not in json.dumps(pod)
     (secrets,) = [volume["projected"] for volume in pod["volumes"] if "projected" in volume]
     given = [source["secret"] for source in secrets["sources"]]
     keys = {(secret["name"], item["key"]) for secret in given for item in secret["items"]}
@@ -132,6 +146,8 @@ def test_the_chart_passes_values_on():
         ("workers.gpus=2", "'gpus'"),
         ("workers.slots=0", "/workers/slots"),
         ("workers.device=gpu", "/workers/device"),
+        ("storage.url=training", "/storage/url"),
+        ("storage.region=eu-west-1", "need storage.url"),
         ("coordinator.storage.size=500GB", "/coordinator/storage/size"),
     ],
 )
@@ -461,7 +477,10 @@ def test_slurm_requeues_a_job_that_then_ends_with_the_same_bytes(cli, slurm):
     assert slurm.await_end(number) == "0:0"
     assert slurm.job(number)["Restarts"] == "1"
     work = cli.folder / "work"
-    assert {path.name for path in work.iterdir()} == {"coordinator", "job-id", "out", "report.html"}
+    left = {"checkpoints", "coordinator", "job-id", "out", "report.html"}
+    assert {path.name for path in work.iterdir()} == left
+    assert len(list(work.glob("checkpoints/*/a-*.1500/*"))) >= 2
+    assert slurm.job(number)["NumCPUs"] == "4"
     cli.run(job | {"mesh": None, "min_mesh": None, "cut": {"data": 2}})
     weights = "out/model.safetensors"
     assert (work / weights).read_bytes() == (cli.folder / weights).read_bytes()
