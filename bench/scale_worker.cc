@@ -7,7 +7,6 @@
 #include "common/io/digest.h"
 #include "common/net/lease.h"
 #include "common/net/rpc.h"
-#include "common/spec/failure.h"
 #include "common/version.h"
 
 namespace lockstep {
@@ -17,11 +16,11 @@ using WorkerStub = v1::WorkerService::Stub;
 namespace {
 
 // What a run of a comparison observes in a step: four values for each of a model's tensors.
-v1::Observation Observe(const v1::JobSpec& spec, int step) {
+v1::Observation Observe(const v1::JobSpec& spec, int step, bool names_tensors) {
   constexpr int kTensors = 700;
   const auto label = spec.labels().find(SimulatedWorker::kFaultyStep);
-  const bool is_faulty = spec.name() != "reference" && label != spec.labels().end() &&
-                         step >= std::stoi(label->second);
+  const bool is_faulty =
+      spec.mesh().shard() > 1 && label != spec.labels().end() && step >= std::stoi(label->second);
   v1::Observation observation;
   observation.set_step(step);
   for (const v1::Phase phase :
@@ -32,7 +31,7 @@ v1::Observation Observe(const v1::JobSpec& spec, int step) {
       observation.add_fingerprints((index + 1) * 0x9e3779b97f4a7c15 * (step + 1) +
                                    (differs ? 1 : 0));
       observation.add_norms(1.0 + tensor);
-      if (step > 0) continue;
+      if (!names_tensors) continue;
       v1::Observation::Subject& subject = *observation.add_subjects();
       subject.set_phase(phase);
       subject.set_tensor(absl::StrCat("model.layers.", index, ".self_attn.q_proj.weight"));
@@ -124,17 +123,13 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
   const bool is_instant = spec.labels().contains(kInstantJob);
   v1::ReportAttemptRequest request;
   v1::Report& report = *request.mutable_report();
-  if (assignment.has_probe()) {
-    *report.add_failures() = MakeFailure(v1::Failure::PERMANENT, "this worker cannot replay");
-    report.set_released(true);
-    work.due = absl::InfiniteFuture();
-    return Send(lease, work, request);
-  }
   if (work.step < 0 && is_first) report.mutable_ready()->set_steps(spec.steps());
+  // A replay shows only its last step.
+  if (assignment.has_probe()) work.step = spec.steps() - 1;
   const int reached =
       is_instant ? std::min(spec.steps(), work.step + kInstantSteps) : work.step + 1;
   for (int step = work.step + 1; step <= reached && is_first && assignment.observe(); ++step)
-    *report.add_observations() = Observe(spec, step);
+    *report.add_observations() = Observe(spec, step, step == 0 || assignment.has_probe());
   for (int step = std::max(work.step, 0) + 1; step <= reached && is_first; ++step) {
     v1::StepMetrics& metrics = *report.add_metrics();
     metrics.set_step(step);
@@ -144,7 +139,7 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
   work.step = reached;
   work.due = absl::Now() + absl::Seconds(is_instant ? 0 : 1);
 
-  if (work.step == spec.steps()) {
+  if (work.step == spec.steps() && !assignment.has_probe()) {
     if (is_first) report.set_fingerprint(1);
     v1::WriteShardRequest shard;
     shard.set_lease_id(lease);
@@ -166,13 +161,9 @@ void SimulatedWorker::Advance(const std::string& lease, Work& work) {
     report.set_released(true);
     work.due = absl::InfiniteFuture();
   }
-  if (report.ByteSizeLong() > 0) Send(lease, work, request);
-}
-
-void SimulatedWorker::Send(const std::string& lease, Work& work,
-                           v1::ReportAttemptRequest& request) {
+  if (report.ByteSizeLong() == 0) return;
   request.set_lease_id(lease);
-  request.set_attempt_id(work.assignment.attempt_id());
+  request.set_attempt_id(assignment.attempt_id());
   request.set_sequence(++work.sequence);
   CHECK_OK(Call(stub_, &WorkerStub::ReportAttempt, request).status());
 }

@@ -44,7 +44,6 @@ class SimulatedWorker {
   // Takes the attempt's next step, and reports it.
   void Advance(const std::string& lease, Work& work);
 
-  void Send(const std::string& lease, Work& work, v1::ReportAttemptRequest& request);
   const std::string name_;
   std::atomic<int>& lapses_;
   v1::WorkerService::Stub stub_;
