@@ -20,8 +20,9 @@ absl::Status LeaseTable::CheckNameIsFree(const std::string& name, absl::Time now
 }
 
 Lease& LeaseTable::Grant(const std::string& id, const v1::Worker& worker, absl::Time now) {
-  name_of_id_[id] = worker.name();
-  return by_name_[worker.name()] = {.id = id, .worker = worker, .last_heard = now};
+  Lease& lease = by_name_[worker.name()] = {.id = id, .worker = worker, .last_heard = now};
+  by_id_[id] = &lease;
+  return lease;
 }
 
 Lease& LeaseTable::Restore(const std::string& id, const v1::Worker& worker, absl::Time now) {
@@ -59,12 +60,15 @@ std::vector<Lease*> LeaseTable::Expired(absl::Time now) {
   return expired;
 }
 
-void LeaseTable::End(const Lease& lease) { by_name_.erase(name_of_id_.extract(lease.id).mapped()); }
+void LeaseTable::End(const Lease& lease) {
+  by_id_.erase(lease.id);
+  by_name_.erase(by_name_.find(lease.worker.name()));
+}
 
 absl::StatusOr<Lease*> LeaseTable::Find(const std::string& id) {
-  const auto found = name_of_id_.find(id);
-  if (found == name_of_id_.end()) return absl::AbortedError("the worker's lease has ended");
-  return &by_name_.at(found->second);
+  const auto found = by_id_.find(id);
+  if (found == by_id_.end()) return absl::AbortedError("the worker's lease has ended");
+  return found->second;
 }
 
 absl::StatusOr<Lease*> LeaseTable::FindByStream(const WorkerStream& stream) {

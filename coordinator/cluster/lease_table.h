@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "lockstep/v1/job_service.pb.h"
@@ -70,7 +71,7 @@ class LeaseTable {
   // Returns null if no worker of this name has a lease.
   Lease* FindByName(const std::string& name);
   // The lease must exist.
-  Lease& At(const std::string& id) { return by_name_.at(name_of_id_.at(id)); }
+  Lease& At(const std::string& id) { return *by_id_.at(id); }
   const std::map<std::string, Lease>& by_name() const { return by_name_; }
 
  private:
@@ -78,7 +79,7 @@ class LeaseTable {
 
   const absl::Duration duration_;
   std::map<std::string, Lease> by_name_;
-  std::map<std::string, std::string> name_of_id_;
+  absl::flat_hash_map<std::string, Lease*> by_id_;
   int64_t last_stream_ = 0;
 };
 

@@ -94,7 +94,10 @@ void Reconcile(ClusterState& state) {
     EndReleasedAttempts(state, active);
     FailIfStranded(state, active);
   }
-  for (ActiveJob& active : state.queue.jobs()) PauseRunsOnDrainingWorkers(state, active);
+  const auto is_draining = [&](const auto& entry) { return state.IsDraining(entry.second); };
+  if (std::ranges::any_of(state.leases.by_name(), is_draining)) {
+    for (ActiveJob& active : state.queue.jobs()) PauseRunsOnDrainingWorkers(state, active);
+  }
   ScheduleRuns(state);
   for (ActiveJob& active : state.queue.jobs()) {
     FinishIfDone(active);

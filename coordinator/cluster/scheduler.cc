@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
@@ -18,13 +19,17 @@ bool IsShrunk(const v1::Run& run) {
          RankCount(run.mesh()) < RankCount(run.spec().mesh());
 }
 
+// The index of each worker, by its lease.
+using WorkerIndex = absl::flat_hash_map<std::string_view, size_t>;
+
 // Makes one pass over the jobs. Visit must be called for each of them, in their order.
 class Scheduler {
  public:
   Scheduler(std::list<ActiveJob>& jobs, std::vector<WorkerView> workers,
             const std::map<std::string, v1::Team>& teams, AttemptStarter start)
       : workers_(std::move(workers)), teams_(teams), start_(start) {
-    std::map<std::string_view, size_t> by_lease;
+    WorkerIndex by_lease(workers_.size());
+    owners_.reserve(workers_.size());
     for (const WorkerView& view : workers_) {
       by_lease[view.lease] = owners_.size();
       std::vector<int>& owners = owners_.emplace_back(view.worker.slots(), kTaken);
@@ -73,7 +78,7 @@ class Scheduler {
     v1::AttemptRecord& record() const { return *active->record.mutable_attempts(attempt); }
   };
 
-  void AddHolder(ActiveJob& active, int index, const std::map<std::string_view, size_t>& by_lease) {
+  void AddHolder(ActiveJob& active, int index, const WorkerIndex& by_lease) {
     const v1::AttemptRecord& attempt = active.record.attempts(index);
     int ranks = 0;
     for (const v1::AttemptRecord::Part& part : attempt.parts()) {

@@ -12,8 +12,9 @@
 namespace lockstep {
 namespace {
 
-// A thread that unlocks a mutex and locks it again at once usually gets it before the others.
-void LetOthersUseDatabase() { absl::SleepFor(absl::Milliseconds(1)); }
+// The holder of the cluster's lock may make several writes in a row, and should wait for at most
+// one of the janitor's steps.
+void LetOthersUseDatabase() { absl::SleepFor(absl::Milliseconds(5)); }
 
 }  // namespace
 

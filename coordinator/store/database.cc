@@ -29,10 +29,12 @@ absl::StatusOr<Database> Database::Open(const Path& path) {
   database.connection_.reset(connection);
   if (result != SQLITE_OK) return database.Failure();
   // Only one process uses a state folder, so the exclusive mode costs nothing. In that mode the
-  // write-ahead log needs no shared memory, which network file systems lack.
+  // write-ahead log needs no shared memory, which network file systems lack. The log is kept
+  // short, as other threads wait while it is copied into the database.
   RETURN_IF_ERROR(
       database.Script("PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;"
                       "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8000000;"
+                      "PRAGMA wal_autocheckpoint = 250;"
                       "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"));
   return database;
 }

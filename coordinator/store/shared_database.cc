@@ -55,7 +55,7 @@ absl::StatusOr<bool> SharedDatabase::ShrinkSome() {
   const absl::MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(const int64_t before, database_.Pragma("freelist_count"));
   if (before <= kSparePages) return false;
-  RETURN_IF_ERROR(database_.Script("PRAGMA incremental_vacuum(256)"));
+  RETURN_IF_ERROR(database_.Script("PRAGMA incremental_vacuum(64)"));
   ASSIGN_OR_RETURN(const int64_t after, database_.Pragma("freelist_count"));
   if (after > kSparePages && after < before) return true;
   // The file is cut only when the log is copied into it.

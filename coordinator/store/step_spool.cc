@@ -20,7 +20,12 @@ void StepSpool::Put(std::string_view job, int run, const v1::Observation& observ
   MakeFolder(folder_ / job).IgnoreError();
   const absl::StatusOr<File> file =
       File::Open(PathOf(job, run, observation.step()), O_WRONLY | O_CREAT | O_TRUNC);
-  if (file.ok()) file->WriteAt(0, WithChecksum(observation.SerializeAsString())).IgnoreError();
+  if (!file.ok()) return;
+  file->WriteAt(0, WithChecksum(observation.SerializeAsString())).IgnoreError();
+  // Linux would write a large spool to the disk in one burst, for which the database's next sync
+  // would wait. A small one is erased before it ever gets there.
+  constexpr int64_t kBurstBytes = 16 << 20;
+  if (bytes > kBurstBytes) sync_file_range(file->descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 std::optional<v1::Observation> StepSpool::Get(std::string_view job, int run, int step) const {

@@ -30,10 +30,10 @@ absl::Status PurgeRows(Database& transaction, const std::string& job, UnusedFile
       {"traces", 2},
       {"timelines", 1},
       {"memory", 20},
-      {"metrics", 1000},
-      {"steps", 1000},
+      {"metrics", 400},
+      {"steps", 400},
       {"logs", 500},
-      {"events", 1000},
+      {"events", 400},
   });
   double work = 0;
   for (const Table& table : tables) {
