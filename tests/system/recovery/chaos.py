@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 from harness import QUIET, flip_bit, wait_for
 from undisturbed import endless_job
 
-LEASE, STEPS = 2, 120
+LEASE = 2
 DIGEST = "?" * 64
 SLOTS = {"one": 2, "two": 2}
 MESHES = [{"shard": 3}, {"replicate": 2}, {"pipeline": 2, "shard": 2}, {"shard": 2}]
@@ -25,17 +25,17 @@ class Chaos:
     Their files lie in the coordinator's folder, unless an ObjectStore is given as `store`.
     """
 
-    def __init__(self, cli, seed, hosts=None, store=None):
+    def __init__(self, cli, seed, steps, hosts=None, store=None):
         self.cli, self.random, self.hosts = cli, random.Random(seed), hosts
         self.faults = collections.Counter()
-        self.store = store
+        self.steps, self.store = steps, store
         # The command that follows each job, and how many jobs were resumed.
         self.watchers, self.resumes = {}, 0
         # The exports and backups, by their folders, and those of them that are frozen.
         self.readers, self.stalled = {}, []
         if hosts:
             cli.prefix = ["ip", "netns", "exec", hosts[0]]
-        flags = ("--lease", LEASE, "--insecure")
+        flags = ("--lease", LEASE, "--upload-grace", "30s", "--insecure")
         self.options = store.options(*flags) if store else {"flags": flags}
         self.coordinator = cli.start_coordinator(
             "10.77.0.1" if hosts else "127.0.0.1", **self.options
@@ -110,7 +110,7 @@ class Chaos:
         time.sleep(0.2)
         with self.killing(ranks):
             # A finished job has no attempt that could make its last checkpoint again.
-            shards = [shard for shard in self.stored("shards") if f".{STEPS}/" not in shard]
+            shards = [shard for shard in self.stored("shards") if f".{self.steps}/" not in shard]
             if not ranks or not shards:
                 return False
             self.damage(self.random.choice(shards[-3:]))
@@ -223,7 +223,9 @@ class Chaos:
         return True
 
     def kinds(self):
-        kinds = [self.kill_rank, self.stop_rank, self.kill_worker, self.drain_worker]
+        kinds = [self.kill_rank, self.kill_worker, self.drain_worker]
+        # A forked rank dies with its stub, but does not stop with it.
+        kinds += [] if self.cli.has_forked_ranks() else [self.stop_rank]
         kinds += [self.stop_worker, self.kill_coordinator, self.stop_coordinator, self.preempt]
         kinds += [self.damage_shard, self.damage_cache, self.damage_input, self.stall_reader]
         kinds += [self.store_outage, self.store_errors] if self.store else []
@@ -248,7 +250,7 @@ class Chaos:
         assert self.watchers[job_id].stderr.readline()
 
     def submit(self, **changes):
-        job = endless_job(steps=STEPS, mesh=self.random.choice(MESHES), max_attempts=1000)
+        job = endless_job(steps=self.steps, mesh=self.random.choice(MESHES), max_attempts=1000)
         job |= {"step_timeout": LEASE, "checkpoint": {"every": 7}} | changes
         self.follow("watch", self.cli.submit(job))
         return True

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from chaos import SLOTS, STEPS, Chaos
+from chaos import SLOTS, Chaos
 from fork_server import with_forked_ranks
 from harness import Cli, wait_for
 from object_store import ObjectStore
@@ -23,7 +23,8 @@ def check_readers(chaos):
         calm.programs = with_forked_ranks()
         calm.start_coordinator()
         calm.start_worker("one", 1)
-        job = calm.run(endless_job(steps=STEPS, mesh=None, checkpoint={"every": 1, "keep": STEPS}))
+        every_step = {"every": 1, "keep": chaos.steps}
+        job = calm.run(endless_job(steps=chaos.steps, mesh=None, checkpoint=every_step))
         for folder, reader in chaos.readers.items():
             error = reader.stderr.read()
             assert reader.returncode == 0 or "damaged" in error, error
@@ -59,8 +60,7 @@ def check_nothing_is_left(chaos):
         wait_for(lambda folder=folder: not list((cli.folder / folder).glob("*")))
     assert list(cli.folder.glob("**/.partial-*")) == []
     if chaos.store:
-        wait_for(lambda: chaos.store.keys("/shards/") == [])
-        assert [key for key in chaos.store.uploads() if "/shards/" in key] == []
+        wait_for(lambda: chaos.store.keys("/shards/") == chaos.store.uploads() == [], 120, 0.5)
     for daemon in (*chaos.workers.values(), chaos.coordinator):
         daemon.terminate()
         assert daemon.wait(30) == 0
@@ -85,19 +85,27 @@ def run_chaos(cli, faults, seed, **setting):
 
 
 def test_one_fault_of_each_kind(cli, store):
-    run_chaos(cli, faults=None, seed=1, store=store)
+    run_chaos(cli, faults=None, seed=1, steps=120, store=store)
 
 
 @pytest.mark.full
 def test_a_thousand_faults_in_four_clusters(tmp_path, seaweed, hosts):
-    """Two clusters use object storage, and one of the others has a network namespace a host."""
+    """Two clusters use object storage, and two use folders.
+
+    The last has a network namespace for each host, and ranks that start as they do for users. The
+    others fork theirs, or two cores would do little but load LibTorch.
+    """
+    programs = with_forked_ranks()
 
     def run(seed):
         (tmp_path / str(seed)).mkdir()
         with contextlib.ExitStack() as stack:
             cli = stack.enter_context(Cli(tmp_path / str(seed)))
+            if seed == 3:
+                return run_chaos(cli, 145, seed, steps=120, hosts=hosts)
+            cli.programs = programs
             store = stack.enter_context(ObjectStore(cli, seaweed)) if seed < 2 else None
-            return run_chaos(cli, 250, seed, store=store, hosts=hosts if seed == 3 else None)
+            return run_chaos(cli, 285, seed, steps=300, store=store)
 
     with ThreadPoolExecutor(4) as threads:
         events = sum(threads.map(run, range(4)), collections.Counter())
