@@ -118,8 +118,7 @@ absl::StatusOr<Cache::Entry> AttemptInputs::FetchTokens(const std::string& key) 
                               [&](ByteSink sink) { return link_.files().Download(source, sink); });
   };
   absl::StatusOr<Cache::Entry> tokens = download();
-  if (absl::IsDataLoss(tokens.status()))
-    link_.Call(&StorageLink::Stub::ReportDamage, source).IgnoreError();
+  if (absl::IsDataLoss(tokens.status())) link_.ReportDamage(source).IgnoreError();
   return tokens;
 }
 

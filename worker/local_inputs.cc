@@ -26,6 +26,8 @@ bool Reads(const v1::JobSpec& run, const v1::InputFile& upload) {
 }
 
 std::string NameOf(const std::pair<std::string, std::string>& key) {
+  // Only a member that AttemptInputs has made of a text has a slash.
+  if (key.second.find('/') != std::string::npos) return "the tokens of " + key.first;
   return key.second.empty() ? key.first : (Path(key.first) / key.second).string();
 }
 
@@ -162,7 +164,7 @@ absl::StatusOr<Cache::Entry> LocalInputs::Download(const Input& input) {
                            [&](ByteSink sink) { return link_.files().Download(source, sink); });
     if (!absl::IsDataLoss(entry.status()) && !absl::IsNotFound(entry.status())) return entry;
   }
-  RETURN_IF_ERROR(link_.Call(&StorageLink::Stub::ReportDamage, source).status());
+  RETURN_IF_ERROR(link_.ReportDamage(source));
   return absl::DataLossError(
       "its stored copy is damaged; submit a job with the sound file, which replaces that copy, and "
       "then resume this one");

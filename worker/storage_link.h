@@ -33,6 +33,12 @@ class StorageLink {
     return link_.Call(stub_, method, request);
   }
 
+  absl::Status ReportDamage(const v1::LocateFileRequest& source) {
+    v1::ReportDamageRequest request;
+    *request.mutable_source() = source;
+    return Call(&Stub::ReportDamage, request).status();
+  }
+
   CoordinatorLink& coordinator() { return link_; }
 
   // Cancels the transfers that are under way, and all later ones.

@@ -135,10 +135,10 @@ class WorkerService final
     });
   }
 
-  grpc::Status ReportDamage(grpc::ServerContext* context, const v1::LocateFileRequest* request,
+  grpc::Status ReportDamage(grpc::ServerContext* context, const v1::ReportDamageRequest* request,
                             Empty* none) override {
     return ServeWorker(components_, context, none,
-                       [&] { return DropDamagedCopy(*request, components_); });
+                       [&] { return DropDamagedCopy(request->source(), components_); });
   }
 
   grpc::Status DeclareRootFiles(grpc::ServerContext* context,
