@@ -159,7 +159,14 @@ absl::Status ReceiveBackup(Connection& connection, const Path& draft,
   return Finish(*receiver);
 }
 
-absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const Path& backup) {
+struct BackupIndex {
+  // The digest of each file, by its path.
+  std::map<std::string, std::string> digests;
+  // Why files were left out when the backup was taken.
+  std::vector<std::string> losses;
+};
+
+absl::StatusOr<BackupIndex> ReadIndex(const Path& backup) {
   const Path path = backup / kBackupFile;
   if (!Exists(path))
     return BadInput(backup.string(), " has no ", kBackupFile, ", so it is no whole backup");
@@ -170,10 +177,13 @@ absl::StatusOr<std::map<std::string, std::string>> ReadIndex(const Path& backup)
                     ", and this release reads version ", kBackupFormatVersion,
                     "; upgrade Lockstep");
   }
-  std::map<std::string, std::string> digests;
-  for (const auto& [name, digest] : index["files"].items())
-    digests[name] = digest.is_string() ? digest.get<std::string>() : "";
-  return digests;
+  const auto text_of = [](const Json& value) {
+    return value.is_string() ? value.get<std::string>() : "";
+  };
+  BackupIndex read;
+  for (const auto& [name, digest] : index["files"].items()) read.digests[name] = text_of(digest);
+  for (const Json& loss : index["left_out"]) read.losses.push_back(text_of(loss));
+  return read;
 }
 
 }  // namespace
@@ -188,7 +198,8 @@ absl::StatusOr<ExitCode> BackupCommand(const Arguments& arguments) {
     const Json index = {{"format_version", kBackupFormatVersion},
                         {"release", facts.version()},
                         {"time", absl::FormatTime(start, absl::UTCTimeZone())},
-                        {"files", receiver->digests}};
+                        {"files", receiver->digests},
+                        {"left_out", receiver->losses}};
     return WriteFile(draft / kBackupFile, index.dump(1) + "\n");
   }));
   return Conclude(arguments, *receiver, arguments.folder);
@@ -196,11 +207,12 @@ absl::StatusOr<ExitCode> BackupCommand(const Arguments& arguments) {
 
 absl::StatusOr<ExitCode> RestoreCommand(const Arguments& arguments) {
   const Path backup = arguments.folder;
-  ASSIGN_OR_RETURN(const auto digests, ReadIndex(backup));
+  ASSIGN_OR_RETURN(const BackupIndex index, ReadIndex(backup));
   std::optional<Receiver> receiver;
   RETURN_IF_ERROR(FillWhole(arguments.target, [&](const Path& draft) {
     receiver.emplace(draft);
-    for (const auto& [path, digest] : digests) {
+    receiver->losses = index.losses;
+    for (const auto& [path, digest] : index.digests) {
       RETURN_IF_ERROR(CheckEntry(path));
       const absl::StatusOr<File> file = File::OpenToRead(backup / path);
       if (!file.ok()) {

@@ -373,10 +373,16 @@ absl::StatusOr<Exported> Export(Connection& connection, const v1::Job& job, int 
                                      : kTransformersFileBytes;
   Layout layout =
       SplitIntoFiles(tensors, options.max_file_bytes > 0 ? options.max_file_bytes : usual);
-  RETURN_IF_ERROR(
+  const absl::Status written =
       options.format == ExportFormat::kSharded
           ? WriteSharded(connection, checkpoint, tensors, folder, replace_files)
-          : WriteWeights(connection, checkpoint, std::move(layout), folder, replace_files));
+          : WriteWeights(connection, checkpoint, std::move(layout), folder, replace_files);
+  if (absl::IsDataLoss(written)) {
+    return absl::DataLossError(absl::StrCat(
+        "the checkpoint of step ", checkpoint.step(), " is damaged: ", written.message(),
+        "; export an earlier one with --step, or have `lockstep resume --steps` write it again"));
+  }
+  RETURN_IF_ERROR(written);
   return Exported{checkpoint.step(), std::move(warnings)};
 }
 

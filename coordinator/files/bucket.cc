@@ -91,14 +91,19 @@ absl::StatusOr<std::unique_ptr<Bucket>> Bucket::Open(std::string_view url, std::
   static const std::regex kForm(R"(s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])((/\w[\w.=-]*)*)/?)");
   std::match_results<std::string_view::const_iterator> parts;
   if (url.size() > 512 || !std::regex_match(url.begin(), url.end(), parts, kForm)) {
-    return BadInput("give s3://BUCKET or s3://BUCKET/PREFIX, in at most 512 letters, digits and ",
-                    "the signs / . _ = -; an endpoint goes in AWS_ENDPOINT_URL");
+    return BadInput(
+        "give s3://BUCKET or s3://BUCKET/PREFIX, of at most 512 bytes. Each folder of the ",
+        "prefix starts with a letter or a digit, and may also have the signs . _ = -. An ",
+        "endpoint goes in AWS_ENDPOINT_URL");
   }
   std::unique_ptr<Bucket> bucket(new Bucket());
   bucket->name_ = parts[1];
   bucket->prefix_ = absl::StrCat(parts[2].str(), "/", folder, "/").substr(1);
 
   const Aws::S3::S3ClientConfiguration settings = ClientSettings();
+  if (const std::string& given = settings.endpointOverride;
+      !given.empty() && !given.starts_with("http://") && !given.starts_with("https://"))
+    return BadInput("the endpoint ", given, " must start with https:// or http://");
   const auto credentials = std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>();
   if (credentials->GetAWSCredentials().IsEmpty()) {
     return BadInput("there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, ",

@@ -39,6 +39,9 @@ class Bucket {
 
   ~Bucket();
 
+  // The HTTP URL of the bucket itself.
+  const std::string& endpoint() const { return endpoint_; }
+
   // Returns s3://BUCKET/PREFIX/KEY, for messages.
   std::string UrlOf(const std::string& key) const;
 
@@ -77,7 +80,6 @@ class Bucket {
   std::string name_;
   std::string prefix_;
   std::string region_;
-  // The URL of the bucket itself.
   std::string endpoint_;
   std::unique_ptr<Aws::S3::S3Client> client_;
 };

@@ -7,6 +7,7 @@
 #include "absl/strings/escaping.h"
 #include "common/io/digest.h"
 #include "common/io/json.h"
+#include "common/log.h"
 #include "common/status.h"
 #include "common/transfer/file_client.h"
 #include "common/transfer/signed_urls.h"
@@ -69,8 +70,10 @@ absl::StatusOr<ObjectStorage::Opened> ObjectStorage::Open(const std::string& url
     opened.storage.reset(new ObjectStorage(std::move(bucket)));
     const absl::Status claimed = opened.storage->Claim(!has_objects);
     // Running jobs need their coordinator during an outage too.
-    if (!IsStoreOutage(claimed) || opened.has_changed) RETURN_IF_ERROR(Within(flag, claimed));
+    if (!IsStoreOutage(claimed) || opened.has_changed)
+      RETURN_IF_ERROR(Within(flag + " at " + opened.storage->bucket().endpoint(), claimed));
     LOG_IF(WARNING, !claimed.ok()) << claimed.message();
+    LogEvent("storage_opened", opened.storage->bucket().UrlOf(""), {});
   }
   if (opened.has_changed)
     RETURN_IF_ERROR(stores.database().Execute("UPDATE cluster SET storage = ?", {url}));

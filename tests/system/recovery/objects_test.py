@@ -270,6 +270,7 @@ def test_a_store_with_tls_is_verified(cli, store):
         ("training/jobs", {}, "give s3://BUCKET or s3://BUCKET/PREFIX"),
         ("s3://training/a/../b", {}, "give s3://BUCKET"),
         ("s3://nowhere", {}, "NoSuchBucket"),
+        ("s3://training", {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "must start with https://"),
         ("s3://training", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch"),
         ("s3://training", {"AWS_ACCESS_KEY_ID": "", "HOME": "/none"}, "there are no credentials"),
     ],
