@@ -232,15 +232,21 @@ class Chaos:
         return kinds + ([self.cut_off_worker, self.part_workers] if self.hosts else [])
 
     def strike(self, faults):
-        """Takes all kinds of fault in turn, in a random order."""
-        kinds = self.kinds()
+        """Takes all kinds of fault in turn, in a random order.
+
+        A kind that finds nothing to strike three times waits for its next turn.
+        """
+        kinds, turns = self.kinds(), collections.Counter()
         while self.faults.total() < faults:
             wait_for(lambda: self.keep_busy() or self.cli.processes("lockstep-rank"))
-            fault = min(kinds, key=lambda kind: (self.faults[kind.__name__], self.random.random()))
+            fault = min(kinds, key=lambda kind: (turns[kind] // 3, self.random.random()))
             time.sleep(self.random.random())
             stalled = list(self.stalled)
             with contextlib.suppress(ProcessLookupError, FileNotFoundError, ClientError):
-                self.faults[fault.__name__] += bool(fault())
+                turns[fault] += 1
+                if fault():
+                    self.faults[fault.__name__] += 1
+                    turns[fault] += -turns[fault] % 3
             self.wake_readers(stalled)
         self.wake_readers(list(self.stalled))
 

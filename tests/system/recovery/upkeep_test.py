@@ -150,7 +150,10 @@ def test_a_damaged_or_foreign_backup_is_named_for_what_it_is(cli):
         next((cli.folder / folder).glob("shards/*/*")).write_bytes(b"rot")
     assert "is damaged" in cli("backup", "second", code=3).stderr
     assert "is damaged" in cli("restore", "second", "lacking", code=3).stderr
-    assert "the checkpoint of step 3" in cli("export", job["id"], "rotten", code=3).stderr
+    assert (
+        "the checkpoint of step 3"
+        in cli("export", job["id"], "rotten", "--format", "sharded", code=3).stderr
+    )
     assert "can be used, but lacks" in cli("restore", "backup", "new/coordinator", code=3).stderr
     cli("--state-dir", "new", "status", job["id"])
 
