@@ -79,7 +79,7 @@ def run_chaos(cli, faults, seed, **setting):
         events = check_jobs(chaos)
     print(f"{len(chaos.watchers)} jobs; {dict(chaos.faults)}; {dict(events)}")
     assert events["JOB_ENDED"] == len(chaos.watchers) + chaos.resumes
-    assert events["ATTEMPT_STARTED"] >= len(chaos.watchers) + chaos.faults.total() // 5
+    assert events["ATTEMPT_STARTED"] >= len(chaos.watchers) + chaos.faults.total() // 4
     check_nothing_is_left(chaos)
     return events
 
