@@ -36,7 +36,7 @@ absl::StatusOr<Snapshot> TakeSnapshot(SharedDatabase& database, const Path& path
         v1::BackupResponse& file = snapshot.files.emplace_back();
         file.set_digest(DigestInName(name));
         file.set_path(item.checkpoint_id.empty()
-                          ? "files/" + file.digest()
+                          ? PathInBackup(name)
                           : absl::StrCat("shards/", item.checkpoint_id, "/", file.digest()));
         file.mutable_source()->set_digest(file.digest());
         file.mutable_source()->set_checkpoint_id(item.checkpoint_id);
@@ -52,7 +52,6 @@ absl::StatusOr<Snapshot> TakeSnapshot(SharedDatabase& database, const Path& path
     DELETE FROM holds;
     DELETE FROM objects;
     DELETE FROM tokenised;
-    UPDATE OR REPLACE files SET digest = substr(digest, -64);
     UPDATE shards SET folder = 'shards/' || checkpoint;
     UPDATE checkpoints SET folder = shards.folder FROM shards
       WHERE (shards.job, shards.run, shards.step) = (checkpoints.job, checkpoints.run, checkpoints.step);

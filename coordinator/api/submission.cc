@@ -57,11 +57,13 @@ absl::StatusOr<Submission> CheckSubmission(const Caller& caller,
   return submission;
 }
 
-JobChecks::Request CheckOf(const v1::Job& job) {
+// The worker fetches the inputs as the caller would, since they are not the job's team's until the
+// job is stored.
+JobChecks::Request CheckOf(const v1::Job& job, const Caller& caller) {
   JobChecks::Request request;
   for (const v1::Run& run : job.runs()) *request.check.add_runs() = run.spec();
   *request.check.mutable_inputs() = job.inputs();
-  request.check.set_team(job.team());
+  request.check.set_team(caller.team());
   request.workers.assign(job.rank_workers().begin(), job.rank_workers().end());
   if (!job.worker().empty()) request.workers = {job.worker()};
   return request;
@@ -108,12 +110,12 @@ absl::Status CheckNewJob(const v1::Job& job, const JobChecks::Request& check,
 
 // Has a worker compare the data roots with the job's record of them. If none does in time, the
 // next attempt compares them.
-absl::Status CheckRootFiles(const v1::Job& job, const v1::ResumeJobRequest& request,
-                            Components& components, absl::Time deadline,
-                            absl::FunctionRef<bool()> is_wanted) {
+absl::Status CheckRootFiles(const Caller& caller, const v1::Job& job,
+                            const v1::ResumeJobRequest& request, Components& components,
+                            absl::Time deadline, absl::FunctionRef<bool()> is_wanted) {
   if (job.root_files().empty() || request.allow_changed_data()) return absl::OkStatus();
   const v1::Job shown = PublicView(job);
-  JobChecks::Request check = CheckOf(shown);
+  JobChecks::Request check = CheckOf(shown, caller);
   for (int run = 0; run < shown.runs_size(); ++run) {
     if (shown.runs(run).checkpoint_step() > 0)
       *check.check.mutable_runs(run) = WithoutInitialWeights(shown.runs(run).spec());
@@ -139,7 +141,7 @@ absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest 
         absl::StrCat("the token submits only for team ", caller.team()));
   }
   ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, request, components));
-  JobChecks::Request check = CheckOf(submission.job);
+  JobChecks::Request check = CheckOf(submission.job, caller);
   check.key = RequestKey(request);
   check.patience = PatienceUntil(deadline);
   // A repeat that arrives during the check waits until this call has stored its job.
@@ -164,7 +166,7 @@ absl::StatusOr<v1::Job> ResumeJobFor(const Caller& caller, const v1::ResumeJobRe
   RETURN_IF_ERROR(CheckAllowed(caller, before, components));
   if (IsFinal(before.state())) {
     RETURN_IF_ERROR(CheckResumable(before, components.stores.checkpoints()));
-    RETURN_IF_ERROR(CheckRootFiles(before, request, components, deadline, is_wanted));
+    RETURN_IF_ERROR(CheckRootFiles(caller, before, request, components, deadline, is_wanted));
   }
   ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().Resume(request));
   caller.Log("job_resubmitted", "job", job.id());
@@ -180,7 +182,7 @@ absl::StatusOr<v1::Plan> PlanJobFor(const Caller& caller, const v1::PlanJobReque
   creation.set_team(caller.team());
   ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, creation, components));
   const v1::Job& job = submission.job;
-  JobChecks::Request check = CheckOf(job);
+  JobChecks::Request check = CheckOf(job, caller);
   check.check.set_estimate(request.estimate());
   ASSIGN_OR_RETURN(v1::Plan plan, components.checks.Run(check, is_wanted));
   plan.mutable_warnings()->MergeFrom(job.warnings());

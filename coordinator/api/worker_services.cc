@@ -53,8 +53,8 @@ absl::Status DropDamagedCopy(const v1::LocateFileRequest& source, Components& co
     for (const std::string& folder : folders) components.janitor.DiscardFolder(folder);
     return absl::OkStatus();
   }
-  const absl::StatusOr<StoredFile> file =
-      components.files.inputs().Resolve(source.team(), source.digest(), /*must_own=*/false);
+  const absl::StatusOr<StoredFile> file = components.files.inputs().Resolve(
+      source.team(), source.digest(), /*must_own=*/!source.team().empty());
   if (!file.ok()) return absl::IsNotFound(file.status()) ? absl::OkStatus() : file.status();
   // The fault may be the worker's. The coordinator can tell for a file in its own folder.
   if (file->key.empty() &&

@@ -18,6 +18,7 @@ absl::StatusOr<std::unique_ptr<FileStore>> FileStore::Open(const Options& option
   RETURN_IF_ERROR(MakeFolder(folders.state() / "files"));
   std::unique_ptr<FileStore> store(
       new FileStore(options, std::move(folders), std::move(objects), stores));
+  RETURN_IF_ERROR(store->inputs_.AdoptRestoredObjects(store->folders_.state()));
   RETURN_IF_ERROR(store->holds_.ExtendAll());
   return store;
 }
@@ -63,17 +64,20 @@ absl::StatusOr<StoredFile> FileStore::Find(const v1::LocateFileRequest& request,
                                            const std::string& team) {
   const std::string& digest = request.digest();
   RETURN_IF_ERROR(CheckDigest(digest));
-  absl::StatusOr<StoredFile> file =
-      inputs_.Resolve(team.empty() ? request.team() : team, digest, !team.empty());
-  if (absl::IsNotFound(file.status()) && team.empty() && request.team().empty())
-    file = inputs_.FindAnyObject(digest);
-  if (file.ok() && request.checkpoint_id().empty()) return file;
+  // A worker gets no more for a team's job than that team would get. Otherwise a job whose own copy
+  // of an input had false bytes, and was dropped for that, would be given someone else's file.
+  const std::string& owner = team.empty() ? request.team() : team;
+  absl::StatusOr<StoredFile> file = inputs_.Resolve(owner, digest, !owner.empty());
+  if (absl::IsNotFound(file.status()) && owner.empty()) file = inputs_.FindAnyObject(digest);
+  const std::string& checkpoint = request.checkpoint_id();
+  if (file.ok() && checkpoint.empty()) return file;
 
-  ASSIGN_OR_RETURN(const std::string folder,
-                   stores_.checkpoints().FolderOfShard(digest, request.checkpoint_id(), team));
+  ASSIGN_OR_RETURN(
+      const std::string folder,
+      stores_.checkpoints().FolderOfShard(digest, checkpoint, checkpoint.empty() ? owner : team));
   if (!folder.empty()) file = FindShard(folder, digest);
   // A shard that cannot be read counts as damaged, so that the run falls back to an older one.
-  const bool is_lost = !request.checkpoint_id().empty() && IsLostFile(file.status());
+  const bool is_lost = !checkpoint.empty() && IsLostFile(file.status());
   return is_lost ? absl::DataLossError(file.status().message()) : file;
 }
 

@@ -9,6 +9,13 @@
 
 namespace lockstep {
 
+std::string PathInBackup(const std::string& name) {
+  if (!IsObjectName(name)) return "files/" + name;
+  // A team's name may be too long for a step of such a path.
+  return absl::StrCat("shards/inputs-", DigestOf(TeamInName(name)).substr(0, 32), "/",
+                      DigestInName(name));
+}
+
 InputStore::Pin::Pin(InputStore& store, const std::string& name) : store_(store) {
   const absl::MutexLock lock(store_.mutex_);
   entry_ = store_.pinned_.insert(name);
@@ -92,6 +99,27 @@ absl::Status InputStore::AddObject(const StoredFile& object) {
   return database_.Execute(
       "REPLACE INTO objects VALUES (?, ?, ?, ?, ?)",
       {object.name, DigestInName(object.name), object.key, object.bytes, object.etag});
+}
+
+absl::Status InputStore::AdoptRestoredObjects(const Path& state_folder) {
+  ASSIGN_OR_RETURN(const auto names,
+                   database_.ReadTexts("SELECT digest FROM files WHERE instr(digest, '/')"
+                                       " EXCEPT SELECT name FROM objects",
+                                       {}));
+  for (const std::string& name : names) {
+    const Path restored = state_folder / PathInBackup(name);
+    if (!Exists(restored)) continue;
+    // The restored file stays until it is removed as a leftover, so a crash here loses nothing.
+    const std::string digest = DigestInName(name);
+    std::error_code error;
+    std::filesystem::create_hard_link(restored, files_.folder() / digest, error);
+    if (error && error != std::errc::file_exists)
+      return absl::ErrnoToStatus(error.value(), "cannot link " + restored.string());
+    RETURN_IF_ERROR(SyncFolder(files_.folder()));
+    RETURN_IF_ERROR(database_.Execute("UPDATE OR REPLACE files SET digest = ? WHERE digest = ?",
+                                      {digest, name}));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> InputStore::NeedsObject(const std::string& name, const std::string& key) {

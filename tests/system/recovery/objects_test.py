@@ -182,30 +182,55 @@ def test_a_stale_attempt_cannot_finish_an_upload(cli, store):
     assert store.keys("/shards/") == []
 
 
-def test_teams_stay_apart(cli, store, secured):
+def start_two_teams(cli, store, secured):
+    """Team b claims the digest of tokens.npy for other bytes, before anyone has uploaded it."""
     tokens = ["--admin-token-file", "admin.token", "--worker-token-file", "worker.token"]
-    cli.start_coordinator(**store.options(*tokens))
+    coordinator = cli.start_coordinator(**store.options(*tokens))
     cli.env["LOCKSTEP_TOKEN"] = (cli.folder / "admin.token").read_text().strip()
-    secured.start_worker("one", 3)
     ann, bob = secured.user("ann", team="a"), secured.user("bob", team="b")
-    files = Uploader(RawApi(cli), bob.token)
-
-    # Team b claims the digest of a's file for other bytes, before a has uploaded it.
     content = (cli.folder / "tokens.npy").read_bytes()
     digest = hashlib.sha256(content).hexdigest()
-    files.upload(content[:-8] + bytes(8), digest)
-    job = ann.run(endless_job(steps=8))
-    assert_undisturbed(ann, job)
-    assert "/team-b/" in files("LocateFile", digest=digest, team="a")["url"]
-    # Nor does it get a's bytes from the worker's cache.
-    assert "stored copy is damaged" in bob.run(tiny_job(), code=3)["error"]
+    Uploader(RawApi(cli), bob.token).upload(content[:-8] + bytes(8), digest)
+    return coordinator, tokens, ann, bob, digest
 
+
+def test_teams_stay_apart(cli, store, secured):
+    *_, ann, bob, digest = start_two_teams(cli, store, secured)
+    secured.start_worker("one", 3)
+    files = Uploader(RawApi(cli), bob.token)
+    assert_undisturbed(ann, ann.run(endless_job(steps=8)))
+    assert "/team-b/" in files("LocateFile", digest=digest, team="a")["url"]
+    # Team b gets the real bytes neither from the worker's cache, nor from an admin's copy once its
+    # own has been dropped.
+    failed = bob.run(tiny_job(), code=3)
+    assert "stored copy is damaged" in failed["error"]
+    cli.run(tiny_job())
+    assert "is lost" in bob.json("resume", failed["id"], code=3)["error"]
     checkpoint, shard = store.keys("/shards/")[0].split("/")[-2:]
     for request in ({"digest": shard}, {"digest": shard, "checkpoint_id": checkpoint}):
         with pytest.raises(Exception, match="no stored file has the digest"):
             files("LocateFile", **request)
     with pytest.raises(Exception, match="needs that of a worker"):
         files.begin(b"x", shard={"attempt_id": checkpoint.split(".")[0], "step": 8})
+
+
+def test_a_restore_gives_an_input_only_to_the_teams_that_had_its_bytes(cli, store, secured):
+    coordinator, tokens, ann, bob, digest = start_two_teams(cli, store, secured)
+    honest, false = ann.submit(endless_job(steps=8)), bob.submit(tiny_job())
+    assert f"{digest} is damaged" in cli("backup", "backup", code=3).stderr
+    coordinator.kill()
+    coordinator.wait()
+    (cli.folder / "coordinator").rename(cli.folder / "original")
+    cli("restore", "backup", "coordinator", code=3)
+    cli.restart_coordinator(flags=tokens)
+    secured.start_worker("one", 3)
+
+    assert_undisturbed(ann, ann.json("watch", honest))
+    assert "is lost" in bob.json("watch", false, code=3)["error"]
+    assert Uploader(RawApi(cli), ann.token)("LocateFile", digest=digest)["name"] == digest
+    with pytest.raises(Exception, match="no stored file has the digest"):
+        Uploader(RawApi(cli), bob.token)("LocateFile", digest=digest)
+    assert not list(cli.folder.glob("coordinator/shards/inputs-*"))
 
 
 def test_backups_move_a_cluster_out_of_a_bucket_and_the_flag_moves_it_back(cli, store):
