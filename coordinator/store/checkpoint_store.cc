@@ -181,9 +181,12 @@ absl::StatusOr<std::vector<std::string>> CheckpointStore::DropTokens(
 }
 
 absl::StatusOr<std::vector<std::string>> CheckpointStore::DropTokensOfSucceededJobs() {
-  return database_.ExecuteForTexts(
-      "DELETE FROM tokenised WHERE (SELECT state FROM jobs WHERE id = job) = ? RETURNING folder",
-      {int64_t{v1::SUCCEEDED}});
+  const std::string rows = " FROM tokenised WHERE (SELECT state FROM jobs WHERE id = job) = ?";
+  // The janitor calls this every second, so it writes only if there is something to drop.
+  ASSIGN_OR_RETURN(const auto found,
+                   database_.ReadTexts("SELECT 1" + rows + " LIMIT 1", {int64_t{v1::SUCCEEDED}}));
+  if (found.empty()) return found;
+  return database_.ExecuteForTexts("DELETE" + rows + " RETURNING folder", {int64_t{v1::SUCCEEDED}});
 }
 
 }  // namespace lockstep
