@@ -57,8 +57,8 @@ absl::StatusOr<Submission> CheckSubmission(const Caller& caller,
   return submission;
 }
 
-// The worker fetches the inputs as the caller would, since they are not the job's team's until the
-// job is stored.
+// The worker that runs the check fetches the inputs with the caller's rights. If an admin submits
+// for a team, that team may read the inputs only once the job is stored.
 JobChecks::Request CheckOf(const v1::Job& job, const Caller& caller) {
   JobChecks::Request request;
   for (const v1::Run& run : job.runs()) *request.check.add_runs() = run.spec();

@@ -11,7 +11,7 @@ namespace lockstep {
 
 std::string PathInBackup(const std::string& name) {
   if (!IsObjectName(name)) return "files/" + name;
-  // A team's name may be too long for a step of such a path.
+  // The team's name is hashed, as a folder's name in a backup may have at most 63 bytes.
   return absl::StrCat("shards/inputs-", DigestOf(TeamInName(name)).substr(0, 32), "/",
                       DigestInName(name));
 }

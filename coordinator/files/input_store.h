@@ -12,9 +12,9 @@
 
 namespace lockstep {
 
-// Returns where a backup, and a state folder that was just restored from it, has an input. Each
-// team's copy from object storage has its own path, so that its digest is checked on its own. Those
-// paths lie below "shards", as the clients of release 0.2 accept no third folder.
+// Returns the relative path of an input in a backup, and in a newly restored state folder. Each
+// team's copy from object storage has its own path, so that its digest is checked separately. Those
+// paths lie below "shards", as clients of release 0.2 accept only that folder and "files".
 std::string PathInBackup(const std::string& name);
 
 // Keeps track of the uploaded files: where each lies, which teams may use it, and how long it must
@@ -72,9 +72,9 @@ class InputStore {
   // Records a file in object storage, in place of any earlier one with its name.
   absl::Status AddObject(const StoredFile& object);
 
-  // Moves the copies from object storage that a restore has put below `state_folder` into this
-  // store's folder, and has their jobs name them there. A job whose copy did not have its digest
-  // keeps the copy's old name, and so gains no right to another team's file.
+  // Hard-links each team's restored copy of an input into this store's folder, and renames it from
+  // TEAM/DIGEST to DIGEST in that team's jobs. A backup omits a copy with the wrong bytes. The jobs
+  // that name such a copy keep TEAM/DIGEST, and so gain no right to another team's file.
   absl::Status AdoptRestoredObjects(const Path& state_folder);
 
   // Whether an object is recorded, or may be about to be.
