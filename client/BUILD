@@ -10,7 +10,11 @@ package(default_visibility = [
 # The command line: job files, the calls to a coordinator, exports and backups.
 unity_library(
     name = "client",
-    exclude = ["main.cc"],
+    srcs = glob(
+        ["**/*.cc"],
+        exclude = ["main.cc"],
+    ),
+    hdrs = glob(["**/*.h"]),
     deps = [
         ":foreign_keys_yaml",
         "//common",
@@ -36,7 +40,7 @@ unity_library(
 
 genrule(
     name = "embed_foreign_keys",
-    srcs = ["foreign_keys.yaml"],
+    srcs = ["job/foreign_keys.yaml"],
     outs = ["foreign_keys_yaml.h"],
     cmd = """(echo 'inline constexpr char kForeignKeysYaml[] = R"yaml('; cat $<; echo ')yaml";') >$@""",
 )

@@ -8,7 +8,7 @@
 #include "client/commands.h"
 #include "client/completion.h"
 #include "client/doctor.h"
-#include "client/export.h"
+#include "client/export/export.h"
 #include "common/net/flags.h"
 #include "common/version.h"
 

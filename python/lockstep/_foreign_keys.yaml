@@ -1,1 +1,1 @@
-../../client/foreign_keys.yaml
+../../client/job/foreign_keys.yaml

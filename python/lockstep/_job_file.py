@@ -1,4 +1,4 @@
-"""Reads a job as the command line does, whose rules are in client/yaml_proto.cc.
+"""Reads a job as the command line does, whose rules are in client/job/yaml_proto.cc.
 
 The field decides what a value means, and YAML's guess does not: `keep: true` is the text "true"
 among labels, and `seed: 010` is ten.

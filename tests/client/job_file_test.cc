@@ -1,4 +1,4 @@
-#include "client/job_file.h"
+#include "client/job/job_file.h"
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"

@@ -1,4 +1,4 @@
-#include "client/export_folder.h"
+#include "client/export/export_folder.h"
 
 #include <fnmatch.h>
 

@@ -1,4 +1,4 @@
-#include "client/foreign_keys.h"
+#include "client/job/foreign_keys.h"
 
 #include <fnmatch.h>
 #include <yaml-cpp/yaml.h>

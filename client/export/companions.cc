@@ -1,4 +1,4 @@
-#include "client/companions.h"
+#include "client/export/companions.h"
 
 #include <optional>
 

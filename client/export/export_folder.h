@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "client/companions.h"
+#include "client/export/companions.h"
 #include "common/io/file.h"
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include "client/job_file.h"
+#include "client/job/job_file.h"
 
 #include <array>
 #include <cstdlib>
@@ -6,8 +6,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "client/job/yaml_proto.h"
 #include "client/signal_catcher.h"
-#include "client/yaml_proto.h"
 #include "common/errors.h"
 #include "common/formats/model_folder.h"
 #include "common/formats/trace_folder.h"

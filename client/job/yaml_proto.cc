@@ -1,4 +1,4 @@
-#include "client/yaml_proto.h"
+#include "client/job/yaml_proto.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,7 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "client/key_advisor.h"
+#include "client/job/key_advisor.h"
 #include "common/errors.h"
 #include "common/io/json.h"
 #include "common/proto_time.h"

@@ -1,11 +1,11 @@
-#include "client/key_advisor.h"
+#include "client/job/key_advisor.h"
 
 #include <deque>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/foreign_keys.h"
+#include "client/job/foreign_keys.h"
 #include "common/spelling.h"
 #include "lockstep/v1/job_spec.pb.h"
 

@@ -1,4 +1,4 @@
-#include "client/floats.h"
+#include "client/export/floats.h"
 
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>

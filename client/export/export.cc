@@ -1,4 +1,4 @@
-#include "client/export.h"
+#include "client/export/export.h"
 
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -11,9 +11,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "client/companions.h"
-#include "client/export_folder.h"
-#include "client/floats.h"
+#include "client/export/companions.h"
+#include "client/export/export_folder.h"
+#include "client/export/floats.h"
 #include "client/hold.h"
 #include "client/signal_catcher.h"
 #include "common/formats/manifest.h"
