@@ -115,10 +115,20 @@ Tensor WithinDocuments(const Heads& in, const Tensor& borders, std::optional<dou
   return tokens.unflatten(0, {-1, length}).transpose(1, 2);
 }
 
-Tensor WithDropout(const Heads& in, const OptionalTensor& mask, double dropout_p,
-                   std::optional<double> scale, at::IntArrayRef place) {
+// What attention does to its scores that no fused kernel can do for us.
+struct ScoreChanges {
+  bool any() const { return dropout_p != 0 || softcap || sinks; }
+
+  double dropout_p;
+  std::optional<double> softcap;
+  OptionalTensor sinks;
+};
+
+Tensor BySeparateProducts(const Heads& in, const OptionalTensor& mask, std::optional<double> scale,
+                          const ScoreChanges& changes, at::IntArrayRef place) {
   const double factor = scale.value_or(1 / std::sqrt(static_cast<double>(in.query.size(-1))));
   Tensor scores = in.query.mul(factor).matmul(in.key.transpose(-2, -1));
+  if (changes.softcap) scores = scores.div(*changes.softcap).tanh().mul(*changes.softcap);
   if (mask && mask->scalar_type() == at::kBool) {
     scores = scores.masked_fill(mask->logical_not(), -std::numeric_limits<double>::infinity());
   } else if (mask) {
@@ -127,15 +137,23 @@ Tensor WithDropout(const Heads& in, const OptionalTensor& mask, double dropout_p
   {
     // CUDA's autocast would widen the softmax within this operator, whose backward then fails.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const int64_t keys = scores.size(-1);
+    if (changes.sinks)
+      scores =
+          at::cat({scores, changes.sinks->view({-1, 1, 1}).expand_as(scores.slice(-1, 0, 1))}, -1);
     scores = at::_safe_softmax(scores, -1);
+    if (changes.sinks) scores = scores.slice(-1, 0, keys);
   }
-  return Dropout(scores, dropout_p, /*train=*/true, /*by_channel=*/false, place).matmul(in.value);
+  return Dropout(scores, changes.dropout_p, /*train=*/true, /*by_channel=*/false, place)
+      .matmul(in.value);
 }
 
 Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, OptionalTensor mask,
                  double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa,
-                 bool train, at::IntArrayRef place, const OptionalTensor& borders) {
-  const bool drops = train && dropout_p != 0;
+                 bool train, at::IntArrayRef place, const OptionalTensor& borders,
+                 std::optional<double> softcap, const OptionalTensor& sinks) {
+  const ScoreChanges changes = {train ? dropout_p : 0, softcap, sinks};
+  const bool is_unfused = changes.any();
   const OptionalTensor is_real = borders ? std::exchange(mask, std::nullopt) : std::nullopt;
   is_causal = is_causal && !mask;
   Heads in = {query, key, value};
@@ -144,7 +162,7 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
       *heads =
           at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), *heads, at::kCUDA);
   }
-  const bool is_flash = !drops && !mask && FitFlash(in, is_causal);
+  const bool is_flash = !is_unfused && !mask && FitFlash(in, is_causal);
   if (enable_gqa && !is_flash && key.size(-3) != query.size(-3)) {
     // Of CUDA's other kernels only the unfused one, whose memory is quadratic, takes shared heads.
     for (Tensor* heads : {&in.key, &in.value})
@@ -152,25 +170,30 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
   }
 
   Tensor result;
-  if (borders && (is_flash || (!drops && query.is_cpu()))) {
+  if (borders && (is_flash || (!is_unfused && query.is_cpu()))) {
     result = WithinDocuments(in, *borders, scale);
   } else {
-    if (borders || (drops && is_causal)) mask = Causal(query.size(-2), key.size(-2), query);
+    if (borders || (is_unfused && is_causal)) mask = Causal(query.size(-2), key.size(-2), query);
     if (borders) {
       const Tensor tokens = at::arange(query.size(0) * query.size(2), borders->options());
       mask = mask->logical_and(
           SameDocument(at::bucketize(tokens, *borders, /*out_int32=*/true, /*right=*/true)
                            .view({query.size(0), -1})));
     }
-    result =
-        drops ? WithDropout(in, mask, dropout_p, scale, place)
-              : at::scaled_dot_product_attention(in.query, in.key, in.value, mask, 0,
-                                                 is_causal && !mask, scale, enable_gqa && is_flash);
+    result = is_unfused ? BySeparateProducts(in, mask, scale, changes, place)
+                        : at::scaled_dot_product_attention(in.query, in.key, in.value, mask, 0,
+                                                           is_causal && !mask, scale,
+                                                           enable_gqa && is_flash);
   }
   return is_real ? result.where(*is_real, 0) : result;
 }
 
 }  // namespace
+
+bool KeepsScores(const Node& attention) {
+  return DrawsInTraining(attention) || !ArgumentNamed(attention, "softcap").constant.isNone() ||
+         ArgumentNamed(attention, "sinks").kind == Argument::kValue;
+}
 
 int64_t CountDocuments(const Tensor& attention_mask, const Tensor& position_ids,
                        const Tensor& labels) {
@@ -202,7 +225,7 @@ TORCH_LIBRARY_FRAGMENT(lockstep, library) {
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, "
       "bool is_causal, float? scale, bool enable_gqa, bool train, int[] place, "
-      "Tensor? borders=None) -> Tensor",
+      "Tensor? borders=None, float? softcap=None, Tensor? sinks=None) -> Tensor",
       Attention);
 }
 

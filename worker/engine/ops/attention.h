@@ -11,13 +11,19 @@
 // - lockstep::attention is like aten::scaled_dot_product_attention, but a mask overrides
 //   `is_causal`. `borders` lists the start of each document, and then the end of the last. Given
 //   those, attention is causal within each document, and the mask only says which queries give
-//   zeros. With dropout it runs as separate products, so that our random numbers reach the weights.
+//   zeros. A `softcap` c turns each score s into c tanh(s / c). `sinks` has a score for each head,
+//   which joins the softmax and has no value. With those, and with dropout so that our random
+//   numbers reach the weights, it runs as separate products.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
+#include "worker/engine/ops/node.h"
+
 namespace lockstep {
 
+// Whether a node of lockstep::attention keeps its length × length scores for the backward.
+bool KeepsScores(const Node& attention);
 // Counts the documents of a micro-batch whose inputs are in the host's memory. The first two may be
 // undefined. Returns 0 if the documents' lengths cannot stand for the mask, because the mask has
 // holes or a target is predicted from right padding.

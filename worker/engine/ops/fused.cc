@@ -1,6 +1,8 @@
 // Our fused operators in the dispatcher.
 //
 // - lockstep::rms_norm, lockstep::rotate and lockstep::swiglu are the kernels of kernels/fused.h.
+// - lockstep::rotate_by_halves is lockstep::rotate for tables of the shape [rows or 1, 1, length,
+//   size], each of which has two equal halves.
 // - lockstep::cross_entropy_loss equals the stock operator for rows of logits and their classes,
 //   with the reduction Sum, no weights and no smoothing.
 // - lockstep::conv2d equals the stock operator, but keeps the channels last in memory, where batch
@@ -23,6 +25,10 @@ at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
   return totals.sub(picked).masked_fill(is_ignored, 0).sum();
 }
 
+at::Tensor RotateByHalves(const at::Tensor& x, const at::Tensor& cosines, const at::Tensor& sines) {
+  return Rotate(x, cosines.flatten(0, 2), sines.flatten(0, 2).slice(1, 0, x.size(3) / 2));
+}
+
 at::Tensor Convolve(const at::Tensor& input, const at::Tensor& weight,
                     const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
                     at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups) {
@@ -41,6 +47,7 @@ at::Tensor Convolve(const at::Tensor& input, const at::Tensor& weight,
 
 TORCH_LIBRARY_FRAGMENT(lockstep, library) {
   library.def("rotate(Tensor x, Tensor cosines, Tensor sines) -> Tensor", Rotate);
+  library.def("rotate_by_halves(Tensor x, Tensor cosines, Tensor sines) -> Tensor", RotateByHalves);
   library.def("rms_norm(Tensor x, Tensor weight, float epsilon) -> Tensor", RmsNorm);
   library.def("swiglu(Tensor gate, Tensor up) -> Tensor", SwiGlu);
   library.def(

@@ -74,6 +74,14 @@ std::optional<int64_t> SettingAt(const Node& node, std::string_view name, int64_
   return list->at(list->size() == 1 ? 0 : spatial_dim);
 }
 
+WeightDims WeightDimsOf(const Node& node) {
+  const OperatorTraits::Weight weight = node.op.traits().weight.value();
+  if (!weight.is_stacked) return {weight.output_dim, 1 - weight.output_dim};
+  const bool is_swapped = ArgumentNamed(node, "is_transposed").constant == true;
+  const int64_t output = is_swapped ? 1 - weight.output_dim : weight.output_dim;
+  return {1 + output, 2 - output};
+}
+
 std::vector<ValueId> ValuesOf(const Argument& argument) {
   std::vector<ValueId> values;
   Collect(argument, values);

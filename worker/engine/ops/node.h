@@ -122,6 +122,14 @@ std::optional<std::vector<int64_t>> ConstantInts(const Argument* argument);
 // holds for all dims.
 std::optional<int64_t> SettingAt(const Node& node, std::string_view name, int64_t spatial_dim);
 
+// The dims of a node's weight that index the features of its output and of its input.
+struct WeightDims {
+  int64_t output;
+  int64_t input;
+};
+// The node's traits must have a `weight`.
+WeightDims WeightDimsOf(const Node& node);
+
 // Lists the values that an argument or a node reads, in order and with repeats.
 std::vector<ValueId> ValuesOf(const Argument& argument);
 std::vector<ValueId> ValuesOf(const Node& node);

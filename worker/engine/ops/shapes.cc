@@ -98,6 +98,11 @@ int64_t LastSizeOfSecond(const Node& node, const Values& shapes) {
   return LastSize(SizesOfArgument(node, 1, shapes));
 }
 
+// The delta rule reads its state with the key, writes to it, and reads it with the query.
+int64_t ThriceTheKeySize(const Node& node, const Values& shapes) {
+  return 3 * LastSizeOfSecond(node, shapes);
+}
+
 // Attention takes one product for the scores, and one to mix the values.
 int64_t TwiceTheKeys(const Node& node, const Values& shapes) {
   const at::IntArrayRef keys = SizesOfArgument(node, 1, shapes);

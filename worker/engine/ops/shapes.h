@@ -25,5 +25,5 @@ int64_t WeightFanIn(const Node& node, const Values& shapes);
 int64_t LastSizeOfFirst(const Node& node, const Values& shapes);
 int64_t LastSizeOfSecond(const Node& node, const Values& shapes);
 int64_t TwiceTheKeys(const Node& node, const Values& shapes);
-
+int64_t ThriceTheKeySize(const Node& node, const Values& shapes);
 }  // namespace lockstep

@@ -70,6 +70,8 @@ struct OperatorTraits {
     kInputAndIndices,
     kConvolution,
     kAttention,
+    kDeltaRule,
+    kRoutedInput,  // The first argument once for each expert that a token has chosen.
   };
 
   // Names the rule in partition/ that derives the sharding of the results from the arguments'.
@@ -80,6 +82,7 @@ struct OperatorTraits {
     kElementLoss,
     kClassLoss,
     kLinear,
+    kExpertLinear,
     kBatchedProduct,
     kEmbedding,
     kAttention,
@@ -159,6 +162,9 @@ struct OperatorTraits {
     std::optional<size_t> bias_argument = {};
     // The dim of the weight that indexes the output's features.
     int64_t output_dim = 0;
+    // Whether it is a stack of such matrices along dim 0. The operator's argument `is_transposed`
+    // then swaps the dims of each.
+    bool is_stacked = false;
   };
 
   // Decides whether something holds for one call. `shapes` may be empty only for the conditions on

@@ -17,6 +17,15 @@ std::optional<Rule> Linear(const RuleContext& context) {
   return Rule{{{context[1], *weight}, {context[2], *weight}}, weight->At(last)};
 }
 
+// Every slice has a part of each expert, and so routes all tokens.
+std::optional<Rule> LinearOfExperts(const RuleContext& context) {
+  const Cut* weight = context.CutOf(context[1]);
+  if (weight == nullptr || weight->dim == 0) return std::nullopt;
+  if (weight->dim == WeightDimsOf(context.node).output)
+    return Rule{{{context[1], *weight}}, weight->At(2)};
+  return Rule{{{context[0], weight->At(context.Dims(context[0]) - 1)}, {context[1], *weight}}};
+}
+
 std::optional<Rule> BatchedProduct(const RuleContext& context) {
   const Cut& cut = context.cuts.begin()->second;
   const int64_t dims = context.Dims(context.result());
@@ -63,6 +72,8 @@ MaybeRule Attention(const RuleContext& context) {
       context.HasShape(mask) && context.Dims(mask) >= 3 && context.Shape(mask).end()[-3] > 1) {
     rule.needs[mask] = cut->At(context.Dims(mask) - 3);
   }
+  if (const ValueId sinks = ArgumentNamed(context.node, "sinks").value; sinks >= 0)
+    rule.needs[sinks] = cut->At(0);
   return rule;
 }
 
@@ -85,6 +96,8 @@ MaybeRule ProductRule(const RuleContext& context) {
   switch (context.key()) {
     case RuleKey::kLinear:
       return Linear(context);
+    case RuleKey::kExpertLinear:
+      return LinearOfExperts(context);
     case RuleKey::kBatchedProduct:
       return BatchedProduct(context);
     case RuleKey::kEmbedding:

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "worker/engine/graph/autocast.h"
+#include "worker/engine/ops/attention.h"
+#include "worker/engine/ops/delta_rule.h"
 
 namespace lockstep {
 namespace {
@@ -82,11 +84,30 @@ class Estimator {
     const at::Tensor& key = values_[node.arguments[1].value].toTensor();
     const int64_t wide = Bytes(node.arguments[0].value) / query.size(-2) * key.size(-2);
     const int64_t scores = wide / query.size(-1) * query.size(-2);
-    if (DrawsInTraining(node)) return {{}, 3 * scores + 3 * wide, scores, scores};
+    if (KeepsScores(node)) return {{}, 3 * scores + 3 * wide, scores, scores};
     if (Bytes(node.arguments[1].value) < wide)
       return {{node.arguments[0].value, node.results[0]}, 2 * wide};
     return {{node.arguments[0].value, node.arguments[1].value, node.arguments[2].value,
              node.results[0]}};
+  }
+
+  Cost DeltaRuleCost(const Node& node) const {
+    // Autograd keeps about this many tensors of the keys' size for the segment that it is in.
+    constexpr int64_t kTensorsOfSegment = 24;
+    const at::Tensor& key = values_[node.arguments[1].value].toTensor();
+    const int64_t length = key.size(1);
+    const int64_t of_token = key.numel() / length * std::max<int64_t>(key.element_size(), 4);
+    const int64_t state = of_token * values_[node.results[0]].toTensor().size(-1);
+    const int64_t scratch = kTensorsOfSegment * of_token * std::min(length, kDeltaSegmentTokens);
+    return {ValuesOf(node), ((length - 1) / kDeltaSegmentTokens + 1) * state, scratch / 2, scratch};
+  }
+
+  Cost RoutedCost(const Node& node) const {
+    const at::Tensor& result = values_[node.results[0]].toTensor();
+    const int64_t routed = Bytes(node.results[0]) / result.size(-1) *
+                           values_[node.arguments[0].value].toTensor().size(-1);
+    // The backward has each expert's gradient once on its own, and once in the stack.
+    return {{}, routed, 2 * Bytes(node.results[0]), routed + Bytes(node.arguments[1].value)};
   }
 
   Cost CostOf(const Node& node) const {
@@ -119,6 +140,10 @@ class Estimator {
         return {reads, 0, result + Bytes(reads[1]), first + result + 2 * Bytes(reads[1])};
       case Saves::kAttention:
         return AttentionCost(node);
+      case Saves::kDeltaRule:
+        return DeltaRuleCost(node);
+      case Saves::kRoutedInput:
+        return RoutedCost(node);
       case Saves::kArguments:
         break;
     }

@@ -152,6 +152,8 @@ class RowAnalysis {
   void Visit(int index) {
     const Node& node = graph_.nodes[index];
     const bool reads_whole = AnyRead(node, &RowRole::is_whole);
+    // A causal mask has no shape, and serves only the attention of the rows that it is made from.
+    if (node.op.Is(OperatorTraits::Kind::kCausalMask)) return;
     if (!affect_result_.contains(index)) {
       if (reads_whole) plan_.dropped.insert(index);
       for (const ValueId result : node.results) plan_.roles[result].is_whole = reads_whole;
