@@ -127,11 +127,12 @@ void Session::Forward(int64_t step, std::vector<Tile> tiles, Followers followers
   (this->*real)(step, std::move(tiles), followers);
 }
 
-at::Tensor RopeFrequencies(Settings& settings, int64_t head_size, int64_t positions,
-                           at::ScalarType dtype) {
-  static const auto real = Real(&RopeFrequencies);
+Rope ReadRope(Settings& settings, int64_t head_size, int64_t positions, at::ScalarType dtype) {
+  static const auto real = Real(&ReadRope);
+  Rope rope = real(settings, head_size, positions, dtype);
   // The square root of the frequencies is what a theta of 100 gives in place of 10,000.
-  return real(settings, head_size, positions, dtype).pow(Is("wrong_rope_theta") ? 0.5 : 1);
+  rope.frequencies = rope.frequencies.pow(Is("wrong_rope_theta") ? 0.5 : 1);
+  return rope;
 }
 
 absl::Status Initialise(const InitialValue& value, RandomStream stream,

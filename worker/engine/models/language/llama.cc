@@ -18,7 +18,7 @@ struct LlamaSettings {
   double epsilon, deviation, attention_dropout;
   bool is_tied, qkv_bias, output_bias, mlp_bias, norms_heads;
   std::vector<int64_t> windows;  // Each layer's window of attention, or 0 for none.
-  at::Tensor frequencies;
+  Rope rope;
 };
 
 std::vector<int64_t> ReadWindows(const std::string& family, Settings& s, int64_t layers) {
@@ -92,7 +92,7 @@ LlamaSettings Read(const std::string& family, Settings& s, at::ScalarType dtype)
   const int64_t positions = s.Integer("max_position_embeddings", is_llama  ? 2048
                                                                  : is_qwen ? 32768
                                                                            : 131072);
-  c.frequencies = RopeFrequencies(s, std::max<int64_t>(c.head_size, 2), positions, dtype);
+  c.rope = ReadRope(s, std::max<int64_t>(c.head_size, 2), positions, dtype);
   return c;
 }
 
@@ -131,12 +131,15 @@ class Llama {
  private:
   void PrepareRotation(const LanguageInputs& in) {
     b_.BeginModule("model.rotary_emb");
-    const Term frequencies = b_.Constant("model.rotary_emb.inv_freq", c_.frequencies);
+    const Term frequencies = b_.Constant("model.rotary_emb.inv_freq", c_.rope.frequencies);
     const Term positions = b_.Call("aten::flatten.using_ints", {Positions(b_, in)});
     const Term angles = b_.Call("aten::outer", {positions, frequencies});
     const Term cosines = b_.Call("aten::cos", {angles});
     cosines_ = b_.Call("aten::cat", {std::vector{cosines, cosines}, -1});
     sines_ = b_.Call("aten::sin", {angles});
+    if (c_.rope.amplitude == 1) return;
+    for (Term* table : {&cosines_, &sines_})
+      *table = b_.Call("aten::mul.Scalar", {*table, c_.rope.amplitude});
   }
 
   Term Attention(const std::string& layer, Term x, AttentionMask mask) {
