@@ -10,6 +10,9 @@ inline constexpr int kCheckpointFormatVersion = 1;
 // The format of the traces that lockstep.Recorder writes.
 inline constexpr int kTraceFormatVersion = 1;
 
+// The format of the folders that `lockstep prepare` writes.
+inline constexpr int kPreparedFormatVersion = 1;
+
 // The format of the records in a worker's cache.
 inline constexpr int kCacheFormatVersion = 1;
 

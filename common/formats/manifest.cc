@@ -36,6 +36,27 @@ bool CoverOnce(std::vector<const Piece*> pieces, int64_t elements) {
   return next.begin == period;
 }
 
+// Checks that each file tensor is filled by spans that lie within tensors of the model.
+absl::Status CheckFileTensors(const v1::Checkpoint& checkpoint) {
+  std::map<std::string_view, int64_t> sizes;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
+    if (tensor.in_model()) sizes[tensor.name()] = Describe(tensor).elements();
+  }
+  for (const v1::Checkpoint::FileTensor& tensor : checkpoint.file_tensors()) {
+    int64_t left =
+        CheckedBytes({"U8", {tensor.shape().begin(), tensor.shape().end()}}).value_or(-1);
+    for (const v1::Checkpoint::FileTensor::Span& span : tensor.spans()) {
+      const bool fits = span.offset() >= 0 && span.length() > 0 && span.length() <= left &&
+                        span.length() <= sizes[span.tensor()] - span.offset();
+      left = fits ? left - span.length() : -1;
+    }
+    if (left != 0 || tensor.spans().empty())
+      return absl::DataLossError(
+          absl::StrCat("the checkpoint's spans do not fill ", tensor.name()));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::string ShardFile(int index) {
@@ -70,7 +91,7 @@ absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
     if (!CoverOnce(pieces[tensor.name()], stored.elements())) return damaged(tensor.name());
     pieces.erase(tensor.name());
   }
-  return pieces.empty() ? absl::OkStatus() : damaged(pieces.begin()->first);
+  return pieces.empty() ? CheckFileTensors(checkpoint) : damaged(pieces.begin()->first);
 }
 
 int64_t TensorBytes(const v1::Checkpoint& checkpoint) {

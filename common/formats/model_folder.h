@@ -1,6 +1,7 @@
 // Which files of a Hugging Face folder travel with a job.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +19,14 @@ inline constexpr char kAdapterFile[] = "adapter_config.json";
 inline constexpr char kTemplateFolder[] = "additional_chat_templates";
 // An export appends this to the name of an earlier model's file. Such a file is no companion.
 inline constexpr char kStaleSuffix[] = ".stale";
+
+// Maps each `model_type` that is built in to the class of Transformers that it implements.
+inline const std::map<std::string, std::string> kBuiltInClasses = {
+    {"gpt2", "GPT2LMHeadModel"},
+    {"llama", "LlamaForCausalLM"},
+    {"mistral", "MistralForCausalLM"},
+    {"qwen2", "Qwen2ForCausalLM"},
+    {"qwen3", "Qwen3ForCausalLM"}};
 
 // Returns the names of config.json, of the companion files beside it and, if `with_weights`, of the
 // files that ListWeights returns for a folder that is no sharded export.

@@ -2,6 +2,7 @@
 
 #include "common/formats/image_folder.h"
 #include "common/formats/model_folder.h"
+#include "common/formats/prepared_folder.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -28,6 +29,12 @@ absl::Status JobInputs::AddFiles(const v1::JobSpec& run, const InputPath& input,
     ASSIGN_OR_RETURN(members, ListModelFolder(location, run.model().init() != v1::Model::RANDOM));
   } else if (input.kind == v1::FieldRole::WEIGHTS && is_directory(location, unreadable)) {
     ASSIGN_OR_RETURN(members, ListWeights(location));
+  } else if (input.kind == v1::FieldRole::PREPARED_FOLDER) {
+    if (!Exists(location / kPreparedFile)) {
+      return BadInput(input.path, " has no ", kPreparedFile,
+                      "; give a folder that `lockstep prepare` wrote");
+    }
+    members.assign(kPreparedFiles.begin(), kPreparedFiles.end());
   }
   for (const std::string& member : members) {
     Path file = member.empty() ? location : location / member;

@@ -26,6 +26,7 @@ class JobInputs {
   // The files, sorted by path and member.
   std::vector<v1::LocalFile> files() const;
   const std::vector<std::string>& warnings() const { return warnings_; }
+  void AddWarning(std::string warning) { warnings_.push_back(std::move(warning)); }
 
  private:
   absl::Status AddFiles(const v1::JobSpec& run, const InputPath& input, const Path& location,

@@ -55,6 +55,9 @@ absl::Status CheckModel(const v1::Model& model) {
     errors.Add(field,
                " does not apply to model.exported; remove it, and export the model you want");
   }
+  if (!model.has_hugging_face() &&
+      (model.has_task() || model.has_implementation() || model.has_graph()))
+    errors.Add("model: task, implementation and graph apply only to hugging_face; remove them");
   errors.Check(CheckRegNet(model));
   return errors.status();
 }
@@ -123,12 +126,32 @@ absl::Status CheckSequenceLength(const std::string& field, const v1::Data& data)
   return CheckRange(field + ".sequence_length", data.sequence_length(), 2, kMaxSequenceLength);
 }
 
+absl::Status CheckDataset(const std::string& field, const v1::Data& data, const v1::Model& model) {
+  Errors errors;
+  if (data.has_truncate() && !data.has_dataset() && !data.has_prepared())
+    errors.Add(field, ".truncate applies only to ", field, ".dataset and .prepared; remove it");
+  if (!data.has_dataset()) {
+    if (!data.columns().empty())
+      errors.Add(field, ".columns applies only to ", field, ".dataset; remove it");
+    return errors.status();
+  }
+  if (data.dataset().empty()) errors.Add(field, ".dataset is empty; give a path");
+  if (SourcesOf(model).size() == 1 && !model.has_hugging_face())
+    errors.Add(field, ".dataset needs a model.hugging_face, since only that brings a tokenizer");
+  for (const auto& [key, name] : data.columns()) {
+    if (key != "text" && key != "label")
+      errors.Add(field, ".columns has the key ", key, "; give text or label, as in {text: body}");
+  }
+  return errors.status();
+}
+
 absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
   if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
     return BadInput(field, " is missing; give one of ", field,
-                    ".tokens, .tensors, .text, .images and .synthetic");
+                    ".dataset, .prepared, .tokens, .tensors, .text, .images and .synthetic");
   }
   Errors errors;
+  errors.Check(CheckDataset(field, data, model));
   if (data.has_tokenizer() && !data.has_text())
     errors.Add(field, ".tokenizer applies only to ", field, ".text; remove it");
   if (data.has_field() && !IsJsonLines(data.text()))
@@ -159,6 +182,7 @@ absl::Status CheckImagesAlone(const v1::JobSpec& run) {
   v1::JobSpec images;
   if (run.data().has_images()) *images.mutable_data() = run.data();
   if (run.validation().data().has_images()) *images.mutable_validation() = run.validation();
+  if (run.model().has_hugging_face()) images.mutable_model()->set_hugging_face("");
   return CheckVision(images);
 }
 
@@ -407,7 +431,10 @@ void FillOptimizerDefaults(v1::Optimizer& optimizer) {
 
 void FillValidationDefaults(const v1::Data& training, v1::Data& data) {
   if (data.has_synthetic() && !data.synthetic().has_seed()) data.mutable_synthetic()->set_seed(1);
-  if ((data.has_text() || data.has_tokens()) && !data.has_sequence_length() &&
+  const bool has_samples = data.has_dataset() || data.has_prepared();
+  if (has_samples && !data.has_truncate() && training.has_truncate())
+    data.set_truncate(training.truncate());
+  if ((has_samples || data.has_text() || data.has_tokens()) && !data.has_sequence_length() &&
       training.has_sequence_length()) {
     data.set_sequence_length(training.sequence_length());
   }
@@ -488,7 +515,7 @@ int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to) {
 
 v1::JobSpec WithoutInitialWeights(v1::JobSpec run) {
   v1::Model& model = *run.mutable_model();
-  if (model.has_hugging_face()) model.set_init(v1::Model::RANDOM);
+  if (model.has_hugging_face() || model.has_exported()) model.set_init(v1::Model::RANDOM);
   // With `all_buffers` the weights may give constants, which a checkpoint leaves out.
   if (!model.weights().all_buffers()) model.clear_weights();
   return run;

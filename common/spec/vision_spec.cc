@@ -122,14 +122,21 @@ absl::Status CheckCrops(const std::string& field, const v1::Data& data) {
     errors.Check(CheckRange(name + ".size", crop.size(), 1, 1 << 14));
     errors.Check(CheckRange(name + ".count", crop.count(), 1, kMaxCrops));
     if (!crop.scale().empty()) errors.Check(CheckInterval(name + ".scale", crop.scale(), 1));
+    if (!crop.has_resize()) continue;
+    if (!crop.scale().empty()) errors.Add(name, " has both scale and resize; keep one");
+    errors.Check(CheckRange(name + ".resize.size", crop.resize().size(), crop.size(), 1 << 14));
   }
   return errors.status();
 }
 
-absl::Status CheckImages(const std::string& field, const v1::Data& data, const v1::Loss& loss) {
+// With `has_processor`, the client is yet to take the crops from the model's image processor.
+absl::Status CheckImages(const std::string& field, const v1::Data& data, const v1::Loss& loss,
+                         bool has_processor) {
   // Data without a source has an error of its own, and nothing says which rules apply to it.
   if (data.source_case() == v1::Data::SOURCE_NOT_SET) return absl::OkStatus();
-  const bool has_scale = std::ranges::any_of(data.crops(), &v1::Data::Crop::scale_size);
+  const bool has_scale = std::ranges::any_of(data.crops(), [](const v1::Data::Crop& crop) {
+    return !crop.scale().empty() || crop.has_resize();
+  });
   if (!data.has_images() &&
       (data.has_augment() || data.has_workers() || has_scale ||
        data.mean_size() + data.std_size() > 0 || (data.crops_size() > 0 && !ComparesCrops(loss)))) {
@@ -138,7 +145,7 @@ absl::Status CheckImages(const std::string& field, const v1::Data& data, const v
   }
   if (!data.has_images()) return ComparesCrops(loss) ? CheckCrops(field, data) : absl::OkStatus();
   Errors errors;
-  errors.Check(CheckCrops(field, data));
+  if (!has_processor || !data.crops().empty()) errors.Check(CheckCrops(field, data));
   if (data.mean_size() != 3 || data.std_size() != 3) {
     errors.Add(field, ".mean and .std must have three numbers each, for red, green and blue, but ",
                "have ", data.mean_size(), " and ", data.std_size());
@@ -212,12 +219,12 @@ absl::Status CheckHeadFitsLoss(const v1::Head& head, const v1::Loss& loss) {
   return absl::OkStatus();
 }
 
-absl::Status CheckHeldOutImages(const v1::Data& data) {
+absl::Status CheckHeldOutImages(const v1::Data& data, bool has_processor) {
   if (data.has_augment() || data.has_workers() ||
       std::ranges::any_of(data.crops(), &v1::Data::Crop::scale_size))
     return BadInput(
         "validation.data takes no augment, no workers and no crop with a scale; remove them");
-  return CheckImages("validation.data", data, {});
+  return CheckImages("validation.data", data, {}, has_processor);
 }
 
 }  // namespace
@@ -231,8 +238,11 @@ void FillVisionDefaults(v1::JobSpec& run) {
   if (!run.validation().data().has_images()) return;
   v1::Data& held_out = *run.mutable_validation()->mutable_data();
   if (held_out.crops().empty()) {
-    for (const v1::Data::Crop& crop : run.data().crops())
-      held_out.add_crops()->set_size(crop.size());
+    for (const v1::Data::Crop& crop : run.data().crops()) {
+      v1::Data::Crop& plain = *held_out.add_crops() = crop;
+      plain.clear_count();
+      plain.clear_scale();
+    }
   }
   if (held_out.mean().empty()) *held_out.mutable_mean() = run.data().mean();
   if (held_out.std().empty()) *held_out.mutable_std() = run.data().std();
@@ -264,13 +274,15 @@ absl::Status CheckRegNet(const v1::Model& model) {
 
 absl::Status CheckVision(const v1::JobSpec& run) {
   const v1::Loss& loss = run.loss();
+  const bool has_processor = run.model().has_hugging_face() && !run.model().has_graph();
   Errors errors;
   const bool fits = errors.Check(CheckHeadFitsLoss(run.model().head(), loss));
   // The rules for images hold whatever the loss. Those for other data depend on it.
-  if (fits || run.data().has_images()) errors.Check(CheckImages("data", run.data(), loss));
+  if (fits || run.data().has_images())
+    errors.Check(CheckImages("data", run.data(), loss, has_processor));
   if (fits) {
     errors.Check(ComparesCrops(loss) ? CheckCropLoss(run)
-                                     : CheckHeldOutImages(run.validation().data()));
+                                     : CheckHeldOutImages(run.validation().data(), has_processor));
   }
   return errors.status();
 }

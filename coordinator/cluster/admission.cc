@@ -31,6 +31,9 @@ std::string TeamOf(const v1::CreateJobRequest& request) {
 
 absl::Status CheckInputs(const v1::JobSpec& run,
                          const google::protobuf::RepeatedPtrField<v1::InputFile>& inputs) {
+  if (run.data().has_dataset() || run.validation().data().has_dataset())
+    return BadInput("data.dataset must be tokenised first; submit the job with the command line ",
+                    "or lockstep.Client, or run `lockstep prepare` and give data.prepared");
   for (const InputPath& wanted : InputPaths(run)) {
     const bool is_uploaded = std::ranges::count(inputs, wanted.path, &v1::InputFile::path) > 0;
     if (is_uploaded != AsRootPath(wanted.path).has_value()) continue;

@@ -146,6 +146,22 @@ TEST(ManifestTest, RefusesGapsAndOverlaps) {
   }
 }
 
+TEST(ManifestTest, SpansFillAFileTensorFromWithinTheModel) {
+  const auto check = [](const std::string& spans) {
+    v1::Checkpoint manifest = ManifestWith({"length: 12"});
+    manifest.mutable_tensors(0)->set_in_model(true);
+    *manifest.add_file_tensors() = Proto<v1::Checkpoint::FileTensor>("name: 'f' shape: 6 " + spans);
+    return CheckManifest(manifest);
+  };
+  EXPECT_EQ(check("spans { tensor: 'w' offset: 8 length: 4 } spans { tensor: 'w' length: 2 }"),
+            absl::OkStatus());
+  for (const char* spans :
+       {"", "spans { tensor: 'w' length: 5 }", "spans { tensor: 'w' length: 7 }",
+        "spans { tensor: 'w' offset: 7 length: 6 }", "spans { tensor: 'w' offset: -1 length: 6 }",
+        "spans { tensor: 'v' length: 6 }"})
+    EXPECT_THAT(check(spans), FailsWith(absl::StatusCode::kDataLoss, "do not fill f")) << spans;
+}
+
 TEST(ManifestTest, RefusesALaterVersionAWrongDigestAndAStrayPiece) {
   v1::Checkpoint manifest = ManifestWith({"length: 12", "length: 1"});
   manifest.mutable_shards(1)->mutable_pieces(0)->set_tensor("stray");

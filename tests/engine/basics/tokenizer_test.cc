@@ -223,7 +223,7 @@ TEST(TokenizerTest, WhatIsNotImplementedIsRefusedByNameWithAdvice) {
   for (const auto& [changes, named] : cases) {
     const absl::Status status = ReadTokenizer(changes).status();
     EXPECT_THAT(status, IsRefusal(named));
-    EXPECT_THAT(status, IsRefusal("give the ids as `tokens`"));
+    EXPECT_THAT(status, IsRefusal("give the file as `dataset`"));
   }
 }
 

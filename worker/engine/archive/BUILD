@@ -7,6 +7,7 @@ unity_library(
     name = "archive",
     deps = [
         "//common",
+        "//common/formats",
         "//common/io",
         "//worker/engine/files",
         "//worker/engine/graph",

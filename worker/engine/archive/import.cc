@@ -10,8 +10,6 @@ namespace lockstep {
 namespace {
 
 constexpr int kSchemaMajor = 8;
-constexpr int kExportNotesVersion = 1;
-
 absl::StatusOr<Json> ReadProgram(const Zip& zip) {
   if (!zip.Has("models/model.json") || !zip.Has("data/weights/model_weights_config.json")) {
     return BadInput("it is not an archive of torch.export.save from PyTorch 2.9 or later");
@@ -82,32 +80,20 @@ absl::Status UseOutputs(const Json& module, const std::vector<Argument>& outputs
   return graph.loss < 0 ? BadInput("it has no output that could be the loss") : absl::OkStatus();
 }
 
-// Reads what lockstep.export found out about the model. Other archives have no such entry.
-absl::Status ReadExportNotes(const Zip& zip, Model& model) {
-  const std::string entry = "extra/lockstep.json";
-  if (!zip.Has(entry)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Json notes, zip.ReadJson(entry));
-  if (const Json& version = notes.at("version"); version != kExportNotesVersion) {
-    return BadInput("its notes have version ", version.dump(), ", not ", kExportNotesVersion,
-                    "; export it with this release of the Python package");
-  }
-  model.eval_difference = notes.value("eval_difference", "");
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Model> Import(const std::shared_ptr<const Readable>& file, at::ScalarType dtype) {
   ASSIGN_OR_RETURN(const Zip zip, Zip::Open(file, "torch.export.save"));
   ASSIGN_OR_RETURN(const Json program, ReadProgram(zip));
   const Json& module = program.at("graph_module");
   Model model;
   Graph& graph = model.graph;
-  ASSIGN_OR_RETURN(const Interface interface, ReadInterface(zip, program, dtype, model));
+  ASSIGN_OR_RETURN(const ExportNotes notes, ExportNotes::Read(zip));
+  ASSIGN_OR_RETURN(const Interface interface, ReadInterface(zip, program, notes, dtype, model));
+  NodeReader reader(interface.precision, notes.suspends_autocast(), model);
   ASSIGN_OR_RETURN(const std::vector<Argument> outputs,
-                   NodeReader(interface.precision, graph, model.recorded_shapes)
-                       .Read(module.at("graph"), interface.scope));
+                   reader.Read(module.at("graph"), interface.scope, {}));
   RETURN_IF_ERROR(UseOutputs(module, outputs, interface, graph));
   model.size_conditions = program.value("guards_code", std::vector<std::string>());
-  RETURN_IF_ERROR(ReadExportNotes(zip, model));
+  RETURN_IF_ERROR(notes.Describe(dtype, model));
   return model;
 }
 

@@ -1,6 +1,7 @@
 #include "worker/engine/archive/interface.h"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 #include "common/status.h"
@@ -58,8 +59,12 @@ Bounds BoundsOf(const Json& size, const Json& ranges) {
 
 class InterfaceReader {
  public:
-  InterfaceReader(const Zip& zip, const Json& program, Model& model)
-      : zip_(zip), program_(program), module_(program.at("graph_module")), model_(model) {}
+  InterfaceReader(const Zip& zip, const Json& program, const ExportNotes& notes, Model& model)
+      : zip_(zip),
+        program_(program),
+        notes_(notes),
+        module_(program.at("graph_module")),
+        model_(model) {}
 
   absl::StatusOr<Interface> Read(c10::ScalarType dtype) {
     interface_.precision.own = dtype;
@@ -133,8 +138,14 @@ class InterfaceReader {
     const bool is_weight = weights_.at("config").contains(name);
     ASSIGN_OR_RETURN(
         Payload payload,
-        Within(name, ReadPayload(zip_, is_weight ? "data/weights/" : "data/constants/",
+        Within(name, ReadPayload(is_weight ? "data/weights/" : "data/constants/",
                                  (is_weight ? weights_ : constants_).at("config").at(name))));
+    const std::optional<AbsentTensor> absent = notes_.FindAbsent(name);
+    if (absent) {
+      payload.entry = absent->first_name;
+    } else {
+      RETURN_IF_ERROR(Within(name, CheckPresent(zip_, payload)));
+    }
     if (interface_.state.contains(name)) return BadInput("it lists ", name, " twice");
     const bool is_parameter = name_key == "parameter_name" && c10::isFloatingType(payload.dtype);
     if (c10::isComplexType(payload.dtype) && is_saved) {
@@ -144,7 +155,7 @@ class InterfaceReader {
     // Tied tensors are the same view of the same bytes.
     const auto [view, is_new] = views_.try_emplace(
         {payload.entry, payload.offset, payload.shape, payload.strides, is_parameter, is_saved},
-        all.size());
+        static_cast<int>(all.size()));
     if (is_new) {
       GraphEditor(model_.graph)
           .AddState({.name = name,
@@ -154,7 +165,9 @@ class InterfaceReader {
                      .shape = payload.shape,
                      .requires_grad = is_parameter && payload.requires_grad,
                      .is_saved = is_saved});
-      model_.initial.emplace_back(ReaderOf(zip_, std::move(payload)));
+      if (absent && !absent->initial) model_.without_values.push_back(view->second);
+      model_.initial.push_back(absent ? absent->initial.value_or(std::nan(""))
+                                      : ReaderOf(zip_, std::move(payload)));
     } else {
       all[view->second].aliases.push_back(name);
     }
@@ -168,19 +181,21 @@ class InterfaceReader {
 
   const Zip& zip_;
   const Json& program_;
+  const ExportNotes& notes_;
   const Json& module_;
   Model& model_;
   Json weights_;
   Json constants_;
-  std::map<View, size_t> views_;
+  std::map<View, int> views_;
   Interface interface_;
 };
 
 }  // namespace
 
-absl::StatusOr<Interface> ReadInterface(const Zip& zip, const Json& program, c10::ScalarType dtype,
+absl::StatusOr<Interface> ReadInterface(const Zip& zip, const Json& program,
+                                        const ExportNotes& notes, c10::ScalarType dtype,
                                         Model& model) {
-  return InterfaceReader(zip, program, model).Read(dtype);
+  return InterfaceReader(zip, program, notes, model).Read(dtype);
 }
 
 }  // namespace lockstep

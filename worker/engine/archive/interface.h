@@ -2,6 +2,7 @@
 
 #include "absl/status/statusor.h"
 #include "worker/engine/archive/nodes.h"
+#include "worker/engine/archive/notes.h"
 #include "worker/engine/files/zip.h"
 #include "worker/engine/models/model.h"
 
@@ -18,7 +19,8 @@ struct Interface {
 
 // Adds the inputs, the parameters and the buffers of `program` to the model. Every buffer starts as
 // a constant. May throw Json::exception.
-absl::StatusOr<Interface> ReadInterface(const Zip& zip, const Json& program, c10::ScalarType dtype,
+absl::StatusOr<Interface> ReadInterface(const Zip& zip, const Json& program,
+                                        const ExportNotes& notes, c10::ScalarType dtype,
                                         Model& model);
 
 }  // namespace lockstep

@@ -134,10 +134,11 @@ absl::StatusOr<Argument> NodeReader::ReadKind(std::string_view kind, const Json&
   return BadInput("it has an argument of the kind ", kind, ", which cannot be loaded");
 }
 
-absl::StatusOr<Node> NodeReader::ReadCall(const Json& node, const Scope& scope) const {
+absl::StatusOr<Node> NodeReader::ReadCall(const Json& node, const Scope& scope) {
   const std::string target = node.at("target");
   std::string_view name = target;
-  const bool is_operator = absl::ConsumePrefix(&name, "torch.ops.aten.");
+  const bool is_own = absl::ConsumePrefix(&name, "torch.ops.lockstep.");
+  const bool is_operator = is_own || absl::ConsumePrefix(&name, "torch.ops.aten.");
   if (!is_operator &&
       (ArithmeticOperands(name) == 0 || ArithmeticOperands(name) != node.at("inputs").size())) {
     return BadInput("only PyTorch's own aten operators can be loaded; write this step with those");
@@ -150,19 +151,22 @@ absl::StatusOr<Node> NodeReader::ReadCall(const Json& node, const Scope& scope) 
   }
   if (!is_operator)
     return MakeNode("lockstep::arithmetic", {Argument::Constant(target), Argument::List(operands)});
-  return MakeNode(absl::StrCat("aten::", absl::StripSuffix(name, ".default")), {},
-                  std::move(named));
+  absl::ConsumeSuffix(&name, ".default");
+  if (is_own) return own_operators_.Make(name, std::move(named), ModuleOf(node));
+  return MakeNode(absl::StrCat("aten::", name), {}, std::move(named));
 }
 
 // A block's arguments are its settings, its graph, and then the graph's inputs.
-absl::Status NodeReader::ReadBlock(const Json& node, Scope& scope, bool records_gradient) {
+absl::Status NodeReader::ReadBlock(const Json& node, Scope& scope, Modes modes) {
   const std::string name = node.at("target").get<std::string>().substr(kBlockPrefix.size());
   const Json& inputs = node.at("inputs");
   size_t next = 1;
   if (name == "wrap_with_set_grad_enabled") {
-    records_gradient = inputs.at(0).at("arg").at("as_bool");
+    modes.records_gradient = inputs.at(0).at("arg").at("as_bool");
   } else if (name == "wrap_with_autocast" && inputs.at(2).at("arg").at("as_bool") == false) {
     next = 4;
+    modes.follows_autocast = !suspends_autocast_;
+    if (!suspends_autocast_) model_.unsuspended_block = Where(node);
   } else {
     return BadInput(Where(node),
                     name == "wrap_with_autocast"
@@ -176,8 +180,7 @@ absl::Status NodeReader::ReadBlock(const Json& node, Scope& scope, bool records_
   for (const std::string& input : NamesOf(block.at("inputs"))) {
     ASSIGN_OR_RETURN(inner[input], ReadArgument(inputs.at(next++).at("arg"), scope));
   }
-  ASSIGN_OR_RETURN(const std::vector<Argument> outputs,
-                   Read(block, std::move(inner), records_gradient));
+  ASSIGN_OR_RETURN(const std::vector<Argument> outputs, Read(block, std::move(inner), modes));
   const std::vector<std::string> names = NamesOf(node.at("outputs"));
   for (size_t i = 0; i < names.size() && i < outputs.size(); ++i) scope[names[i]] = outputs[i];
   return absl::OkStatus();
@@ -197,16 +200,17 @@ void NodeReader::WidenTargets(Node& node) {
 }
 
 absl::StatusOr<std::vector<Argument>> NodeReader::Read(const Json& source, Scope scope,
-                                                       bool records_gradient) {
+                                                       Modes modes) {
   const Json& tensors = source.at("tensor_values");
   for (const Json& entry : source.at("nodes")) {
     if (graph_.nodes.size() > kMaxNodes) return BadInput("it has more than ", kMaxNodes, " nodes");
     if (entry.at("target").get<std::string>().starts_with(kBlockPrefix)) {
-      RETURN_IF_ERROR(ReadBlock(entry, scope, records_gradient));
+      RETURN_IF_ERROR(ReadBlock(entry, scope, modes));
       continue;
     }
     ASSIGN_OR_RETURN(Node node, Within(Where(entry), ReadCall(entry, scope)));
-    node.records_gradient = records_gradient;
+    node.records_gradient = modes.records_gradient;
+    node.follows_autocast = modes.follows_autocast;
     node.module = ModuleOf(entry);
     node.source = SourceOf(entry);
     for (const std::string& name :

@@ -6,9 +6,10 @@
 
 #include "absl/status/statusor.h"
 #include "common/io/json.h"
+#include "worker/engine/archive/own_operators.h"
 #include "worker/engine/archive/shapes.h"
 #include "worker/engine/archive/types.h"
-#include "worker/engine/graph/graph.h"
+#include "worker/engine/models/model.h"
 
 namespace lockstep {
 
@@ -19,25 +20,39 @@ class NodeReader {
   // Maps each name that the archive has defined so far to what it stands for.
   using Scope = std::map<std::string, Argument>;
 
-  // `graph` and `shapes` must outlive the reader.
-  NodeReader(Precision precision, Graph& graph, RecordedShapes& shapes)
-      : precision_(std::move(precision)), graph_(graph), shapes_(shapes) {}
+  // The modes that the blocks around a node have set.
+  struct Modes {
+    bool records_gradient = true;
+    bool follows_autocast = true;
+  };
+
+  // `model` must have its inputs, and must outlive the reader. For `suspends_autocast`, see
+  // ExportNotes.
+  NodeReader(Precision precision, bool suspends_autocast, Model& model)
+      : precision_(std::move(precision)),
+        suspends_autocast_(suspends_autocast),
+        model_(model),
+        graph_(model.graph),
+        shapes_(model.recorded_shapes),
+        own_operators_(model.graph) {}
 
   // Appends the nodes of the graph `source`, whose inputs are in `scope`, and returns its outputs.
-  absl::StatusOr<std::vector<Argument>> Read(const Json& source, Scope scope,
-                                             bool records_gradient = true);
+  absl::StatusOr<std::vector<Argument>> Read(const Json& source, Scope scope, Modes modes);
 
  private:
   absl::StatusOr<Argument> ReadArgument(const Json& argument, const Scope& scope) const;
   absl::StatusOr<Argument> ReadKind(std::string_view kind, const Json& value,
                                     const Scope& scope) const;
-  absl::StatusOr<Node> ReadCall(const Json& node, const Scope& scope) const;
-  absl::Status ReadBlock(const Json& node, Scope& scope, bool records_gradient);
+  absl::StatusOr<Node> ReadCall(const Json& node, const Scope& scope);
+  absl::Status ReadBlock(const Json& node, Scope& scope, Modes modes);
   void WidenTargets(Node& node);
 
   Precision precision_;
+  bool suspends_autocast_;
+  Model& model_;
   Graph& graph_;
   RecordedShapes& shapes_;
+  OwnOperators own_operators_;
 };
 
 }  // namespace lockstep

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxDims = 64;
 // A stride of 0 lets few bytes stand for many elements.
 constexpr double kMaxUnbackedElements = 1 << 28;
-
+constexpr double kMaxTensorElements = 0x1p40;
 std::vector<int64_t> Integers(const Json& list) {
   std::vector<int64_t> numbers;
   for (const Json& item : list) numbers.push_back(item.at("as_int"));
@@ -29,6 +29,14 @@ double Span(at::IntArrayRef shape, at::IntArrayRef strides) {
   return span;
 }
 
+// Counts the elements as if no dim were empty.
+double ElementsIfFull(const Payload& payload) {
+  double elements = 1;
+  for (const int64_t size : payload.shape)
+    elements *= static_cast<double>(std::max<int64_t>(size, 1));
+  return elements;
+}
+
 absl::StatusOr<at::Tensor> ReadStorage(const Zip& zip, const Payload& payload, int64_t first,
                                        int64_t count) {
   at::Tensor values = at::empty({count}, payload.dtype == at::kBool ? at::kByte : payload.dtype);
@@ -40,7 +48,7 @@ absl::StatusOr<at::Tensor> ReadStorage(const Zip& zip, const Payload& payload, i
 
 }  // namespace
 
-absl::StatusOr<Payload> ReadPayload(const Zip& zip, const std::string& folder, const Json& record) {
+absl::StatusOr<Payload> ReadPayload(const std::string& folder, const Json& record) {
   if (record.at("use_pickle") != false) {
     return BadInput("it is a pickle, which is never read; export plain tensors, not subclasses");
   }
@@ -59,19 +67,22 @@ absl::StatusOr<Payload> ReadPayload(const Zip& zip, const std::string& folder, c
       std::ranges::any_of(payload.strides, is_negative)) {
     return BadInput("its sizes or strides are damaged");
   }
+  if (ElementsIfFull(payload) > kMaxTensorElements)
+    return BadInput("it has more than 2^40 elements");
+  return payload;
+}
+
+absl::Status CheckPresent(const Zip& zip, const Payload& payload) {
   ASSIGN_OR_RETURN(const int64_t bytes, zip.Size(payload.entry));
   const int64_t whole_elements = bytes / static_cast<int64_t>(c10::elementSize(payload.dtype));
   const auto present = static_cast<double>(whole_elements);
-  double elements = 1;
-  for (const int64_t size : payload.shape)
-    elements *= static_cast<double>(std::max<int64_t>(size, 1));
   const double span = Span(payload.shape, payload.strides);
   if ((span > 0 && static_cast<double>(payload.offset) + span > present) ||
-      elements > std::max(present, kMaxUnbackedElements)) {
+      ElementsIfFull(payload) > std::max(present, kMaxUnbackedElements)) {
     return BadInput("its shape needs more than the ", bytes, " bytes in ", payload.entry,
-                    bytes == 0 ? "; export a model whose weights are not on the meta device" : "");
+                    bytes == 0 ? "; export a model on the meta device with lockstep.export" : "");
   }
-  return payload;
+  return absl::OkStatus();
 }
 
 ElementReader ReaderOf(Zip zip, Payload payload) {

@@ -20,8 +20,11 @@ struct Payload {
   bool requires_grad = false;
 };
 
-// Reads a tensor's record in the index of `folder`, and checks it against the bytes present.
-absl::StatusOr<Payload> ReadPayload(const Zip& zip, const std::string& folder, const Json& record);
+// Reads a tensor's record in the index of `folder`.
+absl::StatusOr<Payload> ReadPayload(const std::string& folder, const Json& record);
+
+// Checks that the archive has the bytes of the tensor.
+absl::Status CheckPresent(const Zip& zip, const Payload& payload);
 
 // Returns a reader of the tensor's elements in row-major order.
 ElementReader ReaderOf(Zip zip, Payload payload);

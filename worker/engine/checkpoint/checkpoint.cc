@@ -118,6 +118,18 @@ absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
       tensor.mutable_aliases()->Assign(item.of->aliases.begin(), item.of->aliases.end());
     }
   }
+  if (!model.transformers_class) return absl::OkStatus();
+  for (const FileTensor& stored : model.transformers_class->file_tensors) {
+    v1::Checkpoint::FileTensor& tensor = *manifest.add_file_tensors();
+    tensor.set_name(stored.name);
+    tensor.mutable_shape()->Assign(stored.shape.begin(), stored.shape.end());
+    for (const auto& [name, offset, length] : stored.spans) {
+      v1::Checkpoint::FileTensor::Span& span = *tensor.add_spans();
+      span.set_tensor(name);
+      span.set_offset(offset);
+      span.set_length(length);
+    }
+  }
   return absl::OkStatus();
 }
 

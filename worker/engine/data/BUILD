@@ -7,6 +7,7 @@ unity_library(
     name = "data",
     deps = [
         "//common",
+        "//common/formats",
         "//common/io",
         "//common/spec",
         "//proto:job_spec",

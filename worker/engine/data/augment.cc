@@ -1,5 +1,6 @@
 #include "worker/engine/data/augment.h"
 
+#include <ATen/ops/_upsample_bicubic2d_aa.h>
 #include <ATen/ops/_upsample_bilinear2d_aa.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/conv2d.h>
@@ -54,6 +55,30 @@ at::Tensor Region(const at::Tensor& image, const v1::Data::Crop& crop, Draws& dr
                 std::min(image.size(2), side * 4 / 3));
 }
 
+// Returns the image's 8-bit pixels at the new size.
+at::Tensor Resized(const at::Tensor& image, const v1::Data::Resize& resize) {
+  const int64_t side = std::min(image.size(1), image.size(2));
+  const auto scaled = [&](int64_t length) {
+    return resize.square() ? resize.size() : resize.size() * length / side;
+  };
+  const std::array size = {scaled(image.size(1)), scaled(image.size(2))};
+  const at::Tensor batch = image.unsqueeze(0);
+  return resize.filter() == v1::Data::Resize::BICUBIC
+             ? at::_upsample_bicubic2d_aa(batch, size, /*align_corners=*/false)[0]
+             : at::_upsample_bilinear2d_aa(batch, size, /*align_corners=*/false)[0];
+}
+
+// Returns a crop before its augmentation, on a scale from 0 to 1.
+at::Tensor PlainCrop(const at::Tensor& image, const v1::Data::Crop& crop, Draws& draws) {
+  const at::Tensor part = crop.has_resize()
+                              ? Middle(Resized(image, crop.resize()), crop.size(), crop.size())
+                              : Region(image, crop, draws);
+  at::Tensor x = part.to(at::kFloat).contiguous().div_(255);
+  if (crop.has_resize()) return x;
+  return at::_upsample_bilinear2d_aa(x.unsqueeze(0), {crop.size(), crop.size()},
+                                     /*align_corners=*/false)[0];
+}
+
 at::Tensor Grey(const at::Tensor& x) {
   return x[0].mul(0.2989).add(x[1], 0.587).add(x[2], 0.114).expand_as(x);
 }
@@ -103,9 +128,7 @@ at::Tensor Blur(const at::Tensor& x, double sigma) {
 at::Tensor MakeCrop(const at::Tensor& image, const v1::Data& spec, const v1::Data::Crop& crop,
                     RandomKey key, int number) {
   Draws draws(key, number);
-  at::Tensor x = Region(image, crop, draws).to(at::kFloat).contiguous().div_(255);
-  x = at::_upsample_bilinear2d_aa(x.unsqueeze(0), {crop.size(), crop.size()},
-                                  /*align_corners=*/false)[0];
+  at::Tensor x = PlainCrop(image, crop, draws);
 
   const v1::Data::Augment& augment = spec.augment();
   if (draws.Chance(augment.flip())) x = x.flip(2);

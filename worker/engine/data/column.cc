@@ -61,6 +61,7 @@ absl::StatusOr<at::Tensor> Column::ReadRow(int64_t row) const {
 
 absl::Status Column::Verify(const FirstStep& step, std::vector<std::string>& warnings,
                             int64_t limit) const {
+  if (array.is_computed) limit = std::min(limit, kVerifiedComputedRows * RowElements(*this));
   const int64_t head = std::min(array.stored.elements(), limit);
   ASSIGN_OR_RETURN(std::string not_finite, ScanElements(*this, 0, head));
   if (input.is_label || input.name == "labels") {

@@ -28,7 +28,8 @@ struct Column {
   // How many elements Verify reads from the start of a column. It reads at most as many again for
   // the rows of the first step.
   static constexpr int64_t kVerifiedElements = 1 << 28;
-
+  // Of a computed array it reads no more than this many rows.
+  static constexpr int64_t kVerifiedComputedRows = 1 << 16;
   // Reads one sample, as a 1-D tensor of the stored dtype. InvalidArgument names a value that the
   // input cannot take, so no such value ever reaches the model.
   absl::StatusOr<at::Tensor> ReadRow(int64_t row) const;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 #include <thread>
 
 #include "common/status.h"
@@ -41,7 +42,8 @@ absl::Status CheckPackLayout(const Zip& zip) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Images>> Images::Open(const v1::Data& spec,
-                                                           const Inputs& inputs) {
+                                                           const Inputs& inputs,
+                                                           const std::vector<std::string>& labels) {
   const auto images = std::make_shared<Images>();
   images->spec_ = spec;
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(spec.images()));
@@ -52,11 +54,16 @@ absl::StatusOr<std::shared_ptr<const Images>> Images::Open(const v1::Data& spec,
     entries.emplace_back(name.substr(0, name.find('/')), name);
   if (entries.empty()) return BadInput(file.name, " has no images");
   std::ranges::sort(entries);
+  std::vector<std::string>& classes = images->classes_ = labels;
+  std::map<std::string, int64_t> numbers;
+  for (int64_t number = 0; number < std::ssize(labels); ++number) numbers[labels[number]] = number;
   for (const auto& [folder, name] : entries) {
-    if (images->classes_.empty() || images->classes_.back() != folder)
-      images->classes_.push_back(folder);
+    const auto [number, is_new] = numbers.try_emplace(folder, std::ssize(classes));
+    if (is_new && !labels.empty())
+      return BadInput("it has the class ", folder, ", but the model's are ", BoundedList(labels));
+    if (is_new) classes.push_back(folder);
     images->names_.push_back(name);
-    images->labels_.push_back(std::ssize(images->classes_) - 1);
+    images->labels_.push_back(number->second);
   }
   return images;
 }

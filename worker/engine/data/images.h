@@ -18,8 +18,9 @@ namespace lockstep {
 // The images of `data.images`, sorted by class and then by name. Thread-safe.
 class Images {
  public:
-  static absl::StatusOr<std::shared_ptr<const Images>> Open(const v1::Data& spec,
-                                                            const Inputs& inputs);
+  // The classes are the model's `labels` if it has any, and else the names of the folders.
+  static absl::StatusOr<std::shared_ptr<const Images>> Open(
+      const v1::Data& spec, const Inputs& inputs, const std::vector<std::string>& labels = {});
 
   const std::string& path() const { return spec_.images(); }
   int64_t size() const { return std::ssize(names_); }

@@ -11,24 +11,41 @@
 #include "worker/engine/kernels/kernels.h"
 
 namespace lockstep {
+namespace {
+
+// Returns a column of the shape of `like`, whose elements are drawn from the integers in [1, 2).
+Column Ones(const Input& input, const Column& like) {
+  return {.array = {.input = {}, .stored = like.array.stored},
+          .input = input,
+          .drawn = {{RandomKey(), {Distribution::kIntegers, 1, 2}}}};
+}
+
+}  // namespace
 
 absl::StatusOr<Samples> Samples::Open(const std::string& field, TextSource source,
                                       const std::vector<Input>& wanted, const Inputs& inputs,
                                       const TextWork& work) {
   const bool has_tensors = source.spec.has_tensors();
   Samples samples;
-  samples.field_ = field + (has_tensors              ? ".tensors"
-                            : source.spec.has_text() ? ".text"
-                                                     : ".tokens");
+  samples.field_ = field + (has_tensors                  ? ".tensors"
+                            : source.spec.has_text()     ? ".text"
+                            : source.spec.has_prepared() ? ".prepared"
+                                                         : ".tokens");
   ASSIGN_OR_RETURN(Table table,
                    Within(samples.field_, OpenTable(std::move(source), wanted, inputs, work)));
   for (const Input& input : wanted) {
     std::optional<Column>& column = samples.columns_.emplace_back();
-    if (!table.arrays.contains(input.name)) continue;
+    if (!table.arrays.contains(input.name)) {
+      if (input.is_ones_if_absent && samples.columns_[0])
+        column = Ones(input, *samples.columns_[0]);
+      continue;
+    }
     const Array& array = table.arrays.at(input.name);
-    column = {array, input, array.input.name + (has_tensors ? ": " + input.name : "")};
+    column = {array, input,
+              array.input.name + (has_tensors || array.is_computed ? ": " + input.name : "")};
     samples.size_ = array.stored.shape[0];
   }
+  samples.warnings_ = std::move(table.warnings);
   if (table.faults.empty()) return samples;
   // The job is refused before anyone calls Verify, so this refusal lists the wrong values too.
   std::vector<std::string> warnings;
@@ -38,6 +55,7 @@ absl::StatusOr<Samples> Samples::Open(const std::string& field, TextSource sourc
 }
 
 absl::Status Samples::Verify(const FirstStep& step, std::vector<std::string>& warnings) const {
+  warnings.insert(warnings.end(), warnings_.begin(), warnings_.end());
   return Within(field_, ErrorsOf(ValueFaults(step, warnings)));
 }
 

@@ -22,10 +22,10 @@ using Batch = std::vector<at::Tensor>;
 // are read or generated on demand, so the table is never in memory.
 class Samples {
  public:
-  // Opens the tokens, text or tensors that `source.spec` names, and checks their names, shapes and
-  // dtypes against `wanted`, the model's inputs. The caller need not set `source.ids`.
-  // InvalidArgument lists all that is wrong, and names the file and the job's field, whose path
-  // starts with `field`.
+  // Opens the tokens, text, prepared folder or tensors that `source.spec` names, and checks their
+  // names, shapes and dtypes against `wanted`, the model's inputs. The caller need not set
+  // `source.ids`. InvalidArgument lists all that is wrong, and names the file and the job's field,
+  // whose path starts with `field`.
   static absl::StatusOr<Samples> Open(const std::string& field, TextSource source,
                                       const std::vector<Input>& wanted, const Inputs& inputs,
                                       const TextWork& work);
@@ -64,6 +64,7 @@ class Samples {
 
   std::string field_;  // The job's field that names the file, such as "data.tokens".
   int64_t size_ = 0;
+  std::vector<std::string> warnings_;
   std::shared_ptr<const Images> images_;
   std::vector<std::optional<Column>> columns_;
 };

@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/engine/data/fit.h"
+#include "worker/engine/data/prepared.h"
 #include "worker/engine/files/npy.h"
 
 namespace lockstep {
@@ -17,17 +18,8 @@ const Input* FindInput(const std::vector<Input>& wanted, std::string_view name) 
   return found == wanted.end() ? nullptr : &*found;
 }
 
-absl::StatusOr<Arrays> OpenTokens(TextSource source, const std::vector<Input>& wanted,
-                                  const Inputs& inputs, const TextWork& work) {
-  ASSIGN_OR_RETURN(source.ids, AcceptedTokens(wanted));
-  Array tokens;
-  if (source.spec.has_text()) {
-    ASSIGN_OR_RETURN(tokens, TokensOfText(source, inputs, work));
-  } else {
-    ASSIGN_OR_RETURN(tokens.input, inputs.Open(source.spec.tokens()));
-    ASSIGN_OR_RETURN(tokens.stored, Within(tokens.input.name, ReadNpyHeader(*tokens.input.file)));
-  }
-  const int64_t length = source.spec.sequence_length();
+// Divides tokens into samples of `length`, which are also their labels.
+absl::StatusOr<Arrays> InSamples(Array tokens, int64_t length, const std::vector<Input>& wanted) {
   if (tokens.stored.elements() < length) {
     return BadInput(tokens.input.name, " has ", tokens.stored.elements(),
                     " tokens, fewer than one sample of sequence_length ", length);
@@ -36,6 +28,35 @@ absl::StatusOr<Arrays> OpenTokens(TextSource source, const std::vector<Input>& w
   Arrays arrays = {{"input_ids", tokens}};
   if (FindInput(wanted, "labels") != nullptr) arrays["labels"] = tokens;
   return arrays;
+}
+
+absl::StatusOr<Arrays> OpenPrepared(const TextSource& source, const std::vector<Input>& wanted,
+                                    const Inputs& inputs, const TextWork& work, Table& table) {
+  ASSIGN_OR_RETURN(const Prepared folder, Prepared::Open(source, inputs));
+  if (work.kind != TextWork::kRead) {
+    ASSIGN_OR_RETURN(const std::string warning, folder.CompareTokenizer(source, inputs));
+    if (!warning.empty()) table.warnings.push_back(warning);
+  }
+  if (folder.has_labels()) return folder.PaddedRows(source);
+  if (!source.labels.empty())
+    return BadInput(source.spec.prepared(), " has no labels, which a classifier needs");
+  if (source.spec.truncate())
+    return BadInput("truncate has no effect, as texts with no label are joined; remove it");
+  return InSamples(folder.tokens(), source.spec.sequence_length(), wanted);
+}
+
+absl::StatusOr<Arrays> OpenTokens(TextSource source, const std::vector<Input>& wanted,
+                                  const Inputs& inputs, const TextWork& work, Table& table) {
+  ASSIGN_OR_RETURN(source.ids, AcceptedTokens(wanted));
+  if (source.spec.has_prepared()) return OpenPrepared(source, wanted, inputs, work, table);
+  Array tokens;
+  if (source.spec.has_text()) {
+    ASSIGN_OR_RETURN(tokens, TokensOfText(source, inputs, work));
+  } else {
+    ASSIGN_OR_RETURN(tokens.input, inputs.Open(source.spec.tokens()));
+    ASSIGN_OR_RETURN(tokens.stored, Within(tokens.input.name, ReadNpyHeader(*tokens.input.file)));
+  }
+  return InSamples(std::move(tokens), source.spec.sequence_length(), wanted);
 }
 
 absl::StatusOr<Arrays> OpenTensors(const v1::Data& spec, const Inputs& inputs) {
@@ -88,10 +109,10 @@ absl::StatusOr<Bounds> AcceptedTokens(const std::vector<Input>& wanted) {
 absl::StatusOr<Table> OpenTable(TextSource source, const std::vector<Input>& wanted,
                                 const Inputs& inputs, const TextWork& work) {
   const v1::Data spec = source.spec;
-  ASSIGN_OR_RETURN(const Arrays arrays, spec.has_tensors()
-                                            ? OpenTensors(spec, inputs)
-                                            : OpenTokens(std::move(source), wanted, inputs, work));
   Table table;
+  ASSIGN_OR_RETURN(const Arrays arrays,
+                   spec.has_tensors() ? OpenTensors(spec, inputs)
+                                      : OpenTokens(std::move(source), wanted, inputs, work, table));
   table.faults =
       NameFaults(spec.has_tensors() ? spec.tensors() : "a file of tokens", arrays, wanted);
   const Input* first = nullptr;
@@ -99,8 +120,9 @@ absl::StatusOr<Table> OpenTable(TextSource source, const std::vector<Input>& wan
     if (!arrays.contains(input.name)) continue;
     const Array& array = arrays.at(input.name);
     const std::vector<int64_t>& shape = array.stored.shape;
-    const std::string where =
-        spec.has_tensors() ? absl::StrCat(array.input.name, ": ", input.name) : array.input.name;
+    const std::string where = spec.has_tensors() || array.is_computed
+                                  ? absl::StrCat(array.input.name, ": ", input.name)
+                                  : array.input.name;
     const size_t faults_before = table.faults.size();
     if (shape.empty() || array.stored.elements() == 0) {
       table.faults.push_back(

@@ -1,4 +1,5 @@
-// Opens the files of `tokens`, `text` and `tensors` as a table with a row for each sample.
+// Opens the files of `tokens`, `text`, `prepared` and `tensors` as a table with a row for each
+// sample.
 #pragma once
 
 #include <map>
@@ -16,6 +17,7 @@ struct Table {
   std::map<std::string, Array> arrays;
   // What is wrong with all the others, and which inputs have no array. Each names the file.
   std::vector<std::string> faults;
+  std::vector<std::string> warnings;
 };
 
 // Matches the file that `source.spec` names with `wanted`, the model's inputs. It looks at no

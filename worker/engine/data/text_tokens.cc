@@ -21,7 +21,8 @@ absl::StatusOr<std::optional<Tokenizer>> OpenTokenizer(const TextSource& source,
   if (source.spec.tokenizer() == v1::Data::BYTES) return std::nullopt;
   if (!inputs.Has(source.model_folder, "tokenizer.json")) {
     return BadInput(source.model_folder,
-                    " has no tokenizer.json; save the tokenizer there, or give `tokenizer: bytes`");
+                    " has no tokenizer.json; save the tokenizer there, or give `tokenizer: bytes`, "
+                    "or give the file as data.dataset");
   }
   const auto read = [&](const std::string& name) -> absl::StatusOr<Json> {
     if (!inputs.Has(source.model_folder, name)) return Json::object();

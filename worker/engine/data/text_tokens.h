@@ -32,6 +32,9 @@ struct TextSource {
   Bounds ids;
   // The model's eos_token_id, which ends each document of a JSON Lines file.
   std::optional<int64_t> end_token;
+  // For a classifier: its labels, and the token that it takes for padding.
+  std::vector<std::string> labels = {};
+  std::optional<int64_t> pad_token = {};
 };
 
 // Returns the ids of the file `source.spec.text` as a 1-D array. The array can be read only if

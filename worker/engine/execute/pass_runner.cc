@@ -16,7 +16,11 @@ int64_t DocumentsIn(const Tile& tile, const Graph& graph) {
     const size_t index = std::ranges::find(graph.inputs, name, &Input::name) - graph.inputs.begin();
     return index < inputs.size() && inputs[index].defined() ? inputs[index].cpu() : at::Tensor();
   };
-  return CountDocuments(input("attention_mask"), input("position_ids"), input("labels"));
+  at::Tensor labels = input("labels");
+  // A classifier's labels belong to no token.
+  if (const at::Tensor ids = input("input_ids"); !labels.is_same_size(ids))
+    labels = ids.new_full(ids.sizes(), kIgnoredLabel);
+  return CountDocuments(input("attention_mask"), input("position_ids"), labels);
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ namespace lockstep {
 struct Array {
   InputFile input;
   StoredTensor stored;
-
+  // Whether `input` computes its bytes row by row, which is much slower than to read them.
+  bool is_computed = false;
   // Reads elements [first, first + count) as a 1-D CPU tensor of the stored dtype.
   absl::StatusOr<at::Tensor> Read(int64_t first, int64_t count) const;
 

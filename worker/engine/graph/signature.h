@@ -36,6 +36,8 @@ struct Input {
   bool has_first_shape = false;
   // If the data lacks an optional input, its value is None.
   bool is_optional = false;
+  // An imported graph cannot read None, so its optional mask is all ones instead.
+  bool is_ones_if_absent = false;
 };
 
 // A result of the model, such as its logits, by which a loss finds it.

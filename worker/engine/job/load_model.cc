@@ -5,11 +5,13 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/engine/archive/import.h"
+#include "worker/engine/models/file_tensors.h"
 #include "worker/engine/models/globs.h"
 #include "worker/engine/models/language/transformers.h"
 #include "worker/engine/models/losses/losses.h"
 #include "worker/engine/models/vision/layers.h"
 #include "worker/engine/models/vision/vision.h"
+#include "worker/engine/models/weight_names.h"
 #include "worker/engine/models/weights.h"
 #include "worker/engine/passes/passes.h"
 
@@ -37,6 +39,13 @@ void WarnOfUnused(const std::string& path, const Unmatched& unmatched, Model& mo
       absl::StrCat(path, ": the model has no use for ", BoundedList(unmatched.unused)));
 }
 
+// Opens weights under the names that the model has for its tensors.
+absl::StatusOr<Weights> OpenWeightsFor(const Inputs& inputs, const std::string& path,
+                                       Model& model) {
+  ASSIGN_OR_RETURN(Weights weights, OpenWeights(inputs, path, model.warnings));
+  return ConvertFileTensors(std::move(weights), model);
+}
+
 // Takes initial values from `model.weights`, and returns which entries of the state it gave.
 absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec,
                                                   const Inputs& inputs, Model& model) {
@@ -47,7 +56,7 @@ absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec
                       state[0].name);
     }
   }
-  ASSIGN_OR_RETURN(const Weights weights, OpenWeights(inputs, spec.from(), model.warnings));
+  ASSIGN_OR_RETURN(const Weights weights, OpenWeightsFor(inputs, spec.from(), model));
   const Unmatched unmatched =
       UseWeights(weights, std::vector<bool>(state.size()), spec.all_buffers(), model);
   std::vector<bool> given(state.size(), true);
@@ -64,15 +73,21 @@ absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec
   return given;
 }
 
-absl::Status UseFolderWeights(const v1::Model& spec, const Inputs& inputs,
-                              const std::vector<bool>& given, Model& model) {
+absl::Status UseFolderWeights(const v1::Model& spec, const Inputs& inputs, std::vector<bool> given,
+                              Model& model) {
   const std::string& folder = spec.hugging_face();
   if (!HasWeights(inputs, folder)) {
     return BadInput(folder, " has no model.safetensors; save the weights in that format, or give ",
                     "`init: random`");
   }
-  ASSIGN_OR_RETURN(const Weights weights, OpenWeights(inputs, folder, model.warnings));
-  const Unmatched unmatched = UseWeights(weights, given, /*all_buffers=*/false, model);
+  ASSIGN_OR_RETURN(const Weights weights, OpenWeightsFor(inputs, folder, model));
+  const TransformersClass made = model.transformers_class.value_or(TransformersClass());
+  for (size_t i = 0; i < given.size(); ++i)
+    given[i] = given[i] || made.fresh.contains(model.graph.state[i].name);
+  Unmatched unmatched = UseWeights(weights, given, /*all_buffers=*/false, model);
+  std::erase_if(unmatched.unused, [&](const std::string& name) {
+    return made.unused.contains(WithoutWrappers(name));
+  });
   std::vector<std::string> missing;
   for (const int index : unmatched.missing) missing.push_back(model.graph.state[index].name);
   RETURN_IF_ERROR(CheckMatch(folder, missing, unmatched, /*is_strict=*/!spec.has_config(),
@@ -117,11 +132,14 @@ absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inp
                                        at::ScalarType dtype) {
   Model model;
   std::string field = "model";
-  if (run.model().has_exported()) {
+  const v1::Model& spec = run.model();
+  if (spec.has_exported() || spec.has_graph()) {
+    field = spec.has_graph() ? "model.graph" : "model.exported";
     ASSIGN_OR_RETURN(const InputFile file,
-                     Within("model.exported", inputs.Open(run.model().exported())));
-    field = "model.exported: " + file.name;
+                     Within(field, inputs.Open(spec.has_graph() ? spec.graph() : spec.exported())));
+    absl::StrAppend(&field, ": ", file.name);
     ASSIGN_OR_RETURN(model, Within(field, ImportArchive(file.file, dtype)));
+    if (spec.has_graph()) RETURN_IF_ERROR(Within(field, CheckClassFitsJob(spec, model)));
   } else {
     ASSIGN_OR_RETURN(model, BuildWithoutLoss(run, inputs, dtype));
     model = AddLoss(std::move(model), run, dtype);
@@ -138,14 +156,14 @@ v1::JobSpec Untied(v1::JobSpec run) {
 }
 
 // As Transformers does, this unties a language model's head from its embedding if the weights give
-// the two different values. The ties of an exported model are part of its graph.
+// the two different values. The ties of an imported model are part of its graph.
 absl::StatusOr<Model> ModelWithTiesOfWeights(const v1::JobSpec& run, const Inputs& inputs,
                                              at::ScalarType dtype) {
   ASSIGN_OR_RETURN(Model model, ModelAfterPasses(run, inputs, dtype));
   ASSIGN_OR_RETURN(const std::optional<std::string> broken,
                    FindBrokenTieInFiles(run.model(), inputs, model));
   if (!broken) return model;
-  if (model.config_json.empty()) {
+  if (model.is_imported()) {
     return BadInput("model.weights: ", *broken,
                     ", which are one tensor in the model; remove one of them from the file");
   }
@@ -154,6 +172,20 @@ absl::StatusOr<Model> ModelWithTiesOfWeights(const v1::JobSpec& run, const Input
       *broken, ", so they train untied although the config ties them, as in Transformers; set ",
       "tie_word_embeddings to false, or remove the head from the file to tie them"));
   return model;
+}
+
+// Refuses a job that would start a tensor with no values. `is_loaded` marks those that files give.
+absl::Status CheckAllHaveValues(const v1::Model& spec, const std::vector<bool>& is_loaded,
+                                const Model& model) {
+  std::vector<std::string> names;
+  for (const int index : model.without_values) {
+    if (!is_loaded[index]) names.push_back(model.graph.state[index].name);
+  }
+  // With RANDOM, a checkpoint follows, or the client has checked the class's initial values.
+  if (names.empty() || spec.init() == v1::Model::RANDOM || spec.has_graph())
+    return absl::OkStatus();
+  return BadInput("model.exported was on the meta device, so it has no values for ",
+                  BoundedList(names), "; give them in model.weights.from");
 }
 
 }  // namespace
@@ -179,13 +211,14 @@ absl::Status UseInitialWeights(const v1::Model& spec, const Inputs& inputs, Mode
   if (StartsFromFolder(spec) && std::ranges::count(given, false) > 0) {
     RETURN_IF_ERROR(Within("model.hugging_face", UseFolderWeights(spec, inputs, given, model)));
   }
-  return absl::OkStatus();
+  return CheckAllHaveValues(spec, given, model);
 }
 
 v1::JobSpec RunToRestore(const v1::JobSpec& run, const v1::Checkpoint& checkpoint) {
   // The initial weights may have untied the head, which the checkpoint's config then shows.
   const Json config = ParseJsonObject(checkpoint.config_json()).value_or(Json::object());
-  const bool is_untied = config.contains(kTieKey) && config[kTieKey] == false;
+  const bool is_untied =
+      !run.model().has_graph() && config.contains(kTieKey) && config[kTieKey] == false;
   return WithoutInitialWeights(is_untied ? Untied(run) : run);
 }
 

@@ -86,8 +86,18 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
                             {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
 }
 
+TextSource SourceFor(const v1::Data& data, const v1::Model& spec, const Model& model) {
+  TextSource source = {data, spec.hugging_face(), Bounds(), model.end_token};
+  if (model.transformers_class) {
+    source.labels = model.transformers_class->labels;
+    source.pad_token = model.transformers_class->pad_token;
+  }
+  return source;
+}
+
 absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs) {
-  ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs));
+  const std::vector<std::string> labels = SourceFor(spec, task.spec.model(), task.model).labels;
+  ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs, labels));
   const Images* training = task.samples.images();
   if (training != nullptr && training->classes() != images->classes()) {
     std::vector<std::string> odd;
@@ -103,8 +113,7 @@ absl::StatusOr<Samples> OpenData(const std::string& field, const v1::Data& data,
                                  const Inputs& inputs, const TextWork& work) {
   if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));
   if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
-  return Samples::Open(field,
-                       {data, task.spec.model().hugging_face(), Bounds(), task.model.end_token},
+  return Samples::Open(field, SourceFor(data, task.spec.model(), task.model),
                        task.model.graph.inputs, inputs, work);
 }
 
@@ -252,9 +261,9 @@ absl::StatusOr<std::string> TokeniseText(const v1::JobSpec& spec, bool is_valida
                                          const Inputs& inputs, const Path& output) {
   ASSIGN_OR_RETURN(const Model model, LoadModel(spec, inputs, FloatsOf(spec)));
   const std::string field = is_validation ? "validation.data.text" : "data.text";
-  ASSIGN_OR_RETURN(const Bounds ids, Within(field, AcceptedTokens(model.graph.inputs)));
-  const TextSource source = {is_validation ? spec.validation().data() : spec.data(),
-                             spec.model().hugging_face(), ids, model.end_token};
+  TextSource source =
+      SourceFor(is_validation ? spec.validation().data() : spec.data(), spec.model(), model);
+  ASSIGN_OR_RETURN(source.ids, Within(field, AcceptedTokens(model.graph.inputs)));
   return Within(field, StoreTokens(source, inputs, output));
 }
 

@@ -59,8 +59,8 @@ absl::Status TryRows(const Task& task, int64_t first, int64_t rows) {
   };
   if (task.spec.precision() == v1::JobSpec::FP64)
     c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
-  const auto refusal = [](std::string_view cause) {
-    return BadInput("model.exported: step 1 would fail: ", cause.substr(0, cause.find('\n')));
+  const auto refusal = [&](std::string_view cause) {
+    return BadInput(task.model.field(), ": step 1 would fail: ", cause.substr(0, cause.find('\n')));
   };
   try {
     RunWholeBatch(graph, {.seed = task.spec.seed(), .step = 1, .rows = rows}, values);

@@ -28,7 +28,8 @@ std::vector<Dependence> DependencesOf(const Task& task) {
   if (!task.model.cut_dependence.empty()) {
     found.push_back(
         {task.model.cut_dependence,
-         task.spec.loss().whole_batch() ? "use `cut: {data: 1}` for the whole batch's result"
+         task.spec.loss().whole_batch() || task.model.transformers_class
+             ? "use `cut: {data: 1}` for the whole batch's result"
          : graph.inputs[0].shape[0].least == graph.inputs[0].shape[0].most
              ? "export the model with a dynamic batch"
              : "each micro-batch is computed on its own. Set `loss: {whole_batch: true}` for the "
@@ -65,7 +66,8 @@ std::string UnmetSizeCondition(const Task& task, int64_t rows, std::string_view 
   for (const std::string& condition : task.model.size_conditions) {
     const std::optional<bool> is_met = MeetsSizeCondition(condition, size_of);
     if (is_met == true) continue;
-    return absl::StrCat("model.exported was traced under the condition ", condition.substr(0, 200),
+    return absl::StrCat(task.model.field(), " was traced under the condition ",
+                        condition.substr(0, 200),
                         is_met ? absl::StrCat(", which ", what, " of ", rows, " does not meet")
                                : ", which Lockstep cannot check",
                         ". If the model's code branches on that size, the archive has only the "
@@ -116,6 +118,11 @@ void AddWarnings(Task& task, bool knows_steps) {
     }
   }
   WarnOfSizeConditions(task);
+  if (task.autocast && !model.unsuspended_block.empty()) {
+    model.warnings.push_back(absl::StrCat(
+        "model.exported turns autocast off in ", model.unsuspended_block,
+        ", but that block runs under autocast; export the model again with lockstep.export"));
+  }
   if (task.validation) WarnOfValidation(task, knows_steps);
   if (task.spec.loss().swav().queue_start() >= task.spec.steps())
     model.warnings.emplace_back(

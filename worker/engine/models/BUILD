@@ -16,6 +16,7 @@ unity_library(
         "//proto:job_spec",
         "//worker/engine/files",
         "//worker/engine/graph",
+        "//worker/engine/kernels",
         "//worker/engine/mesh",
         "//worker/engine/ops",
         "@env//:absl",

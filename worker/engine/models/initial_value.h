@@ -18,6 +18,8 @@ struct RandomNormal {
   double deviation = 1;
   int64_t zeros_begin = 0;
   int64_t zeros_end = 0;
+  // If above 0, the distribution is truncated at this distance from 0.
+  double bound = 0;
 };
 
 // Says what a tensor of the model starts as. A double is the value of all its elements.

@@ -9,6 +9,7 @@
 #include "worker/engine/graph/call.h"
 #include "worker/engine/graph/recorded_shapes.h"
 #include "worker/engine/models/initial_value.h"
+#include "worker/engine/models/transformers_class.h"
 
 namespace lockstep {
 
@@ -29,6 +30,8 @@ struct TensorPlan {
   std::vector<std::string> row;
   // The number of key/value heads, none of which may be split, or 0 if it is unknown.
   int64_t heads = 0;
+  // A config's plan serves all variants of a model, so some of its globs may match nothing.
+  bool is_from_config = false;
 };
 
 // A graph, and how its state starts. A model holds no weights.
@@ -39,7 +42,10 @@ struct Model {
   Values ShapesFor(const std::vector<at::Tensor>& inputs) const;
 
   bool is_imported() const { return !recorded_shapes.empty(); }
-
+  // The field of a job that gives an imported model, for messages.
+  std::string_view field() const {
+    return transformers_class ? "model.hugging_face" : "model.exported";
+  }
   Graph graph;
   // Holds the initial value of each entry of `graph.state`.
   std::vector<InitialValue> initial;
@@ -59,6 +65,12 @@ struct Model {
   // The shapes that an imported model's file records. A built-in model's are inferred instead.
   RecordedShapes recorded_shapes;
   std::vector<std::string> warnings;
+  std::optional<TransformersClass> transformers_class;
+  // The indices of the state for which an archive has no values. They start as NaN, unless weights
+  // are loaded into them.
+  std::vector<int> without_values;
+  // Names a block in which the model's code turns autocast off, and its archive does not.
+  std::string unsuspended_block;
 };
 
 }  // namespace lockstep

@@ -51,6 +51,10 @@ bool IsDerived(std::string_view name) {
 
 }  // namespace
 
+std::string WithoutWrappers(std::string_view name) {
+  return BareName(name, /*is_from_transformers=*/false);
+}
+
 WeightNames MatchNames(const Weights& weights, const Model& model, bool all_buffers) {
   const bool is_from_transformers = !model.config_json.empty();
   const auto bare = [&](std::string_view name) { return BareName(name, is_from_transformers); };

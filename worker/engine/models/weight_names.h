@@ -16,6 +16,9 @@ struct WeightNames {
   std::vector<std::string> unused;
 };
 
+// Returns a name without the parts that PyTorch's wrappers, such as DDP, insert.
+std::string WithoutWrappers(std::string_view name);
+
 // Matches the names of `weights` with the model's. A name may lack the prefix of a Transformers
 // base model, and may differ by the parts that torch.compile, DDP, FSDP and activation
 // checkpointing insert. State that exports leave out is matched only with `all_buffers`.

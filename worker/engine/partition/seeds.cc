@@ -88,7 +88,8 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
     if (by_row && by_column && state->aliases.empty())
       return BadInput("finds ", state->name, " under both column and row of model.tensor_plan");
     if (by_column && is_table && !state->aliases.empty()) continue;
-    const int64_t dim = by_column != is_transposed ? use->output_dim : 1 - use->output_dim;
+    const WeightDims dims = WeightDimsOf(node);
+    const int64_t dim = by_column != is_transposed ? dims.output : dims.input;
     if (state->has_unit_rows && dim != 0)
       return BadInput("splits the rows of ", state->name,
                       ", which are normalised; list it under column");
@@ -103,7 +104,7 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
   }
   for (const auto* globs : {&plan.column, &plan.row}) {
     for (const std::string& glob : *globs) {
-      if (!used.contains(glob))
+      if (!used.contains(glob) && !plan.is_from_config)
         return BadInput("finds no linear, convolution or embedding weight for ", glob,
                         " of model.tensor_plan");
     }

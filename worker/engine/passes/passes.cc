@@ -35,6 +35,8 @@ absl::Status UseWholeBatch(Model& model, bool may_gather, bool ends_in_mean) {
   RecordedShapes& shapes = model.recorded_shapes;
   if (may_gather && HasFixedBatch(graph, shapes))
     return BadInput("loss.whole_batch needs it to be exported with a dynamic batch size");
+  if (may_gather && ReadsDocuments(graph))
+    return BadInput("loss.whole_batch does not work with Lockstep's causal attention");
   // In a graph that was traced for one row, nothing shows which dims hold rows.
   if (shapes.FixedSize(graph.inputs[0].value, 0) == 1) {
     if (!ends_in_mean) model.cut_dependence = "the loss is no plain mean over the samples";
@@ -80,6 +82,10 @@ absl::Status RunPassesInOrder(Model& model, const PassOptions& options) {
   // An imported node's random site is its index at this point. So a new pass belongs below this
   // line, where it can change neither a unit nor a random number of any model.
   if (model.is_imported()) RETURN_IF_ERROR(UseWholeBatch(model, options.whole_batch, ends_in_mean));
+  if (model.transformers_class) {
+    Fuse(graph, shapes, Fusions::kAll);
+    RemoveDeadNodes(graph);
+  }
   return absl::OkStatus();
 }
 

@@ -57,10 +57,13 @@ absl::Status CheckTrainedParameters(Model& model) {
   const GradientPath path = FollowGradient(model.graph, model.recorded_shapes);
   std::vector<std::string> missed;
   bool trains_any = false;
-  for (const State& state : model.graph.state) {
+  for (State& state : model.graph.state) {
     if (state.role != State::kParameter || !state.requires_grad) continue;
     trains_any = trains_any || path.is_reached[state.value];
-    if (!path.is_reached[state.value]) missed.push_back(state.name);
+    if (path.is_reached[state.value]) continue;
+    missed.push_back(state.name);
+    // No user could have frozen such a parameter, as of an image tower, before the export.
+    if (model.transformers_class) state.requires_grad = false;
   }
   if (!trains_any && missed.empty())
     return BadInput("none of its parameters requires a gradient, so nothing would train");
@@ -76,9 +79,11 @@ absl::Status CheckTrainedParameters(Model& model) {
   const size_t count = missed.size();
   missed.resize(std::min(count, kMostNamedParameters));
   model.warnings.push_back(absl::StrCat(
-      "model.exported: the loss gives no gradient to ", absl::StrJoin(missed, ", "),
+      model.field(), ": the loss gives no gradient to ", absl::StrJoin(missed, ", "),
       count > missed.size() ? absl::StrCat(" and ", count - missed.size(), " more") : "",
-      "; if that is intended, set requires_grad to False before the export"));
+      model.transformers_class
+          ? ", so they keep their values"
+          : "; if that is intended, set requires_grad to False before the export"));
   return absl::OkStatus();
 }
 

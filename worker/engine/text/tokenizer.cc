@@ -44,7 +44,7 @@ absl::StatusOr<Tokenizer> Tokenizer::Read(const Json& file, bool splits_special_
   }
   if (problems.empty()) return tokenizer;
   return BadInput(absl::StrJoin(problems, ", "), ", and only plain byte-level BPE is built in; ",
-                  "tokenise with Transformers, and give the ids as `tokens`");
+                  "give the file as `dataset`, which Transformers tokenises");
 }
 
 absl::Status Tokenizer::ReadAddedTokens(const Json& file, bool splits_special_tokens) {

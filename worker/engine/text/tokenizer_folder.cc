@@ -134,8 +134,8 @@ absl::Status CheckTokenizerSettings(const Json& settings, const Json& file) {
     refused.emplace_back("fix_mistral_regex");
   if (refused.empty()) return absl::OkStatus();
   return BadInput("it sets ", absl::StrJoin(refused, " and "),
-                  ", by which Transformers departs from tokenizer.json; remove that, or tokenise "
-                  "with Transformers, and give the ids as `tokens`");
+                  ", by which Transformers departs from tokenizer.json; remove that, or give the "
+                  "file as `dataset`, which Transformers tokenises");
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <functional>
-#include <map>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "common/formats/model_folder.h"
 #include "common/spelling.h"
 #include "common/status.h"
@@ -17,11 +17,9 @@
 namespace lockstep {
 namespace {
 
-const std::map<std::string, std::string> kClasses = {{"gpt2", "GPT2LMHeadModel"},
-                                                     {"llama", "LlamaForCausalLM"},
-                                                     {"mistral", "MistralForCausalLM"},
-                                                     {"qwen2", "Qwen2ForCausalLM"},
-                                                     {"qwen3", "Qwen3ForCausalLM"}};
+constexpr std::string_view kNeedsGraph =
+    "Any other needs model.graph, which the client makes if it can read the folder. For a folder "
+    "in a data root, run `lockstep prepare` on a copy of it";
 
 // Whether a key of a folder's config is known to have no bearing on training. Such keys describe
 // the file, generation, other heads or how a run is executed. They reach the export unchanged.
@@ -84,7 +82,7 @@ void CheckAllUsed(const Json& given, Settings& settings) {
 // Warns of what the folder's config asks for and neither Transformers' class nor Lockstep does.
 void WarnOfUnread(const std::string& name, const Settings& settings, Model& model) {
   const Json& config = settings.config();
-  const std::string& built = kClasses.at(config["model_type"]);
+  const std::string& built = kBuiltInClasses.at(config["model_type"]);
   std::vector<std::string> unread;
   for (const auto& [key, value] : config.items()) {
     if (!settings.known_keys().contains(key) && !IsInert(key, value)) unread.push_back(key);
@@ -127,10 +125,10 @@ absl::StatusOr<Model> Build(Settings& settings, const Json& given, at::ScalarTyp
   if (!settings.Has("model_type")) return BadInput("model_type is missing");
   const std::string family =
       settings.Get("model_type").is_string() ? settings.Get("model_type") : "";
-  if (!kClasses.contains(family)) {
-    settings.Fail("model_type",
-                  "gpt2, llama, mistral, qwen2 and qwen3 are built in; export any "
-                  "other model, and use model.exported");
+  if (!kBuiltInClasses.contains(family)) {
+    settings.Fail(
+        "model_type",
+        absl::StrCat("only gpt2, llama, mistral, qwen2 and qwen3 are built in. ", kNeedsGraph));
     return settings.status();
   }
   const std::optional<int64_t> end_token = ReadCommonSettings(settings);
@@ -145,7 +143,7 @@ absl::StatusOr<Model> Build(Settings& settings, const Json& given, at::ScalarTyp
     model.warnings.emplace_back("sliding_window has no effect without use_sliding_window");
 
   Json config = settings.config();
-  config["architectures"] = {kClasses.at(family)};
+  config["architectures"] = {kBuiltInClasses.at(family)};
   // The export holds the built-in model, and none of the code that this key points to.
   config.erase("auto_map");
   // Transformers 5 reads the first name, and 4 the second.
@@ -156,11 +154,25 @@ absl::StatusOr<Model> Build(Settings& settings, const Json& given, at::ScalarTyp
 
 }  // namespace
 
+absl::Status CheckClassFitsJob(const v1::Model& spec, const Model& model) {
+  if (!model.transformers_class) return BadInput("it is no graph that `lockstep prepare` wrote");
+  const TransformersClass& made = *model.transformers_class;
+  ASSIGN_OR_RETURN(const Json overrides, ToJson(spec.config()));
+  const bool is_same_task = !spec.task() || v1::Model::Task_Name(spec.task()) == made.task;
+  if (is_same_task && ParseJsonObject(made.overrides).value_or(Json()) == overrides)
+    return absl::OkStatus();
+  return BadInput("it was made for the task ", absl::AsciiStrToLower(made.task),
+                  " and the model.config ", made.overrides.substr(0, 500),
+                  "; give the job those, or run `lockstep prepare` again");
+}
+
 absl::StatusOr<Model> BuildFromConfig(const v1::Model& spec, const Inputs& inputs,
                                       at::ScalarType dtype) {
   Json config;
   Json given = Json::object();
   std::string where;
+  if (spec.task() > v1::Model::CAUSAL_LM || spec.implementation() == v1::Model::TRANSFORMERS)
+    return BadInput("model: no built-in model fits its task and implementation. ", kNeedsGraph);
   if (spec.has_hugging_face()) {
     ASSIGN_OR_RETURN(const InputFile file, inputs.Open(spec.hugging_face(), kConfigFile));
     ASSIGN_OR_RETURN(config, Within("model.hugging_face", file.ReadJson()));
@@ -179,8 +191,13 @@ absl::StatusOr<Model> BuildFromConfig(const v1::Model& spec, const Inputs& input
   given.update(changes);
 
   Settings settings(std::move(config));
+  absl::StatusOr<Model> built = Build(settings, given, dtype);
+  if (!built.ok() && spec.has_hugging_face() && !settings.HasFailed("model_type")) {
+    built = BadInput(built.status().message(), ". If the built-in model lacks a feature, give ",
+                     "`implementation: transformers`");
+  }
   ASSIGN_OR_RETURN(Model model, Within(changes.empty() ? where : where + " with model.config",
-                                       Build(settings, given, dtype)));
+                                       std::move(built)));
   WarnOfUnread(where, settings, model);
   return model;
 }

@@ -13,4 +13,6 @@ namespace lockstep {
 absl::StatusOr<Model> BuildFromConfig(const v1::Model& spec, const Inputs& inputs,
                                       at::ScalarType dtype);
 
+// Checks that `model`, which comes from `spec.graph`, was made for the job's task and config.
+absl::Status CheckClassFitsJob(const v1::Model& spec, const Model& model);
 }  // namespace lockstep
