@@ -1,17 +1,18 @@
 """Writes a model and its loss as an archive that a job's `model.exported` names."""
 
 import contextlib
+import copy
 import inspect
 import itertools
-import json
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from lockstep._export import compare, state
+from lockstep._errors import listed
+from lockstep._export import archive, compare, state, weightless
 from lockstep._export.eager import EagerModel, refuse_hooks
 from lockstep._export.overlaps import refuse_overlaps
 from lockstep._export.refusal import ExportError
@@ -21,8 +22,6 @@ __all__ = ["ExportError", "LossFunction", "export"]
 
 LossFunction = Callable[..., torch.Tensor]
 
-# The version of the archive's entry extra/lockstep.json, which the engine reads.
-_NOTES_VERSION = 1
 _MOST_DIFFERENCES = 5
 
 
@@ -91,22 +90,22 @@ def _refuse_difference(eager: EagerModel, step: int, differences: list[str]) -> 
 def _compare(
     eager: EagerModel, program: torch.export.ExportedProgram, wanted: list[compare.Outcome]
 ) -> None:
-    archive, tensors = compare.forward_of(program), compare.tensors_of(program)
+    traced, tensors = compare.forward_of(program), compare.tensors_of(program)
     versions = {name: tensor._version for name, tensor in tensors.items()}
     for step, outcome in enumerate(wanted, 1):
         try:
             if step < 3:
-                found = compare.run_step(eager.model, archive, eager.example)
+                found = compare.run_step(eager.model, traced, eager.example)
             else:
-                found = eager.later_step(archive)
+                found = eager.later_step(traced)
         except RuntimeError as error:
             _refuse_difference(eager, step, [f"the archive fails ({str(error)[:300]})"])
         if step == 1:
             written = {name for name, old in versions.items() if tensors[name]._version != old}
             refuse_overlaps(tensors, written | found.gradients.keys())
         differences = compare.differences(found, outcome)
-        if listed := list(itertools.islice(differences, _MOST_DIFFERENCES)):
-            _refuse_difference(eager, step, listed)
+        if first := list(itertools.islice(differences, _MOST_DIFFERENCES)):
+            _refuse_difference(eager, step, first)
     eager.start.restore()
     if eager.growing:
         warnings.warn(
@@ -116,10 +115,10 @@ def _compare(
         )
 
 
-def _eval_difference(eager: EagerModel, archive: compare.Forward) -> str:
+def _eval_difference(eager: EagerModel, traced: compare.Forward) -> str:
     """Says how the engine's validation of the archive differs from the model in eval mode."""
     with compare.EngineEvalMode():
-        found = compare.call(archive, eager.example).detach()
+        found = compare.call(traced, eager.example).detach()
     eager.start.restore()
     try:
         eager.model.eval()
@@ -147,6 +146,53 @@ def _without_checked_warnings(check: bool) -> Iterator[None]:
         yield
 
 
+def _further_dims(
+    example: compare.Batch, dynamic_dims: Mapping[str, int | Sequence[int]]
+) -> dict[str, dict[int, Any]]:
+    dims: dict[str, dict[int, Any]] = {}
+    for name, given in dynamic_dims.items():
+        if name not in example:
+            raise ExportError(f"dynamic_dims names {name}, but the example has {listed(example)}")
+        shape = tuple(example[name].shape)
+        for dim in [given] if isinstance(given, int) else given:
+            if not -len(shape) <= dim < len(shape) or shape[dim] < 2:
+                raise ExportError(
+                    f"dynamic_dims names dim {dim} of {name}, whose shape is {shape}; the example "
+                    "needs a size of at least 2 there"
+                )
+            dims.setdefault(name, {})[dim % len(shape)] = torch.export.Dim.DYNAMIC
+    return dims
+
+
+def _export_without_weights(
+    model: torch.nn.Module,
+    example: compare.Batch,
+    path: str | os.PathLike[str],
+    loss: LossFunction,
+    dims: dict[str, dict[int, Any]],
+) -> None:
+    model = copy.deepcopy(model)
+    _enter_training_mode(model)
+    saved = model.state_dict().keys()
+
+    def unsaved() -> list[str]:
+        return [name for name, one in model.named_buffers() if one.is_meta and name not in saved]
+
+    if unsaved() and hasattr(model, "initialize_weights"):
+        from lockstep._transformers.initial import fill_unsaved_buffers
+
+        fill_unsaved_buffers(model)
+    if unsaved():
+        raise ExportError(
+            f"these buffers are on the meta device and in no state dict, so nothing would give "
+            f"them values: {listed(unsaved())}. Make them on the CPU"
+        )
+    weightless.make_fake(model)
+    on_cpu = {name: torch.zeros(one.shape, dtype=one.dtype) for name, one in example.items()}
+    program = trace(model, _forward_of(model, loss), on_cpu, dims)
+    archive.save(program, {"absent": weightless.absent_notes(model)}, path)
+
+
 def export(
     model: torch.nn.Module,
     example: Mapping[str, torch.Tensor],
@@ -154,19 +200,23 @@ def export(
     *,
     loss: LossFunction | None = None,
     check: bool = True,
+    dynamic_dims: Mapping[str, int | Sequence[int]] | None = None,
 ) -> None:
     """Saves `model` and its loss as an archive, in training mode and for batches of any size.
 
     Args:
         model: The model to train, which is left as it was found. The weights that the job exports
-            can be loaded into it with `load_state_dict`.
+            can be loaded into it with `load_state_dict`. If it is on the meta device, the archive
+            has no weights, and the job takes them from `model.weights.from`.
         example: A batch of at least two samples, named as the tensors in the job's data.
         path: The archive to write, whose name should end in `.pt2`.
         loss: Called as `loss(model, **example)`. By default the model is called with the example,
             and must return the loss: alone, as its first output, or under the key `loss`.
         check: Runs the model and the archive for three steps, and compares their losses,
-            gradients and buffers. Turn it off only if the model is too large for that.
-
+            gradients and buffers. Turn it off only if the model is too large for that. A model on
+            the meta device cannot be checked, which gives a warning unless this is False.
+        dynamic_dims: The dims besides the batch in which the job's data may have other sizes than
+            the example, such as `{"input_ids": [1], "labels": [1]}`.
     Raises:
         ExportError: The archive would not train as the model does. Nothing is written.
     """
@@ -177,6 +227,16 @@ def export(
         if torch.nn.parameter.is_lazy(tensor):
             raise ExportError(f"{name} has no shape yet; run the model once before the export")
     refuse_hooks(model)
+    dims = _further_dims(example, dynamic_dims or {})
+    if any(tensor.is_meta for _, tensor in weightless.named_tensors(model)):
+        _export_without_weights(model, example, path, loss or _own_loss, dims)
+        if check:
+            warnings.warn(
+                "the model is on the meta device, so its archive was not checked against it; "
+                "export a small one with weights to check the code, and pass check=False here",
+                stacklevel=2,
+            )
+        return
     forward = _forward_of(model, loss or _own_loss)
     as_found = state.Snapshot(model, loss)
     try:
@@ -184,14 +244,12 @@ def export(
         eager = EagerModel(model, loss, forward, example, state.Snapshot(model, loss, as_found))
         outcomes = eager.run_steps() if check else []
         with _without_checked_warnings(check):
-            program = trace(eager)
-        notes: dict[str, object] = {"version": _NOTES_VERSION}
+            program = trace(model, forward, eager.example, dims, eager.start.restore)
+        notes: dict[str, object] = {}
         if check:
             _compare(eager, program, outcomes)
             notes["eval_difference"] = _eval_difference(eager, compare.forward_of(program))
         with _without_checked_warnings(check):
-            torch.export.save(
-                program, os.fspath(path), extra_files={"lockstep.json": json.dumps(notes)}
-            )
+            archive.save(program, notes, path)
     finally:
         as_found.restore()

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from lockstep._export.refusal import is_users_file
 
 _BUILTIN_LEN = len
+_IS_AUTOCAST_ENABLED = torch.is_autocast_enabled
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 _MAKERS_OF_MASKS = {*_COMPARISONS, "eq", "ne", "bool", "invert", "and", "or"}
 _MAKERS_OF_MASKS |= {"view", "reshape", "flatten", "squeeze", "contiguous"}
@@ -33,6 +34,11 @@ def _symbolic_len(value: Any, /) -> Any:
     return _BUILTIN_LEN(value)
 
 
+def _is_autocast_enabled(*device: Any) -> bool:
+    """Transformers turns autocast off only where it is on, and a job may turn it on later."""
+    return sys._getframe(1).f_code.co_name == "maybe_autocast" or _IS_AUTOCAST_ENABLED(*device)
+
+
 def _enter_no_grad(inference: Any) -> None:
     inference.no_grad = torch.no_grad() if inference.mode else contextlib.nullcontext()
     inference.no_grad.__enter__()
@@ -43,6 +49,7 @@ def patching() -> Iterator[None]:
     """Replaces the functions that a TorchFunctionMode does not see."""
     with (
         mock.patch.object(builtins, "len", _symbolic_len),
+        mock.patch.object(torch, "is_autocast_enabled", _is_autocast_enabled),
         # A trace records no_grad, but not inference_mode.
         mock.patch.multiple(
             torch.inference_mode,

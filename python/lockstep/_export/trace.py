@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lockstep._export import functions, substitutes
 from lockstep._export.compare import Batch, Forward
-from lockstep._export.eager import HOOK_ADVICE, EagerModel
+from lockstep._export.eager import HOOK_ADVICE
 from lockstep._export.refusal import (
     ExportError,
     Stack,
@@ -211,11 +211,21 @@ def _note_sources(graph: torch.fx.Graph) -> None:
             node.meta["stack_trace"] = f"{source}, in forward"
 
 
-def trace(eager: EagerModel) -> torch.export.ExportedProgram:
-    """Traces the model's loss for batches of any size, and puts the model back to its start."""
-    model = eager.model
+def trace(
+    model: torch.nn.Module,
+    forward: Forward,
+    example: Batch,
+    further_dims: Mapping[str, Mapping[int, Any]],
+    restore: Callable[[], None] = lambda: None,
+) -> torch.export.ExportedProgram:
+    """Traces the model's loss for batches of any size.
+
+    `further_dims` has a `torch.export.Dim` for each other dim of an input that is dynamic.
+    `restore` puts the model back to its start, as it may keep tensors of the trace.
+    """
     # Without copies, torch.export would treat a tensor that has two names as a single input.
-    batch = {name: tensor.detach().clone() for name, tensor in eager.example.items()}
+    batch = {name: tensor.detach().clone() for name, tensor in example.items()}
+    dims = {name: {0: torch.export.Dim.DYNAMIC, **further_dims.get(name, {})} for name in batch}
     assigned: set[str] = set()
     differentiations: list[str] = []
 
@@ -228,7 +238,7 @@ def trace(eager: EagerModel) -> torch.export.ExportedProgram:
             substitutes.patching(),
             _Watcher(model, batch, differentiations),
         ):
-            return eager.forward(batch)
+            return forward(batch)
 
     def attempt() -> torch.export.ExportedProgram:
         with (
@@ -239,11 +249,10 @@ def trace(eager: EagerModel) -> torch.export.ExportedProgram:
             program = torch.export.export(
                 _Traced(model, watched),
                 (batch,),
-                dynamic_shapes={"batch": {name: {0: torch.export.Dim.DYNAMIC} for name in batch}},
+                dynamic_shapes={"batch": dims},
                 strict=False,
             )
-        # The model may have kept tensors of the trace, which have no values.
-        eager.start.restore()
+        restore()
         return program
 
     program = attempt()
