@@ -9,6 +9,7 @@
 #include "client/completion.h"
 #include "client/doctor.h"
 #include "client/export/export.h"
+#include "client/job/prepare_command.h"
 #include "common/net/flags.h"
 #include "common/version.h"
 
@@ -120,6 +121,10 @@ class CommandLine {
                    "Continue or extend a job from its last checkpoint, and watch it"));
     CLI::App* plan =
         WithFile(Add("plan", PlanCommand, "Check a job, and estimate its memory and traffic"));
+    WithFile(Add("prepare", PrepareCommand,
+                 "Tokenise a job's dataset and export its model's graph, for use in a data root"))
+        ->add_option("--out", arguments_.folder, "The folder to write")
+        ->required();
     resume->add_option(
         "--mesh", arguments_.mesh,
         "Continue on another mesh that fits the job's cut, as in replicate=2,shard=3");

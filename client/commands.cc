@@ -252,7 +252,8 @@ absl::StatusOr<ExitCode> SubmitCommand(const Arguments& arguments) {
 }
 
 absl::StatusOr<ExitCode> PlanCommand(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job_file, arguments.settings));
+  ASSIGN_OR_RETURN(const JobFile file,
+                   ReadJobFile(arguments.job_file, arguments.settings, JobUse::kPlanning));
   if (CanCheckHere(file)) {
     ASSIGN_OR_RETURN(const v1::Plan plan, CheckHere(file, /*estimate=*/true));
     return Print(arguments, plan, PlanText);

@@ -14,6 +14,7 @@
 #include "client/export/companions.h"
 #include "client/export/export_folder.h"
 #include "client/export/floats.h"
+#include "client/export/sources.h"
 #include "client/hold.h"
 #include "client/signal_catcher.h"
 #include "common/formats/manifest.h"
@@ -43,15 +44,9 @@ constexpr auto kFloatNames = std::to_array<FloatNames>({{"bf16", "BF16", "bfloat
                                                         {"fp32", "F32", "float32"},
                                                         {"fp64", "F64", "float64"}});
 
-absl::StatusOr<StoredTensors> ChooseTensors(const v1::Checkpoint& checkpoint,
+absl::StatusOr<StoredTensors> ChooseTensors(const StoredTensors& all,
                                             std::span<const std::string> exclude) {
-  StoredTensors tensors;
-  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
-    if (!tensor.in_model()) continue;
-    tensors[tensor.name()] = Describe(tensor);
-    for (const std::string& alias : tensor.aliases()) tensors[alias] = Describe(tensor);
-  }
-  const StoredTensors all = tensors;
+  StoredTensors tensors = all;
   for (const std::string& glob : exclude) {
     const auto matches = [&](const auto& entry) {
       return fnmatch(glob.c_str(), entry.first.c_str(), 0) == 0;
@@ -82,15 +77,16 @@ absl::StatusOr<File> Fetch(Connection& connection, const v1::Checkpoint& checkpo
   return file;
 }
 
-// Where the bytes of an exported tensor go.
+// Where a span of a checkpoint's tensor goes.
 struct Destination {
+  SourceSpan source;
   AtomicFile* file;
-  StoredTensor tensor;
-  // The dtype that the tensor has in the checkpoint.
-  std::string saved_dtype;
+  // The span's first byte in the file, and its dtype there.
+  int64_t offset;
+  std::string dtype;
 };
 
-// The destinations of each tensor, by its name in the manifest. A tied weight has several.
+// The destinations of each tensor, by its name in the manifest.
 using Destinations = std::multimap<std::string, Destination>;
 
 // For each tensor that does not fit in its exported dtype, words that give one such value.
@@ -102,28 +98,32 @@ absl::Status CopyPieces(const v1::Checkpoint::Shard& shard, const File& source,
   for (const v1::Checkpoint::Piece& piece : shard.pieces()) {
     const auto entry = entries.find(piece.tensor());
     for (auto [next, end] = destinations.equal_range(piece.tensor()); next != end; ++next) {
-      const Destination& whole = next->second;
-      if (entry == entries.end() || entry->second.dtype != whole.saved_dtype ||
+      const Destination& target = next->second;
+      const StoredTensor saved = Describe(*target.source.tensor);
+      if (entry == entries.end() || entry->second.dtype != saved.dtype ||
           entry->second.elements() != piece.length()) {
         return absl::DataLossError(absl::StrCat("it lacks its piece of ", piece.tensor()));
       }
       int64_t at = 0;
       const auto write = [&](std::string_view bytes) {
         RETURN_IF_ERROR(SignalCatcher::Check());
-        return whole.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
+        return target.file->WriteAt(std::exchange(at, at + std::ssize(bytes)), bytes);
       };
       // A stream passes whole MiBs and then the rest, so it never divides an element.
       const auto convert = [&](std::string_view bytes) {
-        if (whole.saved_dtype == whole.tensor.dtype) return write(bytes);
-        const auto converted = ConvertFloats(bytes, whole.saved_dtype, whole.tensor.dtype);
+        if (saved.dtype == target.dtype) return write(bytes);
+        const auto converted = ConvertFloats(bytes, saved.dtype, target.dtype);
         if (converted.ok()) return write(*converted);
         overflows.try_emplace(piece.tensor(), converted.status().message());
         return absl::OkStatus();
       };
-      const int64_t size = ElementBytes(whole.saved_dtype);
-      for (const Stripe::Span span :
-           StripeOf(piece, whole.tensor.elements()).Spans(piece.offset(), piece.length())) {
-        at = whole.tensor.offset + span.in_tensor * ElementBytes(whole.tensor.dtype);
+      const int64_t size = ElementBytes(saved.dtype);
+      const Stripe stripe = StripeOf(piece, saved.elements());
+      const int64_t first = std::max(piece.offset(), stripe.Before(target.source.offset));
+      const int64_t last = std::min(piece.offset() + piece.length(),
+                                    stripe.Before(target.source.offset + target.source.length));
+      for (const Stripe::Span span : stripe.Spans(first, last - first)) {
+        at = target.offset + (span.in_tensor - target.source.offset) * ElementBytes(target.dtype);
         const int64_t from = entry->second.offset + (span.in_slice - piece.offset()) * size;
         RETURN_IF_ERROR(source.Stream(from, span.length * size, convert));
       }
@@ -180,15 +180,11 @@ absl::Status WriteIndex(const Layout& layout, const Path& folder) {
 // the file through which a loader finds the weights.
 using BeforeWeights = absl::FunctionRef<absl::Status(std::string_view entry)>;
 
-absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint, Layout layout,
-                          const Path& folder, BeforeWeights before_weights) {
+absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoint,
+                          const ExportSources& sources, Layout layout, const Path& folder,
+                          BeforeWeights before_weights) {
   const std::string_view entry = layout.size() == 1 ? kWholeFile : kIndexFile;
   RETURN_IF_ERROR(PrepareFolder(folder, {entry}));
-  std::map<std::string, const v1::Checkpoint::Tensor*> originals;
-  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
-    originals[tensor.name()] = &tensor;
-    for (const std::string& alias : tensor.aliases()) originals[alias] = &tensor;
-  }
   std::list<AtomicFile> files;
   Destinations destinations;
   for (auto& [file_name, tensors] : layout) {
@@ -196,8 +192,12 @@ absl::Status WriteWeights(Connection& connection, const v1::Checkpoint& checkpoi
     RETURN_IF_ERROR(file.WriteAt(0, LayOutSafetensors(tensors)));
     files.push_back(std::move(file));
     for (const auto& [name, tensor] : tensors) {
-      const v1::Checkpoint::Tensor& saved = *originals[name];
-      destinations.emplace(saved.name(), Destination{&files.back(), tensor, saved.dtype()});
+      int64_t offset = tensor.offset;
+      for (const SourceSpan& span : sources.spans.at(name)) {
+        destinations.emplace(span.tensor->name(),
+                             Destination{span, &files.back(), offset, tensor.dtype});
+        offset += span.length * ElementBytes(tensor.dtype);
+      }
     }
   }
   Overflows overflows;
@@ -267,6 +267,7 @@ absl::Status WriteSharded(Connection& connection, v1::Checkpoint checkpoint,
         WriteShard(source, kept, folder / ShardFile(index), *checkpoint.mutable_shards(index)));
   }
   checkpoint.clear_id();
+  checkpoint.clear_file_tensors();
   return WriteFile(folder / kManifestFile, JsonText(checkpoint));
 }
 
@@ -355,7 +356,8 @@ absl::StatusOr<Exported> Export(Connection& connection, const v1::Job& job, int 
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint,
                    connection.Checkpoint(job.id(), job.runs(run).name(), options.step, hold.id()));
   RETURN_IF_ERROR(CheckManifest(checkpoint));
-  ASSIGN_OR_RETURN(StoredTensors tensors, ChooseTensors(checkpoint, options.exclude));
+  const ExportSources sources = SourcesIn(checkpoint, options.format != ExportFormat::kSharded);
+  ASSIGN_OR_RETURN(StoredTensors tensors, ChooseTensors(sources.tensors, options.exclude));
   for (auto& [name, tensor] : tensors) {
     if (floats != nullptr && IsFloat(tensor.dtype)) tensor.dtype = floats->stored;
   }
@@ -376,7 +378,7 @@ absl::StatusOr<Exported> Export(Connection& connection, const v1::Job& job, int 
   const absl::Status written =
       options.format == ExportFormat::kSharded
           ? WriteSharded(connection, checkpoint, tensors, folder, replace_files)
-          : WriteWeights(connection, checkpoint, std::move(layout), folder, replace_files);
+          : WriteWeights(connection, checkpoint, sources, std::move(layout), folder, replace_files);
   if (absl::IsDataLoss(written)) {
     return absl::DataLossError(absl::StrCat(
         "the checkpoint of step ", checkpoint.step(), " is damaged: ", written.message(),

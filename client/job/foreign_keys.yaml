@@ -85,15 +85,15 @@
 
 # The model and the data.
 - names: [model_name_or_path, model_name, model_id, model_revision, model_init_kwargs]
-  advice: give a local folder as model.hugging_face, and changes to its config as model.config
+  advice: give a folder or hf://ORG/NAME as model.hugging_face, and changes to its config as model.config
 - names: [trust_remote_code]
-  advice: Lockstep runs no Python; export such a model, and use model.exported
+  advice: code in a model's folder is never run; export such a model, and use model.exported
 - names: [tokenizer_name, tokenizer_name_or_path, eos_token, pad_token]
   advice: the tokenizer is that of the folder model.hugging_face, so change it there
 - names: [dataset_text_field]
-  advice: use data.field
+  advice: "use data.columns, as in {text: body}, or data.field with data.text"
 - names: [dataset_name, dataset_config*, dataset_train_split, train_file, train_dataset]
-  advice: give a local file as data.text, data.tokens or data.tensors
+  advice: give local files as data.dataset
 - names: [validation_file, eval_dataset, dataset_test_split]
   advice: use validation.data
 - names: [max_length, max_seq_length, block_size]
@@ -117,7 +117,7 @@
 
 # Losses and methods.
 - names: [label_smoothing_factor, neftune_noise_alpha, loss_type]
-  advice: Lockstep's built-in models lack this; write it in PyTorch, and use model.exported
+  advice: Lockstep's losses lack this; write it in PyTorch, and use model.exported
 - names: [use_peft, peft_config, lora_*, use_dora, use_rslora]
   advice: Lockstep has no LoRA or other adapters; optimizer.groups can freeze parameters
 - names: [load_in_4bit, load_in_8bit, bnb_*, use_bnb_nested_quant, quantization_config]

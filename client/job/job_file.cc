@@ -41,10 +41,10 @@ absl::Status AddChatTemplates(const v1::JobSpec& run, const InputPath& folder, c
   return absl::OkStatus();
 }
 
-absl::Status FindFiles(const Path& job_file, JobFile& job) {
+absl::Status FindFiles(const Locator& locate, JobFile& job) {
   for (const v1::JobSpec& run : job.plan.runs) {
     if (run.has_recorded() && !AsRootPath(run.recorded()) &&
-        !Exists(Locate(job_file, run.recorded()) / kTraceFile)) {
+        !Exists(locate(run.recorded()) / kTraceFile)) {
       return BadInput("recorded: ", run.recorded(), " has no ", kTraceFile,
                       "; run the script with lockstep.Recorder for at least one step");
     }
@@ -57,7 +57,7 @@ absl::Status FindFiles(const Path& job_file, JobFile& job) {
     job.data_roots.merge(DataRoots(run));
     for (const InputPath& input : InputPaths(run)) {
       if (AsRootPath(input.path)) continue;
-      const Path location = Locate(job_file, input.path);
+      const Path location = locate(input.path);
       if (errors.Check(job.inputs.Add(run, input, location, {}, is_wanted)))
         errors.Check(AddChatTemplates(run, input, location, job.inputs));
     }
@@ -66,7 +66,7 @@ absl::Status FindFiles(const Path& job_file, JobFile& job) {
   return errors.status();
 }
 
-absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> settings) {
+absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> settings, JobUse use) {
   JobFile job;
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
   RETURN_IF_ERROR(Within(path.string(), ParseYaml(text, kPlannedKeys, job.spec)));
@@ -78,14 +78,27 @@ absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> sett
         SetField(setting.substr(0, equals), setting.substr(equals + 1), kPlannedKeys, job.spec)));
   }
   ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
-  RETURN_IF_ERROR(FindFiles(path, job));
+  PreparedJob prepared;
+  const Locator locate = [&](const std::string& input) {
+    return prepared.locations.contains(input) ? prepared.locations[input] : Locate(path, input);
+  };
+  const auto needs_it = [&](const v1::JobSpec& run) { return NeedsPreparation(run, locate); };
+  if (std::ranges::any_of(job.plan.runs, needs_it)) {
+    ASSIGN_OR_RETURN(prepared, PrepareJob(job.spec, path.parent_path(), use));
+    job.spec = prepared.spec;
+    for (const auto& [made, location] : prepared.locations) job.made.insert(made);
+    ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
+    for (std::string& warning : prepared.warnings) job.inputs.AddWarning(std::move(warning));
+  }
+  RETURN_IF_ERROR(FindFiles(locate, job));
   return job;
 }
 
 }  // namespace
 
-absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings) {
-  absl::StatusOr<JobFile> job = Read(path, settings);
+absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings,
+                                    JobUse use) {
+  absl::StatusOr<JobFile> job = Read(path, settings, use);
   if (!job.ok() && !absl::IsCancelled(job.status())) return BadInput(job.status().message());
   return job;
 }

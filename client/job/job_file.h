@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/job/preparation.h"
 #include "common/io/file.h"
 #include "common/spec/job_inputs.h"
 #include "common/spec/job_plan.h"
 
 namespace lockstep {
 
-// A job as the user wrote it, with its resolved runs and its files on this host.
+// A job as it is to be submitted, with its resolved runs and its files on this host.
 struct JobFile {
   v1::JobSpec spec;
   JobPlan plan;
@@ -20,11 +21,14 @@ struct JobFile {
   JobInputs inputs;
   // The names of the data roots that the job reads from.
   std::set<std::string> data_roots;
+  // The paths of `spec` whose files the preparation has made or downloaded.
+  std::set<std::string> made;
 };
 
-// Reads a job file, applies the `settings` of --set ("a.b=value"), and finds the job's files. Every
-// error is InvalidArgument.
-absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings);
+// Reads a job file, applies the `settings` of --set ("a.b=value"), prepares the job if it needs
+// that, and finds its files. Every error is InvalidArgument, or Cancelled after Ctrl-C.
+absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings,
+                                    JobUse use = JobUse::kTraining);
 
 // Parses the value of --mesh, such as "replicate=2,shard=3".
 absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text);

@@ -3,17 +3,12 @@
 import collections
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from lockstep._errors import listed
+
 _MAX_DEPTH = 16  # The limit also ends a cycle of symbolic links.
-_MAX_LISTED = 20
-
-
-def _listed(items: Iterable[object], separator: str = ", ") -> str:
-    texts = [str(item) for item in items]
-    rest = [f"and {len(texts) - _MAX_LISTED} more"] if len(texts) > _MAX_LISTED else []
-    return separator.join(texts[:_MAX_LISTED] + rest)
 
 
 def _is_mac_metadata(path: Path) -> bool:
@@ -49,11 +44,19 @@ def _check(folder: Path, classes: set[Path], images: set[Path]) -> None:
     faults += [f"{path} is not a regular file" for path in sorted(images) if not path.is_file()]
     if faults:
         heading = f"{len(faults)} things are wrong:\n  " if len(faults) > 1 else ""
-        raise ValueError(heading + _listed(faults, "\n  "))
+        raise ValueError(heading + listed(faults, "\n  "))
     if not images:
         raise ValueError(
             f"{folder} has no folder of images; put them in a folder for each class, or all in one"
         )
+
+
+def classes(folder: Path) -> list[str]:
+    """Lists the names of the classes, without looking into their folders."""
+    inner = (path for path in folder.iterdir() if path.is_dir())
+    return sorted(
+        path.name for path in inner if not _is_hidden(path) and not _is_mac_metadata(path)
+    )
 
 
 def pack(folder: Path, target: Path) -> None:
@@ -70,7 +73,7 @@ def pack(folder: Path, target: Path) -> None:
     _check(folder, {path for path in folders if path.parent == folder}, images)
     if strays := files - images:
         kinds = collections.Counter(sorted(path.suffix.lower() for path in strays)).most_common()
-        counts = _listed(f"{count} {suffix or 'with no extension'}" for suffix, count in kinds)
+        counts = listed(f"{count} {suffix or 'with no extension'}" for suffix, count in kinds)
         message = (
             f"{folder}: left out {len(strays)} file{'s' * (len(strays) > 1)} ({counts}), such as "
             f"{min(strays).relative_to(folder)}; only .jpg, .jpeg, .png and .webp files in a "
@@ -78,7 +81,7 @@ def pack(folder: Path, target: Path) -> None:
         )
         warnings.warn(message, stacklevel=3)
     if hidden:
-        names = _listed(path.relative_to(folder) for path in sorted(hidden))
+        names = listed(path.relative_to(folder) for path in sorted(hidden))
         warnings.warn(f"{folder}: left out what is hidden: {names}", stacklevel=3)
     with zipfile.ZipFile(target, "w") as archive:
         for image in sorted(images):

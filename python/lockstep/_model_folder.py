@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
 _MANIFEST = "checkpoint.json"
 # These go with the weights into an export.
@@ -18,19 +18,25 @@ _COMPANIONS = """
 """
 
 
+def download_globs() -> list[str]:
+    """Returns globs of the files that a job reads of a model, but for its weights."""
+    return ["config.json", _ADAPTER, "additional_chat_templates/*.jinja", *_COMPANIONS.split()]
+
+
 def _matching(folder: Path, globs: Iterable[str]) -> set[str]:
     names = [file.name for file in folder.iterdir() if not file.is_dir()]
     visible = [name for name in names if not name.startswith(".") and not name.endswith(".stale")]
     return {name for glob in globs for name in fnmatch.filter(visible, glob)}
 
 
-def _whole_weights(folder: Path) -> set[str]:
+def whole_weights(folder: Path) -> set[str]:
+    """Lists the safetensors files of a model, with their index and an adapter's config."""
     indexed = set()
     # If the index is damaged, the engine says so.
     with contextlib.suppress(OSError, ValueError, LookupError, AttributeError, TypeError):
-        indexed = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+        indexed = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
     shards = _matching(folder, ["*.safetensors"]) & indexed
-    return shards | _matching(folder, ["model.safetensors", _INDEX, _ADAPTER])
+    return shards | _matching(folder, ["model.safetensors", INDEX, _ADAPTER])
 
 
 def model_files(folder: Path, with_weights: bool) -> set[str]:
@@ -48,7 +54,7 @@ def model_files(folder: Path, with_weights: bool) -> set[str]:
     if not (folder / "config.json").exists():
         raise ValueError(f"{folder} has no config.json")
     names = {"config.json", *_matching(folder, _COMPANIONS.split())}
-    return names | _whole_weights(folder) if with_weights else names
+    return names | whole_weights(folder) if with_weights else names
 
 
 def chat_templates(folder: Path) -> list[str]:
@@ -62,6 +68,6 @@ def weight_files(folder: Path) -> set[str]:
     """Lists what `model.weights.from` reads of a folder."""
     if (folder / _MANIFEST).exists() and (folder / "shard-00000.safetensors").exists():
         return _matching(folder, [_MANIFEST, "shard-*.safetensors"])
-    if names := _whole_weights(folder):
+    if names := whole_weights(folder):
         return names
     raise ValueError(f"{folder} has no model.safetensors")

@@ -1,7 +1,6 @@
 """A client of the coordinator. Failed calls raise `grpc.RpcError`."""
 
 import functools
-import hashlib
 import math
 import os
 import tempfile
@@ -13,8 +12,11 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf import json_format
 
 from lockstep import _channel, _fields, _images, _job_file, _model_folder, _objects
+from lockstep._prepare.cache import file_digest
+from lockstep._prepare.job import prepare_job
 from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import job_service_pb2 as api
@@ -92,7 +94,7 @@ class Client:
         folder: str | os.PathLike[str] | None = None,
         team: str = "",
     ) -> Job:
-        """Uploads the files of a job, and queues it.
+        """Prepares a job as the command line does, uploads its files, and queues it.
 
         `job` is the path of a job file, the content of one, or a `JobSpec`. Its relative paths
         start at `folder`, which is by default the job file's folder, or else the current one.
@@ -105,13 +107,22 @@ class Client:
             folder = Path(job).parent if folder is None else folder
         else:
             _job_file.read_content(job, spec)
+        start = Path(folder or ".")
+        fields = json_format.MessageToDict(spec, preserving_proto_field_name=True)
+        prepared = prepare_job(fields, start)
+        if prepared.job != fields:
+            spec = json_format.ParseDict(prepared.job, JobSpec())
         inputs = [
             uploaded
             for path, kind in sorted(_fields.uploads(spec).items())
-            for uploaded in self._upload_input(path, kind, Path(folder or "."), spec)
+            for uploaded in self._upload_input(path, kind, prepared.locate(path, start), spec)
         ]
         request = api.CreateJobRequest(
-            spec=spec, inputs=inputs, request_id=uuid.uuid4().hex, team=team
+            spec=spec,
+            inputs=inputs,
+            request_id=uuid.uuid4().hex,
+            team=team,
+            warnings=prepared.warnings,
         )
         created: Job = self._ask(self.jobs_stub.CreateJob, request, _CHECK_SECONDS)
         return created
@@ -241,9 +252,8 @@ class Client:
                 return items
 
     def _upload_input(
-        self, path: str, kind: int, folder: Path, spec: JobSpec
+        self, path: str, kind: int, location: Path, spec: JobSpec
     ) -> Iterator[InputFile]:
-        location = folder / os.path.expanduser(path)
         if kind == FieldRole.IMAGE_FOLDER:
             with tempfile.TemporaryDirectory() as scratch:
                 _images.pack(location, Path(scratch) / "images.zip")
@@ -258,14 +268,13 @@ class Client:
                 yield InputFile(path=os.path.join(path, name), digest=self._upload(location / name))
         elif kind == FieldRole.WEIGHTS and location.is_dir():
             members = _model_folder.weight_files(location)
+        elif kind == FieldRole.PREPARED_FOLDER:
+            members = {"prepared.json", "tokens.npy", "ends.npy", "labels.npy"}
         for member in sorted(members):
             yield InputFile(path=path, member=member, digest=self._upload(location / member))
 
     def _upload(self, path: Path) -> str:
-        digester = hashlib.sha256()
-        for chunk in _chunks(path):
-            digester.update(chunk)
-        digest = digester.hexdigest()
+        digest = file_digest(path)
         try:
             self._ask(self.files_stub.GetFile, files.GetFileRequest(digest=digest), _CHECK_SECONDS)
         except grpc.RpcError as error:

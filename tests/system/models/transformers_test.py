@@ -184,17 +184,37 @@ def test_rope_is_read_as_transformers_4_and_5_write_it(cli, spelling):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"factor": None},
+        {"truncate": False, "beta_fast": 4, "beta_slow": 0.5},
+        {"mscale": 3.0, "mscale_all_dim": 0.5},
+        {"mscale": 3.0},
+        {"attention_factor": 0.7, "mscale": 3.0, "mscale_all_dim": 0.5},
+    ],
+    ids=str,
+)
+def test_yarn_is_that_of_transformers(cli, settings):
+    usual = save_model(cli)
+    yarn = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0}
+    yarn |= {"original_max_position_embeddings": 32} | settings
+    edit_config(cli, rope_parameters=yarn, max_position_embeddings=256)
+    model = load(cli.folder / "model")
+    batch = oracle.batch_of(tokens(cli), 0, 7)
+    assert abs(model(**batch).loss - usual(**batch).loss) > 1e-3
+    assert_trains_alike(cli, model, folder_job(steps=1))
+
+
+@pytest.mark.parametrize(
     ("change", "named"),
     [
-        (
-            {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}},
-            'rope_parameters.rope_type is "yarn"',
-        ),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn scaling needs it"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_scaling.type is "dynamic"'),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "longrope"}}, "give `implementation: transformers`"),
         ({"hidden_act": "mish"}, 'hidden_act is "mish"'),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"model_type": "gemma"}, "model.exported"),
         ({"intermediate_size": 41}, "gate_proj.weight has the shape [40, 24]"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for model.layers.1"),

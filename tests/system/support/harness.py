@@ -117,6 +117,9 @@ class Cli:
         self.folder = folder
         self.env = os.environ | {"LOCKSTEP_STATE_DIR": str(folder / "state"), "MARK": str(folder)}
         self.env.pop("LOCKSTEP_COORDINATOR", None)
+        self.env["LOCKSTEP_PYTHON"] = sys.executable
+        self.env["PYTHONPATH"] = str(ROOT / "python")
+        self.env["LOCKSTEP_CACHE"] = str(folder / "cache")
         self.programs = BIN
         self.prefix = []
         self.started = []

@@ -1,0 +1,113 @@
+"""Takes a text, and a label if there is one, from each row of a data set."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from lockstep._dataset.files import DataFile
+from lockstep._dataset.rows import Row, RowReader
+from lockstep._errors import PreparationError, listed
+
+# The columns of other kinds of data, whose `text` would not be all there is to train on.
+_OTHER_KINDS = ("messages", "conversations", "completion", "chosen", "rejected")
+_MOST_CLASSES = 1 << 20
+
+
+def _label_of(value: object) -> int | str:
+    """Returns a class's number or its name. A CSV file spells both as text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        value = value.strip()
+        if re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?", value):
+            value = float(value)
+        elif value:
+            return value
+    if isinstance(value, int | float) and value % 1 == 0 and 0 <= value < _MOST_CLASSES:
+        return int(value)
+    raise PreparationError(
+        f"has the label {value!r:.100}; a label is a name, or a whole number from 0 to "
+        f"{_MOST_CLASSES - 1}"
+    )
+
+
+class Samples:
+    """Yields each row's text and the index of its label in `labels`, or None for no label."""
+
+    def __init__(self, files: list[DataFile], columns: dict[str, str], reads_labels: bool) -> None:
+        self._files = files
+        self._text = columns.get("text", "text")
+        self._label = columns.get("label", "label")
+        self._has_renamed = "text" in columns
+        self._reads_labels = reads_labels
+        # The first row decides this, unless the job names the column.
+        self.has_labels: bool | None = True if "label" in columns else None
+        if self.has_labels and not reads_labels:
+            raise PreparationError("columns.label has no effect under `task: causal_lm`; remove it")
+        # The labels in the order in which they first occur, each with its index.
+        self.labels: dict[int | str, int] = {}
+        # The names that the files give to the numbers of the classes.
+        self.class_names: list[str] = []
+        self.empty_texts = 0
+
+    def _cell(self, row: Row, role: str, column: str) -> object:
+        if column not in row:
+            raise PreparationError(
+                f"has no column {column}, but {listed(row) or 'none'}; name the right one, as in "
+                f"`columns: {{{role}: NAME}}`"
+            )
+        return row[column]
+
+    def _read(self, row: Row) -> tuple[str, int | None]:
+        if not self._has_renamed and (other := [key for key in _OTHER_KINDS if key in row]):
+            raise PreparationError(
+                f"has the column {other[0]}, and data.dataset reads only `text` and `label`; use "
+                "lockstep.write_chat, or choose a column with `columns: {text: NAME}`"
+            )
+        text = self._cell(row, "text", self._text)
+        if not isinstance(text, str):
+            raise PreparationError(f"has {text!r:.100} as its {self._text}, which must be a string")
+        with contextlib.suppress(UnicodeEncodeError):
+            text.encode()
+            return text, self._number_of_label(row)
+        raise PreparationError(f"has half of a surrogate pair in its {self._text}; mend the text")
+
+    def _number_of_label(self, row: Row) -> int | None:
+        has_label = self._reads_labels and self._label in row
+        if self.has_labels is None:
+            self.has_labels = has_label
+        if has_label and not self.has_labels:
+            raise PreparationError(f"has a {self._label}, but the rows before it have none")
+        if not self.has_labels:
+            return None
+        label = _label_of(self._cell(row, "label", self._label))
+        first = next(iter(self.labels), label)
+        if type(label) is not type(first):
+            raise PreparationError(
+                f"has the label {label!r}, and an earlier row has {first!r}; give all rows numbers "
+                "or all rows names"
+            )
+        if self.class_names and isinstance(label, int) and label >= len(self.class_names):
+            raise PreparationError(f"has the label {label}, which the file's classes do not name")
+        if len(self.labels) >= _MOST_CLASSES:
+            raise PreparationError(f"brings the labels above the limit of {_MOST_CLASSES}")
+        return self.labels.setdefault(label, len(self.labels))
+
+    def __iter__(self) -> Iterator[tuple[str, int | None]]:
+        for file in self._files:
+            reader = RowReader(file, {self._text, self._label})
+            for place, row in reader:
+                names = reader.class_names.get(self._label, self.class_names)
+                if names is not self.class_names and self.class_names not in ([], names):
+                    raise PreparationError(
+                        f"{file.path} has other classes than the files before it"
+                    )
+                self.class_names = names
+                try:
+                    text, label = self._read(row)
+                except PreparationError as error:
+                    raise PreparationError(f"{file.path}: {place} {error}") from error
+                if text or label is not None:
+                    yield text, label
+                else:
+                    self.empty_texts += 1

@@ -1,0 +1,1 @@
+"""Turns a job as a user writes it into one that a cluster with no Python can run."""
