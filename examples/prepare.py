@@ -1,11 +1,14 @@
-"""Downloads an example's model, and writes it and its data into `data/` beside this script."""
+"""Writes an example's data, and its model if it needs a file, into `data/` beside this script."""
 
 import argparse
+import csv
+import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import lockstep
 import numpy as np
+import PIL.Image
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -48,8 +51,34 @@ def vit() -> None:
     lockstep.export(model, {name: rows[:2] for name, rows in data.items()}, DATA / "vit.pt2")
 
 
+def classify_text() -> None:
+    code = [line for line in inspect.getsource(argparse).splitlines() if "(" in line]
+    prose = [line for line in english().splitlines() if line[:1].isalpha()]
+    rows = []
+    for label, lines in (("code", code), ("prose", prose)):
+        rows += [(line.strip(), label) for line in lines if len(line.strip()) > 30][:200]
+    with open(DATA / "lines.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+
+
+def classify_images() -> None:
+    generator = np.random.default_rng(0)
+    for part, count in (("train", 12), ("held-out", 3)):
+        for name in ("horizontal", "vertical"):
+            folder = DATA / "stripes" / part / name
+            folder.mkdir(parents=True, exist_ok=True)
+            for number in range(count):
+                wave = np.sin(np.arange(160) / generator.uniform(2, 6))
+                stripes = wave[:, None, None] if name == "horizontal" else wave[None, :, None]
+                pixels = 128 + 80 * stripes + generator.uniform(-40, 40, (160, 160, 3))
+                PIL.Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+
+
 if __name__ == "__main__":
-    examples = {example.__name__: example for example in (distilgpt2, smollm2, vit)}
+    examples = {
+        example.__name__.replace("_", "-"): example
+        for example in (classify_images, classify_text, distilgpt2, smollm2, vit)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", choices=examples)
     prepare = examples[parser.parse_args().example]

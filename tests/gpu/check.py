@@ -76,6 +76,7 @@ def stages(mode):
         "zoo-vision": tests("archives", "zoo", "-k", vision),
         "zoo-language": tests("archives", "zoo", "-k", language),
         "zoo-others": tests("archives", "zoo", "-k", f"not ({vision} or {language})"),
+        "classes": tests("classes", "not hub"),
         "examples": tests("examples", "not hub and not two_ranks"),
         "bench-gpt2": bench("gpt2"),
         "bench-llama-1b": bench("llama-1b"),

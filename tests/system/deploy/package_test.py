@@ -10,6 +10,7 @@ import pytest
 import tomllib
 from harness import ROOT, SMALL_REGNET, read_metrics, tiny_job
 from PIL import Image
+from small_models import save_small, save_tokenizer
 
 SCRIPT = """
 import json, sys, lockstep
@@ -116,6 +117,19 @@ def assert_client_works(cli, python, environment):
                      "workers": ["one"], "needs_torch": False}  # fmt: skip
 
 
+def assert_client_prepares(cli):
+    """The command line must find in the cache what the client has made, and train alike."""
+    save_small("olmo2", cli.folder / "model")
+    save_tokenizer(cli.folder / "model")
+    (cli.folder / "rows.txt").write_text("the cat is singing at the door. " * 9)
+    data = {"dataset": "rows.txt", "sequence_length": 9}
+    path = cli.write(tiny_job(model={"hugging_face": "model"}, data=data))
+    found = json.loads(call(sys.executable, "-c", SCRIPT, cli.address, cwd=cli.folder, env=cli.env))
+    result = cli("run", path, "--json")
+    assert "exporting" not in result.stderr
+    assert json.loads(result.stdout)["runs"][0]["fingerprint"] == found["fingerprint"]
+
+
 def test_the_wheel_installs_and_its_client_runs_a_job(cli):
     source = shutil.copytree(ROOT / "python", cli.folder / "source")
     call(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", source)
@@ -132,7 +146,9 @@ def test_the_wheel_installs_and_its_client_runs_a_job(cli):
         wheel,
     )
     assert (cli.folder / "site/lockstep/py.typed").exists()
-    assert_client_works(cli, sys.executable, os.environ | {"PYTHONPATH": str(cli.folder / "site")})
+    cli.env["PYTHONPATH"] = str(cli.folder / "site")
+    assert_client_works(cli, sys.executable, cli.env)
+    assert_client_prepares(cli)
 
 
 @pytest.mark.full

@@ -43,7 +43,7 @@ def test_an_archive_without_weights_needs_them_only_to_start(cli):
     save_file(model.state_dict(), cli.folder / "weights.safetensors")
     lockstep.export(Three().to("meta"), data, cli.folder / "model.pt2", check=False)
     assert "model.weights.from" in cli.refusal(archive_job(cli, data))
-    job = archive_job(cli, data, model=WEIGHTS, steps=2)
+    job = archive_job(cli, data, model=WEIGHTS, steps=2, cut={"data": 2})
 
     job_id = cli.run(job)["id"]
     cli("resume", job_id, "--steps", 4, "--mesh", "shard=2", "--out", "resumed")
@@ -64,7 +64,7 @@ def test_what_cannot_be_general_is_refused(cli):
 
     assert "names z, but the example has x" in export(Three(), dynamic_dims={"z": 1})
     assert "dim 1 of y, whose shape is (10,)" in export(Three(), dynamic_dims={"y": 1})
-    assert "constant (6)" in export(Three(), dynamic_dims={"x": 1})
+    assert "size in dim 1 of x; remove" in export(Three(), dynamic_dims={"x": 1})
     model = Three()
     model.register_buffer("table", torch.ones(3), persistent=False)
     assert "nothing would give them values: table" in export(model.to("meta"))
