@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -143,6 +144,11 @@ def _explain(model: torch.nn.Module, error: Exception, differentiations: list[st
         problem = (
             "takes a gradient within the forward, as a gradient penalty does, and a trace cannot "
             "hold this one. Write that derivative as a formula or as a finite difference"
+        )
+    elif fixed := re.search(r"marked L\['batch'\]\['(.*?)'\]\.size\(\)\[([1-9]\d*)\]", str(error)):
+        problem = (
+            f"works only for the example's size in dim {fixed[2]} of {fixed[1]}; remove that dim "
+            "from dynamic_dims"
         )
     else:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
