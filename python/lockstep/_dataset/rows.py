@@ -97,9 +97,16 @@ def _json_rows(file: DataFile) -> Rows:
         yield _json_object(f"line {number}", _parse_json(line.removeprefix("\ufeff"), number))
 
 
+def _delimiter(file: DataFile) -> str:
+    """Spreadsheets also write semicolons or tabs under the name .csv, and the header shows that."""
+    header = next((line for line in _lines(file) if line.strip()), "")
+    choices = ",\t;" if file.format == "csv" else "\t,;"
+    return next((one for one in choices if one in header), choices[0])
+
+
 def _csv_rows(file: DataFile) -> Rows:
     csv.field_size_limit(_MOST_LINE_CHARACTERS)
-    reader = csv.reader(_lines(file), delimiter="," if file.format == "csv" else "\t", strict=True)
+    reader = csv.reader(_lines(file), delimiter=_delimiter(file), strict=True)
     names: list[str] = []
     line = 1
     try:
@@ -133,7 +140,7 @@ def _open_table(file: DataFile, wanted: set[str]) -> tuple[Any, Iterator[Any]]:
         source = pa.BufferReader(_open_bytes(file).read())
     if file.format == "parquet":
         table = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-        names = [name for name in table.schema_arrow.names if name in wanted]
+        names = [name for name in table.schema_arrow.names if name.lower() in wanted]
         return table.schema_arrow, table.iter_batches(_ROWS_PER_BATCH, columns=names or None)
     if source.read_at(6, 0) == b"ARROW1":
         reader = pa.ipc.open_file(source)
@@ -155,11 +162,11 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 class RowReader:
-    """Reads one file. Of a table, only the `wanted` columns have their values."""
+    """Reads one file. Of a table, only the `wanted` columns, in any case, have their values."""
 
     def __init__(self, file: DataFile, wanted: set[str]) -> None:
         self._file = file
-        self._wanted = wanted
+        self._wanted = {name.lower() for name in wanted}
         # By column. It is known once the first row has been read.
         self.class_names: dict[str, list[str]] = {}
 
@@ -169,7 +176,9 @@ class RowReader:
         others = dict.fromkeys(schema.names)
         numbers = itertools.count(1)
         for batch in batches:
-            chosen = batch.select([name for name in batch.schema.names if name in self._wanted])
+            chosen = batch.select(
+                [name for name in batch.schema.names if name.lower() in self._wanted]
+            )
             for start in range(0, batch.num_rows, _ROWS_PER_BATCH):
                 for row in chosen.slice(start, _ROWS_PER_BATCH).to_pylist():
                     yield f"row {next(numbers)}", others | row

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Iterator
+from typing import Any
 
 from lockstep._dataset.files import DataFile
 from lockstep._dataset.rows import Row, RowReader
@@ -19,7 +21,7 @@ def _label_of(value: object) -> int | str:
         return str(value).lower()
     if isinstance(value, str):
         value = value.strip()
-        if re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?", value):
+        if re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", value):
             value = float(value)
         elif value:
             return value
@@ -29,6 +31,13 @@ def _label_of(value: object) -> int | str:
         f"has the label {value!r:.100}; a label is a name, or a whole number from 0 to "
         f"{_MOST_CLASSES - 1}"
     )
+
+
+def _in_any_case(values: dict[str, Any], name: str) -> str:
+    """Returns the key that spells `name`, preferably as it is given."""
+    if name in values:
+        return name
+    return next((key for key in values if key.lower() == name.lower()), name)
 
 
 class Samples:
@@ -48,10 +57,10 @@ class Samples:
         self.labels: dict[int | str, int] = {}
         # The names that the files give to the numbers of the classes.
         self.class_names: list[str] = []
-        self.empty_texts = 0
+        self._empty_texts = 0
 
     def _cell(self, row: Row, role: str, column: str) -> object:
-        if column not in row:
+        if (column := _in_any_case(row, column)) not in row:
             raise PreparationError(
                 f"has no column {column}, but {listed(row) or 'none'}; name the right one, as in "
                 f"`columns: {{{role}: NAME}}`"
@@ -73,7 +82,7 @@ class Samples:
         raise PreparationError(f"has half of a surrogate pair in its {self._text}; mend the text")
 
     def _number_of_label(self, row: Row) -> int | None:
-        has_label = self._reads_labels and self._label in row
+        has_label = self._reads_labels and _in_any_case(row, self._label) in row
         if self.has_labels is None:
             self.has_labels = has_label
         if has_label and not self.has_labels:
@@ -97,7 +106,8 @@ class Samples:
         for file in self._files:
             reader = RowReader(file, {self._text, self._label})
             for place, row in reader:
-                names = reader.class_names.get(self._label, self.class_names)
+                column = _in_any_case(reader.class_names, self._label)
+                names = reader.class_names.get(column, self.class_names)
                 if names is not self.class_names and self.class_names not in ([], names):
                     raise PreparationError(
                         f"{file.path} has other classes than the files before it"
@@ -107,7 +117,20 @@ class Samples:
                     text, label = self._read(row)
                 except PreparationError as error:
                     raise PreparationError(f"{file.path}: {place} {error}") from error
+                self._empty_texts += not text
                 if text or label is not None:
                     yield text, label
-                else:
-                    self.empty_texts += 1
+
+    def warnings(self) -> list[str]:
+        """Describes what was odd, once all rows have been read."""
+        found = []
+        if self._empty_texts:
+            verb = "kept" if self.has_labels else "left out"
+            found.append(f"{verb} the rows with no text ({self._empty_texts})")
+        spellings: dict[str, list[str]] = {}
+        for label in map(str, self.labels):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            spellings.setdefault(plain, []).append(label)
+        if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+            found.append(f"these labels look alike, but are separate classes: {listed(alike)}")
+        return found

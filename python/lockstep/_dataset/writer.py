@@ -158,5 +158,4 @@ def write_prepared(
         "longest",
         file=sys.stderr,
     )
-    empty = samples.empty_texts
-    return facts | {"warnings": [f"left out the rows with no text ({empty})"] if empty else []}
+    return facts | {"warnings": samples.warnings()}

@@ -41,7 +41,8 @@ def prepare(model_folder, tmp_path, monkeypatch):
         # With a graph of its own, the job needs nothing but its data.
         model = {"hugging_face": str(model_folder[0]), "graph": "none"}
         data = {"dataset": pattern or next(iter(files))} | fields
-        (folder,) = prepare_job({"model": model, "data": data}, tmp_path).locations.values()
+        prepared = prepare_job({"model": model, "data": data}, tmp_path)
+        (folder,), run.warnings = prepared.locations.values(), prepared.warnings
         tokens, ends, labels = (
             np.load(folder / f"{name}.npy") for name in ("tokens", "ends", "labels")
         )
@@ -84,6 +85,10 @@ FORMS = {
     "rows.jsonl.zst": pa.compress(as_lines(ROWS).encode(), "zstd", asbytes=True),
     "excel.csv": "\ufeff" + as_csv(ROWS).replace('"\nc', '"\r\nc') + ",\r\n",
     "rows.tsv.xz": lzma.compress(as_csv(ROWS, delimiter="\t").encode()),
+    "semicolons.csv": as_csv(ROWS, delimiter=";").replace("text;label", "Text;LABEL"),
+    "capitals.parquet": as_table(
+        [{key.title(): value for key, value in row.items()} for row in ROWS], pq.write_table
+    ),
     "rows.parquet": as_table(ROWS, pq.write_table),
     "stream.arrow": as_arrow(ROWS, pa.ipc.new_stream),
     "file.arrow": as_arrow(ROWS, pa.ipc.new_file),
@@ -106,7 +111,12 @@ def test_texts_with_no_label_end_in_one_end_token(prepare, model_folder):
 
 
 def test_labels_are_numbers_or_names(prepare):
-    assert prepare({"a.csv": "text,label\nx, 2\ny,0.0\n"})[1] == [2, 0]
+    assert prepare({"a.csv": "text,label\nx, 2\ny,0.0\nz,1E1\n"})[1] == [2, 0, 10]
+    assert prepare({"a.csv": "text,label\n,good\ny,Good.\n"})[1] == ["good", "Good."]
+    assert prepare.warnings == [
+        "data.dataset: kept the rows with no text (1)",
+        "data.dataset: these labels look alike, but are separate classes: good and Good.",
+    ]
     features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["z", "a"]}}}}
     rows = [{"text": "x", "label": 1}, {"text": "y", "label": 0}]
     table = as_table(rows, pq.write_table, {"huggingface": json.dumps(features)})
