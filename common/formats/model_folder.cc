@@ -58,7 +58,7 @@ absl::StatusOr<std::vector<std::string>> List(const Path& folder,
   const std::filesystem::directory_iterator entries(folder, error);
   if (error) {
     return BadInput("cannot read the folder ", folder.string(), ": ", error.message(),
-                    "; give a local folder, such as `hf download NAME --local-dir DIR` makes");
+                    "; give a local folder, or hf://ORG/NAME for a model on the hub");
   }
   std::vector<std::string> names;
   for (const auto& entry : entries) {

@@ -43,8 +43,7 @@ def model_files(folder: Path, with_weights: bool) -> set[str]:
     """Lists what `model.hugging_face` reads, or passes on to an export."""
     if not folder.is_dir():
         raise ValueError(
-            f"{folder} is no folder; give a local one, such as `hf download NAME --local-dir DIR` "
-            "makes"
+            f"{folder} is no folder; give a local one, or hf://ORG/NAME for a model on the hub"
         )
     if (folder / _ADAPTER).exists() and not (folder / "config.json").exists():
         raise ValueError(

@@ -149,6 +149,8 @@ def _without_checked_warnings(check: bool) -> Iterator[None]:
 def _further_dims(
     example: compare.Batch, dynamic_dims: Mapping[str, int | Sequence[int]]
 ) -> dict[str, dict[int, Any]]:
+    if not isinstance(dynamic_dims, Mapping):
+        raise ExportError('dynamic_dims must map names to dims, as in {"input_ids": [1]}')
     dims: dict[str, dict[int, Any]] = {}
     for name, given in dynamic_dims.items():
         if name not in example:

@@ -17,6 +17,7 @@ _MOST_CLASSES = 1 << 20
 
 def _label_of(value: object) -> int | str:
     """Returns a class's number or its name. A CSV file spells both as text."""
+    given = value
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str):
@@ -28,7 +29,7 @@ def _label_of(value: object) -> int | str:
     if isinstance(value, int | float) and value % 1 == 0 and 0 <= value < _MOST_CLASSES:
         return int(value)
     raise PreparationError(
-        f"has the label {value!r:.100}; a label is a name, or a whole number from 0 to "
+        f"has the label {given!r:.100}; a label is a name, or a whole number from 0 to "
         f"{_MOST_CLASSES - 1}"
     )
 

@@ -153,7 +153,7 @@ def _explain(model: torch.nn.Module, error: Exception, differentiations: list[st
     else:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         problem = f"does what torch.export cannot trace: {reason}"
-    return ExportError(f"{place}, {problem}")
+    return ExportError(f"{place}{',' * (place != 'the model')} {problem}")
 
 
 @contextlib.contextmanager

@@ -38,8 +38,8 @@ def _explaining(repository: str, revision: str) -> Iterator[None]:
             else f"the hub did not give it ({summary(error.__cause__ or error)})"
         )
         raise PreparationError(
-            f"{repository} is not in this host's cache, and {cause}; submit the job once while "
-            "online, or give a local folder"
+            f"{repository} is not in this host's cache, and {cause}; check the name and the "
+            "revision, submit the job once while online, or give a local folder"
         ) from error
     except errors.EntryNotFoundError as error:
         raise PreparationError(

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lockstep import _images
-from lockstep._errors import PreparationError, summary
+from lockstep._errors import PreparationError, listed, summary
 from lockstep._prepare import model as models
+from lockstep._prepare.cache import file_digest
 from lockstep._prepare.data import find_prepared
 from lockstep._transformers import request as requests
 from lockstep._transformers.request import GraphRequest
@@ -127,7 +128,9 @@ class _Preparer:
         with _within(place):
             if "images" in data and task == requests.IMAGE_CLASSIFICATION:
                 _follow_processor(run, folder)
-            self._add_graph(model, GraphRequest(config, model.get("config", {}), task), data, facts)
+            digest = file_digest(folder / "config.json")
+            request = GraphRequest(config, model.get("config", {}), task, digest)
+            self._add_graph(model, request, data, facts)
 
     def _plan_without_weights(self, model: Message, folder: Path) -> None:
         if not requests.weight_files(folder):
@@ -162,6 +165,7 @@ class _Preparer:
         self, model: Message, request: GraphRequest, data: Message, facts: Message
     ) -> None:
         folder = self._locate(model["hugging_face"])
+        request.has_other_weights = "weights" in model
         request.starts_at_random = model.get("init") == "RANDOM"
         for file in [] if request.starts_at_random else requests.weight_files(folder):
             request.stored |= requests.read_shapes(file)
@@ -181,6 +185,20 @@ class _Preparer:
         entry = models.find_graph(request, folder, max(length, 2))
         model["graph"] = f"{model['hugging_face']} (graph {entry.key[:8]})"
         self.result.locations[model["graph"]] = entry.folder / models.GRAPH_FILE
+        if "from" in model.get("weights", {}) and entry.facts["labels"]:
+            self._compare_labels(model["weights"]["from"], entry.facts["labels"])
+
+    def _compare_labels(self, weights: str, labels: list[str]) -> None:
+        """Warns if `model.weights.from` is a classifier whose logits mean other labels."""
+        with contextlib.suppress(PreparationError, OSError, KeyError, TypeError):
+            names = models.read_config(self._locate(weights))["id2label"]
+            theirs = [names[str(number)] for number in range(len(names))]
+            if theirs != labels and len(theirs) == len(labels):
+                self._warn(
+                    f"model.weights.from: the head of {weights} has the labels {listed(theirs)}, "
+                    f"and its rows now stand for {listed(labels)}; to match labels by name, give "
+                    "that folder as model.hugging_face"
+                )
 
 
 def _choose_task(config: Message, model: Message, data: Message, facts: Message) -> str:

@@ -75,8 +75,8 @@ def find_graph(request: GraphRequest, folder: Path, length: int) -> Entry:
     from lockstep._transformers.graph import export_graph
 
     with cache.draft() as draft:
-        depends_on = export_graph(request, files, length, draft / GRAPH_FILE)
-        return cache.keep(draft, key(tuple(depends_on)), {})
+        depends_on, labels = export_graph(request, files, length, draft / GRAPH_FILE)
+        return cache.keep(draft, key(tuple(depends_on)), {"labels": labels})
 
 
 def find_image_settings(folder: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -32,6 +32,13 @@ from lockstep._transformers.request import GraphRequest
 
 # A layer takes 50 to 600 operators. Far more means a Python loop over the tokens.
 _MOST_CALLS_PER_LAYER = 3000
+
+
+class Exported(NamedTuple):
+    # Which of "length" and "weights" the graph depends on, besides the request.
+    depends_on: list[str]
+    # A classifier's labels, in the order of its logits.
+    labels: list[str]
 
 
 class _Refusal(ExportError):
@@ -175,6 +182,7 @@ def _class_notes(built: BuiltModel, request: GraphRequest) -> dict[str, Any]:
     notes = {
         "task": request.task,
         "overrides": request.overrides,
+        "config_sha256": request.config_sha256,
         "config": exported_config(built, request.task),
         "labels": [config.id2label[n] for n in range(config.num_labels if is_classifier else 0)],
         "end_token": (ends or [None])[0] if isinstance(ends, list) else ends,
@@ -220,7 +228,7 @@ def _trace(
         return trace(model, forward, example, {}), True
 
 
-def _export(request: GraphRequest, weight_files: list[Path], length: int, path: Path) -> list[str]:
+def _export(request: GraphRequest, weight_files: list[Path], length: int, path: Path) -> Exported:
     built = build(request, weight_files)
     model = built.model
     notes = _class_notes(built, request)
@@ -246,16 +254,14 @@ def _export(request: GraphRequest, weight_files: list[Path], length: int, path: 
     # PyTorch makes a canonical copy of the graph and drops it, in a third of the export's time.
     with mock.patch("torch._export.serde.serialize.canonicalize", lambda same, *_: same):
         archive.save(program, {"absent": absent, "transformers": notes}, path)
-    return ["length"] * has_fixed_length + ["weights"] * built.has_read_weights
+    depends_on = ["length"] * has_fixed_length + ["weights"] * built.has_read_weights
+    return Exported(depends_on, notes["labels"])
 
 
 def export_graph(
     request: GraphRequest, weight_files: list[Path], length: int, path: Path
-) -> list[str]:
-    """Writes the graph of a model that takes samples of `length` tokens, or images.
-
-    Returns which of "length" and "weights" the graph depends on, besides the request.
-    """
+) -> Exported:
+    """Writes the graph of a model that takes samples of `length` tokens, or images."""
     try:
         with _quietly():
             return _export(request, weight_files, length, path)

@@ -83,12 +83,6 @@ def _choose_fresh(
         )
         if is_optional or (is_head and is_other_class):
             built.fresh.add(name)
-    if built.fresh:
-        built.warnings.append(
-            f"model.hugging_face: these tensors of {type(model).__name__} start fresh, as the "
-            f"folder has none for {'these labels' if replaced else 'them'}: "
-            + listed(sorted(built.fresh))
-        )
 
 
 def _relate_to_files(
@@ -157,6 +151,13 @@ def build(request: GraphRequest, weight_files: list[Path]) -> BuiltModel:
     saved_as = request.config.get("architectures")
     is_other_class = type(built.model).__name__ not in saved_as if saved_as else is_classifier
     _relate_to_files(built, loading, stored, is_other_class, replaced)
+    if built.fresh:
+        unless = " unless model.weights.from has them" * request.has_other_weights
+        built.warnings.append(
+            f"model.hugging_face: these tensors of {type(built.model).__name__} start fresh"
+            f"{unless}, as the folder has none for {'these labels' if replaced else 'them'}: "
+            + listed(sorted(built.fresh))
+        )
     return built
 
 

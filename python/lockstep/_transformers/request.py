@@ -22,6 +22,9 @@ class GraphRequest:
     config: dict[str, Any]
     overrides: dict[str, Any]
     task: str
+    config_sha256: str
+    # Whether `model.weights` replaces some of the folder's weights.
+    has_other_weights: bool = False
     # The shape of each tensor in the folder's files, if the job starts from them.
     stored: dict[str, list[int]] = field(default_factory=dict)
     starts_at_random: bool = False

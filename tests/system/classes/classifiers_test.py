@@ -97,7 +97,39 @@ def test_labelled_data_that_does_not_fit_is_refused(cli):
     (cli.folder / "held.csv").write_text("text,label\nx,good\ny,great\n")
     refusal = cli.refusal(job | {"validation": {"data": {"dataset": "held.csv"}}})
     assert "has the labels great, but the model's are bad, good, odd" in refusal
+    (cli.folder / "held.csv").write_text("text,label\nx,0\ny,1\n")
+    refusal = cli.refusal(job | {"validation": {"data": {"dataset": "held.csv"}}})
+    assert "give both sets names, or both numbers" in refusal
     assert "needs at least two classes" in cli.refusal(text_job(cli, ["a"] * 14, task))
+
+
+@full
+def test_a_head_from_other_weights_is_told_to_have_other_labels(cli):
+    save_small("bert", cli.folder / "model", transformers.AutoModel, is_decoder=False)
+    save_tokenizer(cli.folder / "model", classifies=True)
+    labels = {0: "odd", 1: "good", 2: "bad"}
+    other = save_small("bert", cli.folder / "other", TEXT, is_decoder=False, id2label=labels)
+
+    result = cli.run(text_job(cli, model={"weights": {"from": "other"}}, **STANDING))
+
+    assert load_eager(cli.folder / "out", TEXT).classifier.weight.equal(other.classifier.weight)
+    warnings = str(result["warnings"])
+    assert "start fresh unless model.weights.from has them" in warnings
+    assert "labels odd, good, bad, and its rows now stand for bad, good, odd" in warnings
+
+
+@full
+def test_a_stated_pad_token_lets_the_export_make_batches(cli):
+    save_small("gpt2", cli.folder / "model")
+    tokenizer = save_tokenizer(cli.folder / "model")
+    tokenizer.pad_token = None
+    tokenizer.save_pretrained(cli.folder / "model")
+
+    cli.run(text_job(cli, model={"task": "sequence_classification", "config": {"pad_token_id": 3}}))
+
+    classify = transformers.pipeline("text-classification", str(cli.folder / "out"))
+    scores = [[one["score"] for one in classify(TEXTS[:2], batch_size=size)] for size in (1, 2)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
 def write_images(folder, classes):

@@ -42,6 +42,20 @@ def test_a_job_file_alone_trains_a_folder_and_the_second_run_needs_no_export(cli
 
 
 @full
+def test_a_class_trains_on_text_that_a_worker_tokenises(cli):
+    model = save_small("olmo2", cli.folder / "model", vocab_size=256)
+    text = "the café is open, and a bird sings. ".encode() * 5
+    (cli.folder / "rows.txt").write_bytes(text)
+    data = {"text": "rows.txt", "tokenizer": "bytes", "sequence_length": 9, "shuffle": False}
+    job = class_job(data=data, mesh={"shard": 2})
+
+    cli.run(job)
+
+    samples = oracle.samples_of(np.array(list(text)), 9)
+    assert_same_updates(cli.folder / "out", load_eager(cli.folder / "out"), model, samples, job)
+
+
+@full
 def test_a_damaged_entry_of_the_cache_is_made_again(cli):
     save_small("olmo2", cli.folder / "model")
     write_rows(cli.folder)
@@ -230,6 +244,9 @@ def test_a_model_in_a_data_root_takes_the_graph_that_prepare_wrote(cli):
     assert "run `lockstep prepare`" in run(2).stderr
     assert json.loads(run(0, graph="made/graph.pt2").stdout)["runs"][0]["fingerprint"] == wanted
     assert "it was made for" in run(2, graph="made/graph.pt2", config={"rms_norm_eps": 1}).stderr
+    edit_config(cli, rms_norm_eps=1.0)
+    shutil.copy(cli.folder / "model/config.json", cli.folder / "root/model")
+    assert "it was made for another" in run(2, graph="made/graph.pt2").stderr
 
 
 @full

@@ -63,6 +63,7 @@ def test_what_cannot_be_general_is_refused(cli):
         return str(refusal.value)
 
     assert "names z, but the example has x" in export(Three(), dynamic_dims={"z": 1})
+    assert "must map names to dims" in export(Three(), dynamic_dims=[1])
     assert "dim 1 of y, whose shape is (10,)" in export(Three(), dynamic_dims={"y": 1})
     assert "size in dim 1 of x; remove" in export(Three(), dynamic_dims={"x": 1})
     model = Three()

@@ -67,6 +67,7 @@ absl::Status DescribeClass(const Json& notes, at::ScalarType dtype, Model& model
   TransformersClass& made = model.transformers_class.emplace();
   made.task = notes.at("task");
   made.overrides = notes.at("overrides").dump();
+  made.config_digest = notes.at("config_sha256");
   notes.at("labels").get_to(made.labels);
   made.pad_token = OptionalInteger(notes.at("pad_token"));
   notes.at("fresh").get_to(made.fresh);

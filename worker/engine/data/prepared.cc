@@ -94,9 +94,9 @@ absl::StatusOr<TokenRange> RangeOfSample(const Array& ends, int64_t tokens, int6
 
 }  // namespace
 
-absl::StatusOr<Prepared> Prepared::Open(const TextSource& source, const Inputs& inputs) {
+absl::StatusOr<Prepared> Prepared::Open(const std::string& path, const Inputs& inputs) {
   Prepared folder;
-  const std::string& path = folder.path_ = source.spec.prepared();
+  folder.path_ = path;
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, kPreparedFile));
   ASSIGN_OR_RETURN(const Json facts, file.ReadJson());
   if (const Json version = facts.value("format_version", Json());

@@ -13,11 +13,13 @@ namespace lockstep {
 
 class Prepared {
  public:
-  // Opens the folder `source.spec.prepared`.
+  // Opens the input folder `path`.
   //   InvalidArgument: it is damaged, or of a later release.
-  static absl::StatusOr<Prepared> Open(const TextSource& source, const Inputs& inputs);
+  static absl::StatusOr<Prepared> Open(const std::string& path, const Inputs& inputs);
 
   bool has_labels() const { return labels_.stored.elements() > 0; }
+
+  bool has_label_names() const { return !label_names_.empty(); }
 
   // The tokens of all samples, end to end.
   const Array& tokens() const { return tokens_; }

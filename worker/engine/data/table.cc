@@ -32,7 +32,7 @@ absl::StatusOr<Arrays> InSamples(Array tokens, int64_t length, const std::vector
 
 absl::StatusOr<Arrays> OpenPrepared(const TextSource& source, const std::vector<Input>& wanted,
                                     const Inputs& inputs, const TextWork& work, Table& table) {
-  ASSIGN_OR_RETURN(const Prepared folder, Prepared::Open(source, inputs));
+  ASSIGN_OR_RETURN(const Prepared folder, Prepared::Open(source.spec.prepared(), inputs));
   if (work.kind != TextWork::kRead) {
     ASSIGN_OR_RETURN(const std::string warning, folder.CompareTokenizer(source, inputs));
     if (!warning.empty()) table.warnings.push_back(warning);

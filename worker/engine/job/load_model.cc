@@ -139,7 +139,7 @@ absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inp
                      Within(field, inputs.Open(spec.has_graph() ? spec.graph() : spec.exported())));
     absl::StrAppend(&field, ": ", file.name);
     ASSIGN_OR_RETURN(model, Within(field, ImportArchive(file.file, dtype)));
-    if (spec.has_graph()) RETURN_IF_ERROR(Within(field, CheckClassFitsJob(spec, model)));
+    if (spec.has_graph()) RETURN_IF_ERROR(Within(field, CheckClassFitsJob(spec, inputs, model)));
   } else {
     ASSIGN_OR_RETURN(model, BuildWithoutLoss(run, inputs, dtype));
     model = AddLoss(std::move(model), run, dtype);

@@ -7,6 +7,7 @@
 #include "common/spec/run_spec.h"
 #include "common/spec/vision_spec.h"
 #include "common/status.h"
+#include "worker/engine/data/prepared.h"
 #include "worker/engine/data/table.h"
 #include "worker/engine/graph/gpu_limits.h"
 #include "worker/engine/job/load_model.h"
@@ -127,9 +128,25 @@ absl::Status OpenTrainingData(Task& task, const Inputs& inputs, const TextWork& 
                   absl::StrCat("batch_size ", batch, " and cut.data ", task.deal.tiles, " give"))});
 }
 
+// Names find their place in the model's head, and numbers keep theirs. So in a mix of the two, one
+// number could mean two classes.
+absl::Status CheckLabelsAreAlike(const v1::Data& training, const v1::Data& held_out,
+                                 const Inputs& inputs) {
+  if (!training.has_prepared() || !held_out.has_prepared()) return absl::OkStatus();
+  const absl::StatusOr<Prepared> one = Prepared::Open(training.prepared(), inputs);
+  const absl::StatusOr<Prepared> other = Prepared::Open(held_out.prepared(), inputs);
+  if (!one.ok() || !other.ok() || one->has_label_names() == other->has_label_names())
+    return absl::OkStatus();
+  return BadInput("validation.data: the labels of ",
+                  (one->has_label_names() ? training : held_out).prepared(),
+                  " have names, and those of the other data are plain numbers; give both sets "
+                  "names, or both numbers");
+}
+
 absl::Status OpenValidationData(Task& task, const Inputs& inputs, const TextWork& work) {
   const v1::Data& data = task.spec.validation().data();
   ASSIGN_OR_RETURN(task.validation, OpenData("validation.data", data, task, inputs, work));
+  RETURN_IF_ERROR(CheckLabelsAreAlike(task.spec.data(), data, inputs));
   // A check tokenises only the start of a text, and so does not know its samples.
   if (data.has_text() && work.kind == TextWork::kCheck) return absl::OkStatus();
   const int64_t samples = task.validation->size();

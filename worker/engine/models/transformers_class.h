@@ -26,6 +26,8 @@ struct TransformersClass {
   // The job's `model.task` and `model.config` for which the graph was made, the latter as JSON.
   std::string task;
   std::string overrides;
+  // The SHA-256 of the config.json for which it was made.
+  std::string config_digest;
   // A classifier's labels, in the order of its logits.
   std::vector<std::string> labels;
   std::optional<int64_t> pad_token;

@@ -13,6 +13,8 @@ namespace lockstep {
 absl::StatusOr<Model> BuildFromConfig(const v1::Model& spec, const Inputs& inputs,
                                       at::ScalarType dtype);
 
-// Checks that `model`, which comes from `spec.graph`, was made for the job's task and config.
-absl::Status CheckClassFitsJob(const v1::Model& spec, const Model& model);
+// Checks that `model`, which comes from `spec.graph`, was made for the job's task and config, and
+// for the config.json of its folder.
+absl::Status CheckClassFitsJob(const v1::Model& spec, const Inputs& inputs, const Model& model);
+
 }  // namespace lockstep
