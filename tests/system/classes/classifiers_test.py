@@ -51,7 +51,7 @@ def test_a_text_classifier_keeps_its_head_and_its_order_of_labels(cli, model_typ
     result = cli.run(job)
 
     assert_same_exports(cli, result)
-    assert "warnings" not in result
+    assert result["warnings"] == ["data.dataset: kept the rows with no text (2)"]
     trained = load_eager(cli.folder / "out/reference", TEXT)
     assert trained.config.id2label == labels["id2label"]
     data = encoded(tokenizer, trained.config)
@@ -74,7 +74,7 @@ def test_other_labels_or_another_head_give_a_fresh_one(cli, saved_by, fresh):
 
     result = cli.run(warm(cli, text_job(cli, **STANDING)))
 
-    assert f": {fresh}" in result["warnings"][0]
+    assert f": {fresh}" in str(result["warnings"])
     trained = load_eager(cli.folder / "out", TEXT)
     assert trained.config.id2label == {0: "bad", 1: "good", 2: "odd"}
     assert trained.classifier.weight.std().item() == pytest.approx(0.02, rel=0.3)

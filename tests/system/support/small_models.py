@@ -87,6 +87,9 @@ _OWN = {
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
+    # With four layers, one rounding of the weights moves Transformers' own second gradient norm by
+    # more than the tests allow.
+    "qwen3_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "reformer": {
         "axial_pos_embds_dim": [16, 16],
