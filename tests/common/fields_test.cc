@@ -84,6 +84,8 @@ TEST(FieldsTest, PathsAreThoseOfTheRelease) {
       {"lockstep.v1.JobSpec.recorded", Role::TRACE_FOLDER},
       {"lockstep.v1.Model.hugging_face", Role::MODEL_FOLDER},
       {"lockstep.v1.Model.exported", Role::SINGLE_FILE},
+      {"lockstep.v1.Model.graph", Role::SINGLE_FILE},
+      {"lockstep.v1.Data.prepared", Role::PREPARED_FOLDER},
       {"lockstep.v1.Model.Weights.from", Role::WEIGHTS},
       {"lockstep.v1.Data.tokens", Role::SINGLE_FILE},
       {"lockstep.v1.Data.tensors", Role::SINGLE_FILE},

@@ -278,6 +278,10 @@ def read_a_file(entries):
         (lambda entries: first_weight(entries).update(use_pickle=True), "pickle"),
         (
             lambda entries: first_weight(entries)["tensor_meta"]["sizes"][0].update(as_int=1 << 62),
+            "more than 2^40 elements",
+        ),
+        (
+            lambda entries: first_weight(entries)["tensor_meta"]["sizes"][0].update(as_int=1 << 30),
             "needs more than",
         ),
         (
