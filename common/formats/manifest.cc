@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "common/formats/blocks.h"
 #include "common/io/digest.h"
@@ -39,8 +40,8 @@ bool CoverOnce(std::vector<const Piece*> pieces, int64_t elements) {
 // Checks that each file tensor is filled by spans that lie within tensors of the model.
 absl::Status CheckFileTensors(const v1::Checkpoint& checkpoint) {
   std::map<std::string_view, int64_t> sizes;
-  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
-    if (tensor.in_model()) sizes[tensor.name()] = Describe(tensor).elements();
+  for (const auto& [name, tensor] : TensorsByName(checkpoint)) {
+    if (tensor->in_model()) sizes[name] = Describe(*tensor).elements();
   }
   for (const v1::Checkpoint::FileTensor& tensor : checkpoint.file_tensors()) {
     int64_t left =
@@ -57,6 +58,71 @@ absl::Status CheckFileTensors(const v1::Checkpoint& checkpoint) {
   return absl::OkStatus();
 }
 
+// Checks that no frozen tensor has the name of another tensor, and that its extents fill it.
+absl::Status CheckFrozenTensors(const v1::Checkpoint& checkpoint) {
+  std::set<std::string_view> names;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) names.insert(tensor.name());
+  for (const v1::Checkpoint::FrozenTensor& frozen : checkpoint.frozen_tensors()) {
+    const std::string& name = frozen.tensor().name();
+    if (!names.insert(name).second)
+      return absl::DataLossError(absl::StrCat("the checkpoint lists ", name, " twice"));
+    const StoredTensor stored = Describe(frozen.tensor());
+    RETURN_IF_ERROR(Within(name, CheckedBytes(stored).status()));
+    int64_t left = stored.elements();
+    for (const v1::Checkpoint::FrozenTensor::Extent& extent : frozen.extents()) {
+      const bool fits = !extent.path().empty() && extent.offset() >= 0 && extent.elements() > 0 &&
+                        extent.elements() <= left && ElementBytes(extent.dtype()) > 0;
+      left = fits ? left - extent.elements() : -1;
+    }
+    if (left != 0)
+      return absl::DataLossError(absl::StrCat("the checkpoint's extents do not fill ", name));
+  }
+  return absl::OkStatus();
+}
+
+// Checks that the adapter names tensors of the checkpoint, and that each product fits its weight.
+absl::Status CheckAdapter(const v1::Checkpoint& checkpoint) {
+  const auto tensors = TensorsByName(checkpoint);
+  const auto matrix = [&](const std::string& name) {
+    const auto found = tensors.find(name);
+    const bool is_matrix = found != tensors.end() && found->second->shape_size() == 2;
+    return is_matrix ? Describe(*found->second).shape : std::vector<int64_t>();
+  };
+  for (const v1::Checkpoint::Adapter::Layer& layer : checkpoint.adapter().layers()) {
+    std::vector<int64_t> weight = matrix(layer.weight());
+    if (layer.is_transposed()) std::ranges::reverse(weight);
+    const std::vector<int64_t> a = matrix(layer.a());
+    const std::vector<int64_t> b = matrix(layer.b());
+    if (a.empty() || b.empty() || a[0] != b[1] || weight != std::vector<int64_t>{b[0], a[1]}) {
+      return absl::DataLossError(
+          absl::StrCat("the checkpoint's adapter does not fit ", layer.weight()));
+    }
+  }
+  std::set<std::string_view> saved;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) saved.insert(tensor.name());
+  for (const auto& [peft_name, name] : checkpoint.adapter().peft_names()) {
+    if (!saved.contains(name))
+      return absl::DataLossError(absl::StrCat("the checkpoint lacks its adapter's ", name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckVersion(const v1::Checkpoint& checkpoint) {
+  const int version = checkpoint.format_version();
+  if (version < kCheckpointFormatVersion || version > kAdapterCheckpointFormatVersion) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the checkpoint has format version ", version, ", and this release reads versions ",
+        kCheckpointFormatVersion, " and ", kAdapterCheckpointFormatVersion, "; upgrade Lockstep"));
+  }
+  const bool needs_adapter = version == kAdapterCheckpointFormatVersion;
+  if (needs_adapter ? checkpoint.has_adapter()
+                    : !checkpoint.has_adapter() && checkpoint.frozen_tensors().empty())
+    return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat("the checkpoint has format version ", version, ", but ",
+                   needs_adapter ? "no adapter" : "an adapter or frozen tensors"));
+}
+
 }  // namespace
 
 std::string ShardFile(int index) {
@@ -69,11 +135,7 @@ Stripe StripeOf(const Piece& piece, int64_t elements) {
 }
 
 absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
-  if (checkpoint.format_version() != kCheckpointFormatVersion) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the checkpoint has format version ", checkpoint.format_version(),
-        ", and this release reads version ", kCheckpointFormatVersion, "; upgrade Lockstep"));
-  }
+  RETURN_IF_ERROR(CheckVersion(checkpoint));
   const auto damaged = [](std::string_view tensor) {
     return absl::DataLossError(
         absl::StrCat("the checkpoint's pieces do not cover ", tensor, " exactly once"));
@@ -91,7 +153,20 @@ absl::Status CheckManifest(const v1::Checkpoint& checkpoint) {
     if (!CoverOnce(pieces[tensor.name()], stored.elements())) return damaged(tensor.name());
     pieces.erase(tensor.name());
   }
-  return pieces.empty() ? CheckFileTensors(checkpoint) : damaged(pieces.begin()->first);
+  if (!pieces.empty()) return damaged(pieces.begin()->first);
+  RETURN_IF_ERROR(CheckFrozenTensors(checkpoint));
+  RETURN_IF_ERROR(CheckAdapter(checkpoint));
+  return CheckFileTensors(checkpoint);
+}
+
+std::map<std::string_view, const v1::Checkpoint::Tensor*> TensorsByName(
+    const v1::Checkpoint& checkpoint) {
+  std::map<std::string_view, const v1::Checkpoint::Tensor*> tensors;
+  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors())
+    tensors[tensor.name()] = &tensor;
+  for (const v1::Checkpoint::FrozenTensor& frozen : checkpoint.frozen_tensors())
+    tensors[frozen.tensor().name()] = &frozen.tensor();
+  return tensors;
 }
 
 int64_t TensorBytes(const v1::Checkpoint& checkpoint) {

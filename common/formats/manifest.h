@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <string_view>
+
 #include "absl/status/status.h"
 #include "common/formats/safetensors.h"
 #include "common/formats/stripe.h"
@@ -16,14 +19,19 @@ inline constexpr char kIndexFile[] = "model.safetensors.index.json";
 inline constexpr char kManifestFile[] = "checkpoint.json";
 std::string ShardFile(int index);
 
-// Checks the format version, and that the pieces cover every element of every tensor once.
+// Checks the format version, that the pieces cover every element of every tensor once, that the
+// extents fill every frozen tensor, and that spans and an adapter fit the tensors that they name.
 absl::Status CheckManifest(const v1::Checkpoint& checkpoint);
+
+// The saved and the frozen tensors, by their names. The checkpoint must outlive the result.
+std::map<std::string_view, const v1::Checkpoint::Tensor*> TensorsByName(
+    const v1::Checkpoint& checkpoint);
 
 // The slice within which `piece` counts its offset, for a tensor of `elements` elements. If the
 // piece names no slice, it is the whole tensor.
 Stripe StripeOf(const v1::Checkpoint::Piece& piece, int64_t elements);
 
-// The total size of the checkpoint's tensors.
+// The total size of the tensors that the checkpoint's shards hold.
 int64_t TensorBytes(const v1::Checkpoint& checkpoint);
 
 // The dtype and shape of a manifest's tensor.

@@ -168,7 +168,7 @@ TEST(ManifestTest, RefusesALaterVersionAWrongDigestAndAStrayPiece) {
   EXPECT_THAT(CheckManifest(manifest), FailsWith(absl::StatusCode::kDataLoss, "stray"));
   manifest.mutable_shards(0)->set_digest("../beside");
   EXPECT_THAT(CheckManifest(manifest), IsRefused("a digest is"));
-  manifest.set_format_version(2);
+  manifest.set_format_version(3);
   EXPECT_THAT(CheckManifest(manifest),
               FailsWith(absl::StatusCode::kFailedPrecondition, "upgrade Lockstep"));
 }

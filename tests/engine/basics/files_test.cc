@@ -229,9 +229,9 @@ TEST(ShardedTest, AWrongPieceIsFoundBeforeAnyRead) {
 }
 
 TEST(ShardedTest, ANewerFormatIsRefusedForItsVersionAndNotForItsNewFields) {
-  const Inputs inputs = ShardedExport(R"({"format_version": 2, "novelty": true})");
+  const Inputs inputs = ShardedExport(R"({"format_version": 3, "novelty": true})");
   EXPECT_THAT(OpenSharded(inputs, "export").status().message(),
-              testing::HasSubstr("format version 2"));
+              testing::HasSubstr("format version 3"));
 }
 
 }  // namespace

@@ -102,7 +102,7 @@ def test_shards_of_tensor_slices_load_under_another_cut(cli):
     (cli.folder / "sharded/shard-00001.safetensors").unlink()
     assert "sharded/shard-00001.safetensors is missing" in cli.refusal(loading)
     manifest = cli.folder / "sharded/checkpoint.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 3'))
     assert "upgrade Lockstep" in cli.refusal(loading)
 
 
