@@ -1,6 +1,7 @@
 #include "client/job/prepare_command.h"
 
 #include <iostream>
+#include <vector>
 
 #include "client/job/job_file.h"
 #include "client/signal_catcher.h"
@@ -33,10 +34,27 @@ absl::Status CopyInput(const JobFile& job, const std::string& path, const Path& 
   if (members.contains("")) return CopyWhole(members[""], target);
   // Until this file is back, no job takes the folder for a whole one.
   Remove(target / kPreparedFile);
+  Remove(target / kPreparedTargetsFile);
   for (const auto& [member, location] : members) {
     if (member != kPreparedFile) RETURN_IF_ERROR(CopyWhole(location, target / member));
   }
   return CopyWhole(members[kPreparedFile], target / kPreparedFile);
+}
+
+// An input that the preparation may have made.
+struct Output {
+  std::string field;
+  std::string path;
+  Path target;
+};
+
+void AddSources(const std::string& field, const v1::Data& data, const Path& folder,
+                std::vector<Output>& outputs) {
+  outputs.push_back({field + ".prepared", data.prepared(), folder});
+  for (int i = 0; i < data.mix_size(); ++i) {
+    outputs.push_back({absl::StrCat(field, ".mix[", i, "].prepared"), data.mix(i).prepared(),
+                       folder / absl::StrCat("mix-", i)});
+  }
 }
 
 }  // namespace
@@ -49,10 +67,11 @@ absl::StatusOr<ExitCode> PrepareCommand(const Arguments& arguments) {
   const Path out = arguments.folder;
   const SignalCatcher catcher;
   Json written = Json::object();
-  for (const auto& [field, path, target] :
-       {std::tuple{"data.prepared", job.spec.data().prepared(), out},
-        {"validation.data.prepared", job.spec.validation().data().prepared(), out / "validation"},
-        {"model.graph", job.spec.model().graph(), out / "graph.pt2"}}) {
+  std::vector<Output> outputs;
+  AddSources("data", job.spec.data(), out, outputs);
+  AddSources("validation.data", job.spec.validation().data(), out / "validation", outputs);
+  outputs.push_back({"model.graph", job.spec.model().graph(), out / "graph.pt2"});
+  for (const auto& [field, path, target] : outputs) {
     if (!job.made.contains(path)) continue;
     RETURN_IF_ERROR(Within("--out", CopyInput(job, path, target)));
     written[field] = target.string();

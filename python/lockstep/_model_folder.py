@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 INDEX = "model.safetensors.index.json"
-_ADAPTER = "adapter_config.json"
+_ADAPTER = ADAPTER_FILES[0]
 _MANIFEST = "checkpoint.json"
 # These go with the weights into an export.
 _COMPANIONS = """
@@ -47,13 +48,25 @@ def model_files(folder: Path, with_weights: bool) -> set[str]:
         )
     if (folder / _ADAPTER).exists() and not (folder / "config.json").exists():
         raise ValueError(
-            f"{folder} holds a PEFT adapter and no model; save the model that merge_and_unload() "
-            "returns, and give that folder"
+            f"{folder} holds a PEFT adapter and no model; give it as model.lora.from beside "
+            "its base model, or export it with --merge"
         )
     if not (folder / "config.json").exists():
         raise ValueError(f"{folder} has no config.json")
     names = {"config.json", *_matching(folder, _COMPANIONS.split())}
     return names | whole_weights(folder) if with_weights else names
+
+
+def tokenizer_files(folder: Path) -> set[str]:
+    """Lists what is read of a folder that holds a tokenizer."""
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is no folder; give a tokenizer's folder, or hf://ORG/NAME")
+    if names := _matching(folder, _COMPANIONS.split()):
+        return names
+    raise ValueError(
+        f"{folder} has no tokenizer; save the model's tokenizer there, or give another folder as "
+        "data.tokenizer"
+    )
 
 
 def chat_templates(folder: Path) -> list[str]:
@@ -70,3 +83,24 @@ def weight_files(folder: Path) -> set[str]:
     if names := whole_weights(folder):
         return names
     raise ValueError(f"{folder} has no model.safetensors")
+
+
+def members(kind: str, location: Path, with_weights: bool) -> set[str]:
+    """Lists the files to upload of an input, as common/spec/job_inputs.cc does.
+
+    `kind` is the name of a `FieldRole.Input`. An input that is one file has the member "".
+    """
+    if kind == "MODEL_FOLDER":
+        return model_files(location, with_weights)
+    if kind == "TOKENIZER_FOLDER":
+        return tokenizer_files(location)
+    if kind == "ADAPTER_FOLDER":
+        return set(ADAPTER_FILES)
+    if kind == "PREPARED_FOLDER":
+        if not (location / "prepared.json").exists():
+            raise ValueError(
+                f"{location} has no prepared.json; give a folder that `lockstep prepare` wrote"
+            )
+        usual = {"prepared.json", "tokens.npy", "ends.npy", "labels.npy"}
+        return usual | _matching(location, ["targets.npy"])
+    return weight_files(location) if kind == "WEIGHTS" and location.is_dir() else {""}

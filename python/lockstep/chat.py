@@ -25,7 +25,7 @@ def _row(sample: Sample, sequence_length: int, truncate: bool) -> npt.NDArray[np
     """Returns the sample's `input_ids`, `labels` and `attention_mask`, padded."""
     if len(sample.ids) > sequence_length and not truncate:
         raise ValueError(f"it has {len(sample.ids)} tokens; raise sequence_length, or truncate")
-    ids, is_target = sample.ids[:sequence_length], sample.is_target[:sequence_length]
+    ids, is_target = sample.ids[:sequence_length], list(sample.is_target[:sequence_length])
     if not any(is_target[1:]):
         advice = "raise sequence_length" if any(sample.is_target[1:]) else "remove the line"
         raise ValueError(

@@ -259,17 +259,12 @@ class Client:
                 _images.pack(location, Path(scratch) / "images.zip")
                 yield InputFile(path=path, digest=self._upload(Path(scratch) / "images.zip"))
             return
-        members = {""}
-        if kind == FieldRole.MODEL_FOLDER:
-            # A candidate may start from the weights that the job itself does not use.
-            needs_weights = spec.model.init != Model.RANDOM or spec.HasField("compare")
-            members = _model_folder.model_files(location, needs_weights)
+        # A candidate may start from the weights that the job itself does not use.
+        needs_weights = spec.model.init != Model.RANDOM or spec.HasField("compare")
+        members = _model_folder.members(FieldRole.Input.Name(kind), location, needs_weights)
+        if kind in (FieldRole.MODEL_FOLDER, FieldRole.TOKENIZER_FOLDER):
             for name in _model_folder.chat_templates(location):
                 yield InputFile(path=os.path.join(path, name), digest=self._upload(location / name))
-        elif kind == FieldRole.WEIGHTS and location.is_dir():
-            members = _model_folder.weight_files(location)
-        elif kind == FieldRole.PREPARED_FOLDER:
-            members = {"prepared.json", "tokens.npy", "ends.npy", "labels.npy"}
         for member in sorted(members):
             yield InputFile(path=path, member=member, digest=self._upload(location / member))
 

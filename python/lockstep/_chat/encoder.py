@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lockstep._chat.answers import found_answers, marked_answers
-from lockstep._chat.forms import Conversation, PlainPair, read_record
+from lockstep._chat.forms import Conversation, PlainPair, UnusedError, read_record
 from lockstep._chat.rendering import render
 from lockstep._chat.template import Template
 
@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True)
 class Sample:
     ids: list[int]
-    is_target: list[bool]
+    # Has a 0 or a 1 for each token.
+    is_target: bytes
     # Warnings for the user. Their words do not depend on the record, so a caller can count them.
     notes: list[str]
+    used_template: bool
 
 
 class ChatEncoder:
@@ -34,7 +36,7 @@ class ChatEncoder:
     ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise ValueError(
-                f"a {type(tokenizer).__name__} gives no offsets of tokens; pass a fast tokenizer, "
+                f"a {type(tokenizer).__name__} gives no offsets of tokens; give a fast tokenizer, "
                 "as AutoTokenizer loads it from a tokenizer.json"
             )
         names = sorted(tokenizer.chat_template) if isinstance(tokenizer.chat_template, dict) else []
@@ -50,10 +52,10 @@ class ChatEncoder:
         self._added_ids = set(tokenizer.added_tokens_decoder)
         self._templates: dict[str, Template] = {}
 
-    def encode(self, record: Any) -> Sample:
+    def encode(self, record: Any, answer_key: str = "completion") -> Sample:
         """Raises ValueError if the record is bad, or if the template would lose a part of it."""
         notes: list[str] = []
-        content, unused = read_record(record, self._allow_unused, notes)
+        content, unused = read_record(record, self._allow_unused, notes, answer_key)
         if isinstance(content, PlainPair):
             ids, is_target = self._encode_pair(content)
         else:
@@ -62,7 +64,9 @@ class ChatEncoder:
             f"the key `{key}` is not used; to accept that, list it in allow_unused"
             for key in unused
         ]
-        return Sample(ids, is_target, list(dict.fromkeys(notes)))
+        return Sample(
+            ids, bytes(is_target), list(dict.fromkeys(notes)), isinstance(content, Conversation)
+        )
 
     def _encode_pair(self, pair: PlainPair) -> tuple[list[int], list[bool]]:
         end = self._tokenizer.eos_token
@@ -78,21 +82,28 @@ class ChatEncoder:
     def _encode_conversation(
         self, conversation: Conversation, unused: list[str], notes: list[str]
     ) -> tuple[list[int], list[bool]]:
+        if self._choice is None and not self._tokenizer.chat_template:
+            raise ValueError(
+                "the tokenizer has no chat template; give one as chat_template, or take the "
+                "tokenizer of the model's instruction-tuned version"
+            )
         source = self._tokenizer.get_chat_template(self._choice, conversation.tools)
         if source not in self._templates:
             self._templates[source] = Template(self._tokenizer, source)
         template = self._templates[source]
 
         if misplaced := [key for key in unused if key in template.variables]:
-            raise ValueError(
+            raise UnusedError(
                 f"`{misplaced[0]}` is a variable of the chat template; move it into "
-                f"`chat_template_kwargs`, or to train without it, pass allow_unused={misplaced}"
+                "`chat_template_kwargs`, or to train without it,",
+                misplaced,
             )
         variables = self._variables | conversation.variables
         if unread := sorted(variables.keys() - template.variables - self._allow_unused):
-            raise ValueError(
+            raise UnusedError(
                 f"`chat_template_kwargs` has `{unread[0]}`, which is no variable of the chat "
-                f"template; remove it, or pass allow_unused={unread}"
+                "template; remove it, or",
+                unread,
             )
         variables = {key: variables[key] for key in variables if key in template.variables}
         rendering = render(

@@ -5,6 +5,7 @@ Nothing here knows a chat template. Every function raises ValueError for a bad r
 
 import copy
 import difflib
+import functools
 import json
 import math
 from collections.abc import Collection, Mapping
@@ -25,7 +26,7 @@ _KEYS = (
 )
 # Other formats give these keys a meaning that a row of tokens would lose.
 _REFUSED_KEYS = {
-    "chat_template": "pass the template as the argument chat_template",
+    "chat_template": "give one template for all, as the setting chat_template",
     "functions": "write them as `tools`",
     "history": "write its turns as messages",
     "weight": "give each assistant's message its own `weight`",
@@ -34,11 +35,22 @@ _REFUSED_KEYS = {
         ("audio", "audios", "image", "images", "video", "videos"), "only text can be trained on"
     ),
 }
+KNOWN_KEYS = {*_KEYS, *_REFUSED_KEYS}
 # The roles of a tool's reply. Llama 3.1 uses the second.
 TOOL_ROLES = ("tool", "ipython")
 _ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _OTHER_NAMES_OF_ASSISTANT = ("ai", "bot", "chatbot", "chatgpt", "function_call", "gpt", "model")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+
+
+class UnusedError(ValueError):
+    """A part of a record would not reach the text. With `keys` in `allow_unused`, it need not."""
+
+    def __init__(self, problem: str, keys: list[str]) -> None:
+        super().__init__(f"{problem} pass allow_unused={keys}")
+        # The message up to its advice, which a job words otherwise than a call does.
+        self.problem = problem
+        self.keys = keys
 
 
 @dataclass(frozen=True)
@@ -213,13 +225,13 @@ def _take_weight(message: Message, name: str, may_be_target: bool) -> bool:
     return bool(weight)
 
 
-def _keys_of_turns(record: Mapping[str, Any]) -> list[str]:
-    found = [key for key in ("messages", "conversations", "completion") if key in record]
+def _keys_of_turns(record: Mapping[str, Any], answer_key: str) -> list[str]:
+    found = [key for key in ("messages", "conversations", answer_key) if key in record]
     if len(found) > 1:
         raise ValueError(f"it has both `{found[0]}` and `{found[1]}`; keep one")
-    if found == ["completion"] and "prompt" in record:
-        return ["prompt", "completion"]
-    if found in ([], ["completion"]):
+    if found == [answer_key] and "prompt" in record:
+        return ["prompt", answer_key]
+    if found in ([], [answer_key]):
         has = ", ".join(f"`{key}`" for key in record) or "no key"
         raise ValueError(
             'it must be {"messages": [{"role": ..., "content": ...}, ...]}, or have '
@@ -266,26 +278,34 @@ def _read_conversation(record: dict[str, Any], keys: list[str], notes: list[str]
     return Conversation(messages, names, answers, lists["tools"], lists["documents"], variables)
 
 
+@functools.lru_cache(maxsize=1024)
+def _advice_on_misspelling(key: str) -> str | None:
+    # Many datasets repeat the first message under `prompt`.
+    near = difflib.get_close_matches(key.strip().lower(), set(_KEYS) - {"prompt"}, 1, 0.88)
+    return f"did you mean `{near[0]}`?" if near else None
+
+
 def read_record(
-    given: Any, allow_unused: Collection[str], notes: list[str]
+    given: Any, allow_unused: Collection[str], notes: list[str], answer_key: str
 ) -> tuple[Conversation | PlainPair, list[str]]:
     """Returns what a record holds, and those of its keys that mean nothing in any known form.
 
     Keys in `allow_unused` are neither refused nor returned. Warnings are added to `notes`.
+    `answer_key` is the key that completes a `prompt`.
     """
     if not isinstance(given, Mapping):
         raise ValueError('it must be one object, such as {"messages": [...]}, for one conversation')
     record = _without_nulls(given)
-    keys = _keys_of_turns(record)
+    keys = _keys_of_turns(record, answer_key)
     result: Conversation | PlainPair
     if len(keys) == 2 and all(isinstance(record[key], str) for key in keys):
-        result = PlainPair(record.pop("prompt"), record.pop("completion"))
-        reason = "a `prompt` and a `completion` that are strings get no template; write messages"
+        result = PlainPair(record.pop("prompt"), record.pop(answer_key))
+        reason = f"a `prompt` and a `{answer_key}` that are strings get no template; write messages"
         refused = _REFUSED_KEYS | dict.fromkeys(_KEYS, reason)
     elif len(keys) == 2 and not all(isinstance(record[key], list) for key in keys):
         kinds = " and ".join(type(record[key]).__name__ for key in keys)
         raise ValueError(
-            f"`prompt` and `completion` must be two strings or two lists of messages, not {kinds}"
+            f"`prompt` and `{answer_key}` must be two strings or two lists of messages, not {kinds}"
         )
     else:
         result = _read_conversation(record, keys, notes)
@@ -293,14 +313,8 @@ def read_record(
 
     rest = [key for key in record if key not in allow_unused and record[key] not in ("", [], {})]
     for key in rest:
-        advice = refused.get(key)
-        # Many datasets repeat the first message under `prompt`.
-        near = difflib.get_close_matches(key.strip().lower(), set(_KEYS) - {"prompt"}, 1, 0.88)
-        if not advice and near:
-            advice = f"did you mean `{near[0]}`?"
-        if advice:
-            raise ValueError(
-                f"it has `{key}`, which cannot be used ({advice}); "
-                f"to train without it, pass allow_unused={[key]}"
+        if advice := refused.get(key) or _advice_on_misspelling(key):
+            raise UnusedError(
+                f"it has `{key}`, which cannot be used ({advice}); to train without it,", [key]
             )
     return result, rest

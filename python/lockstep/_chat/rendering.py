@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 import jinja2
 
-from lockstep._chat.forms import TOOL_ROLES, Conversation, function_of, has_parts
+from lockstep._chat.forms import TOOL_ROLES, Conversation, UnusedError, function_of, has_parts
 from lockstep._chat.probes import Probe, list_probes, locate
 from lockstep._chat.spellings import THOUGHT_KEYS, spellings
 from lockstep._chat.template import Template, TemplateError
@@ -126,7 +126,7 @@ def _render_as_spelt(conversation: Conversation, template: Template) -> Renderin
     return Rendering(conversation, text, offsets, unplaced, lost, garbled, notes)
 
 
-def _explain_loss(lost: list[Probe], given: Conversation) -> str:
+def _explain_loss(lost: list[Probe], given: Conversation) -> ValueError:
     names: dict[str, None] = {}
     keys: dict[str, None] = {}
     advice = "remove that, or use a template that prints it"
@@ -148,9 +148,10 @@ def _explain_loss(lost: list[Probe], given: Conversation) -> str:
     listed = " and ".join(list(names)[:_MAX_NAMED])
     if len(names) > _MAX_NAMED:
         listed += f" and {len(names) - _MAX_NAMED} more"
+    problem = f"the chat template leaves out {listed}; {advice}"
     if keys:
-        advice += f"; to train without it, pass allow_unused={list(keys)}"
-    return f"the chat template leaves out {listed}; {advice}"
+        return UnusedError(f"{problem}; to train without it,", list(keys))
+    return ValueError(problem)
 
 
 def render(
@@ -190,7 +191,7 @@ def render(
         raise (stated or errors)[0]
     best = min(renderings, key=faults)
     if refused(best):
-        raise ValueError(_explain_loss(refused(best), conversation))
+        raise _explain_loss(refused(best), conversation)
     if best.garbled:
         raise ValueError(f"the chat template {best.garbled[0]}")
     return best

@@ -1,11 +1,12 @@
 """Reads the rows of a data file in bounded memory."""
 
+import contextlib
 import csv
 import io
 import itertools
 import json
 import lzma
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
@@ -23,6 +24,8 @@ _MOST_ARRAY_CHARACTERS = 256 << 20
 # A longer text file is divided into documents of about this size.
 _DOCUMENT_CHARACTERS = 1 << 20
 _ROWS_PER_BATCH = 256
+# Stands for the value of a table's column that is not read.
+_UNREAD = True
 
 
 def _open_bytes(file: DataFile) -> IO[bytes]:
@@ -141,7 +144,9 @@ def _open_table(file: DataFile, wanted: set[str]) -> tuple[Any, Iterator[Any]]:
     if file.format == "parquet":
         table = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
         names = [name for name in table.schema_arrow.names if name.lower() in wanted]
-        return table.schema_arrow, table.iter_batches(_ROWS_PER_BATCH, columns=names or None)
+        return table.schema_arrow, table.iter_batches(
+            _ROWS_PER_BATCH, columns=names or None, use_threads=False
+        )
     if source.read_at(6, 0) == b"ARROW1":
         reader = pa.ipc.open_file(source)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
@@ -161,6 +166,39 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     }
 
 
+def _converter(kind: Any) -> Callable[[Any], Any] | None:
+    """Returns what turns a value of this Arrow type into the JSON it came from, if anything must.
+
+    A struct has the keys of all rows, and is null for those that its own row lacks. A template
+    would print them, as in the arguments of a call.
+    """
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads
+    if pa.types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda struct: {
+            key: _convert(fields[key], value) for key, value in struct.items() if value is not None
+        }
+    if pa.types.is_map(kind):
+        of_item = _converter(kind.item_type)
+        return lambda pairs: {key: _convert(of_item, value) for key, value in pairs}
+    if hasattr(kind, "value_field") and (of_element := _converter(kind.value_type)):
+        return lambda elements: [_convert(of_element, element) for element in elements]
+    return None
+
+
+def _convert(converter: Callable[[Any], Any] | None, value: Any) -> Any:
+    return converter(value) if converter and value is not None else value
+
+
+def count_rows(files: list[DataFile]) -> int | None:
+    """Returns the number of rows, if the files state it."""
+    if all(file.format == "parquet" and not file.compression for file in files):
+        with contextlib.suppress(pa.ArrowException, OSError):
+            return sum(pq.read_metadata(file.path).num_rows for file in files)
+    return None
+
+
 class RowReader:
     """Reads one file. Of a table, only the `wanted` columns, in any case, have their values."""
 
@@ -173,15 +211,23 @@ class RowReader:
     def _table_rows(self, file: DataFile) -> Rows:
         schema, batches = _open_table(file, self._wanted)
         self.class_names = _class_names(schema)
-        others = dict.fromkeys(schema.names)
+        others = dict.fromkeys(schema.names, _UNREAD)
         numbers = itertools.count(1)
         for batch in batches:
             chosen = batch.select(
                 [name for name in batch.schema.names if name.lower() in self._wanted]
             )
+            converters = {field.name: _converter(field.type) for field in chosen.schema}
             for start in range(0, batch.num_rows, _ROWS_PER_BATCH):
                 for row in chosen.slice(start, _ROWS_PER_BATCH).to_pylist():
-                    yield f"row {next(numbers)}", others | row
+                    place = f"row {next(numbers)}"
+                    try:
+                        values = {key: _convert(converters[key], row[key]) for key in row}
+                    except json.JSONDecodeError as error:
+                        raise PreparationError(
+                            f"{place} is not valid JSON ({error.msg})"
+                        ) from error
+                    yield place, others | values
 
     def __iter__(self) -> Rows:
         """Its errors name the file."""

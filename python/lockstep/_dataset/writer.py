@@ -1,25 +1,36 @@
 """Tokenises a data set, and writes the prepared folder that docs/data.md describes."""
 
+import collections
 import contextlib
-import itertools
+import functools
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tqdm
-import transformers
 
+from lockstep._dataset.batches import Encoded, Item, in_batches
+from lockstep._dataset.chats import ChatsEncoder, read_chats
+from lockstep._dataset.columns import Kind, find_kind
+from lockstep._dataset.example import describe_first
 from lockstep._dataset.files import DataFile
-from lockstep._dataset.samples import Samples
-from lockstep._errors import PreparationError, summary
+from lockstep._dataset.rows import count_rows
+from lockstep._dataset.settings import Settings
+from lockstep._dataset.texts import Texts, encode_text_batch
+from lockstep._dataset.tokenizer import describe_tokenizer, has_template, load_tokenizer
+from lockstep._dataset.workers import map_on_all_cores
+from lockstep._errors import PreparationError
 
-_FORMAT_VERSION = 1
-# The tokenizer spreads a batch over all cores. It needs about 200 bytes for each character.
-_BATCH_CHARACTERS = 1 << 20
-_BATCH_SAMPLES = 4096
+# Texts keep the version that release 0.2 reads.
+_TEXT_VERSION = 1
+_TARGETS_VERSION = 2
+_MOST_NOTES = 20
+# The time between two reports of progress to a log or a notebook.
+_LOG_SECONDS = 5
 
 
 class _ArrayFile:
@@ -36,8 +47,8 @@ class _ArrayFile:
         header = {"descr": self._dtype, "fortran_order": False, "shape": (self.length,)}
         np.lib.format.write_array_header_1_0(self._file, header)
 
-    def extend(self, numbers: Iterable[int]) -> None:
-        array = np.fromiter(numbers, self._dtype)
+    def extend(self, numbers: npt.ArrayLike) -> None:
+        array = np.asarray(numbers, self._dtype)
         self._file.write(array.data)
         self.length += len(array)
 
@@ -46,60 +57,27 @@ class _ArrayFile:
             self._write_header()
 
 
-def _load_tokenizer(folder: Path) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Each class of tokenizer fails in a way of its own.
-        raise PreparationError(
-            f"Transformers cannot load the tokenizer in {folder}, and code in a model's folder is "
-            f"never run: {summary(error)}"
-        ) from error
-    # Given no files, Transformers makes a tokenizer that has only its special tokens.
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
-        raise PreparationError(f"{folder} has no tokenizer; save the model's tokenizer there")
-    return tokenizer
+class _Notes:
+    """Counts the rows that each warning applies to, and remembers the first of them."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def add(self, notes: dict[str, list[str]]) -> None:
+        for note, places in notes.items():
+            if note in self._first or len(self._first) < _MOST_NOTES:
+                self._first.setdefault(note, places[0])
+                self._counts[note] += len(places)
+
+    def warnings(self) -> list[str]:
+        more = {
+            note: f" and {count - 1} more" * (count > 1) for note, count in self._counts.items()
+        }
+        return [f"{place}{more[note]}: {note}" for note, place in self._first.items()]
 
 
-def _batches(samples: Samples) -> Iterator[list[tuple[str, int | None]]]:
-    batch, size = [], 0
-    for sample in samples:
-        batch.append(sample)
-        size += len(sample[0])
-        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_SAMPLES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _encode(tokenizer: Any, texts: list[str], are_joined: bool) -> list[list[int]]:
-    encoded: list[list[int]] = tokenizer(
-        texts, return_attention_mask=False, return_token_type_ids=False, verbose=False
-    )["input_ids"]
-    end = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id
-    if end is None and (are_joined or not all(encoded)):
-        raise PreparationError("the tokenizer has no eos_token to end each text with; give it one")
-    for ids in encoded:
-        # A classifier needs a token to read even of an empty text.
-        if not ids or (are_joined and ids[-1] != end):
-            ids.append(end)
-    return encoded
-
-
-def _describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
-    """Returns what the engine needs in order to pad and to truncate as the tokenizer would."""
-    added = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
-    before = len(list(itertools.takewhile(bool, added)))
-    pads = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-    return {
-        "pad_token": next(token for token in pads if token is not None),
-        "special_before": before,
-        "special_after": sum(added) - before,
-        "truncation_side": tokenizer.truncation_side,
-    }
-
-
-def _number_labels(samples: Samples, path: Path) -> dict[str, Any]:
+def _number_labels(samples: Texts, path: Path) -> dict[str, Any]:
     """Gives the labels in `path` their final numbers. Names are numbered in their sorted order."""
     names = sorted(label for label in samples.labels if isinstance(label, str))
     numbers = {name: number for number, name in enumerate(names)}
@@ -114,48 +92,84 @@ def _number_labels(samples: Samples, path: Path) -> dict[str, Any]:
     return {"classes": len(names) or int(final.max(initial=-1)) + 1, "label_names": names}
 
 
+def _progress(files: list[DataFile]) -> Any:
+    pace = {} if sys.stderr.isatty() else {"mininterval": _LOG_SECONDS, "delay": _LOG_SECONDS}
+    return tqdm.tqdm(desc="tokenising", total=count_rows(files), unit=" rows", leave=False, **pace)
+
+
+def _write_arrays(
+    batches: Iterable[Encoded], kind: Kind, tokenizer: Any, progress: Any, out: Path
+) -> tuple[dict[str, Any], _Notes, bool]:
+    """Returns what prepared.json says of the arrays, the notes, and whether a template was used."""
+    samples_per_row = 2 if kind is Kind.PAIRS else 1
+    notes, example, used_template = _Notes(), None, False
+    longest = target_count = 0
+    with contextlib.ExitStack() as stack:
+
+        def create(name: str, dtype: str) -> _ArrayFile:
+            return stack.enter_context(contextlib.closing(_ArrayFile(out / name, dtype)))
+
+        tokens, ends = create("tokens.npy", "<i4"), create("ends.npy", "<i8")
+        labels = create("labels.npy", "<i4")
+        targets = None if kind is Kind.TEXT else create("targets.npy", "|u1")
+        for batch in batches:
+            if example is None:
+                example = describe_first(tokenizer, batch, samples_per_row)
+            longest = max(longest, *batch.lengths)
+            ends.extend(tokens.length + np.cumsum(batch.lengths))
+            tokens.extend(batch.tokens)
+            labels.extend(batch.labels)
+            if targets:
+                targets.extend(np.frombuffer(batch.targets, np.uint8))
+                target_count += batch.targets.count(1)
+            notes.add(batch.notes)
+            used_template |= batch.used_template
+            progress.update(len(batch.lengths) // samples_per_row)
+    facts: dict[str, Any] = {"format_version": _TEXT_VERSION}
+    if targets:
+        facts = {"format_version": _TARGETS_VERSION, "kind": kind.value, "targets": target_count}
+    facts |= {"samples": ends.length, "tokens": tokens.length, "longest": longest}
+    return facts | {"classes": 0, "label_names": [], "example": example}, notes, used_template
+
+
 def write_prepared(
     files: list[DataFile],
-    model_folder: Path,
+    tokenizer_folder: Path,
     tokenizer_digest: str,
-    columns: dict[str, str],
-    reads_labels: bool,
+    settings: Settings,
     out: Path,
 ) -> dict[str, Any]:
-    """Returns the content of prepared.json, with the key `warnings` added."""
-    samples = Samples(files, columns, reads_labels)
-    tokenizer = _load_tokenizer(model_folder)
-    longest = 0
+    """Returns the content of prepared.json, with the keys `warnings` and `used_template` added."""
+    kind = find_kind(files, settings)
+    tokenizer = load_tokenizer(tokenizer_folder)
+    texts = None
+    items: Iterable[Item]
+    encode: Callable[[list[Item]], Encoded]
+    if kind is Kind.TEXT:
+        items = texts = Texts(files, settings.columns, settings.reads_labels)
+        encode = functools.partial(encode_text_batch, tokenizer)
+    else:
+        items, encode = read_chats(files, kind, settings), ChatsEncoder(tokenizer, kind, settings)
     with (
-        contextlib.closing(_ArrayFile(out / "tokens.npy", "<i4")) as tokens,
-        contextlib.closing(_ArrayFile(out / "ends.npy", "<i8")) as ends,
-        contextlib.closing(_ArrayFile(out / "labels.npy", "<i4")) as labels,
-        tqdm.tqdm(desc="tokenising", unit=" samples", leave=False, disable=None) as progress,
+        contextlib.closing(map_on_all_cores(encode, in_batches(items))) as batches,
+        _progress(files) as progress,
     ):
-        for batch in _batches(samples):
-            encoded = _encode(tokenizer, [text for text, _ in batch], not samples.has_labels)
-            lengths = [len(ids) for ids in encoded]
-            longest = max(longest, *lengths)
-            ends.extend(tokens.length + end for end in itertools.accumulate(lengths))
-            tokens.extend(itertools.chain.from_iterable(encoded))
-            labels.extend(label for _, label in batch if label is not None)
-            progress.update(len(batch))
-    if ends.length == 0:
+        facts, notes, used_template = _write_arrays(batches, kind, tokenizer, progress, out)
+    if facts["samples"] == 0:
         raise PreparationError(f"{files[0].path} has no row with a text")
-    facts = {
-        "format_version": _FORMAT_VERSION,
-        "samples": ends.length,
-        "tokens": tokens.length,
-        "longest": longest,
-        "tokenizer_sha256": tokenizer_digest,
-        **_describe_tokenizer(tokenizer),
-        **_number_labels(samples, out / "labels.npy"),
-    }
+    facts |= {"tokenizer_sha256": tokenizer_digest, **describe_tokenizer(tokenizer)}
+    warnings = notes.warnings()
+    if texts:
+        facts |= _number_labels(texts, out / "labels.npy")
+        warnings += texts.warnings()
+    if (
+        used_template
+        and settings.chat_template
+        and not has_template(tokenizer, settings.chat_template)
+    ):
+        warnings.append(
+            "chat_template is not the tokenizer's own, and an export keeps the tokenizer's; save "
+            "yours there as chat_template.jinja, so that the model is prompted as it was trained"
+        )
     (out / "prepared.json").write_text(json.dumps(facts, indent=2) + "\n")
-    classes = f", in {facts['classes']} classes" if facts["classes"] else ""
-    print(
-        f"tokenised {ends.length} samples{classes}: {tokens.length} tokens, and {longest} in the "
-        "longest",
-        file=sys.stderr,
-    )
-    return facts | {"warnings": samples.warnings()}
+    return facts | {"warnings": warnings, "used_template": used_template}

@@ -20,7 +20,7 @@ _VERSION = 1
 _DRAFT_PREFIX = ".draft-"
 # A draft that nothing has touched for this long was left by a process that was killed.
 _DRAFT_SECONDS = 7 * 24 * 3600
-_LIBRARIES = ("tokenizers", "torch", "transformers")
+_LIBRARIES = ("jinja2", "tokenizers", "torch", "transformers")
 
 
 def file_digest(path: Path) -> str:
@@ -34,7 +34,10 @@ def file_digest(path: Path) -> str:
 @functools.cache
 def _code_identity() -> list[str]:
     """Identifies the code that makes the entries, without importing any of it."""
-    identity = [file_digest(path) for path in sorted(Path(__file__).parents[1].glob("_*/*.py"))]
+    package = Path(__file__).parents[1]
+    identity = [
+        file_digest(path) for path in sorted([*package.glob("_*/*.py"), package / "_tokens.py"])
+    ]
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             identity.append(importlib.metadata.version(library))

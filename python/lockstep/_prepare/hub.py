@@ -3,8 +3,9 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -13,10 +14,19 @@ from lockstep import _model_folder
 from lockstep._errors import PreparationError, summary
 
 _WHOLE_FILE = "model.safetensors"
+# A repository with a tokenizer has at least one of these.
+_TOKENIZER_FILES = ("tokenizer_config.json", "config.json", "tokenizer.json")
+_OWNERS = {
+    "model": "a model of Transformers",
+    "tokenizer": "a tokenizer",
+    "adapter": "a PEFT adapter",
+}
+
+Part = Literal["model", "config", "tokenizer", "adapter"]
 
 
 @contextlib.contextmanager
-def _explaining(repository: str, revision: str) -> Iterator[None]:
+def _explaining(repository: str, revision: str, part: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
@@ -43,7 +53,7 @@ def _explaining(repository: str, revision: str) -> Iterator[None]:
         ) from error
     except errors.EntryNotFoundError as error:
         raise PreparationError(
-            f"{repository} lacks a file that a model of Transformers has: {summary(error)}"
+            f"{repository} lacks a file that {_OWNERS[part]} has: {summary(error)}"
         ) from error
     except (OSError, errors.HFValidationError, errors.HfHubHTTPError) as error:
         raise PreparationError(f"cannot download {repository}: {summary(error)}") from error
@@ -74,23 +84,47 @@ def _fetch_weights(repository: str, commit: str) -> None:
     )
 
 
-def download(name: str, with_weights: bool) -> tuple[str, Path]:
-    """Returns the hf:// name with its commit, and the folder that holds the model."""
+def _parse(name: str) -> tuple[str, str]:
     match = re.fullmatch(r"hf://([^/@]+(?:/[^/@]+)?)/?(?:@(.+))?", name)
     if not match:
         raise PreparationError("write it as hf://ORG/NAME or hf://ORG/NAME@REVISION")
-    repository, revision = match[1], match[2] or "main"
-    with _explaining(repository, revision):
-        config = Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision))
-        commit = config.parent.name
-        # Offline, the cache serves what it has, and a missing file shows when it is needed.
-        with contextlib.suppress(errors.LocalEntryNotFoundError):
-            huggingface_hub.snapshot_download(
-                repository,
-                revision=commit,
-                allow_patterns=_model_folder.download_globs(),
-                ignore_patterns=["[!a]*/*"],
-            )
-        if with_weights:
-            _fetch_weights(repository, commit)
-    return f"hf://{repository}@{commit}", config.parent
+    return match[1], match[2] or "main"
+
+
+def _fetch_first(repository: str, revision: str, names: Sequence[str]) -> Path:
+    """Downloads the first of the files that exists, and returns the folder of its commit."""
+    for name in names[:-1]:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            return _fetch_first(repository, revision, [name])
+    return Path(huggingface_hub.hf_hub_download(repository, names[-1], revision=revision)).parent
+
+
+def _fetch_companions(repository: str, commit: str) -> None:
+    # Offline, the cache serves what it has, and a missing file shows when it is needed.
+    with contextlib.suppress(errors.LocalEntryNotFoundError):
+        huggingface_hub.snapshot_download(
+            repository,
+            revision=commit,
+            allow_patterns=_model_folder.download_globs(),
+            ignore_patterns=["[!a]*/*"],
+        )
+
+
+def download(name: str, part: Part) -> tuple[str, Path]:
+    """Returns the hf:// name with its commit, and the folder that holds that part of it.
+
+    A "config" is all of a model but its weights.
+    """
+    repository, revision = _parse(name)
+    with _explaining(repository, revision, "model" if part == "config" else part):
+        if part == "adapter":
+            config, weights = _model_folder.ADAPTER_FILES
+            folder = _fetch_first(repository, revision, [config])
+            _fetch_first(repository, folder.name, [weights])
+        else:
+            names = _TOKENIZER_FILES if part == "tokenizer" else ["config.json"]
+            folder = _fetch_first(repository, revision, names)
+            _fetch_companions(repository, folder.name)
+        if part == "model":
+            _fetch_weights(repository, folder.name)
+    return f"hf://{repository}@{folder.name}", folder

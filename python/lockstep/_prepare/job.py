@@ -1,23 +1,22 @@
-"""Prepares each run of a job. A job here is a `JobSpec` in the JSON form of Protocol Buffers."""
+"""Prepares each run of a job."""
 
 import contextlib
 import copy
 import json
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lockstep import _images
-from lockstep._errors import PreparationError, listed, summary
+from lockstep._errors import PreparationError, listed
 from lockstep._prepare import model as models
 from lockstep._prepare.cache import file_digest
-from lockstep._prepare.data import find_prepared
+from lockstep._prepare.result import Message, PreparedJob, in_root, within
+from lockstep._prepare.sources import Sources, data_of, has_dataset, is_packed
 from lockstep._transformers import request as requests
 from lockstep._transformers.request import GraphRequest
 
-Message = dict[str, Any]
+if TYPE_CHECKING:
+    from lockstep._prepare.hub import Part
 
 # The fields of a run that a preparation changes.
 _CHANGED = ("model", "data", "validation")
@@ -25,46 +24,12 @@ _CHANGED = ("model", "data", "validation")
 _USUAL_LENGTH = 128
 
 
-@dataclass
-class PreparedJob:
-    job: Message
-    # Where the files lie for the paths that are new in `job`.
-    locations: dict[str, Path] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    def locate(self, path: str, folder: Path) -> Path:
-        """Returns where a path of `job` lies. A relative one starts at `folder`."""
-        return self.locations.get(path) or folder / os.path.expanduser(path)
-
-
-@contextlib.contextmanager
-def _within(place: str) -> Iterator[None]:
-    """Puts the job's field before an error."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise PreparationError(
-            f"{place} needs the Python package {error.name}; run `pip install 'lockstep[all]'`"
-        ) from error
-    except PreparationError as error:
-        raise PreparationError(f"{place}: {error}") from error
-    except (OSError, ValueError) as error:
-        raise PreparationError(f"{place}: {summary(error)}") from error
-
-
-def _in_root(path: str) -> bool:
-    return path.startswith("root://")
-
-
-def _has_dataset(run: Message) -> bool:
-    return "dataset" in run.get("data", {}) | run.get("validation", {}).get("data", {})
-
-
 class _Preparer:
     def __init__(self, job: Message, folder: Path, use: str) -> None:
         self.result = PreparedJob(copy.deepcopy(job))
         self._folder = folder
         self._use = use
+        self._sources = Sources(self.result, folder)
         # All runs of a job get the same commit of an hf:// name, even if its branch moves.
         self._pinned: dict[str, str] = {}
         candidates = job.get("compare", {}).get("candidates", [])
@@ -73,49 +38,49 @@ class _Preparer:
     def _locate(self, path: str) -> Path:
         return self.result.locate(path, self._folder)
 
-    def _warn(self, warning: str) -> None:
-        if warning not in self.result.warnings:
-            self.result.warnings.append(warning)
+    def _pin(self, message: Message, key: str, place: str, part: "Part") -> None:
+        """Downloads what the field `key` of a message names, if that is on the hub."""
+        if not (name := message.get(key, "")).startswith("hf://"):
+            return
+        with within(f"{place} {name}"):
+            from lockstep._prepare import hub
 
-    def _download(self, name: str, with_weights: bool) -> str:
-        from lockstep._prepare import hub
-
-        pinned, location = hub.download(self._pinned.get(name, name), with_weights)
-        self._pinned[name] = pinned
+            pinned, location = hub.download(self._pinned.get(name, name), part)
+        message[key] = self._pinned[name] = pinned
         self.result.locations[pinned] = location
-        return pinned
+
+    def _download(self, run: Message) -> None:
+        model = run.get("model", {})
+        self._pin(model.get("weights", {}), "from", "model.weights.from", "model")
+        self._pin(model.get("lora", {}), "from", "model.lora.from", "adapter")
+        needs_weights = model.get("init") != "RANDOM" and self._use != "planning"
+        self._pin(
+            model, "hugging_face", "model.hugging_face", "model" if needs_weights else "config"
+        )
+        for place, data in data_of(run).items():
+            self._pin(data, "tokenizer_folder", f"{place}.tokenizer", "tokenizer")
 
     def prepare(self, run: Message) -> None:
         """Changes the fields of a run in place."""
         model = run.get("model", {})
-        if (weights := model.get("weights", {})).get("from", "").startswith("hf://"):
-            with _within(f"model.weights.from {weights['from']}"):
-                weights["from"] = self._download(weights["from"], with_weights=True)
         name = model.get("hugging_face", "")
         place = f"model.hugging_face {name}"
-        if name.startswith("hf://"):
-            is_wanted = model.get("init") != "RANDOM" and self._use != "planning"
-            with _within(place):
-                model["hugging_face"] = self._download(name, is_wanted)
-        if not name or _in_root(name):
-            if _has_dataset(run):
-                raise PreparationError(
-                    "data.dataset needs the tokenizer of a model.hugging_face on this host; run "
-                    "`lockstep prepare` with a copy of the model, and give data.prepared"
-                )
+        self._download(run)
+        if not name or in_root(name):
+            self._sources.prepare(run)
             return
         folder = self._locate(model["hugging_face"])
         try:
-            with _within(place):
+            with within(place):
                 config = models.read_config(folder)
         except PreparationError:
             # Without a data set to tokenise, the upload or the engine says what is wrong.
-            if _has_dataset(run):
+            if has_dataset(run):
                 raise
             return
         if self._use == "planning" and model.get("init") != "RANDOM":
             self._plan_without_weights(model, folder)
-        self._tokenise(run, folder)
+        self._sources.prepare(run)
         if "graph" in model:
             return
         data = run.get("data", {})
@@ -125,35 +90,24 @@ class _Preparer:
         task = model.get("task") or _choose_task(config, model, data, facts)
         if models.is_built_in(config, model, task):
             return
-        with _within(place):
+        if is_packed(run) and task != requests.CAUSAL_LM:
+            raise PreparationError(
+                f"packing is for a language model, and the task is {task.lower()}; remove it"
+            )
+        with within(place):
             if "images" in data and task == requests.IMAGE_CLASSIFICATION:
                 _follow_processor(run, folder)
             digest = file_digest(folder / "config.json")
             request = GraphRequest(config, model.get("config", {}), task, digest)
+            request.packs = is_packed(run)
             self._add_graph(model, request, data, facts)
 
     def _plan_without_weights(self, model: Message, folder: Path) -> None:
         if not requests.weight_files(folder):
             model["init"] = "RANDOM"
-            self._warn(f"the weights of {model['hugging_face']} are not here, and were not checked")
-
-    def _tokenise(self, run: Message, model_folder: Path) -> None:
-        training = run.get("data", {})
-        inherited = training.get("columns", {})
-        reads_labels = run["model"].get("task") != requests.CAUSAL_LM
-        for place, data in (
-            ("data", training),
-            ("validation.data", run.get("validation", {}).get("data", {})),
-        ):
-            if "dataset" not in data:
-                continue
-            pattern, columns = data.pop("dataset"), data.pop("columns", inherited)
-            with _within(f"{place}.dataset"):
-                entry = find_prepared(pattern, self._folder, model_folder, columns, reads_labels)
-            data["prepared"] = f"{pattern} (prepared {entry.key[:8]})"
-            self.result.locations[data["prepared"]] = entry.folder
-            for warning in entry.facts["warnings"]:
-                self._warn(f"{place}.dataset: {warning}")
+            self.result.warn(
+                f"the weights of {model['hugging_face']} are not here, and were not checked"
+            )
 
     def _facts_of(self, data: Message) -> Message:
         """Returns the content of the data's prepared.json, if the client can read one."""
@@ -177,7 +131,8 @@ class _Preparer:
             request.label_names = _images.classes(self._locate(data["images"]))
             request.classes = len(request.label_names)
         shapes = requests.read_shapes(self._locate(data["tensors"])) if "tensors" in data else {}
-        request.further_inputs = sorted(shapes.keys() & {"position_ids", "token_type_ids"})
+        inputs = {*shapes, "position_ids"} if request.packs else set(shapes)
+        request.further_inputs = sorted(inputs & {"position_ids", "token_type_ids"})
         if request.task == requests.IMAGE_CLASSIFICATION:
             sizes = [crop.get("size", 0) for crop in data.get("crops", [])]
             request.image_size = (sizes or shapes.get("pixel_values") or [0])[-1]
@@ -194,7 +149,7 @@ class _Preparer:
             names = models.read_config(self._locate(weights))["id2label"]
             theirs = [names[str(number)] for number in range(len(names))]
             if theirs != labels and len(theirs) == len(labels):
-                self._warn(
+                self.result.warn(
                     f"model.weights.from: the head of {weights} has the labels {listed(theirs)}, "
                     f"and its rows now stand for {listed(labels)}; to match labels by name, give "
                     "that folder as model.hugging_face"
@@ -213,7 +168,7 @@ def _choose_task(config: Message, model: Message, data: Message, facts: Message)
     if facts.get("classes"):
         return requests.SEQUENCE_CLASSIFICATION
     # Text with no labels can train only a language model. A built-in model's tensors do so too.
-    is_unlabelled = bool(facts) or "text" in data or "tokens" in data
+    is_unlabelled = bool(facts) or not data.keys().isdisjoint(("text", "tokens", "mix"))
     if is_unlabelled or (
         "tensors" in data and models.is_built_in(config, model, requests.CAUSAL_LM)
     ):
@@ -248,7 +203,8 @@ def prepare_job(job: Message, folder: Path, use: str = "training") -> PreparedJo
     preparer.prepare(common)
     compare = common.get("compare", {})
     for changes in [compare.get("reference", {}), *compare.get("candidates", [])]:
-        if not changes.keys() & set(_CHANGED):
+        # The loss decides which columns of a data set are read.
+        if not changes.keys() & {*_CHANGED, "loss"}:
             continue
         # A run with other data may need another graph for the job's model, and the reverse.
         run = copy.deepcopy(job | changes)

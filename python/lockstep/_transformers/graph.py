@@ -130,6 +130,11 @@ def _example(model: Any, request: GraphRequest, length: int) -> dict[str, torch.
         channels = getattr(model.config, "num_channels", 3)
         return {"pixel_values": torch.zeros(2, channels, size, size), "labels": labels}
     accepted = inspect.signature(model.forward).parameters
+    if request.packs and "position_ids" not in accepted:
+        raise PreparationError(
+            f"{type(model).__name__} takes no position_ids, so it cannot keep packed samples "
+            "apart; remove data.packing"
+        )
     for name in request.further_inputs:
         if name not in accepted or (name == "position_ids" and request.task != requests.CAUSAL_LM):
             raise PreparationError(
@@ -243,6 +248,10 @@ def _export(request: GraphRequest, weight_files: list[Path], length: int, path: 
     weightless.make_fake(model)
     program, has_fixed_length = _trace(model, request.task, example, has_fixed_length)
     if has_positions and (mixing := documents.find_mixing(program)):
+        if request.packs:
+            raise PreparationError(
+                f"it cannot keep packed samples apart, because of {mixing}; remove data.packing"
+            )
         raise PreparationError(
             f"it cannot keep the documents of a sample apart, because of {mixing}; remove "
             "position_ids from the data, and give each document a sample"

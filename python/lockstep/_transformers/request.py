@@ -35,6 +35,8 @@ class GraphRequest:
     pad_token: int | None = None
     # The inputs of the model that the data has besides the usual ones.
     further_inputs: list[str] = field(default_factory=list)
+    # Whether the job asks for packing, which is then why `position_ids` is one of those.
+    packs: bool = False
     # The length of a side of the images, or 0.
     image_size: int = 0
 

@@ -130,7 +130,7 @@ def test_labels_are_numbers_or_names(prepare):
         ({"a.jsonl": '{"text": "x"}\n{"text": "y\n'}, "line 2 is not valid JSON"),
         ({"a.jsonl": '{"text": "\\ud800"}'}, "line 1 has half of a surrogate pair"),
         ({"a.jsonl": '{"body": "x"}'}, "has no column text, but body; name the right one"),
-        ({"a.jsonl": '{"messages": []}'}, "use lockstep.write_chat"),
+        ({"a.jsonl": '{"messages": []}'}, "line 1: `messages` must be a list of at least"),
         ({"a.jsonl": '{"text": "x"}\n{"text": "y", "label": 1}'}, "the rows before it have none"),
         ({"a.jsonl": "[" * 100_000}, "nested too deeply"),
         ({"a.jsonl": ""}, "has no row with a text"),

@@ -1,17 +1,23 @@
-"""Takes a text, and a label if there is one, from each row of a data set."""
+"""Reads and encodes the rows of a data set of texts, with or without labels."""
 
 import contextlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from lockstep._dataset.batches import Encoded, Item
+from lockstep._dataset.columns import ANSWER_ROLES, in_any_case, missing_column
 from lockstep._dataset.files import DataFile
 from lockstep._dataset.rows import Row, RowReader
 from lockstep._errors import PreparationError, listed
+from lockstep._tokens import encode_texts
 
 # The columns of other kinds of data, whose `text` would not be all there is to train on.
-_OTHER_KINDS = ("messages", "conversations", "completion", "chosen", "rejected")
+_OTHER_KINDS = (*ANSWER_ROLES, "chosen", "rejected")
 _MOST_CLASSES = 1 << 20
 
 
@@ -34,15 +40,8 @@ def _label_of(value: object) -> int | str:
     )
 
 
-def _in_any_case(values: dict[str, Any], name: str) -> str:
-    """Returns the key that spells `name`, preferably as it is given."""
-    if name in values:
-        return name
-    return next((key for key in values if key.lower() == name.lower()), name)
-
-
-class Samples:
-    """Yields each row's text and the index of its label in `labels`, or None for no label."""
+class Texts:
+    """Yields each row's text, with the index of its label in `labels` if it has one."""
 
     def __init__(self, files: list[DataFile], columns: dict[str, str], reads_labels: bool) -> None:
         self._files = files
@@ -61,18 +60,15 @@ class Samples:
         self._empty_texts = 0
 
     def _cell(self, row: Row, role: str, column: str) -> object:
-        if (column := _in_any_case(row, column)) not in row:
-            raise PreparationError(
-                f"has no column {column}, but {listed(row) or 'none'}; name the right one, as in "
-                f"`columns: {{{role}: NAME}}`"
-            )
+        if (column := in_any_case(row, column)) not in row:
+            raise missing_column(row, role, column)
         return row[column]
 
     def _read(self, row: Row) -> tuple[str, int | None]:
-        if not self._has_renamed and (other := [key for key in _OTHER_KINDS if key in row]):
+        if not self._has_renamed and (other := [key for key in _OTHER_KINDS if row.get(key)]):
             raise PreparationError(
-                f"has the column {other[0]}, and data.dataset reads only `text` and `label`; use "
-                "lockstep.write_chat, or choose a column with `columns: {text: NAME}`"
+                f"has the column {other[0]}, and the first row is a text; put each kind in a "
+                "source of data.mix, or read only the texts with `columns: {text: text}`"
             )
         text = self._cell(row, "text", self._text)
         if not isinstance(text, str):
@@ -83,7 +79,7 @@ class Samples:
         raise PreparationError(f"has half of a surrogate pair in its {self._text}; mend the text")
 
     def _number_of_label(self, row: Row) -> int | None:
-        has_label = self._reads_labels and _in_any_case(row, self._label) in row
+        has_label = self._reads_labels and in_any_case(row, self._label) in row
         if self.has_labels is None:
             self.has_labels = has_label
         if has_label and not self.has_labels:
@@ -103,11 +99,13 @@ class Samples:
             raise PreparationError(f"brings the labels above the limit of {_MOST_CLASSES}")
         return self.labels.setdefault(label, len(self.labels))
 
-    def __iter__(self) -> Iterator[tuple[str, int | None]]:
+    def __iter__(self) -> Iterator[Item]:
         for file in self._files:
-            reader = RowReader(file, {self._text, self._label})
+            reader = RowReader(
+                file, {self._text, self._label, *([] if self._has_renamed else _OTHER_KINDS)}
+            )
             for place, row in reader:
-                column = _in_any_case(reader.class_names, self._label)
+                column = in_any_case(reader.class_names, self._label)
                 names = reader.class_names.get(column, self.class_names)
                 if names is not self.class_names and self.class_names not in ([], names):
                     raise PreparationError(
@@ -120,7 +118,7 @@ class Samples:
                     raise PreparationError(f"{file.path}: {place} {error}") from error
                 self._empty_texts += not text
                 if text or label is not None:
-                    yield text, label
+                    yield Item(place, text, len(text), label)
 
     def warnings(self) -> list[str]:
         """Describes what was odd, once all rows have been read."""
@@ -135,3 +133,17 @@ class Samples:
         if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
             found.append(f"these labels look alike, but are separate classes: {listed(alike)}")
         return found
+
+
+def encode_text_batch(tokenizer: Any, batch: list[Item]) -> Encoded:
+    labels = [item.label for item in batch if item.label is not None]
+    encoded = encode_texts(tokenizer, [item.content for item in batch], add_special_tokens=True)
+    end = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id
+    if end is None and not (labels and all(encoded)):
+        raise PreparationError("the tokenizer has no eos_token to end each text with; give it one")
+    for ids in encoded:
+        # A classifier needs a token to read even of an empty text.
+        if not ids or (not labels and ids[-1] != end):
+            ids.append(end)
+    tokens = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
+    return Encoded(tokens, [len(ids) for ids in encoded], labels=labels)
