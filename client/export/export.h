@@ -27,10 +27,20 @@ struct ExportOptions {
   std::optional<int> step = {};
   // The dtype of the floats, as --dtype spells it. If it is empty, they keep the checkpoint's.
   std::string dtype = {};
+  // For a LoRA job, writes the whole model with the adapter added to its weights, in place of a
+  // PEFT folder.
+  bool merges = false;
 };
 
 // The values that ExportOptions::dtype takes.
 std::vector<std::string> ExportDtypes();
+
+// Refuses options that do not fit the run, so that `run --out` can do so before it trains.
+absl::Status CheckExportOptions(const v1::JobSpec& run, const ExportOptions& options);
+
+// Makes the folder for a consolidated export of the run, or refuses it as Export would.
+absl::Status PrepareExportFolder(const v1::JobSpec& run, const Path& folder,
+                                 const ExportOptions& options);
 
 struct Exported {
   // The step of the checkpoint that was read.
@@ -38,9 +48,9 @@ struct Exported {
   std::vector<std::string> warnings;
 };
 
-// Writes the whole weights of the job's run number `run` to `folder`, with the files that
-// Transformers needs beside them. Each file appears whole or not at all, and memory does not grow
-// with the model.
+// Writes the whole weights of the job's run number `run` to `folder`, or its adapter, with the
+// files that Transformers or PEFT needs beside them. Each file appears whole or not at all, and
+// memory does not grow with the model.
 absl::StatusOr<Exported> Export(Connection& connection, const v1::Job& job, int run,
                                 const Path& folder, const ExportOptions& options);
 

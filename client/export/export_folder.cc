@@ -12,20 +12,24 @@
 namespace lockstep {
 namespace {
 
-// Whether the folder's config.json is that of a model which the export replaces. An export without
-// a config of its own may go beside one that the user saved for it. Such a config differs from an
-// earlier export's, in that Transformers writes only one name for the dtype.
+// Whether the folder has the adapter or the config.json of a model which the export replaces. An
+// export without a config of its own may go beside one that the user saved for it. Such a config
+// differs from an earlier export's, in that Transformers writes only one name for the dtype.
 bool HoldsEarlierModel(const Path& folder, const FolderContent& files) {
+  if (Exists(folder / kAdapterFile) || Exists(folder / kAdapterWeightsFile)) return true;
   constexpr int64_t kMaxConfigBytes = 16 << 20;
   const Json config = ParseJsonObject(ReadFile(folder / kConfigFile, kMaxConfigBytes).value_or(""))
                           .value_or(Json());
-  if (files.contains(kConfigFile)) return config.contains("model_type");
+  // Beside a config.json, Transformers would look for an adapter's base in this folder.
+  if (files.contains(kConfigFile) || files.contains(kAdapterFile))
+    return config.contains("model_type");
   return config.contains("dtype") && config.contains("torch_dtype");
 }
 
 absl::Status SetStaleFilesAside(const Path& folder, const FolderContent& files,
                                 std::vector<std::string>& warnings) {
-  ASSIGN_OR_RETURN(std::vector<std::string> stale, ListModelFolder(folder, /*with_weights=*/false));
+  auto stale = ListTokenizerFolder(folder).value_or(std::vector<std::string>());
+  if (Exists(folder / kConfigFile)) stale.emplace_back(kConfigFile);
   std::ranges::move(ListChatTemplates(folder), std::back_inserter(stale));
   std::erase_if(stale, [&](const std::string& name) {
     return files.contains(name) || (name != kConfigFile && !IsLoadedCompanion(name));
@@ -43,7 +47,7 @@ absl::Status SetStaleFilesAside(const Path& folder, const FolderContent& files,
 void RemoveWeights(const Path& folder, std::string_view entry) {
   if (!Exists(folder / entry) || (entry == kManifestFile && !IsShardedExport(folder))) return;
   Remove(folder / entry);
-  if (entry == kWholeFile) return;
+  if (entry == kWholeFile || entry == kAdapterWeightsFile) return;
   const char* glob =
       entry == kManifestFile ? "shard-[0-9]*.safetensors" : "model-[0-9]*-of-[0-9]*.safetensors";
   std::error_code unreadable;
@@ -56,7 +60,8 @@ void RemoveWeights(const Path& folder, std::string_view entry) {
 
 absl::Status PrepareFolder(const Path& folder, std::initializer_list<std::string_view> entries) {
   for (const std::string_view other : {kWholeFile, kIndexFile, kManifestFile, kAdapterFile}) {
-    if (std::ranges::count(entries, other) > 0 || !Exists(folder / other)) continue;
+    const std::string_view entry = other == kAdapterFile ? kAdapterWeightsFile : other;
+    if (std::ranges::count(entries, entry) > 0 || !Exists(folder / other)) continue;
     if (other == kManifestFile && !IsShardedExport(folder)) continue;
     return BadInput(folder.string(), " holds weights in another form (", other,
                     "); remove them, or export to another folder");

@@ -20,9 +20,9 @@ absl::Status PrepareFolder(const Path& folder, std::initializer_list<std::string
 // Removes the weights of an earlier export, `entry` first, and writes `files`. The caller then
 // writes its weights, `entry` last, so that an interrupted export cannot be loaded.
 //
-// If the folder held an earlier model's config, each file that Transformers would load and that
-// `files` lacks is renamed to NAME.stale, with a warning. It is not removed, since the user may
-// have written it.
+// If the folder held an earlier model's config or adapter, each file that Transformers would load
+// and that `files` lacks is renamed to NAME.stale, with a warning. It is not removed, since the
+// user may have written it.
 absl::Status ReplaceFiles(const Path& folder, std::string_view entry, const FolderContent& files,
                           std::vector<std::string>& warnings);
 

@@ -5,13 +5,23 @@
 #include "common/formats/manifest.h"
 
 namespace lockstep {
+namespace {
+
+void AddWhole(const std::string& name, const v1::Checkpoint::Tensor& tensor,
+              ExportSources& sources) {
+  sources.tensors[name] = Describe(tensor);
+  sources.spans[name] = {{&tensor, 0, Describe(tensor).elements()}};
+}
+
+}  // namespace
 
 ExportSources SourcesIn(const v1::Checkpoint& checkpoint, bool as_in_files) {
-  std::map<std::string_view, const v1::Checkpoint::Tensor*> by_name;
-  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors())
-    by_name[tensor.name()] = &tensor;
+  const auto by_name = TensorsByName(checkpoint);
   ExportSources sources;
+  // These tensors go into others, and do not appear under their own names.
   std::set<std::string_view> converted;
+  for (const v1::Checkpoint::Adapter::Layer& layer : checkpoint.adapter().layers())
+    converted.insert({layer.a(), layer.b()});
   for (const v1::Checkpoint::FileTensor& stored : checkpoint.file_tensors()) {
     if (!as_in_files) break;
     for (const v1::Checkpoint::FileTensor::Span& span : stored.spans()) {
@@ -22,15 +32,19 @@ ExportSources SourcesIn(const v1::Checkpoint& checkpoint, bool as_in_files) {
       sources.spans[stored.name()].push_back({tensor, span.offset(), span.length()});
     }
   }
-  for (const v1::Checkpoint::Tensor& tensor : checkpoint.tensors()) {
-    if (!tensor.in_model() || converted.contains(tensor.name())) continue;
-    const auto add = [&](const std::string& name) {
-      sources.tensors[name] = Describe(tensor);
-      sources.spans[name] = {{&tensor, 0, Describe(tensor).elements()}};
-    };
-    add(tensor.name());
-    for (const std::string& alias : tensor.aliases()) add(alias);
+  for (const auto& [name, tensor] : by_name) {
+    if (!tensor->in_model() || converted.contains(name)) continue;
+    AddWhole(tensor->name(), *tensor, sources);
+    for (const std::string& alias : tensor->aliases()) AddWhole(alias, *tensor, sources);
   }
+  return sources;
+}
+
+ExportSources SourcesOfAdapter(const v1::Checkpoint& checkpoint) {
+  const auto by_name = TensorsByName(checkpoint);
+  ExportSources sources;
+  for (const auto& [peft_name, name] : checkpoint.adapter().peft_names())
+    AddWhole(peft_name, *by_name.at(name), sources);
   return sources;
 }
 

@@ -23,9 +23,12 @@ struct ExportSources {
   std::map<std::string, std::vector<SourceSpan>> spans;
 };
 
-// Lists the model's tensors, a tied one under each of its names. With `as_in_files`, they have the
-// names and forms of the checkpoint's `file_tensors`. The checkpoint must have passed
-// CheckManifest, and must outlive the result.
+// Lists the model's tensors, a tied one under each of its names, and without an adapter's matrices.
+// With `as_in_files`, they have the names and forms of the checkpoint's `file_tensors`. The
+// checkpoint must have passed CheckManifest, and must outlive the result.
 ExportSources SourcesIn(const v1::Checkpoint& checkpoint, bool as_in_files);
+
+// Lists the tensors of adapter_model.safetensors, under the same conditions.
+ExportSources SourcesOfAdapter(const v1::Checkpoint& checkpoint);
 
 }  // namespace lockstep

@@ -80,6 +80,14 @@ absl::Status CheckFrozenTensors(const v1::Checkpoint& checkpoint) {
   return absl::OkStatus();
 }
 
+// Whether the tensors are all fp32, or all fp64.
+bool HaveOneDtype(std::initializer_list<const v1::Checkpoint::Tensor*> tensors) {
+  const auto all_are = [&](std::string_view dtype) {
+    return std::ranges::all_of(tensors, [&](const auto* one) { return one->dtype() == dtype; });
+  };
+  return all_are("F32") || all_are("F64");
+}
+
 // Checks that the adapter names tensors of the checkpoint, and that each product fits its weight.
 absl::Status CheckAdapter(const v1::Checkpoint& checkpoint) {
   const auto tensors = TensorsByName(checkpoint);
@@ -93,7 +101,8 @@ absl::Status CheckAdapter(const v1::Checkpoint& checkpoint) {
     if (layer.is_transposed()) std::ranges::reverse(weight);
     const std::vector<int64_t> a = matrix(layer.a());
     const std::vector<int64_t> b = matrix(layer.b());
-    if (a.empty() || b.empty() || a[0] != b[1] || weight != std::vector<int64_t>{b[0], a[1]}) {
+    if (a.empty() || b.empty() || a[0] != b[1] || weight != std::vector<int64_t>{b[0], a[1]} ||
+        !HaveOneDtype({tensors.at(layer.weight()), tensors.at(layer.a()), tensors.at(layer.b())})) {
       return absl::DataLossError(
           absl::StrCat("the checkpoint's adapter does not fit ", layer.weight()));
     }
