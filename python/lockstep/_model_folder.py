@@ -24,6 +24,19 @@ def download_globs() -> list[str]:
     return ["config.json", _ADAPTER, "additional_chat_templates/*.jinja", *_COMPANIONS.split()]
 
 
+def is_companion(name: str) -> bool:
+    """Whether an export passes on the file that has this path within a model's folder."""
+    inner = name.removeprefix("additional_chat_templates/")
+    globs = _COMPANIONS.split() if inner == name else ["*.jinja"]
+    is_plain = "/" not in inner and not inner.startswith(".") and not inner.endswith(".stale")
+    return is_plain and any(fnmatch.fnmatchcase(inner, glob) for glob in globs)
+
+
+def is_loaded(name: str) -> bool:
+    """Whether the file is a companion that Transformers loads, as a licence is not."""
+    return is_companion(name) and not name.startswith(("LICEN", "NOTICE", "Notice", "USE_POLICY"))
+
+
 def _matching(folder: Path, globs: Iterable[str]) -> set[str]:
     names = [file.name for file in folder.iterdir() if not file.is_dir()]
     visible = [name for name in names if not name.startswith(".") and not name.endswith(".stale")]
