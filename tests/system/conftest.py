@@ -1,11 +1,13 @@
 import gc
 import os
+import shutil
 import subprocess
+import sys
 
 import pytest
 from firefox import open_browser
 from fork_server import with_forked_ranks
-from harness import Cli
+from harness import ROOT, Cli
 from secured import SecuredCluster
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -68,6 +70,23 @@ def shared_cluster(cli, forked_ranks, request):
         if job["state"] in ("QUEUED", "RUNNING"):
             cluster("cancel", job["id"])
         cluster("delete", job["id"])
+
+
+@pytest.fixture(scope="session")
+def stubs(tmp_path_factory):
+    """Lets the checkout's package import `lockstep.v1`, which only a build generates.
+
+    It is the folder of the built package, for the PYTHONPATH of another process.
+    """
+    import lockstep
+
+    folder = tmp_path_factory.mktemp("stubs")
+    source = shutil.copytree(ROOT / "python", folder / "source")
+    build = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", folder]
+    subprocess.run(build, cwd=source, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lockstep, "__path__", [*lockstep.__path__, str(folder / "lockstep")])
+        yield folder
 
 
 @pytest.fixture

@@ -1,10 +1,7 @@
 """`lockstep.Client` reads a job and reaches the coordinator as the command line does."""
 
 import re
-import shutil
 import socket
-import subprocess
-import sys
 import threading
 
 import grpc
@@ -30,16 +27,7 @@ optimizer:
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _stubs(tmp_path_factory):
-    """Lets the checkout's package import `lockstep.v1`, which only a build generates."""
-    folder = tmp_path_factory.mktemp("stubs")
-    source = shutil.copytree(ROOT / "python", folder / "source")
-    build = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", folder]
-    subprocess.run(build, cwd=source, check=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lockstep, "__path__", [*lockstep.__path__, str(folder / "lockstep")])
-        yield
+pytestmark = pytest.mark.usefixtures("stubs")
 
 
 @pytest.fixture(scope="module")
