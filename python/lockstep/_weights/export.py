@@ -20,8 +20,9 @@ from lockstep._weights.merger import Merger
 from lockstep._weights.overrides import json_text
 from lockstep._weights.reader import MERGE_WITH_PEFT, Reader, Span
 from lockstep._weights.side_files import ROOT_PREFIX, files_beside_weights
+from lockstep.status import find_run
 from lockstep.v1.checkpoint_pb2 import Checkpoint
-from lockstep.v1.job_pb2 import Job, Run
+from lockstep.v1.job_pb2 import Job
 from lockstep.v1.job_service_pb2 import GetCheckpointRequest
 from lockstep.v1.job_spec_pb2 import Model
 
@@ -46,14 +47,6 @@ class Exported:
 
     step: int
     warnings: list[str]
-
-
-def _find_run(job: Job, name: str) -> Run:
-    run: Run
-    for run in job.runs:
-        if name in ("", run.name):
-            return run
-    raise ValueError(f"{job.id} has no run {name}; it has {listed(run.name for run in job.runs)}")
 
 
 def _check_options(model: Model, merge: bool, dtype: str | None, size: int | None) -> None:
@@ -149,7 +142,7 @@ def export_checkpoint(
     `persist` makes a call, and repeats it while the coordinator is out of reach. `max_shard_size`
     counts bytes. Bad arguments raise ValueError, and a damaged checkpoint raises OSError.
     """
-    chosen = _find_run(job, run)
+    chosen = find_run(job, run)
     _check_options(chosen.spec.model, merge, dtype, max_shard_size)
     is_adapter = chosen.spec.model.HasField("lora") and not merge
     stored_dtype, config_dtype = _DTYPES[dtype]

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from both_clients import files_of
 from harness import TINY_LLAMA, tiny_job
 from model_folders import GPT2, folder_job, save_model
 from safetensors.torch import load_file, save_file
@@ -20,11 +21,6 @@ DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
 }
-
-
-def files_of(folder):
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def save_tokenizer(cli, **settings):

@@ -4,10 +4,12 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 
 import pytest
+from both_clients import files_of
 from harness import BIN, QUIET, TINY_LLAMA, sweep, tiny_job, wait_for
 from raw_api import RawApi
 from undisturbed import endless_job, finish
@@ -39,9 +41,9 @@ def await_saves(cli, job_id, count):
     cli.await_run(job_id, lambda run: run["checkpoint_step"] >= step)
 
 
-def stalled(cli, pattern, *command):
+def stalled(cli, pattern, *command, program="lockstep", variables=None):
     """Starts a command, and freezes it once it has begun to write."""
-    process = cli.start("lockstep", *command, **QUIET)
+    process = cli.start(program, *command, variables=variables, **QUIET)
     wait_for(lambda: list(cli.folder.glob(pattern)), pause=0.001)
     process.send_signal(signal.SIGSTOP)
     return process
@@ -64,6 +66,38 @@ def test_stalled_readers_hold_their_checkpoints_and_no_others(cli, request, stor
     wait_for(lambda: not stored())
     cli("restore", "backup", "restored/coordinator")
     assert (cli.folder / "weights/model.safetensors").exists()
+
+
+@pytest.mark.full
+def test_an_export_from_python_holds_its_checkpoint_and_outlasts_a_restart(cli, request, stubs):
+    job_id, _ = start_saving_job(cli, request, "folder")
+
+    def stalled_export(name):
+        script = f"import lockstep; lockstep.Client().export('{job_id}', '{name}')"
+        python = {"program": sys.executable, "variables": {"PYTHONPATH": str(stubs)}}
+        return stalled(cli, f"{name}/.partial-*", "-c", script, **python)
+
+    held = stalled_export("held")
+    await_saves(cli, job_id, 4)
+    held.send_signal(signal.SIGCONT)
+    assert held.wait(120) == 0, held.stderr.read()
+
+    cli("cancel", job_id)
+    interrupted = stalled_export("interrupted")
+    interrupted.send_signal(signal.SIGINT)
+    interrupted.send_signal(signal.SIGCONT)
+    assert interrupted.wait(60) != 0
+    assert list(cli.folder.glob("interrupted/*")) == []
+
+    patient = stalled_export("patient")
+    cli.started[0].kill()
+    cli.started[0].wait()
+    patient.send_signal(signal.SIGCONT)
+    time.sleep(0.5)
+    cli.restart_coordinator()
+    assert patient.wait(120) == 0, patient.stderr.read()
+    cli("export", job_id, "calm")
+    assert files_of(cli.folder / "patient") == files_of(cli.folder / "calm")
 
 
 def test_a_backup_of_an_earlier_client_holds_only_its_snapshot(cli, request):

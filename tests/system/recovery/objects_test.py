@@ -11,6 +11,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+from both_clients import export_from_python, files_of
 from harness import QUIET, ROOT, TINY_LLAMA, tiny_job, wait_for
 from object_store import FAULTS
 from raw_api import RawApi
@@ -276,6 +277,30 @@ def test_the_python_client_uploads_directly(cli, store):
     (key,) = store.keys()
     assert store.read(key) == (cli.folder / "tokens.npy").read_bytes()
     assert on_coordinator(cli) == []
+
+
+@pytest.mark.usefixtures("stubs")
+def test_the_python_client_exports_directly(cli, store, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    cli.start_coordinator(**store.options())
+    cli.start_worker("one", 1)
+    job_id = cli.json("run", cli.write(tiny_job(model=LARGE, steps=1, batch_size=1)))["id"]
+    cli("export", job_id, "calm")
+    store.fault_rate = 0.4
+    export_from_python(cli, job_id, "out")
+    assert files_of(cli.folder / "out") == files_of(cli.folder / "calm")
+    assert store.bytes["coordinator"] < 1e6
+
+    store.fault_rate = 0
+    for key in store.keys("/shards/"):
+        store.flip_bit(key, -1)
+    with pytest.raises(OSError, match="the checkpoint of step 1 is damaged"):
+        export_from_python(cli, job_id, "damaged")
+    for key in store.keys("/shards/"):
+        store.remove(key)
+    with pytest.raises(OSError, match="the stored file is gone"):
+        export_from_python(cli, job_id, "damaged")
+    assert files_of(cli.folder / "damaged") == {}
 
 
 def test_a_store_with_tls_is_verified(cli, store):
