@@ -100,9 +100,11 @@ std::string AttemptInputs::KeyOfTokens(const v1::Data& data) const {
   google::protobuf::TextFormat::PrintToString(model, &text);
   absl::StrAppend(&text, context_.numerics, "\n", IsJsonLines(data.text()), TokensMember(data),
                   "\n", inputs_.IdentityOf(data.text(), ""));
-  for (const std::string& member : inputs_.MembersOf(model.hugging_face())) {
-    if (member == kConfigFile || IsCompanion(member))
-      absl::StrAppend(&text, "\n", member, inputs_.IdentityOf(model.hugging_face(), member));
+  for (const std::string& folder : {model.hugging_face(), data.tokenizer_folder()}) {
+    for (const std::string& member : inputs_.MembersOf(folder)) {
+      if (member == kConfigFile || IsCompanion(member))
+        absl::StrAppend(&text, "\n", member, inputs_.IdentityOf(folder, member));
+    }
   }
   return DigestOf(text);
 }

@@ -93,14 +93,20 @@ absl::StatusOr<std::vector<std::string>> ListWholeWeights(const Path& folder) {
 absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, bool with_weights) {
   ASSIGN_OR_RETURN(std::vector<std::string> names, List(folder, IsCompanion));
   if (Exists(folder / kAdapterFile) && !Exists(folder / kConfigFile)) {
-    return BadInput(folder.string(), " holds a PEFT adapter and no model; save the model that ",
-                    "merge_and_unload() returns, and give that folder");
+    return BadInput(folder.string(), " holds a PEFT adapter and no model; give it as ",
+                    "model.lora.from beside its base model, or export it with --merge");
   }
   if (with_weights) {
     ASSIGN_OR_RETURN(const std::vector<std::string> weights, ListWholeWeights(folder));
     names.insert(names.end(), weights.begin(), weights.end());
   }
   names.emplace_back(kConfigFile);
+  return names;
+}
+
+absl::StatusOr<std::vector<std::string>> ListTokenizerFolder(const Path& folder) {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, List(folder, IsCompanion));
+  if (names.empty()) return BadInput(folder.string(), " has no file of a tokenizer");
   return names;
 }
 

@@ -15,6 +15,7 @@ namespace lockstep {
 inline constexpr char kConfigFile[] = "config.json";
 // With this file in a folder, Transformers applies a PEFT adapter to the folder's weights.
 inline constexpr char kAdapterFile[] = "adapter_config.json";
+inline constexpr char kAdapterWeightsFile[] = "adapter_model.safetensors";
 // The subfolder that holds a tokenizer's chat templates other than the default one.
 inline constexpr char kTemplateFolder[] = "additional_chat_templates";
 // An export appends this to the name of an earlier model's file. Such a file is no companion.
@@ -31,6 +32,9 @@ inline const std::map<std::string, std::string> kBuiltInClasses = {
 // Returns the names of config.json, of the companion files beside it and, if `with_weights`, of the
 // files that ListWeights returns for a folder that is no sharded export.
 absl::StatusOr<std::vector<std::string>> ListModelFolder(const Path& folder, bool with_weights);
+
+// Returns the names of the companion files in a folder that holds a tokenizer.
+absl::StatusOr<std::vector<std::string>> ListTokenizerFolder(const Path& folder);
 
 // The names of the safetensors weights in a folder, and of their index or manifest. An adapter's
 // config is listed too, so that the engine can refuse it.

@@ -35,6 +35,11 @@ absl::Status JobInputs::AddFiles(const v1::JobSpec& run, const InputPath& input,
                       "; give a folder that `lockstep prepare` wrote");
     }
     members.assign(kPreparedFiles.begin(), kPreparedFiles.end());
+    if (Exists(location / kPreparedTargetsFile)) members.emplace_back(kPreparedTargetsFile);
+  } else if (input.kind == v1::FieldRole::TOKENIZER_FOLDER) {
+    ASSIGN_OR_RETURN(members, ListTokenizerFolder(location));
+  } else if (input.kind == v1::FieldRole::ADAPTER_FOLDER) {
+    members = {kAdapterFile, kAdapterWeightsFile};
   }
   for (const std::string& member : members) {
     Path file = member.empty() ? location : location / member;

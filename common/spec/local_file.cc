@@ -72,7 +72,8 @@ absl::StatusOr<v1::CacheRecord> ReadRecord(const File& file) {
 }
 
 std::string TokensMember(const v1::Data& data) {
-  return absl::StrCat("tokens/", data.tokenizer(), "/", data.has_field() ? data.field() : "text");
+  return absl::StrCat("tokens/", data.tokenizer(), "/", data.has_field() ? data.field() : "text",
+                      data.has_tokenizer_folder() ? "/" : "", data.tokenizer_folder());
 }
 
 }  // namespace lockstep

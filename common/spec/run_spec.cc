@@ -9,6 +9,8 @@
 #include "common/errors.h"
 #include "common/proto_time.h"
 #include "common/spec/names.h"
+#include "common/spec/schedule.h"
+#include "common/spec/tuning_spec.h"
 #include "common/spec/vision_spec.h"
 #include "common/status.h"
 
@@ -18,29 +20,19 @@ namespace {
 constexpr int kMaxRanks = 1 << 16;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxBatchSize = 1 << 24;
-constexpr int kMaxSequenceLength = 1 << 24;
-
 int MicroBatchCount(const v1::JobSpec& run) {
   return (run.batch_size() - 1) / run.micro_batch_size() + 1;
-}
-
-std::vector<std::string> SourcesOf(const v1::Model& model) {
-  std::vector<std::string> sources;
-  if (const auto* field = v1::Model::descriptor()->FindFieldByNumber(model.source_case()))
-    sources.emplace_back(field->name());
-  if (!model.layers().empty()) sources.emplace_back("layers");
-  return sources;
 }
 
 // Whether it is clear which kind of model is meant, and so which loss and data it takes.
 bool IsKindClear(const v1::Model& model) {
   const bool needs_head = model.has_regnet() && model.regnet().preset() != v1::RegNet::TINY;
-  return SourcesOf(model).size() == 1 &&
+  return ModelSources(model).size() == 1 &&
          (needs_head ? model.head().kind_case() != v1::Head::KIND_NOT_SET : !model.has_head());
 }
 
 absl::Status CheckModel(const v1::Model& model) {
-  if (const std::vector<std::string> sources = SourcesOf(model); sources.size() != 1) {
+  if (const std::vector<std::string> sources = ModelSources(model); sources.size() != 1) {
     return BadInput(
         "model needs exactly one of hugging_face, exported, llama, gpt2, regnet and layers, but "
         "has ",
@@ -59,10 +51,12 @@ absl::Status CheckModel(const v1::Model& model) {
       (model.has_task() || model.has_implementation() || model.has_graph()))
     errors.Add("model: task, implementation and graph apply only to hugging_face; remove them");
   errors.Check(CheckRegNet(model));
+  if (model.has_lora()) errors.Check(CheckLora(model.lora()));
   return errors.status();
 }
 
 absl::Status CheckLoss(const v1::JobSpec& run) {
+  if (run.loss().has_dpo()) return CheckDpo(run);
   if (run.loss().has_whole_batch()) {
     if (!run.model().has_exported()) {
       return BadInput("loss.whole_batch is only for model.exported, as the built-in losses always ",
@@ -99,78 +93,15 @@ absl::Status CheckBatchNorm(const v1::JobSpec& run) {
   return errors.status();
 }
 
-absl::Status CheckSynthetic(const std::string& field, const v1::Data& data,
-                            const v1::Model& model) {
-  if (SourcesOf(model).size() == 1 && model.layers().empty() && !model.has_regnet())
-    return BadInput(field, " applies only to model.layers and model.regnet");
-  Errors errors;
-  if (data.has_sequence_length()) errors.Add(field, " takes no sequence_length; remove it");
-  errors.Check(CheckRange(field + ".samples", data.synthetic().samples(), 1, kMaxSteps));
-  int64_t elements = 1;
-  for (const int size : data.synthetic().shape()) {
-    const int64_t most = (int64_t{1} << 32) / elements;
-    if (errors.Check(CheckRange("a size in " + field + ".shape", size, 1, most))) elements *= size;
-  }
-  return errors.status();
-}
-
-absl::Status CheckSequenceLength(const std::string& field, const v1::Data& data) {
-  if (data.has_tensors() || data.has_images()) {
-    if (!data.has_sequence_length()) return absl::OkStatus();
-    return BadInput(field, ".sequence_length does not apply to ", field,
-                    ".tensors or .images, whose rows have a size of their own; remove it");
-  }
-  if (!data.has_sequence_length()) {
-    return BadInput(field, ".sequence_length is missing; give the number of tokens in a sample");
-  }
-  return CheckRange(field + ".sequence_length", data.sequence_length(), 2, kMaxSequenceLength);
-}
-
-absl::Status CheckDataset(const std::string& field, const v1::Data& data, const v1::Model& model) {
-  Errors errors;
-  if (data.has_truncate() && !data.has_dataset() && !data.has_prepared())
-    errors.Add(field, ".truncate applies only to ", field, ".dataset and .prepared; remove it");
-  if (!data.has_dataset()) {
-    if (!data.columns().empty())
-      errors.Add(field, ".columns applies only to ", field, ".dataset; remove it");
-    return errors.status();
-  }
-  if (data.dataset().empty()) errors.Add(field, ".dataset is empty; give a path");
-  if (SourcesOf(model).size() == 1 && !model.has_hugging_face())
-    errors.Add(field, ".dataset needs a model.hugging_face, since only that brings a tokenizer");
-  for (const auto& [key, name] : data.columns()) {
-    if (key != "text" && key != "label")
-      errors.Add(field, ".columns has the key ", key, "; give text or label, as in {text: body}");
-  }
-  return errors.status();
-}
-
-absl::Status CheckData(const std::string& field, const v1::Data& data, const v1::Model& model) {
-  if (data.source_case() == v1::Data::SOURCE_NOT_SET) {
-    return BadInput(field, " is missing; give one of ", field,
-                    ".dataset, .prepared, .tokens, .tensors, .text, .images and .synthetic");
-  }
-  Errors errors;
-  errors.Check(CheckDataset(field, data, model));
-  if (data.has_tokenizer() && !data.has_text())
-    errors.Add(field, ".tokenizer applies only to ", field, ".text; remove it");
-  if (data.has_field() && !IsJsonLines(data.text()))
-    errors.Add(field, ".field applies only to a text file named *.jsonl or *.ndjson");
-  if (data.has_text() && data.tokenizer() != v1::Data::BYTES && SourcesOf(model).size() == 1 &&
-      !model.has_hugging_face()) {
-    errors.Add(field, ".text needs `tokenizer: bytes`, since only a model.hugging_face ",
-               "folder brings a tokenizer");
-  }
-  errors.Check(data.has_synthetic() ? CheckSynthetic(field + ".synthetic", data, model)
-                                    : CheckSequenceLength(field, data));
-  return errors.status();
-}
-
 absl::Status CheckValidation(const v1::JobSpec& run) {
   const v1::Validation& validation = run.validation();
   Errors errors;
   if (validation.data().has_shuffle())
     errors.Add("validation.data.shuffle has no effect, as each sample is used once; remove it");
+  if (!validation.data().mix().empty())
+    errors.Add("validation.data.mix has no use for weights, as each sample is used once; give one ",
+               "dataset, whose glob may name several files");
+  if (validation.data().has_offset()) errors.Add("validation.data.offset has no effect; remove it");
   if (validation.has_every())
     errors.Check(CheckRange("validation.every", validation.every(), 1, kMaxSteps));
   errors.Check(CheckData("validation.data", validation.data(), run.model()));
@@ -226,24 +157,6 @@ absl::Status CheckSgd(const v1::Optimizer::Sgd& sgd) {
   return errors.status();
 }
 
-absl::Status CheckSchedule(const v1::Optimizer::Schedule& schedule) {
-  Errors errors;
-  const bool has_sound_warmup = errors.Check(
-      CheckRange("optimizer.schedule.warmup_steps", schedule.warmup_steps(), 0, kMaxSteps));
-  if (schedule.decay() == v1::Optimizer::Schedule::LINEAR ||
-      schedule.decay() == v1::Optimizer::Schedule::COSINE) {
-    errors.Check(CheckBetween("optimizer.schedule.min_lr_ratio", schedule.min_lr_ratio(), 0, 1));
-    if (schedule.has_total_steps()) {
-      errors.Check(CheckRange("optimizer.schedule.total_steps", schedule.total_steps(),
-                              has_sound_warmup ? schedule.warmup_steps() + 1 : 1, kMaxSteps));
-    }
-  } else if (schedule.has_min_lr_ratio() || schedule.has_total_steps()) {
-    errors.Add("optimizer.schedule: min_lr_ratio and total_steps have no effect without a ",
-               "decay; give `decay: linear` or `decay: cosine`");
-  }
-  return errors.status();
-}
-
 absl::Status CheckGroup(const std::string& field, const v1::Optimizer::Group& group) {
   Errors errors;
   if (group.match().empty()) errors.Add(field, ".match is missing; give a list of globs");
@@ -279,7 +192,6 @@ absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
                "; it must be above 0, or left out for no clipping");
   }
   if (optimizer.has_larc()) errors.Check(CheckLarc(optimizer));
-  errors.Check(CheckSchedule(optimizer.schedule()));
   for (int i = 0; i < optimizer.groups_size(); ++i)
     errors.Check(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
   return errors.status();
@@ -374,6 +286,8 @@ absl::Status CheckRecovery(const v1::JobSpec& run) {
   if (run.checkpoint().has_every())
     errors.Check(CheckRange("checkpoint.every", run.checkpoint().every(), 1, kMaxSteps));
   errors.Check(CheckRange("checkpoint.keep", CheckpointsToKeep(run), 1, kMostKept));
+  if (run.checkpoint().keep_best() && !run.has_validation())
+    errors.Add("checkpoint.keep_best goes by the validation loss; give validation.data");
   errors.Check(CheckRange("max_attempts", MaxAttempts(run), 1, kMostAttempts));
   if (run.has_profile()) errors.Check(CheckProfile(run));
   if (run.cuda_graphs() && (run.device() != v1::CUDA || run.mesh().pipeline() > 1))
@@ -429,23 +343,6 @@ void FillOptimizerDefaults(v1::Optimizer& optimizer) {
   }
 }
 
-void FillValidationDefaults(const v1::Data& training, v1::Data& data) {
-  if (data.has_synthetic() && !data.synthetic().has_seed()) data.mutable_synthetic()->set_seed(1);
-  const bool has_samples = data.has_dataset() || data.has_prepared();
-  if (has_samples && !data.has_truncate() && training.has_truncate())
-    data.set_truncate(training.truncate());
-  if ((has_samples || data.has_text() || data.has_tokens()) && !data.has_sequence_length() &&
-      training.has_sequence_length()) {
-    data.set_sequence_length(training.sequence_length());
-  }
-  if (data.has_text() && !data.has_tokenizer() && training.has_tokenizer()) {
-    data.set_tokenizer(training.tokenizer());
-  }
-  if (IsJsonLines(data.text()) && !data.has_field() && training.has_field()) {
-    data.set_field(training.field());
-  }
-}
-
 }  // namespace
 
 void FillDefaults(v1::JobSpec& run) {
@@ -462,6 +359,7 @@ void FillDefaults(v1::JobSpec& run) {
   }
   FillOptimizerDefaults(*run.mutable_optimizer());
   FillVisionDefaults(run);
+  FillTuningDefaults(run);
   if (!run.has_reshard_after_forward()) run.set_reshard_after_forward(true);
   if (!run.has_prefetch()) run.set_prefetch(true);
   if (!run.has_broadcast_buffers()) run.set_broadcast_buffers(run.batch_norm().broadcast_buffers());
@@ -488,6 +386,7 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   errors.Check(has_sound_loss ? CheckVision(run) : CheckImagesAlone(run));
   errors.Check(CheckOptimizer(run.optimizer()));
   errors.Check(CheckLength(run));
+  errors.Check(CheckSchedule(run.optimizer().schedule(), run.steps()));
   errors.Check(CheckBatchMeshAndCut(run));
   errors.Check(CheckRange("threads", run.threads(), 1, kMaxThreads));
   errors.Check(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
@@ -514,6 +413,7 @@ int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to) {
 }
 
 v1::JobSpec WithoutInitialWeights(v1::JobSpec run) {
+  if (run.model().has_lora() || run.loss().has_dpo()) return run;
   v1::Model& model = *run.mutable_model();
   if (model.has_hugging_face() || model.has_exported()) model.set_init(v1::Model::RANDOM);
   // With `all_buffers` the weights may give constants, which a checkpoint leaves out.
@@ -565,10 +465,6 @@ std::string MeshText(const v1::MeshShape& mesh) {
     if (size > 1) axes.push_back(absl::StrCat(axis, "=", size));
   }
   return axes.empty() ? "1 rank" : absl::StrJoin(axes, ",");
-}
-
-bool IsJsonLines(std::string_view path) {
-  return absl::EndsWithIgnoreCase(path, ".jsonl") || absl::EndsWithIgnoreCase(path, ".ndjson");
 }
 
 std::set<std::string> DataRoots(const v1::JobSpec& run) {

@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/spec/data_spec.h"
 #include "common/spec/fields.h"
 #include "common/spec/ranges.h"
 #include "lockstep/v1/job_spec.pb.h"
@@ -33,7 +34,8 @@ absl::Duration StepTimeout(const v1::JobSpec& run);
 int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to);
 
 // Returns the run without the initial weights that a checkpoint replaces, so that a restore needs
-// none of their files.
+// none of their files. A checkpoint replaces neither the frozen weights of `model.lora` nor the
+// reference of `loss.dpo`, so such a run stays as it is.
 v1::JobSpec WithoutInitialWeights(v1::JobSpec run);
 
 // The size to which each axis may shrink. An axis on which it exceeds the run's mesh does not
@@ -56,9 +58,6 @@ std::string MeshText(const v1::MeshShape& mesh);
 
 // For example, "fp32".
 std::string PrecisionText(v1::JobSpec::Precision precision);
-
-// Whether a text file of this name holds one JSON object on each line.
-bool IsJsonLines(std::string_view path);
 
 // The names of the data roots that the run reads from.
 std::set<std::string> DataRoots(const v1::JobSpec& run);

@@ -7,6 +7,7 @@ unity_library(
     name = "optim",
     deps = [
         "//common",
+        "//common/spec",
         "//proto:job_spec",
         "//worker/engine/graph",
         "//worker/engine/kernels",

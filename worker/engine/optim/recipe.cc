@@ -1,8 +1,6 @@
 #include "worker/engine/optim/recipe.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
 #include "common/status.h"
 #include "worker/engine/models/globs.h"
@@ -50,23 +48,6 @@ absl::StatusOr<std::vector<ParameterRule>> ApplyGroups(const v1::Optimizer& opti
   if (std::ranges::none_of(state, trains))
     return BadInput("the model has no parameter that is not frozen");
   return rules;
-}
-
-double LearningRate(const v1::Optimizer& optimizer, int64_t step, int64_t steps) {
-  using Schedule = v1::Optimizer::Schedule;
-  const double peak = optimizer.has_adamw() ? optimizer.adamw().lr() : optimizer.sgd().lr();
-  const Schedule& schedule = optimizer.schedule();
-  const auto done = static_cast<double>(step - 1);
-  const double warmup = schedule.warmup_steps();
-  if (done < warmup) return peak * (done / warmup);
-  if (schedule.decay() != Schedule::LINEAR && schedule.decay() != Schedule::COSINE) return peak;
-  const double total =
-      schedule.has_total_steps() ? schedule.total_steps() : static_cast<double>(steps);
-  const double progress = std::min(1.0, (done - warmup) / std::max(1.0, total - warmup));
-  const double share = schedule.decay() == Schedule::LINEAR
-                           ? 1 - progress
-                           : 0.5 * (1 + std::cos(std::numbers::pi * progress));
-  return peak * (share * (1 - schedule.min_lr_ratio()) + schedule.min_lr_ratio());
 }
 
 }  // namespace lockstep

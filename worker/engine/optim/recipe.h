@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/spec/schedule.h"
 #include "lockstep/v1/job_spec.pb.h"
 #include "worker/engine/graph/signature.h"
 #include "worker/engine/optim/update_rule.h"
@@ -29,8 +30,5 @@ double WeightDecay(const v1::Optimizer& optimizer);
 // matches it. A group that sets `frozen` also changes the tensor's `requires_grad`.
 absl::StatusOr<std::vector<ParameterRule>> ApplyGroups(const v1::Optimizer& optimizer,
                                                        std::vector<State>& state);
-
-// The scheduled learning rate of `step`, which counts from 1, in a job of `steps` steps.
-double LearningRate(const v1::Optimizer& optimizer, int64_t step, int64_t steps);
 
 }  // namespace lockstep
