@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -12,6 +13,7 @@
 #include "common/formats/trace_folder.h"
 #include "common/spec/fields.h"
 #include "common/spec/run_spec.h"
+#include "common/spec/sweep.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -32,10 +34,11 @@ v1::JobSpec Replace(v1::JobSpec job, const v1::JobSpec& changes) {
   return job;
 }
 
-std::vector<v1::JobSpec> Expand(v1::JobSpec job) {
+absl::StatusOr<std::vector<v1::JobSpec>> Expand(v1::JobSpec job) {
+  if (!job.sweep().empty()) return ExpandSweep(job);
   if (!job.has_compare()) {
     job.set_name("main");
-    return {job};
+    return std::vector{job};
   }
   const v1::Compare compare = job.compare();
   job.clear_compare();
@@ -137,14 +140,21 @@ absl::Status CheckRunNames(const std::vector<v1::JobSpec>& runs) {
   return errors.status();
 }
 
+absl::Status CheckStart(const v1::JobSpec& run, int start_step) {
+  const int64_t least = -int64_t{start_step} * run.batch_size();
+  if (run.data().offset() >= least) return absl::OkStatus();
+  return BadInput("data.offset is ", run.data().offset(), ", so step ", int64_t{start_step} + 1,
+                  " would start before the first sample; give at least ", least);
+}
+
 // Runs inherit the job's fields, and with them its errors. So each error is listed once, and it
 // names the runs that have it unless all do.
-absl::Status CheckEachRun(const std::vector<v1::JobSpec>& runs) {
+absl::Status CheckEachRun(const std::vector<v1::JobSpec>& runs, int start_step) {
   Errors distinct;
   std::map<std::string, std::vector<std::string_view>> runs_with;
   for (const v1::JobSpec& run : runs) {
     Errors own;
-    own.Check(CheckRun(run));
+    if (own.Check(CheckRun(run))) own.Check(CheckStart(run, start_step));
     for (const std::string& message : own.messages()) {
       distinct.Add(message);
       runs_with[message].push_back(run.name());
@@ -166,7 +176,7 @@ absl::Status CheckEachRun(const std::vector<v1::JobSpec>& runs) {
 
 // Fills in `cut.data` with the fewest micro-batches that keep every run's mesh busy. If a mesh is
 // too large for its batch, CheckRun reports that later.
-void ResolveDataCut(std::vector<v1::JobSpec>& runs) {
+void ResolveDataCut(std::span<v1::JobSpec> runs) {
   int64_t tiles = 1;
   for (const v1::JobSpec& run : runs) {
     const int64_t ranks = std::clamp<int64_t>(int64_t{run.mesh().replicate()} * run.mesh().shard(),
@@ -200,7 +210,7 @@ absl::Status CheckMinMesh(const std::vector<v1::JobSpec>& runs) {
 
 void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compare,
                  std::vector<std::string>& warnings) {
-  for (size_t i = 1; i < runs.size(); ++i) {
+  for (size_t i = 1; i < runs.size() && !compare.candidates().empty(); ++i) {
     const auto task = TaskDifferences(runs[0], runs[i]);
     const auto rounding = RoundingDifferences(runs[0], runs[i]);
     if (!task.empty()) {
@@ -222,7 +232,7 @@ void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compar
 
 }  // namespace
 
-absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
+absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job, int start_step) {
   Errors errors;
   errors.Check(CheckName("name", job.name()));
   errors.Check(CheckLabels(job));
@@ -230,7 +240,10 @@ absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
   if (job.has_compare() && (candidates == 0 || candidates > kMaxCandidates))
     errors.Add("compare.candidates has ", candidates, " entries; give 1 to ", kMaxCandidates);
   if (candidates > kMaxCandidates) return errors.status();
-  std::vector<v1::JobSpec> runs = Expand(job);
+  ASSIGN_OR_RETURN(std::vector<v1::JobSpec> runs, Expand(job));
+  const auto has_sweep = [](const v1::JobSpec& run) { return !run.sweep().empty(); };
+  if (job.has_compare() && std::ranges::any_of(runs, has_sweep))
+    errors.Add("compare: a run has a sweep, which only a job with no compare can have");
   errors.Check(CheckRunNames(runs));
   if (std::ranges::any_of(runs, [&](const auto& run) { return run.priority() != job.priority(); }))
     errors.Add("compare: priority is the whole job's; give it at the top");
@@ -240,9 +253,14 @@ absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job) {
   // Without their trace, the runs would be refused for lack of data too.
   if (!errors.Check(FollowRecording(job, runs, warnings))) return errors.status();
   for (v1::JobSpec& run : runs) FillDefaults(run);
-  ResolveDataCut(runs);
+  // The runs of a sweep are not compared, so each gets the cut that it would have on its own.
+  if (has_sweep(job)) {
+    for (v1::JobSpec& run : runs) ResolveDataCut({&run, 1});
+  } else {
+    ResolveDataCut(runs);
+  }
   MirrorReference(runs);
-  errors.Check(CheckEachRun(runs));
+  errors.Check(CheckEachRun(runs, start_step));
   errors.Check(CheckMinMesh(runs));
   RETURN_IF_ERROR(errors.status());
   AddWarnings(runs, job.compare(), warnings);

@@ -17,8 +17,8 @@ struct JobPlan {
 };
 
 // Expands a job into its runs. An InvalidArgument error names the run and the field. The runs have
-// a seed only if the job has one.
-absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job);
+// a seed only if the job has one. A fork passes the step of its checkpoint as `start_step`.
+absl::StatusOr<JobPlan> PlanJob(const v1::JobSpec& job, int start_step = 0);
 
 // The names of the fields that make two resolved runs different trainings.
 std::vector<std::string> TaskDifferences(const v1::JobSpec& a, const v1::JobSpec& b);

@@ -21,6 +21,18 @@ inline const v1::MeshShape& MeshOf(const v1::Run& run) {
   return run.has_mesh() ? run.mesh() : run.spec().mesh();
 }
 
+// Whether the job's runs are the combinations of a sweep, which succeed and fail independently.
+inline bool IsSweep(const v1::Job& job) { return !job.spec().sweep().empty(); }
+
+// Whether the job's runs are judged against the first.
+inline bool IsComparison(const v1::Job& job) { return job.runs_size() > 1 && !IsSweep(job); }
+
+// For example, "a fork of j-6c1f0e9a42d7b385 (run main) after step 100".
+inline std::string OriginText(const v1::Origin& origin) {
+  return absl::StrCat("a fork of ", origin.job(), " (run ", origin.run(), ") after step ",
+                      origin.step());
+}
+
 // Whether the run saves checkpoints. Probes and recorded candidates do not.
 inline bool SavesCheckpoints(const v1::Run& run) {
   return !run.has_probe() && !run.spec().has_recorded();

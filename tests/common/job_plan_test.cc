@@ -1,6 +1,7 @@
 #include "common/spec/job_plan.h"
 
 #include "common/spec/run_spec.h"
+#include "google/protobuf/util/json_util.h"
 #include "tests/common/jobs.h"
 
 namespace lockstep {
@@ -137,6 +138,82 @@ TEST(JobPlanTest, RefusesMoreCandidatesOrLabelsThanTheLimits) {
   EXPECT_THAT(PlanJob(job).status(), IsRefused("labels has more than 256"));
   job.mutable_compare()->add_candidates();
   EXPECT_THAT(PlanJob(job).status(), IsRefused("has 101 entries; give 1 to 100"));
+}
+
+// Returns the language job with a sweep, which is given as JSON.
+v1::JobSpec Swept(const std::string& sweep, const std::string& changes = "") {
+  v1::JobSpec job;
+  EXPECT_EQ(google::protobuf::util::JsonStringToMessage(R"({"sweep": )" + sweep + "}", &job),
+            absl::OkStatus());
+  job.MergeFrom(Job(kLanguageJob, changes));
+  return job;
+}
+
+std::vector<std::string> NamesOfSweep(const std::string& sweep) {
+  const JobPlan plan = PlanJob(Swept(sweep)).value();
+  std::vector<std::string> names;
+  names.reserve(plan.runs.size());
+  for (const v1::JobSpec& run : plan.runs) names.push_back(run.name());
+  return names;
+}
+
+TEST(JobPlanTest, TheRunsOfASweepHaveTellingNamesThatAreSafeAndDistinct) {
+  EXPECT_THAT(NamesOfSweep(R"({"optimizer.adamw.lr": [1e-5, 3e-4], "batch_size": [4]})"),
+              ElementsAre("batch_size=4,lr=1e-05", "batch_size=4,lr=0.0003"));
+  EXPECT_THAT(NamesOfSweep(R"({"mesh": [{"shard": 2, "replicate": 2}, {}, null]})"),
+              ElementsAre("mesh=replicate-2+shard-2", "mesh=default", "mesh=none"));
+  EXPECT_THAT(NamesOfSweep(R"({"mesh.tensor": [1], "cut.tensor": [2]})"),
+              ElementsAre("cut.tensor=2,mesh.tensor=1"));
+  EXPECT_THAT(NamesOfSweep(R"({"data.tokens": ["../a b.npy", "/c/.."]})"),
+              ElementsAre("tokens=a_b.npy", "tokens=.."));
+  EXPECT_THAT(NamesOfSweep(R"({"data.tokens": ["a/t.npy", "b/T.npy"]})"),
+              ElementsAre("tokens=no1", "tokens=no2"));
+}
+
+TEST(JobPlanTest, ASweepTakesValuesAsAJobFileSpellsThem) {
+  const JobPlan plan = PlanJob(Swept(R"({
+      "precision": ["bf16"], "step_timeout": ["2m"], "seed": ["18446744073709551615"],
+      "optimizer.adamw.betas": [[0.5, 0.6]], "model.llama.rope.theta": [5],
+      "optimizer.groups.0.lr_scale": [2], "optimizer.schedule": [{"decay": "Cosine"}]})",
+                                     R"(optimizer { groups { match: "*" } })"))
+                           .value();
+  const v1::JobSpec& run = plan.runs.at(0);
+  EXPECT_EQ(run.precision(), v1::JobSpec::BF16);
+  EXPECT_EQ(run.step_timeout().seconds(), 120);
+  EXPECT_EQ(run.seed(), UINT64_MAX);
+  EXPECT_THAT(run.optimizer().adamw().betas(), ElementsAre(0.5, 0.6));
+  EXPECT_EQ(
+      run.model().llama().fields().at("rope").struct_value().fields().at("theta").number_value(),
+      5);
+  EXPECT_EQ(run.optimizer().groups(0).lr_scale(), 2);
+  EXPECT_EQ(run.optimizer().schedule().decay(), v1::Optimizer::Schedule::COSINE);
+}
+
+TEST(JobPlanTest, ABadSweepIsRefusedByItsPath) {
+  for (const auto& [sweep, words] : std::vector<std::pair<std::string, std::string>>{
+           {R"({"optimizer.adamw.lrr": [1]})", "sweep: optimizer.adamw.lrr: lrr is an unknown key"},
+           {R"({"": [1]})", "is an unknown key"},
+           {R"({"steps": []})", "steps has no values"},
+           {R"({"steps": [1.5]})", "steps: a value must be a whole number"},
+           {R"({"seed": [1e19]})", "in quotes"},
+           {R"({"steps": [2, 2]})", "values 1 and 2 are equal"},
+           {R"({"steps": [2], "epochs": [1]})", "both steps and epochs"},
+           {R"({"steps": [2, 0]})", "run steps=0: steps is 0"},
+           {R"({"precision": ["fp8"]})", "one of fp32"},
+           {R"({"optimizer.adamw.betas": [0.9, 0.99]})", "must itself be a list"},
+           {R"({"optimizer.groups.0.frozen": [true]})", "has 0 entries"},
+           {R"({"priority": [1, 2]})", "belongs to the whole job"},
+           {R"({"steps": [1,2,3,4,5], "seed": [1,2,3,4,5], "threads": [1,2,3,4,5]})",
+            "125 combinations, and a job has at most 100"}})
+    EXPECT_THAT(PlanJob(Swept(sweep)).status(), IsRefused(words));
+  EXPECT_THAT(PlanJob(Swept(R"({"steps": [2]})", "compare { candidates {} }")).status(),
+              IsRefused("sweep and compare exclude each other"));
+}
+
+TEST(JobPlanTest, NoStepMayStartBeforeTheFirstSample) {
+  const v1::JobSpec job = Job(kLanguageJob, "data { offset: -16 }");
+  EXPECT_THAT(PlanJob(job, /*start_step=*/1).status(), IsRefused("give at least -8"));
+  EXPECT_EQ(PlanJob(job, /*start_step=*/2).status(), absl::OkStatus());
 }
 
 }  // namespace
