@@ -10,10 +10,11 @@
 namespace lockstep {
 namespace {
 
-// A run has one checkpoint more than it keeps while it writes a new one.
+// A run has one checkpoint more than it keeps while it writes a new one. Its best comes on top.
 int64_t MostCheckpointsAtOnce(const v1::JobSpec& run) {
   const int every = run.checkpoint().every();
   const int64_t most = int64_t{CheckpointsToKeep(run)} + 1;
+  if (run.checkpoint().keep_best()) return most + 1;
   return every > 0 && run.steps() > 0 ? std::min<int64_t>(most, (run.steps() - 1) / every + 1)
                                       : most;
 }

@@ -39,7 +39,10 @@ class JobChecks {
   //   DeadlineExceeded: the request's patience has run out.
   //   Cancelled: `is_wanted`, which is called every second or more often, has returned false.
   absl::StatusOr<v1::Plan> Run(const Request& request, absl::FunctionRef<bool()> is_wanted);
-  // Must follow Run for a request that has a key, before that request is destroyed.
+  // Returns false if another request still has this one's key after `timeout`. Run calls it too.
+  bool TakeTurn(const Request& request, absl::Duration timeout);
+
+  // Must follow Run or TakeTurn for a request that has a key, before that request is destroyed.
   void EndTurn(const Request& request);
 
   // Adds a worker's pending checks to what its stream sends.
@@ -54,8 +57,6 @@ class JobChecks {
     std::optional<v1::ReportCheckRequest> answer = {};
   };
 
-  // Returns false if another request still has this one's key after `timeout`.
-  bool TakeTurn(const Request& request, absl::Duration timeout);
   // Returns the connected workers that can do the check, the least busy first.
   absl::StatusOr<std::vector<std::string>> CapableWorkers(const Request& request);
   // Returns the worker with the fewest checks, or null if all have enough. The caller holds

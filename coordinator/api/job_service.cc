@@ -64,6 +64,13 @@ class JobService final
     });
   }
 
+  grpc::Status ForkJob(Context* context, const v1::ForkJobRequest* request, v1::Job* job) override {
+    return Serve(components_.access, context, Permission::kWrite, job, [&](const Caller& caller) {
+      return ForkJobFor(caller, *request, components_, absl::FromChrono(context->deadline()),
+                        [&] { return !context->IsCancelled(); });
+    });
+  }
+
   grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
     return Serve(
@@ -119,8 +126,10 @@ class JobService final
                            v1::ListMetricsResponse* response) override {
     return Read(context, response, [&](const VisibleJobs& jobs) -> absl::Status {
       ASSIGN_OR_RETURN(const int run, jobs.FindRun(request->id(), request->run()));
-      const auto list = std::bind_front(&ResultStore::ListMetrics, &components_.stores.results(),
-                                        request->id(), run);
+      const auto list = [&](int64_t cursor, int limit) {
+        return components_.stores.results().ListMetrics(
+            request->id(), run, std::max<int64_t>(cursor, request->after_step()), limit);
+      };
       return ServePage(*request, 10000, *response, *response->mutable_metrics(), list).status();
     });
   }
@@ -151,19 +160,27 @@ class JobService final
   grpc::Status ListCheckpoints(Context* context, const v1::ListCheckpointsRequest* request,
                                v1::ListCheckpointsResponse* response) override {
     return Read(context, response, [&](const VisibleJobs& jobs) -> absl::Status {
-      ASSIGN_OR_RETURN(const int run, jobs.FindRun(request->id(), request->run()));
+      ASSIGN_OR_RETURN(const v1::Job job, jobs.Find(request->id()));
+      ASSIGN_OR_RETURN(const int run, FindRun(job, request->run()));
       const auto list = std::bind_front(&CheckpointStore::List, &components_.stores.checkpoints(),
                                         request->id(), run);
-      return ServePage(*request, 1000, *response, *response->mutable_checkpoints(), list).status();
+      auto& listed = *response->mutable_checkpoints();
+      RETURN_IF_ERROR(ServePage(*request, 1000, *response, listed, list).status());
+      for (v1::CheckpointSummary& saved : listed)
+        saved.set_is_best(saved.step() == job.runs(run).best_step());
+      return absl::OkStatus();
     });
   }
 
   grpc::Status GetCheckpoint(Context* context, const v1::GetCheckpointRequest* request,
                              v1::Checkpoint* checkpoint) override {
     const Permission permission = request->hold().empty() ? Permission::kRead : Permission::kWrite;
-    return Serve(components_.access, context, permission, checkpoint, [&](const Caller& caller) {
-      return VisibleJobs(components_, caller).Checkpoint(*request);
-    });
+    return Serve(components_.access, context, permission, checkpoint,
+                 [&](const Caller& caller) -> absl::StatusOr<v1::Checkpoint> {
+                   ASSIGN_OR_RETURN(SavedCheckpoint saved,
+                                    VisibleJobs(components_, caller).Checkpoint(*request));
+                   return std::move(saved.manifest);
+                 });
   }
 
   grpc::Status GetMemory(Context* context, const v1::GetMemoryRequest* request,

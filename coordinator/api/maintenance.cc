@@ -26,7 +26,7 @@ absl::StatusOr<Snapshot> TakeSnapshot(SharedDatabase& database, const Path& path
   Snapshot snapshot;
   RETURN_IF_ERROR(copy.Query(
       "SELECT DISTINCT digest, '', digest FROM files UNION ALL"
-      " SELECT shards.folder, checkpoint, digest FROM shards"
+      " SELECT DISTINCT shards.folder, checkpoint, digest FROM shards"
       " JOIN checkpoints USING (job, run, step) WHERE NOT damaged",
       {}, [&](const Database::Row& row) {
         const Holds::Item item = {std::string(row.Bytes(0)), std::string(row.Bytes(1))};

@@ -99,6 +99,7 @@ struct Activity {
     prometheus::Labels labels;
     v1::StepMetrics latest;
     int checkpoint_step;
+    v1::StepMetrics validation = {};
   };
 
   std::vector<Running> runs;
@@ -111,13 +112,16 @@ Activity ActivityOf(const std::list<ActiveJob>& jobs) {
   for (const ActiveJob& active : jobs) {
     const v1::Job& job = active.job;
     absl::Duration& longest = activity.longest_waits[job.team()];
-    for (const v1::Run& run : job.runs()) {
+    for (int index = 0; index < job.runs_size(); ++index) {
+      const v1::Run& run = job.runs(index);
       if (run.has_waiting_since())
         longest = std::max(longest, now - FromProto(run.waiting_since()));
       if (run.state() != v1::RUNNING) continue;
       activity.runs.push_back({{{"job_id", job.id()}, {"run", run.name()}, {"team", job.team()}},
                                run.latest(),
                                run.checkpoint_step()});
+      if (active.record.validations().contains(index))
+        activity.runs.back().validation = active.record.validations().at(index);
     }
   }
   return activity;
@@ -129,10 +133,19 @@ void AddActivity(const Activity& activity, Scrape& scrape) {
                  "The longest that any of a team's queued runs has waited.",
                  absl::ToDoubleSeconds(wait), {{"team", team}});
   }
-  for (const auto& [labels, latest, checkpoint_step] : activity.runs) {
+  for (const auto& [labels, latest, checkpoint_step, validation] : activity.runs) {
     scrape.Gauge("lockstep_run_step", "A run's last finished step.", latest.step(), labels);
     scrape.Gauge("lockstep_run_checkpoint_step", "The step of a run's newest checkpoint.",
                  checkpoint_step, labels);
+    if (validation.has_val_loss())
+      scrape.Gauge("lockstep_run_val_loss", "A run's last validation loss.", validation.val_loss(),
+                   labels);
+    if (validation.has_val_accuracy())
+      scrape.Gauge("lockstep_run_val_accuracy", "A run's last validation accuracy.",
+                   validation.val_accuracy(), labels);
+    if (latest.has_targets())
+      scrape.Gauge("lockstep_run_targets", "The targets of a run's last finished step.",
+                   latest.targets(), labels);
     if (!latest.has_loss()) continue;
     scrape.Gauge("lockstep_run_loss", "The loss of a run's last finished step.", latest.loss(),
                  labels);

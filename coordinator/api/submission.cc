@@ -5,6 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "common/daemon/chore.h"
 #include "common/proto_time.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
@@ -14,6 +15,7 @@
 #include "coordinator/api/visible_jobs.h"
 #include "coordinator/cluster/admission.h"
 #include "coordinator/cluster/checkpoints.h"
+#include "coordinator/cluster/forks.h"
 #include "coordinator/verdict/probes.h"
 
 namespace lockstep {
@@ -44,11 +46,10 @@ absl::Status PinInput(const Caller& caller, const std::string& digest, FileStore
   return files.inputs().Find(file.name).status();
 }
 
-absl::StatusOr<Submission> CheckSubmission(const Caller& caller,
-                                           const v1::CreateJobRequest& request,
+absl::StatusOr<Submission> CheckSubmission(const Caller& caller, absl::StatusOr<v1::Job> admitted,
                                            Components& components) {
   Submission submission;
-  ASSIGN_OR_RETURN(submission.job, AdmitNewJob(request));
+  ASSIGN_OR_RETURN(submission.job, std::move(admitted));
   RETURN_IF_ERROR(CheckAllowed(caller, submission.job, components));
   for (const v1::InputFile& input : submission.job.inputs()) {
     RETURN_IF_ERROR(
@@ -78,6 +79,11 @@ absl::Duration PatienceUntil(absl::Time deadline) {
   return std::min(left * 0.75, left - absl::Seconds(1));
 }
 
+std::string UncheckedWarning(const absl::Status& cause) {
+  return absl::StrCat("the job was queued unchecked, so a wrong file will fail it as it starts: ",
+                      cause.message());
+}
+
 // Checks a new job, and adds the warnings that it gets from that to the request.
 absl::Status CheckNewJob(const v1::Job& job, const JobChecks::Request& check,
                          Components& components, absl::FunctionRef<bool()> is_wanted,
@@ -96,9 +102,7 @@ absl::Status CheckNewJob(const v1::Job& job, const JobChecks::Request& check,
       *request.mutable_checkpoint_bytes() = plan->checkpoint_bytes();
     } else {
       if (!is_wanted()) return absl::CancelledError("the call was cancelled");
-      request.add_warnings(
-          absl::StrCat("the job was queued unchecked, so a wrong file will fail it as it starts: ",
-                       plan.status().message()));
+      request.add_warnings(UncheckedWarning(plan.status()));
     }
   }
   if (is_repeat()) return absl::OkStatus();
@@ -130,7 +134,127 @@ absl::Status CheckRootFiles(const Caller& caller, const v1::Job& job,
   return absl::IsCancelled(checked) ? checked : absl::OkStatus();
 }
 
+// A checkpoint has a copy of each written buffer for each micro-batch. A model has such buffers if
+// the size of its checkpoint depends on `cut.data`, so a worker works that size out for the
+// parent's cut too.
+absl::Status CheckCutOfFork(const v1::JobSpec& parent, const JobChecks::Request& check,
+                            const v1::Plan& plan, Components& components,
+                            absl::FunctionRef<bool()> is_wanted) {
+  for (int run = 0; run < std::min(check.check.runs_size(), plan.checkpoint_bytes_size()); ++run) {
+    v1::JobSpec spec = check.check.runs(run);
+    if (spec.cut().data() == parent.cut().data()) continue;
+    spec.set_batch_size(parent.batch_size());
+    spec.mutable_cut()->set_data(parent.cut().data());
+    *spec.mutable_batch_norm() = parent.batch_norm();
+    *spec.mutable_mesh() = WithAllAxes({});
+    spec.clear_micro_batch_size();
+    spec.clear_validation();
+    JobChecks::Request other = check;
+    other.key.clear();
+    other.check.clear_estimate();
+    other.check.clear_runs();
+    *other.check.add_runs() = spec;
+    ASSIGN_OR_RETURN(const v1::Plan sizes, components.checks.Run(other, is_wanted));
+    if (std::ranges::count(sizes.checkpoint_bytes(), plan.checkpoint_bytes(run)) > 0) continue;
+    return BadInput("cut.data cannot change from ", parent.cut().data(), " to ",
+                    check.check.runs(run).cut().data(),
+                    " in this fork, as the checkpoint has a copy of the model's buffers, such as "
+                    "running means, for each micro-batch");
+  }
+  return absl::OkStatus();
+}
+
+// Has a worker check a fork against its files, and completes the job with what it finds.
+absl::Status CheckFork(const v1::JobSpec& parent, JobChecks::Request check, Components& components,
+                       absl::FunctionRef<bool()> is_wanted, v1::Job& job) {
+  bool has_epochs = false;
+  bool has_new_cut = false;
+  for (v1::JobSpec& run : *check.check.mutable_runs()) {
+    has_epochs = has_epochs || run.has_epochs();
+    has_new_cut = has_new_cut || run.cut().data() != parent.cut().data();
+    run = WithoutInitialWeights(run);
+    // The check tries step 1, which a fork's offset may put before the first sample.
+    run.mutable_data()->clear_offset();
+  }
+  check.check.set_estimate(has_epochs);
+  *check.check.mutable_root_files() = job.root_files();
+  absl::StatusOr<v1::Plan> plan = components.checks.Run(check, is_wanted);
+  if (absl::IsInvalidArgument(plan.status()) || absl::IsCancelled(plan.status()))
+    return plan.status();
+  if (!plan.ok() && (has_epochs || has_new_cut)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("a fork with epochs or another cut.data needs a worker's check, but ",
+                     plan.status().message()));
+  }
+  if (!plan.ok()) {
+    job.add_warnings(UncheckedWarning(plan.status()));
+    plan = v1::Plan();
+  }
+  RETURN_IF_ERROR(CheckCutOfFork(parent, check, *plan, components, is_wanted));
+  job.mutable_warnings()->MergeFrom(plan->warnings());
+  RETURN_IF_ERROR(FinishFork(parent, *plan, job));
+  ASSIGN_OR_RETURN(const auto warnings,
+                   CheckRoomForCheckpoints(job, plan->checkpoint_bytes(), components));
+  job.mutable_warnings()->Add(warnings.begin(), warnings.end());
+  return absl::OkStatus();
+}
+
+// The team of the parent may be unknown by the time of a repeat, so the key has that of the caller.
+std::string KeyOfFork(const Caller& caller, const v1::ForkJobRequest& request) {
+  v1::CreateJobRequest creation;
+  creation.set_team(caller.team());
+  creation.set_request_id(request.request_id());
+  return RequestKey(creation);
+}
+
 }  // namespace
+
+absl::StatusOr<v1::Job> ForkJobFor(const Caller& caller, const v1::ForkJobRequest& request,
+                                   Components& components, absl::Time deadline,
+                                   absl::FunctionRef<bool()> is_wanted) {
+  // A repeat that arrives during the check waits until the first call has stored its job.
+  JobChecks::Request turn;
+  turn.key = KeyOfFork(caller, request);
+  const absl::Cleanup end_turn = [&] { components.checks.EndTurn(turn); };
+  while (!components.checks.TakeTurn(turn, absl::Seconds(1))) {
+    if (!is_wanted()) return absl::CancelledError("the call was cancelled");
+  }
+  ASSIGN_OR_RETURN(const auto earlier, components.stores.jobs().FindByRequest(turn.key));
+  if (earlier && caller.MaySee(earlier->team()) && IsRepeat(request, *earlier)) return *earlier;
+  if (earlier)
+    return absl::AlreadyExistsError("this request_id made a different job; use a new one");
+
+  const VisibleJobs jobs(components, caller);
+  ASSIGN_OR_RETURN(const v1::Job parent, jobs.Find(request.id()));
+  ASSIGN_OR_RETURN(const int run, FindRun(parent, request.run()));
+  // The parent may drop the checkpoint, or be deleted, while the fork is checked.
+  Holds& holds = components.files.holds();
+  const Holds::Id hold = {caller.team(), "fork-" + RandomHex()};
+  const absl::Cleanup release = [&] { holds.End(hold).IgnoreError(); };
+  const Chore renewer(holds.duration() / 4, [&] { holds.Renew(hold).IgnoreError(); });
+  v1::GetCheckpointRequest wanted;
+  wanted.set_id(request.id());
+  wanted.set_run(request.run());
+  wanted.set_hold(hold.name);
+  if (request.has_step()) wanted.set_step(request.step());
+  ASSIGN_OR_RETURN(const SavedCheckpoint saved, jobs.Checkpoint(wanted));
+
+  ASSIGN_OR_RETURN(Fork fork, AdmitFork(request, parent, run, saved));
+  ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, fork.job, components));
+  JobChecks::Request check = CheckOf(fork.job, caller);
+  check.patience = PatienceUntil(deadline);
+  RETURN_IF_ERROR(CheckFork(parent.runs(run).spec(), check, components, is_wanted, fork.job));
+  ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().CreateFork(
+                                    fork, turn.key, caller.token.name(), submission.input_names));
+  // Only the files that were uploaded for this request have a reservation of its own.
+  for (int index = 0; index < job.inputs_size(); ++index) {
+    if (std::ranges::count(request.inputs(), job.inputs(index).digest(), &v1::InputFile::digest) >
+        0)
+      components.files.inputs().EndReservation(caller.team(), submission.input_names[index]);
+  }
+  caller.Log("job_forked", "job", job.id());
+  return job;
+}
 
 absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest request,
                                      Components& components, absl::Time deadline,
@@ -140,7 +264,8 @@ absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest 
     return absl::PermissionDeniedError(
         absl::StrCat("the token submits only for team ", caller.team()));
   }
-  ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, request, components));
+  ASSIGN_OR_RETURN(const Submission submission,
+                   CheckSubmission(caller, AdmitNewJob(request), components));
   JobChecks::Request check = CheckOf(submission.job, caller);
   check.key = RequestKey(request);
   check.patience = PatienceUntil(deadline);
@@ -180,7 +305,8 @@ absl::StatusOr<v1::Plan> PlanJobFor(const Caller& caller, const v1::PlanJobReque
   *creation.mutable_inputs() = request.inputs();
   creation.set_worker(request.worker());
   creation.set_team(caller.team());
-  ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, creation, components));
+  ASSIGN_OR_RETURN(const Submission submission,
+                   CheckSubmission(caller, AdmitNewJob(creation), components));
   const v1::Job& job = submission.job;
   JobChecks::Request check = CheckOf(job, caller);
   check.check.set_estimate(request.estimate());

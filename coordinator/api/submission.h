@@ -16,6 +16,11 @@ absl::StatusOr<v1::Job> CreateJobFor(const Caller& caller, v1::CreateJobRequest 
 absl::StatusOr<v1::Job> ResumeJobFor(const Caller& caller, const v1::ResumeJobRequest& request,
                                      Components& components, absl::Time deadline,
                                      absl::FunctionRef<bool()> is_wanted);
+// As CreateJobFor, but a fork that has `epochs` or another `cut.data` is never queued unchecked.
+absl::StatusOr<v1::Job> ForkJobFor(const Caller& caller, const v1::ForkJobRequest& request,
+                                   Components& components, absl::Time deadline,
+                                   absl::FunctionRef<bool()> is_wanted);
+
 // Blocks until a worker has checked the job, or until `is_wanted` returns false.
 absl::StatusOr<v1::Plan> PlanJobFor(const Caller& caller, const v1::PlanJobRequest& request,
                                     Components& components, absl::FunctionRef<bool()> is_wanted);

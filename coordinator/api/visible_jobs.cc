@@ -41,16 +41,16 @@ absl::StatusOr<ListPage<v1::Job>> VisibleJobs::List(v1::ListJobsRequest filter, 
   return page;
 }
 
-absl::StatusOr<v1::Checkpoint> VisibleJobs::Checkpoint(
+absl::StatusOr<SavedCheckpoint> VisibleJobs::Checkpoint(
     const v1::GetCheckpointRequest& request) const {
   ASSIGN_OR_RETURN(const int run, FindRun(request.id(), request.run()));
   const auto step = request.has_step() ? std::optional(request.step()) : std::nullopt;
   ASSIGN_OR_RETURN(auto saved, components_.stores.checkpoints().Get(request.id(), run, step));
   if (saved && saved->summary.damage().empty()) {
-    if (request.hold().empty()) return std::move(saved->manifest);
+    if (request.hold().empty()) return *std::move(saved);
     ASSIGN_OR_RETURN(const bool is_held, components_.files.holds().TakeCheckpoint(
                                              {caller_.team(), request.hold()}, *saved));
-    if (is_held) return std::move(saved->manifest);
+    if (is_held) return *std::move(saved);
     return Checkpoint(request);
   }
   return absl::FailedPreconditionError(

@@ -23,7 +23,7 @@ class VisibleJobs {
   absl::StatusOr<ListPage<v1::Job>> List(v1::ListJobsRequest filter, int64_t cursor,
                                          int limit) const;
 
-  absl::StatusOr<v1::Checkpoint> Checkpoint(const v1::GetCheckpointRequest& request) const;
+  absl::StatusOr<SavedCheckpoint> Checkpoint(const v1::GetCheckpointRequest& request) const;
   absl::StatusOr<v1::MemoryProfile> Memory(const std::string& id, const std::string& run,
                                            int stage) const;
   absl::StatusOr<v1::Timeline> Timeline(const v1::GetTimelineRequest& request) const;

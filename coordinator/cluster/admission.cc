@@ -1,12 +1,16 @@
 #include "coordinator/cluster/admission.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/random/random.h"
+#include "absl/strings/str_format.h"
+#include "common/spec/data_spec.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
 #include "common/spec/names.h"
 #include "common/spec/run_spec.h"
+#include "common/spec/schedule.h"
 #include "common/status.h"
 #include "coordinator/verdict/verdicts.h"
 #include "google/protobuf/util/message_differencer.h"
@@ -31,7 +35,7 @@ std::string TeamOf(const v1::CreateJobRequest& request) {
 
 absl::Status CheckInputs(const v1::JobSpec& run,
                          const google::protobuf::RepeatedPtrField<v1::InputFile>& inputs) {
-  if (run.data().has_dataset() || run.validation().data().has_dataset())
+  if (HasDataset(run.data()) || HasDataset(run.validation().data()))
     return BadInput("data.dataset must be tokenised first; submit the job with the command line ",
                     "or lockstep.Client, or run `lockstep prepare` and give data.prepared");
   for (const InputPath& wanted : InputPaths(run)) {
@@ -69,15 +73,17 @@ absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
   // is damaged, it trains again from the one before and rewrites it.
   run.set_state(v1::QUEUED);
   if (steps == spec.steps()) return absl::OkStatus();
-  const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
-  if (schedule.decay() > v1::Optimizer::Schedule::CONSTANT && !schedule.has_total_steps() &&
-      run.checkpoint_step() > schedule.warmup_steps()) {
-    job.add_warnings(
-        absl::StrCat("after step ", run.checkpoint_step(), " the learning rate of run ", run.name(),
-                     " decays towards step ", steps, " instead of ", spec.steps(),
-                     "; state optimizer.schedule.total_steps to keep a schedule across resumes"));
-  }
+  const v1::JobSpec before = spec;
   spec.set_steps(steps);
+  const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
+  RETURN_IF_ERROR(CheckSchedule(schedule, steps));
+  std::string warning = RateWarning(before, spec, run.checkpoint_step());
+  if (warning.empty()) return absl::OkStatus();
+  if (!schedule.has_total_steps()) {
+    absl::StrAppend(&warning, ", as it decays towards step ", steps, " instead of ", before.steps(),
+                    "; to avoid that, fork a checkpoint from before the decay");
+  }
+  job.add_warnings(warning);
   return absl::OkStatus();
 }
 
@@ -94,6 +100,20 @@ void Requeue(v1::Run& run) {
 
 }  // namespace
 
+std::string RateWarning(const v1::JobSpec& before, const v1::JobSpec& after, int step) {
+  if (step == 0 || step >= after.steps()) return "";
+  const double last = LearningRate(before.optimizer(), step, before.steps());
+  const double planned = LearningRate(before.optimizer(), step + 1, before.steps());
+  const double next = LearningRate(after.optimizer(), step + 1, after.steps());
+  const std::string subject =
+      absl::StrCat("after step ", step, " the learning rate of run ", after.name());
+  if (next == 0 && LearningRate(after.optimizer(), after.steps(), after.steps()) == 0)
+    return subject + " is 0, so its weights stay as they are";
+  if (std::abs(next - planned) <= 1e-9 * planned || next == last) return "";
+  return absl::StrFormat("%s jumps from %.3g to %.3g%s", subject, last, next,
+                         last > 0 ? absl::StrFormat(", by a factor of %.3g", next / last) : "");
+}
+
 std::string RequestKey(const v1::CreateJobRequest& request) {
   const std::string& id = request.request_id();
   // The default team's keys have no prefix, so that they match those in databases from before
@@ -108,7 +128,7 @@ absl::Status InputError(const v1::InputFile& input, const absl::Status& found) {
   return absl::FailedPreconditionError(absl::StrCat(status.message(), "; upload it first"));
 }
 
-absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request) {
+absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request, int start_step) {
   RETURN_IF_ERROR(CheckPlainName("the team", TeamOf(request)));
   if (!request.worker().empty() && !request.rank_workers().empty())
     return BadInput("worker and rank_workers exclude each other");
@@ -120,7 +140,7 @@ absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request) {
   v1::JobSpec seeded = request.spec();
   // A seed that is drawn here is short, so that people can copy it into a job file.
   if (!seeded.has_seed()) seeded.set_seed(absl::Uniform<uint32_t>(absl::BitGen()));
-  ASSIGN_OR_RETURN(const JobPlan plan, PlanJob(seeded));
+  ASSIGN_OR_RETURN(const JobPlan plan, PlanJob(seeded, start_step));
 
   v1::Job job;
   job.set_name(seeded.name());
@@ -157,7 +177,7 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   *first.mutable_warnings() = request.warnings();
   *first.mutable_checkpoint_bytes() = request.checkpoint_bytes();
   first.set_worker(job.worker());
-  if (job.team() != TeamOf(request)) return false;
+  if (job.team() != TeamOf(request) || job.has_origin()) return false;
   first.set_team(request.team());
   *first.mutable_rank_workers() = job.rank_workers();
   *first.mutable_spec() = job.spec();
@@ -170,7 +190,8 @@ absl::StatusOr<v1::Job> AdmitResumedJob(v1::Job job, const v1::ResumeJobRequest&
   if (!request.has_mesh() && !request.run().empty())
     return BadInput("run only says whose mesh changes; give a mesh too, or leave it out");
   if (request.has_mesh() && request.run().empty() && job.runs_size() > 1)
-    return BadInput(job.id(), " is a comparison; say with --run whose mesh changes");
+    return BadInput(job.id(), IsSweep(job) ? " is a sweep" : " is a comparison",
+                    "; say with --run whose mesh changes");
   // A job that did not succeed has work left even if all its runs did, as it lacks a verdict.
   bool has_work = job.state() != v1::SUCCEEDED;
   ClearVerdicts(job);

@@ -104,7 +104,9 @@ absl::Status StartAttempt(ClusterState& state, ActiveJob& active, int run, const
   AddAttempt(next, run, id, step, dispatch, workers);
   v1::Run& started = *next.job.mutable_runs(run);
   started.clear_latest();
-  if (step > 0 && !metrics.items.empty()) *started.mutable_latest() = metrics.items[0];
+  // A fork has no metrics of the step at which it began.
+  if (step > 0 && !metrics.items.empty() && metrics.items[0].step() == step)
+    *started.mutable_latest() = metrics.items[0];
   if (absl::Status stored = state.stores.RewindRun(next, run, id, step); !stored.ok()) {
     state.environment.CloseAttempt(id);
     return stored;

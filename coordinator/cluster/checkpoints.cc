@@ -1,5 +1,7 @@
 #include "coordinator/cluster/checkpoints.h"
 
+#include <cmath>
+
 #include "common/formats/manifest.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
@@ -36,6 +38,7 @@ absl::StatusOr<std::optional<SavedCheckpoint>> SealNext(CheckpointStore& checkpo
   saved.manifest.set_id(Path(saved.folder).filename().string());
   saved.summary.set_step(saved.manifest.step());
   saved.summary.set_size_bytes(TensorBytes(saved.manifest));
+  if (saved.manifest.has_val_loss()) saved.summary.set_val_loss(saved.manifest.val_loss());
   return saved;
 }
 
@@ -47,6 +50,7 @@ absl::Status Commit(ClusterState& state, ActiveJob& active, v1::AttemptRecord& a
   const auto advance = [&](ActiveJob& job) {
     v1::Run& run = job.RunOf(attempt);
     run.set_checkpoint_step(step);
+    ConsiderForBest(saved.summary, run);
     std::ranges::find(*job.record.mutable_attempts(), attempt.id(), &v1::AttemptRecord::id)
         ->set_saved_step(step);
     // Saving a step again after a fall back is no progress, or a run could go round for ever.
@@ -56,6 +60,9 @@ absl::Status Commit(ClusterState& state, ActiveJob& active, v1::AttemptRecord& a
   };
   advance(next);
   const v1::Run& run = next.RunOf(attempt);
+  // A run that only saves its last step again has not validated it again.
+  if (run.has_best_step() && run.best_step() == step)
+    saved.summary.set_val_loss(run.best_val_loss());
   v1::Event& event =
       next.AddEvent(v1::Event::CHECKPOINT_SAVED, absl::StrCat("of step ", step), &run);
   event.set_step(step);
@@ -71,7 +78,33 @@ absl::Status Commit(ClusterState& state, ActiveJob& active, v1::AttemptRecord& a
   return absl::OkStatus();
 }
 
+absl::Status ChooseBestAgain(const std::string& job_id, int index, CheckpointStore& checkpoints,
+                             v1::Run& run) {
+  run.clear_best_step();
+  run.clear_best_val_loss();
+  ListPage<v1::CheckpointSummary> page;
+  do {
+    ASSIGN_OR_RETURN(page, checkpoints.List(job_id, index, page.cursor, 1000));
+    for (const v1::CheckpointSummary& saved : page.items) ConsiderForBest(saved, run);
+  } while (page.more);
+  return absl::OkStatus();
+}
+
+std::string NoStartText(const v1::Run& run) {
+  return absl::StrCat("run ", run.name(), " has no sound checkpoint left, and a fork cannot start ",
+                      "from step 0; fork another checkpoint of its parent");
+}
+
 }  // namespace
+
+void ConsiderForBest(const v1::CheckpointSummary& saved, v1::Run& run) {
+  if (!run.spec().checkpoint().keep_best() || !saved.damage().empty() || !saved.has_val_loss() ||
+      !std::isfinite(saved.val_loss()) ||
+      (run.has_best_step() && saved.val_loss() >= run.best_val_loss()))
+    return;
+  run.set_best_step(saved.step());
+  run.set_best_val_loss(saved.val_loss());
+}
 
 absl::Status CommitCheckpoints(ClusterState& state, const std::string& job_id,
                                const std::string& attempt_id) {
@@ -106,6 +139,10 @@ absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptR
   ASSIGN_OR_RETURN(const int earlier, checkpoints.NewestStep(id, attempt.run()));
   v1::Run& run = active.RunOf(attempt);
   run.set_checkpoint_step(earlier);
+  if (run.best_step() == attempt.start_step())
+    RETURN_IF_ERROR(ChooseBestAgain(id, attempt.run(), checkpoints, run));
+  if (earlier == 0 && active.job.has_origin())
+    return absl::DataLossError(absl::StrCat(attempt.failure().text(), "; ", NoStartText(run)));
   const std::string text =
       absl::StrCat("the checkpoint of step ", attempt.start_step(), " is damaged, so run ",
                    run.name(), " falls back to step ", earlier);
@@ -118,6 +155,8 @@ absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptR
 absl::Status CheckResumable(const v1::Job& job, CheckpointStore& checkpoints) {
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
+    if (job.has_origin() && run.checkpoint_step() == 0)
+      return absl::FailedPreconditionError(NoStartText(run));
     if (run.spec().precision() != v1::JobSpec::FP16) continue;
     ASSIGN_OR_RETURN(const auto saved, checkpoints.Get(job.id(), index, std::nullopt));
     if (!saved || saved->manifest.has_scaler()) continue;

@@ -14,9 +14,13 @@ absl::Status CommitCheckpoints(ClusterState& state, const std::string& job_id,
                                const std::string& attempt_id);
 
 // Marks the checkpoint that the attempt could not load as damaged, so that the run's next attempt
-// starts from the one before, or from step 0.
+// starts from the one before, or from step 0. A fork cannot start from step 0, and gets DataLoss.
 absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
                                            CheckpointStore& checkpoints);
+
+// Makes a checkpoint the run's best if it is under `keep_best`, and has none with a lower
+// validation loss. Of two with the same loss, the earlier stays.
+void ConsiderForBest(const v1::CheckpointSummary& saved, v1::Run& run);
 
 // Returns FailedPrecondition if a run's checkpoint lacks state that the run needs to go on.
 absl::Status CheckResumable(const v1::Job& job, CheckpointStore& checkpoints);

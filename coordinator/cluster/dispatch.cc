@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "common/proto_time.h"
 #include "common/spec/job_plan.h"
+#include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
 #include "coordinator/cluster/recovery.h"
 
@@ -62,7 +63,8 @@ void AddAttempt(ActiveJob& active, int index, const std::string& id, int step,
       if (!other.spec().device()) other.mutable_spec()->set_device(first.device());
     }
   }
-  // A run has a checkpoint but no numerics only after a resume that allowed other numerics.
+  // A run has a checkpoint but no numerics only after a resume or a fork that allowed other
+  // numerics.
   if (run.numerics().empty() && step > 0) {
     job.add_warnings(absl::StrCat("after step ", step, ", run ", run.name(),
                                   " was allowed other numerics, and has: ", first.numerics()));
@@ -134,13 +136,13 @@ v1::Assignment AssignmentOf(const ActiveJob& active, const v1::AttemptRecord& at
   const bool spans_workers = attempt.parts_size() > 1;
   assignment.set_served_rendezvous(spans_workers);
   assignment.set_address(spans_workers ? part.worker().address() : "127.0.0.1");
-  assignment.set_observe(job.runs_size() > 1);
+  assignment.set_observe(IsComparison(job));
   // Sketches are needed only by a candidate that rounds differently, and by its reference.
   const auto rounds_otherwise = [&](const v1::Run& other) {
     return !other.has_probe() && &other != &job.runs(0) && (attempt.run() == 0 || &other == &run) &&
            !RoundingDifferences(job.runs(0).spec(), other.spec()).empty();
   };
-  assignment.set_sketch(std::ranges::any_of(job.runs(), rounds_otherwise));
+  assignment.set_sketch(IsComparison(job) && std::ranges::any_of(job.runs(), rounds_otherwise));
   if (run.has_probe()) *assignment.mutable_probe() = run.probe();
   assignment.set_stop(active.stopping() || attempt.has_failure());
   assignment.set_pause(!attempt.pause_reason().empty());

@@ -23,16 +23,34 @@ absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
         absl::StrCat("this request_id made the different job ", earlier->id(), "; use a new one"));
   }
   ASSIGN_OR_RETURN(v1::Job job, AdmitNewJob(request));
+  ASSIGN_OR_RETURN(ActiveJob active, Activate(std::move(job), submitter));
+  RETURN_IF_ERROR(state_.stores.jobs().Insert(active, RequestKey(request), input_names));
+  job = active.job;
+  Enqueue(std::move(active));
+  return job;
+}
+
+absl::StatusOr<v1::Job> JobRequests::CreateFork(const Fork& fork, const std::string& key,
+                                                const std::string& submitter,
+                                                std::span<const std::string> input_names) {
+  ASSIGN_OR_RETURN(ActiveJob active, Activate(fork.job, submitter));
+  RETURN_IF_ERROR(state_.stores.InsertFork(active, key, input_names, fork.starts));
+  v1::Job job = active.job;
+  Enqueue(std::move(active));
+  return job;
+}
+
+absl::StatusOr<ActiveJob> JobRequests::Activate(v1::Job job, const std::string& submitter) {
   RETURN_IF_ERROR(CheckConfinement(job));
   RETURN_IF_ERROR(CheckBacklog(job.team()));
   job.set_submitter(submitter);
   job.set_id("j-" + state_.environment.NewId());
   ActiveJob active = {job};
   active.record.set_turn(state_.queue.NextTurn());
-  active.AddEvent(v1::Event::JOB_QUEUED, absl::StrCat("with seed ", job.seed()));
-  RETURN_IF_ERROR(state_.stores.jobs().Insert(active, RequestKey(request), input_names));
-  Enqueue(std::move(active));
-  return job;
+  active.AddEvent(v1::Event::JOB_QUEUED,
+                  absl::StrCat("with seed ", job.seed(),
+                               job.has_origin() ? ", as " + OriginText(job.origin()) : ""));
+  return active;
 }
 
 absl::StatusOr<v1::Job> JobRequests::Resume(const v1::ResumeJobRequest& request) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "coordinator/cluster/forks.h"
 #include "coordinator/cluster/state.h"
 
 namespace lockstep {
@@ -20,6 +21,12 @@ class JobRequests {
   absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request,
                                  const std::string& submitter = "",
                                  std::span<const std::string> input_names = {});
+  // Queues a fork under the request key `key`, which must be new. The caller must keep its inputs
+  // and its checkpoint from being removed.
+  absl::StatusOr<v1::Job> CreateFork(const Fork& fork, const std::string& key,
+                                     const std::string& submitter = "",
+                                     std::span<const std::string> input_names = {});
+
   // Queues a finished job again. Repeating the last request that has a request id is harmless.
   absl::StatusOr<v1::Job> Resume(const v1::ResumeJobRequest& request);
   // Returns any job, finished or not, with its probes among its runs.
@@ -31,6 +38,8 @@ class JobRequests {
   absl::Status Delete(const std::string& id, absl::Time ended_by = absl::InfiniteFuture());
 
  private:
+  // Checks that a new job can be queued, and gives it an id and its turn.
+  absl::StatusOr<ActiveJob> Activate(v1::Job job, const std::string& submitter);
   // If the job is confined to one worker, checks that this worker can run it.
   absl::Status CheckConfinement(const v1::Job& job);
   absl::Status CheckBacklog(const std::string& team) const;

@@ -23,7 +23,7 @@ void AdoptVerdicts(const ActiveJob& judged, ActiveJob& active) {
 }  // namespace
 
 void RequestVerdicts(ClusterState& state, const ActiveJob& active) {
-  if (active.job.runs_size() > 1) state.unjudged.insert(active.job.id());
+  if (IsComparison(active.job)) state.unjudged.insert(active.job.id());
 }
 
 void JudgeNextJob(ClusterState& state) {

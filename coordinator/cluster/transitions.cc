@@ -7,6 +7,7 @@
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
+#include "common/text.h"
 #include "google/protobuf/util/time_util.h"
 
 namespace lockstep {
@@ -31,6 +32,17 @@ void AddToMean(const v1::StepSplit& step, v1::StepSplit& mean) {
   mean.set_waiting(moved(mean.waiting(), step.waiting()));
 }
 
+// A sweep in which some runs have failed fails only once the others have ended too.
+void FailIfAllRunsEnded(v1::Job& job) {
+  if (!std::ranges::all_of(job.runs(), IsFinal, &v1::Run::state)) return;
+  std::vector<std::string> failed;
+  for (const v1::Run& run : job.runs()) {
+    if (run.state() != v1::SUCCEEDED) failed.push_back(run.name());
+  }
+  job.set_error(absl::StrCat(failed.size(), " of ", Counted(job.runs_size(), "run"),
+                             " failed: ", BoundedList(failed, "; ")));
+}
+
 }  // namespace
 
 void FailRun(ActiveJob& active, int run, std::string_view cause) {
@@ -38,7 +50,11 @@ void FailRun(ActiveJob& active, int run, std::string_view cause) {
   active.is_dirty = true;
   v1::Run& failed = *active.job.mutable_runs(run);
   failed.set_state(v1::FAILED);
-  if (failed.has_probe()) return failed.set_interruption(cause);
+  if (failed.has_probe() || IsSweep(active.job)) {
+    failed.clear_waiting_reason();
+    failed.clear_waiting_since();
+    return failed.set_interruption(cause);
+  }
   active.job.set_error(active.job.runs_size() == 1
                            ? std::string(cause)
                            : absl::StrCat("run ", failed.name(), ": ", cause));
@@ -76,7 +92,7 @@ void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Repo
     const std::string& dependence = report.ready().cut_dependence();
     // The job has this warning already if a worker checked it at its submission.
     const std::string warning = CutDependenceWarning(run.name(), dependence);
-    if (!run.has_probe() && run.cut_dependence() != dependence &&
+    if (IsComparison(active.job) && !run.has_probe() && run.cut_dependence() != dependence &&
         run.spec().cut().data() != active.job.runs(0).spec().cut().data() &&
         std::ranges::count(active.job.warnings(), warning) == 0)
       active.job.add_warnings(warning);
@@ -85,6 +101,9 @@ void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Repo
   if (!report.metrics().empty()) {
     *run.mutable_latest() = *report.metrics().rbegin();
     run.set_step(run.latest().step());
+  }
+  for (const v1::StepMetrics& metrics : report.metrics()) {
+    if (metrics.has_val_loss()) (*active.record.mutable_validations())[attempt.run()] = metrics;
   }
   for (const v1::StepSplit& split : report.splits()) AddToMean(split, *run.mutable_step_split());
   if (report.has_fingerprint()) {
@@ -137,9 +156,10 @@ void RetryOrFail(ActiveJob& active, const v1::AttemptRecord& attempt) {
 void FinishIfDone(ActiveJob& active) {
   v1::Job& job = active.job;
   const bool all_succeeded = std::ranges::all_of(job.runs(), [&](const v1::Run& run) {
-    return run.has_probe() ||
-           (run.state() == v1::SUCCEEDED && (run.verdict() || &run == &job.runs(0)));
+    return run.has_probe() || (run.state() == v1::SUCCEEDED &&
+                               (run.verdict() || &run == &job.runs(0) || IsSweep(job)));
   });
+  if (IsSweep(job) && !active.stopping() && !all_succeeded) FailIfAllRunsEnded(job);
   if (IsFinal(job.state()) || !active.record.attempts().empty() ||
       !(active.stopping() || all_succeeded))
     return;

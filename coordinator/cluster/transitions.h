@@ -8,8 +8,8 @@
 
 namespace lockstep {
 
-// Fails a run, and with it the job unless the run is a probe. A job that is already stopping keeps
-// its first cause.
+// Fails a run, and with it the job unless the run is a probe or part of a sweep. A job that is
+// already stopping keeps its first cause.
 void FailRun(ActiveJob& active, int run, std::string_view cause);
 
 // Tells the user why a run waits. It does nothing to a run that is not queued.

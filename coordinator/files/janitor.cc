@@ -141,7 +141,9 @@ absl::StatusOr<bool> Janitor::IsFolderNeeded(const std::string& folder) {
   if (is_needed) return true;
   is_needed = true;
   RETURN_IF_ERROR(files_.holds().UnlessHeld(folder, [&] { is_needed = false; }));
-  return is_needed;
+  if (is_needed) return true;
+  // Between the two questions, a fork may have come to use the folder and ended its hold.
+  return stores_.checkpoints().IsFolderInUse(folder);
 }
 
 void Janitor::QueueSweep(const std::string& prefix) {

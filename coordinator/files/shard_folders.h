@@ -13,7 +13,8 @@ namespace lockstep {
 //
 // All lie under one root. An attempt writes them as ATTEMPT/STEP/DIGEST. Once all shards of a step
 // are there, their folder is sealed: it is renamed to ATTEMPT.STEP, where no rank writes. No two
-// checkpoints share a file, so damage to one spares the others.
+// checkpoints of a run share a file, so damage to one spares the others. The first checkpoint of a
+// fork has the same folder as its parent's.
 class ShardFolders {
  public:
   struct Options {

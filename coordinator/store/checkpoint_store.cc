@@ -33,7 +33,7 @@ absl::Status CheckpointStore::DropParts(Database& transaction, std::string_view 
 absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transaction,
                                                               std::string_view job, int run,
                                                               const SavedCheckpoint& checkpoint,
-                                                              int keep) {
+                                                              int keep, int best_step) {
   const v1::Checkpoint& manifest = checkpoint.manifest;
   const int step = manifest.step();
   RETURN_IF_ERROR(transaction.Execute("DELETE FROM parts WHERE job = ? AND run = ? AND step <= ?",
@@ -58,8 +58,8 @@ absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transact
       transaction.QueryTexts(
           "DELETE FROM checkpoints WHERE job = ?1 AND run = ?2 AND step < (SELECT step FROM"
           " checkpoints WHERE job = ?1 AND run = ?2 AND NOT damaged ORDER BY step DESC"
-          " LIMIT 1 OFFSET ?3) RETURNING folder",
-          {job, run, keep - 1}));
+          " LIMIT 1 OFFSET ?3) AND step != ?4 RETURNING folder",
+          {job, run, keep - 1, best_step}));
   dropped.insert(dropped.end(), older.begin(), older.end());
   return RealFolders(std::move(dropped));
 }
@@ -122,7 +122,10 @@ absl::StatusOr<ListPage<v1::CheckpointSummary>> CheckpointStore::List(std::strin
 absl::StatusOr<int64_t> CheckpointStore::BytesOfJob(std::string_view job) {
   ASSIGN_OR_RETURN(const auto summaries,
                    database_.ReadMessages<v1::CheckpointSummary>(
-                       "SELECT summary FROM checkpoints WHERE job = ? AND folder != ''", {job}));
+                       "SELECT summary FROM checkpoints AS own WHERE job = ?1 AND folder != ''"
+                       " AND NOT EXISTS (SELECT 1 FROM checkpoints JOIN jobs ON id = job"
+                       " WHERE folder = own.folder AND job != ?1 AND state >= 0)",
+                       {job}));
   int64_t bytes = 0;
   for (const v1::CheckpointSummary& summary : summaries) bytes += summary.size_bytes();
   return bytes;

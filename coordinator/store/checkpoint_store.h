@@ -39,10 +39,11 @@ class CheckpointStore {
   // These two are steps of the transactions in Stores.
   static absl::Status DropParts(Database& transaction, std::string_view job, int run);
   // Stores a checkpoint in place of its parts, and drops the checkpoints that are older than the
-  // newest `keep` undamaged ones. Returns the folders of the checkpoints that were dropped.
+  // newest `keep` undamaged ones, except that of `best_step`. Returns the folders of the
+  // checkpoints that were dropped.
   static absl::StatusOr<std::vector<std::string>> Add(Database& transaction, std::string_view job,
                                                       int run, const SavedCheckpoint& checkpoint,
-                                                      int keep);
+                                                      int keep, int best_step);
   // Marks the checkpoint of `summary.step()` as damaged, and replaces its summary.
   absl::Status MarkDamaged(std::string_view job, int run, const v1::CheckpointSummary& summary);
 
@@ -58,7 +59,7 @@ class CheckpointStore {
   // Lists a run's checkpoints by step. The cursor is a step.
   absl::StatusOr<ListPage<v1::CheckpointSummary>> List(std::string_view job, int run,
                                                        int64_t cursor, int limit);
-  // Returns the size of the tensors in all of a job's sealed folders.
+  // Returns the size of the tensors in the sealed folders that no job but this one has.
   absl::StatusOr<int64_t> BytesOfJob(std::string_view job);
 
   // Returns a folder that holds the shard with this digest, or "" if none does. Unless they are

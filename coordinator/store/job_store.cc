@@ -27,7 +27,7 @@ absl::Status WriteJob(Database& transaction, const ActiveJob& active) {
 }  // namespace
 
 absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_key,
-                              std::span<const std::string> input_names) {
+                              std::span<const std::string> input_names, SharedDatabase::Body more) {
   database_.RefillReserve();
   const v1::Job& job = active.job;
   return SaveWith(active, SharedDatabase::WriteMode::kDurable, [&](Database& transaction) {
@@ -42,7 +42,7 @@ absl::Status JobStore::Insert(ActiveJob& active, std::string_view request_key,
       RETURN_IF_ERROR(
           transaction.Execute("INSERT OR IGNORE INTO files VALUES (?, ?)", {job.id(), name}));
     }
-    return absl::OkStatus();
+    return more(transaction);
   });
 }
 

@@ -25,9 +25,12 @@ class JobStore {
   explicit JobStore(SharedDatabase& database) : database_(database) {}
 
   // Saves a new job. Unless `request_key` is empty, FindByRequest finds the job under it.
-  // `input_names` are the names of its inputs in the InputStore.
-  absl::Status Insert(ActiveJob& active, std::string_view request_key,
-                      std::span<const std::string> input_names = {});
+  // `input_names` are the names of its inputs in the InputStore. `more` runs in the same
+  // transaction.
+  absl::Status Insert(
+      ActiveJob& active, std::string_view request_key,
+      std::span<const std::string> input_names = {},
+      SharedDatabase::Body more = [](Database&) { return absl::OkStatus(); });
   // Saves a job that is stored already. This works on a full disk too.
   absl::Status Save(ActiveJob& active);
   // Runs `body` and saves the job in one transaction, so that a crash keeps both or neither.

@@ -83,11 +83,25 @@ absl::StatusOr<UnusedFiles> Stores::CommitCheckpoint(ActiveJob& active, int run,
   UnusedFiles unused;
   const auto commit = [&](Database& transaction) {
     ASSIGN_OR_RETURN(unused.sealed_folders,
-                     CheckpointStore::Add(transaction, active.job.id(), run, checkpoint, keep));
+                     CheckpointStore::Add(transaction, active.job.id(), run, checkpoint, keep,
+                                          active.job.runs(run).best_step()));
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(jobs_.SaveWith(active, SharedDatabase::WriteMode::kDurable, commit));
   return unused;
+}
+
+absl::Status Stores::InsertFork(ActiveJob& active, std::string_view request_key,
+                                std::span<const std::string> input_names,
+                                std::span<const SavedCheckpoint> starts) {
+  return jobs_.Insert(active, request_key, input_names, [&](Database& transaction) {
+    for (int run = 0; run < std::ssize(starts); ++run) {
+      RETURN_IF_ERROR(CheckpointStore::Add(transaction, active.job.id(), run, starts[run],
+                                           /*keep=*/1, /*best_step=*/0)
+                          .status());
+    }
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<std::optional<UnusedFiles>> Stores::PurgeSome() {

@@ -49,9 +49,15 @@ class Stores {
   absl::Status AddReport(const ReportOrigin& origin, const v1::Report& report);
 
   // Saves the job with a new checkpoint, and drops those older than the newest `keep` undamaged
-  // ones.
+  // ones, except the run's best.
   absl::StatusOr<UnusedFiles> CommitCheckpoint(ActiveJob& active, int run,
                                                const SavedCheckpoint& checkpoint, int keep);
+  // Saves a new job as JobStore::Insert does, with one of `starts` as each run's first checkpoint.
+  // Those share their folder with another job's checkpoint, which the caller must hold meanwhile.
+  absl::Status InsertFork(ActiveJob& active, std::string_view request_key,
+                          std::span<const std::string> input_names,
+                          std::span<const SavedCheckpoint> starts);
+
   // Deletes some rows of a job that is marked as deleted, in one short transaction. Returns nothing
   // if there is no such job. This works on a full disk too.
   absl::StatusOr<std::optional<UnusedFiles>> PurgeSome();

@@ -104,5 +104,28 @@ TEST_F(CheckpointStoreTest, TheFoldersOfCheckpointsAndOpenAttemptsAreInUseUntilT
   EXPECT_THAT(stores_.FoldersInUse().value(), IsEmpty());
 }
 
+TEST_F(CheckpointStoreTest, TheBestCheckpointIsKeptBeyondTheNewest) {
+  job_.job.mutable_runs(0)->set_best_step(1);
+  Commit(1, "one", /*keep=*/1);
+  EXPECT_THAT(Commit(2, "two", 1), IsEmpty());
+  EXPECT_THAT(Commit(3, "three", 1), ElementsAre("two"));
+  job_.job.mutable_runs(0)->set_best_step(4);
+  EXPECT_THAT(Commit(4, "four", 1), UnorderedElementsAre("one", "three"));
+}
+
+TEST_F(CheckpointStoreTest, AForkKeepsTheFolderOfItsParentsCheckpointInUse) {
+  Commit(1, "one");
+  ActiveJob fork = {Parse<v1::Job>("id: 'fork' state: QUEUED runs { name: 'a' }")};
+  const std::vector starts = {checkpoints_.Get("j", 0, 1).value().value()};
+  ASSERT_OK(stores_.InsertFork(fork, "", {}, starts));
+  EXPECT_EQ(checkpoints_.BytesOfJob("j").value(), 0);
+  Delete("j");
+  EXPECT_TRUE(checkpoints_.IsFolderInUse("one").value());
+  EXPECT_EQ(checkpoints_.FolderOfShard("shard", "one").value(), "one");
+  EXPECT_EQ(checkpoints_.BytesOfJob("fork").value(), 100);
+  Delete("fork");
+  EXPECT_FALSE(checkpoints_.IsFolderInUse("one").value());
+}
+
 }  // namespace
 }  // namespace lockstep
