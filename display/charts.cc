@@ -97,11 +97,13 @@ std::string HeatLegend(double x, double y) {
 std::string ColourOfRun(int run) {
   constexpr std::array kColours = {"#9aa5b1", "#0b6fb8", "#d95f02", "#1b9e77",
                                    "#a23b9b", "#b8860b", "#c51b3c"};
-  return kColours[run == 0 ? 0 : 1 + (run - 1) % (kColours.size() - 1)];
+  if (run < std::ssize(kColours)) return kColours[run];
+  // Steps of the golden angle keep any number of hues apart.
+  return absl::StrFormat("hsl(%d,65%%,%d%%)", run * 137 % 360, 32 + run % 3 * 14);
 }
 
 std::string LineChart(const std::string& title, const std::string& x_name,
-                      const std::vector<Series>& all) {
+                      const std::vector<Series>& all, bool may_coincide) {
   constexpr double kWidth = 480, kHeight = 220, kLeft = 52, kRight = 14, kTop = 8, kBottom = 34;
   std::vector<Points> lines;
   Range xs, ys;
@@ -133,7 +135,8 @@ std::string LineChart(const std::string& title, const std::string& x_name,
     absl::StrAppendFormat(
         &body,
         R"(<path class="line" d="%sh0" stroke="%s" stroke-width="%.1f"><title>%s</title></path>)",
-        path, ColourOfRun(all[i].run), all.size() == 1 ? 2.0 : std::max(1.2, 5.0 - 1.7 * i),
+        path, ColourOfRun(all[i].run),
+        all.size() == 1 || !may_coincide ? 2.0 : std::max(1.2, 5.0 - 1.7 * i),
         Escaped(all[i].name));
   }
   return Figure("chart", title, kWidth, kHeight, body);

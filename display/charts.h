@@ -15,12 +15,14 @@ struct Series {
   std::vector<std::pair<double, double>> points = {};
 };
 
+// Run 0, the reference, is grey.
 std::string ColourOfRun(int run);
 
-// Draws a line for each series. Later lines are thinner, so that equal ones all stay visible.
+// Draws a line for each series. If `may_coincide`, later lines are thinner, so that equal ones all
+// stay visible.
 // Points that are not finite are left out.
 std::string LineChart(const std::string& title, const std::string& x_name,
-                      const std::vector<Series>& all);
+                      const std::vector<Series>& all, bool may_coincide = true);
 
 // Draws the distances of gradients and of parameters side by side, with a row for each tensor and a
 // column for each step. The cell of the `first` difference is outlined, if the table has it.

@@ -13,6 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
+#include "display/sources_text.h"
 #include "display/table.h"
 #include "display/units.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -44,19 +45,24 @@ Row RunRow(const v1::Run& run) {
             "",
             "",
             "",
+            "",
+            "",
             VerdictText(run.verdict())};
   }
-  return {run.name(),
-          MeshText(MeshOf(run)),
-          ShardingText(spec),
-          absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial()),
-          succeeded ? "" : v1::State_Name(run.state()),
-          spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
-          run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
-          succeeded ? MillisecondsText(run.median_step_seconds()) : "",
-          succeeded ? BytesText(run.peak_memory_bytes()) : "",
-          run.fingerprint(),
-          VerdictText(run.verdict())};
+  return {
+      run.name(),
+      MeshText(MeshOf(run)),
+      ShardingText(spec),
+      absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial()),
+      succeeded ? "" : v1::State_Name(run.state()),
+      spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
+      run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
+      run.latest().has_val_loss() ? absl::StrFormat("%.6f", run.latest().val_loss()) : "",
+      run.latest().has_val_accuracy() ? absl::StrFormat("%.4f", run.latest().val_accuracy()) : "",
+      succeeded ? MillisecondsText(run.median_step_seconds()) : "",
+      succeeded ? BytesText(run.peak_memory_bytes()) : "",
+      run.fingerprint(),
+      VerdictText(run.verdict())};
 }
 
 std::string SplitNote(const v1::Run& run) {
@@ -204,13 +210,19 @@ std::string WaitingReason(const v1::Job& job) {
 }
 
 std::string JobText(const v1::Job& job) {
-  std::vector<Row> rows = {{"RUN", "MESH", "SHARDING", "TILES", "STATE", "STEP", "LOSS",
-                            "STEP TIME", "MEMORY", "FINGERPRINT", "VERDICT"}};
-  std::string notes;
+  std::vector<Row> rows = {{"RUN", "MESH", "SHARDING", "TILES", "STATE", "STEP", "LOSS", "VAL LOSS",
+                            "VAL ACCURACY", "STEP TIME", "MEMORY", "FINGERPRINT", "VERDICT"}};
+  std::string notes = job.has_origin() ? "this job is " + OriginText(job.origin()) + "\n" : "";
   for (const v1::Run& run : job.runs()) {
     rows.push_back(RunRow(run));
     notes += SplitNote(run) + VerdictNotes(run);
-    if (!run.interruption().empty()) {
+    if (run.has_best_step()) {
+      absl::StrAppendFormat(&notes, "%s has its best checkpoint at step %d, with val_loss %.6f\n",
+                            run.name(), run.best_step(), run.best_val_loss());
+    }
+    if (IsSweep(job) && run.state() == v1::FAILED) {
+      absl::StrAppend(&notes, run.name(), " failed: ", run.interruption(), "\n");
+    } else if (!run.interruption().empty()) {
       absl::StrAppend(&notes, run.name(), " has had ", run.attempts(),
                       run.attempts() == 1 ? " attempt" : " attempts",
                       "; its last interruption: ", run.interruption(), "\n");
@@ -249,7 +261,8 @@ std::string PlanText(const v1::Plan& plan) {
         CutText(spec.cut()), PrecisionText(spec.precision()), run.parameters(),
         run.trainable_parameters(), run.units_size(), spec.steps(), spec.batch_size(),
         1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
-        BytesText(run.checkpoint_bytes()), CutNotes(run) + RanksTable(run) + GradientsNote(run)));
+        BytesText(run.checkpoint_bytes()),
+        SourcesText(run) + CutNotes(run) + RanksTable(run) + GradientsNote(run)));
   }
   return absl::StrJoin(runs, "\n");
 }
@@ -306,11 +319,14 @@ std::string EventsText(const v1::ListEventsResponse& list) {
 }
 
 std::string CheckpointsText(const v1::ListCheckpointsResponse& list) {
-  std::vector<Row> rows = {{"STEP", "SIZE", "ATTEMPT", "MESH", "SAVED", "DAMAGE"}};
+  std::vector<Row> rows = {
+      {"STEP", "SIZE", "ATTEMPT", "MESH", "SAVED", "VAL LOSS", "BEST", "DAMAGE"}};
   for (const v1::CheckpointSummary& saved : list.checkpoints()) {
     rows.push_back({absl::StrCat(saved.step()), BytesText(saved.size_bytes()),
-                    absl::StrCat(saved.attempt()), MeshText(saved.mesh()),
-                    TimeText(saved.create_time()), saved.damage()});
+                    saved.attempt() > 0 ? absl::StrCat(saved.attempt()) : "parent",
+                    MeshText(saved.mesh()), TimeText(saved.create_time()),
+                    saved.has_val_loss() ? absl::StrFormat("%.6f", saved.val_loss()) : "",
+                    saved.is_best() ? "best" : "", saved.damage()});
   }
   return Table(rows);
 }
@@ -321,14 +337,17 @@ std::string LogText(const v1::LogLine& line) {
 }
 
 std::string MetricsCsv(const v1::ListMetricsResponse& list) {
-  std::string csv = "step,loss,grad_norm,lr,val_loss,step_seconds,tokens,loss_scale,skipped\n";
+  std::string csv =
+      "step,loss,grad_norm,lr,val_loss,step_seconds,tokens,loss_scale,skipped,val_accuracy,"
+      "targets\n";
   for (const v1::StepMetrics& row : list.metrics()) {
     absl::StrAppend(&csv, row.step(), ",", Exact(row.has_loss(), row.loss()), ",",
                     Exact(row.has_grad_norm(), row.grad_norm()), ",", Exact(row.has_lr(), row.lr()),
                     ",", Exact(row.has_val_loss(), row.val_loss()), ",",
                     Exact(true, row.step_seconds()), ",", row.tokens(), ",",
-                    Exact(row.has_loss_scale(), row.loss_scale()), ",", row.skipped() ? 1 : 0,
-                    "\n");
+                    Exact(row.has_loss_scale(), row.loss_scale()), ",", row.skipped() ? 1 : 0, ",",
+                    Exact(row.has_val_accuracy(), row.val_accuracy()), ",",
+                    Exact(row.has_targets(), row.targets()), "\n");
   }
   return csv;
 }
@@ -339,6 +358,8 @@ std::string StepText(const v1::StepMetrics& metrics) {
   return absl::StrCat(
       absl::StrFormat("loss %.4f  ", metrics.loss()), metrics.skipped() ? "skipped  " : "",
       metrics.has_val_loss() ? absl::StrFormat("val_loss %.4f  ", metrics.val_loss()) : "",
+      metrics.has_val_accuracy() ? absl::StrFormat("val_accuracy %.4f  ", metrics.val_accuracy())
+                                 : "",
       metrics.tokens() > 0
           ? absl::StrFormat("%.0f tokens/s", static_cast<double>(metrics.tokens()) / seconds)
           : absl::StrFormat("%.1f samples/s", metrics.samples() / seconds));

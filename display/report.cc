@@ -1,6 +1,7 @@
 #include "display/report.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "absl/strings/str_join.h"
@@ -18,6 +19,11 @@ namespace {
 
 std::string Key(int run) {
   return absl::StrCat(R"(<span class="key" style="background:)", ColourOfRun(run), R"("></span>)");
+}
+
+// The first colour, grey, is kept for a comparison's reference or a fork's parent.
+int ColourIndex(const v1::Job& job, int run) {
+  return run + (IsSweep(job) || job.has_origin() ? 1 : 0);
 }
 
 std::string Sentence(const v1::Job& job) {
@@ -43,6 +49,10 @@ std::string Sentence(const v1::Job& job) {
       return absl::StrCat(worst.name(), " ", DifferenceText(worst.first_difference()), ".");
     default:
       if (!WaitingReason(job).empty()) return "it waits: " + WaitingReason(job);
+      if (IsSweep(job)) {
+        return absl::StrCat(std::ranges::count(job.runs(), v1::SUCCEEDED, &v1::Run::state), " of ",
+                            job.runs_size(), " runs have finished.");
+      }
       return absl::StrCat(job.runs(0).name(), " has taken ", job.runs(0).step(), " steps.");
   }
 }
@@ -57,6 +67,7 @@ std::string Heading(const v1::Job& job) {
               "quiet"),
       R"(<p id="verdict" class=")", outcome, R"(">)", Element("b", outcome + ": "),
       Element("span", Sentence(job)), "</p>");
+  if (job.has_origin()) html += Element("p", "This job is " + OriginText(job.origin()) + ".");
   for (const std::string& warning : job.warnings())
     html += Element("p", "Warning: " + warning, "quiet");
   return html;
@@ -71,7 +82,7 @@ std::string RunsTable(const v1::Job& job) {
     const bool has_figures = is_ours && run.state() == v1::SUCCEEDED;
     const std::string result =
         run.verdict() ? v1::Verdict_Name(run.verdict()) : v1::State_Name(run.state());
-    absl::StrAppend(&html, "<tr><td>", Key(index), Escaped(run.name()), "</td>");
+    absl::StrAppend(&html, "<tr><td>", Key(ColourIndex(job, index)), Escaped(run.name()), "</td>");
     for (const std::string& cell :
          {is_ours ? MeshText(MeshOf(run)) : "recorded", is_ours ? CutText(run.spec().cut()) : "",
           PrecisionText(run.has_recording() ? run.recording().precision() : run.spec().precision()),
@@ -127,29 +138,117 @@ absl::StatusOr<std::string> Candidate(ReportSource& source, const v1::Job& job,
   return html;
 }
 
-absl::StatusOr<std::string> Charts(ReportSource& source, const v1::Job& job) {
-  std::vector<Series> losses, held_out, norms, times, memory;
+// The metrics of a job's runs, with one series for each run in each list.
+struct Curves {
+  void Add(int colour, const std::string& name, const v1::ListMetricsResponse& list,
+           int last_step) {
+    absl::StrAppend(&keys, Key(colour), Escaped(name), " &emsp;");
+    for (auto* all : {&losses, &held_out, &accuracies, &rates, &norms, &times})
+      all->push_back({colour, name});
+    for (const v1::StepMetrics& row : list.metrics()) {
+      if (row.step() > last_step) break;
+      losses.back().points.emplace_back(row.step(), row.loss());
+      if (row.has_val_loss()) held_out.back().points.emplace_back(row.step(), row.val_loss());
+      if (row.has_val_accuracy())
+        accuracies.back().points.emplace_back(row.step(), row.val_accuracy());
+      rates.back().points.emplace_back(row.step(), row.lr());
+      norms.back().points.emplace_back(row.step(), row.grad_norm());
+      times.back().points.emplace_back(row.step(), 1e3 * row.step_seconds());
+    }
+  }
+
   std::string keys;
+  std::vector<Series> losses, held_out, accuracies, rates, norms, times;
+};
+
+// A fork's curves begin with those of its parent, for as long as that job exists.
+absl::StatusOr<Curves> CurvesOf(ReportSource& source, const v1::Job& job) {
+  Curves curves;
+  if (job.has_origin()) {
+    const v1::Origin& origin = job.origin();
+    const auto list = source.Metrics(origin.job(), origin.run());
+    if (!absl::IsNotFound(list.status())) RETURN_IF_ERROR(list.status());
+    if (list.ok()) curves.Add(0, "the parent, " + origin.job(), *list, origin.step());
+  }
+  for (int index = 0; index < job.runs_size(); ++index) {
+    const v1::Run& run = job.runs(index);
+    if (run.spec().has_recorded()) continue;
+    ASSIGN_OR_RETURN(const v1::ListMetricsResponse list, source.Metrics(job.id(), run.name()));
+    curves.Add(ColourIndex(job, index), run.name(), list, INT_MAX);
+  }
+  return curves;
+}
+
+// A run that blows up would flatten all other curves, so the chart ends at three times the highest
+// first loss.
+std::string SweepLossChart(const std::string& title, std::vector<Series> all, double first_loss) {
+  const double ceiling = first_loss > 0 ? 3 * first_loss : INFINITY;
+  bool is_cut = false;
+  for (Series& series : all) {
+    for (auto& [step, loss] : series.points) {
+      is_cut = is_cut || loss > ceiling;
+      loss = std::min(loss, ceiling);
+    }
+  }
+  return LineChart(title + (is_cut ? absl::StrFormat(", cut off at %.3g", ceiling) : ""), "step",
+                   all, /*may_coincide=*/false);
+}
+
+std::string SweepTable(const v1::Job& job, const Curves& curves) {
+  std::string html =
+      R"(<div class="wide"><table id="sweep"><tr><th>Run<th>Steps<th>Last loss)"
+      "<th>Last validation loss<th>Lowest validation loss<th>Last accuracy<th>Result";
+  const auto last = [](const Series& series) {
+    return series.points.empty() ? "" : absl::StrFormat("%.4f", series.points.back().second);
+  };
+  for (int index = 0; index < job.runs_size(); ++index) {
+    const v1::Run& run = job.runs(index);
+    const size_t at = curves.losses.size() - job.runs_size() + index;
+    const auto& held_out = curves.held_out[at].points;
+    const auto low = std::ranges::min_element(held_out, {}, &std::pair<double, double>::second);
+    absl::StrAppend(&html, "<tr><td>", Key(ColourIndex(job, index)), Escaped(run.name()), "</td>");
+    for (const std::string& cell :
+         {absl::StrCat(run.step()), last(curves.losses[at]), last(curves.held_out[at]),
+          held_out.empty() ? "" : absl::StrFormat("%.4f at step %.0f", low->second, low->first),
+          last(curves.accuracies[at])})
+      html += Element("td", cell);
+    html += Element("td", v1::State_Name(run.state()), v1::State_Name(run.state()));
+  }
+  html += "</table></div>";
+  for (const v1::Run& run : job.runs()) {
+    if (run.state() == v1::FAILED)
+      html += Element("p", absl::StrCat(run.name(), " failed: ", run.interruption()), "quiet");
+  }
+  return html;
+}
+
+std::string SweepOpening(const v1::Job& job, const Curves& curves) {
+  double first_loss = 0;
+  for (const Series& series : curves.losses) {
+    if (!series.points.empty()) first_loss = std::max(first_loss, series.points[0].second);
+  }
+  return absl::StrCat(
+      "<p>", curves.keys, R"(</p><div class="charts">)",
+      SweepLossChart("Loss", curves.losses, first_loss),
+      SweepLossChart("Validation loss", curves.held_out, first_loss),
+      LineChart("Validation accuracy", "step", curves.accuracies, /*may_coincide=*/false),
+      LineChart("Learning rate", "step", curves.rates, /*may_coincide=*/false), "</div>",
+      SweepTable(job, curves), "<h2>Runs</h2>");
+}
+
+absl::StatusOr<std::string> Charts(ReportSource& source, const v1::Job& job, const Curves& curves) {
+  std::vector<Series> memory;
   std::string largest;
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
     if (run.spec().has_recorded()) continue;
-    absl::StrAppend(&keys, Key(index), Escaped(run.name()), " &emsp;");
-    for (auto* all : {&losses, &held_out, &norms, &times}) all->push_back({index, run.name()});
-    ASSIGN_OR_RETURN(const v1::ListMetricsResponse list, source.Metrics(job.id(), run.name()));
-    for (const v1::StepMetrics& row : list.metrics()) {
-      losses.back().points.emplace_back(row.step(), row.loss());
-      if (row.has_val_loss()) held_out.back().points.emplace_back(row.step(), row.val_loss());
-      norms.back().points.emplace_back(row.step(), row.grad_norm());
-      times.back().points.emplace_back(row.step(), 1e3 * row.step_seconds());
-    }
     for (int stage = 0; stage < MeshOf(run).pipeline(); ++stage) {
       const absl::StatusOr<v1::MemoryProfile> profile = source.Memory(job.id(), run.name(), stage);
       if (absl::IsFailedPrecondition(profile.status())) continue;
       RETURN_IF_ERROR(profile.status());
       const std::string name = absl::StrCat(
           run.name(), MeshOf(run).pipeline() > 1 ? absl::StrCat(", stage ", stage) : "");
-      auto& points = memory.emplace_back(Series{index, name}).points;
+      auto& points = memory.emplace_back(Series{ColourIndex(job, index), name}).points;
       for (const auto& record : profile->records())
         points.emplace_back(points.size() + 1,
                             static_cast<double>(record.allocated_bytes()) / (1 << 20));
@@ -158,12 +257,20 @@ absl::StatusOr<std::string> Charts(ReportSource& source, const v1::Job& job) {
                       "</div></details>");
     }
   }
-  return absl::StrCat("<h2>Training</h2><p>", keys, R"(</p><div class="charts">)",
-                      LineChart("Loss", "step", losses), LineChart("Gradient norm", "step", norms),
-                      LineChart("Validation loss", "step", held_out),
-                      LineChart("Step time, ms", "step", times),
+  const auto chart = [&](const char* title, const std::vector<Series>& all) {
+    return LineChart(title, "step", all, IsComparison(job));
+  };
+  std::string charts = chart("Gradient norm", curves.norms);
+  if (!IsSweep(job)) {
+    charts = absl::StrCat(chart("Loss", curves.losses), charts,
+                          chart("Validation loss", curves.held_out),
+                          chart("Validation accuracy", curves.accuracies),
+                          job.has_origin() ? chart("Learning rate", curves.rates) : "");
+  }
+  return absl::StrCat("<h2>Training</h2><p>", curves.keys, R"(</p><div class="charts">)", charts,
+                      chart("Step time, ms", curves.times),
                       LineChart("Memory in tensors after each layer, MiB",
-                                "layers forward, and then backward", memory),
+                                "layers forward, and then backward", memory, IsComparison(job)),
                       "</div>", largest);
 }
 
@@ -200,9 +307,11 @@ std::string Meshes(const v1::Job& job) {
 }  // namespace
 
 absl::StatusOr<std::string> ReportPage(ReportSource& source, const v1::Job& job, bool is_served) {
+  ASSIGN_OR_RETURN(const Curves curves, CurvesOf(source, job));
   std::string html =
       absl::StrCat(kPageHead, is_served && !IsFinal(job.state()) ? kRefresh : "", Heading(job),
-                   is_served ? "<p>" + Link("..", "All jobs") + "</p>" : "", RunsTable(job));
+                   is_served ? "<p>" + Link("..", "All jobs") + "</p>" : "",
+                   IsSweep(job) ? SweepOpening(job, curves) : "", RunsTable(job));
   std::vector<const v1::Run*> candidates;
   for (const v1::Run& run : job.runs()) {
     if (run.verdict()) candidates.push_back(&run);
@@ -212,7 +321,7 @@ absl::StatusOr<std::string> ReportPage(ReportSource& source, const v1::Job& job,
     ASSIGN_OR_RETURN(const std::string section, Candidate(source, job, *run));
     html += section;
   }
-  ASSIGN_OR_RETURN(const std::string charts, Charts(source, job));
+  ASSIGN_OR_RETURN(const std::string charts, Charts(source, job, curves));
   return absl::StrCat(html, charts, Meshes(job), "\n</html>\n");
 }
 

@@ -54,5 +54,19 @@ TEST(PlanTextTest, APeakBeforeTheFirstGradientIsExplained) {
   EXPECT_THAT(text_with(2048), testing::EndsWith("2.0 KiB             none               512 B\n"));
 }
 
+TEST(PlanTextTest, ASamplesTargetsAreMarkedAndItsControlCharactersEscaped) {
+  const std::string text = PlanText(Proto<v1::Plan>(R"(
+    runs { sources { path: "chats" samples: 5 rows: 2 tokens: 15 padding: 0.0625 share: 1
+                     example { text: "Zoë\033[2J\302\233\\\n" }
+                     example { text: "yes " is_target: true } } })"));
+  EXPECT_THAT(text, testing::HasSubstr(R"(
+  SOURCE  SAMPLES  ROWS  TOKENS  PADDING  SHARE
+  chats   5        2     15      6.2%     100.0%
+  the first sample of chats:
+    context  "Zoë\x1b[2J\u009b\\\n"
+    target   "yes "
+)"));
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -192,7 +192,9 @@ def test_a_state_folder_of_an_earlier_version_opens_whole(cli, version):
     job = cli.json("status", stored["job"]["id"])
     assert stored["job"]["runs"][0].items() <= job["runs"][0].items()
     assert cli.json("list", "--state", "succeeded", "--team", "default")["jobs"] == [job]
-    assert cli("metrics", job["id"]).stdout == stored["metrics"]
+    head, *rows = stored["metrics"].splitlines()
+    wanted = [f"{head},val_accuracy,targets", *(f"{row},," for row in rows)]
+    assert cli("metrics", job["id"]).stdout.splitlines() == wanted
     assert cli.checkpoints(job["id"])[-1] == 2
     cli("backup", "backup")
     cli("restore", "backup", "restored/coordinator")
