@@ -27,6 +27,8 @@ struct Arguments {
   int64_t max_shard_size = 0;
   std::string format;
   std::string dtype;
+  bool merge = false;
+  bool best = false;
   int stage = 0;
   bool follow = false;
   std::optional<int> step;

@@ -9,6 +9,7 @@
 #include "client/completion.h"
 #include "client/doctor.h"
 #include "client/export/export.h"
+#include "client/fork_command.h"
 #include "client/job/prepare_command.h"
 #include "common/net/flags.h"
 #include "common/version.h"
@@ -103,6 +104,18 @@ class CommandLine {
         ->check(CLI::IsMember(ExportDtypes()));
   }
 
+  CLI::Option* AddMerge(CLI::App* parser) {
+    return parser->add_flag(
+        "--merge", arguments_.merge,
+        "Write a LoRA job's whole model with the adapter merged in, instead of a PEFT folder");
+  }
+
+  CLI::Option* AddBest(CLI::App* parser) {
+    return parser->add_flag(
+        "--best", arguments_.best,
+        "Take the checkpoint with the lowest validation loss; it needs checkpoint.keep_best");
+  }
+
   CLI::App* WithName(CLI::App* parser) {
     const std::string& group = parser->get_parent()->get_name();
     const char* help = group == "workers" ? "The worker's name"
@@ -119,6 +132,12 @@ class CommandLine {
     CLI::App* resume =
         WithId(Add("resume", ResumeCommand,
                    "Continue or extend a job from its last checkpoint, and watch it"));
+    CLI::App* fork = WithRun(
+        WithId(Add("fork", ForkCommand,
+                   "Start a new job from a checkpoint under changed settings, and watch it")));
+    fork->add_option("--step", arguments_.step, "The checkpoint's step; by default the newest");
+    AddRepeated(fork, "--set", arguments_.settings,
+                "Replace a field of the run, as in a.b=value; steps is the new total");
     CLI::App* plan =
         WithFile(Add("plan", PlanCommand, "Check a job, and estimate its memory and traffic"));
     WithFile(Add("prepare", PrepareCommand,
@@ -128,21 +147,25 @@ class CommandLine {
     resume->add_option(
         "--mesh", arguments_.mesh,
         "Continue on another mesh that fits the job's cut, as in replicate=2,shard=3");
-    resume->add_option("--run", arguments_.run, "In a comparison, the run whose mesh changes");
+    resume->add_option("--run", arguments_.run,
+                       "In a comparison or a sweep, the run whose mesh changes");
     resume->add_option("--steps", arguments_.steps, "The new total number of steps");
-    resume->add_flag("--allow-other-numerics", arguments_.allow_other_numerics,
-                     "Allow other processors or libraries, on which the bits may differ");
-    resume->add_flag("--allow-changed-data", arguments_.allow_changed_data,
-                     "Go on although files in data roots have changed since the job read them");
-    for (CLI::App* parser : {run, resume}) {
+    for (CLI::App* parser : {resume, fork}) {
+      parser->add_flag("--allow-other-numerics", arguments_.allow_other_numerics,
+                       "Allow other processors or libraries, on which the bits may differ");
+      parser->add_flag("--allow-changed-data", arguments_.allow_changed_data,
+                       "Go on although files in data roots have changed since the job read them");
+    }
+    for (CLI::App* parser : {run, resume, fork}) {
       CLI::Option* out = parser->add_option("--out", arguments_.folder,
                                             "The folder to write the weights and metrics.csv to");
-      AddDtype(parser)->needs(out);
+      for (CLI::Option* option : {AddDtype(parser), AddMerge(parser), AddBest(parser)})
+        option->needs(out);
     }
     for (CLI::App* parser : {run, submit})
       parser->add_option("--team", arguments_.team,
                          "The team that owns the job; by default the token's team");
-    for (CLI::App* parser : {run, resume, plan})
+    for (CLI::App* parser : {run, resume, fork, plan})
       AddRepeated(parser, "--data-root", arguments_.data_roots,
                   "NAME=DIR: lets a local job read DIR as root://NAME/");
   }
@@ -161,10 +184,14 @@ class CommandLine {
         ->add_flag("-f,--follow", arguments_.follow, "Keep printing until the job ends");
     WithId(Add("events", EventsCommand, "Tell what happened to a job, attempt by attempt"));
     WithRun(WithId(Add("checkpoints", CheckpointsCommand, "List a run's checkpoints")));
-    WithRun(WithId(Add("metrics", MetricsCommand, "Print a run's metrics as CSV")))
-        ->add_option(
-            "--tensorboard", arguments_.folder,
-            "Write TensorBoard event files into this folder instead; by default for all runs");
+    CLI::App* metrics =
+        WithRun(WithId(Add("metrics", MetricsCommand, "Print a run's metrics as CSV")));
+    CLI::Option* board = metrics->add_option(
+        "--tensorboard", arguments_.folder,
+        "Write TensorBoard event files into this folder instead; by default for all runs");
+    metrics
+        ->add_flag("-f,--follow", arguments_.follow, "Keep writing event files until the job ends")
+        ->needs(board);
     WithRun(WithId(Add("memory", MemoryCommand, "Show a run's memory layer by layer")))
         ->add_option("--stage", arguments_.stage, "The pipeline stage; by default 0");
     WithRun(
@@ -177,7 +204,10 @@ class CommandLine {
     WithId(Add("delete", DeleteCommand, "Remove a finished job and its files"));
     CLI::App* exporter = WithRun(WithId(Add("export", ExportCommand, "Write a run's weights")));
     exporter->add_option("dir", arguments_.folder, "The folder to write")->required();
-    exporter->add_option("--step", arguments_.step, "The checkpoint's step; by default the newest");
+    CLI::Option* step = exporter->add_option("--step", arguments_.step,
+                                             "The checkpoint's step; by default the newest");
+    AddBest(exporter)->excludes(step);
+    AddMerge(exporter);
     exporter
         ->add_option(
             "--format", arguments_.format,

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdlib>
 #include <iostream>
+#include <map>
 #include <ranges>
 
 #include "absl/log/globals.h"
@@ -15,11 +16,11 @@
 #include "client/export/export_folder.h"
 #include "client/job/job_file.h"
 #include "client/profile.h"
-#include "client/progress.h"
 #include "client/service.h"
-#include "client/signal_catcher.h"
 #include "client/tensorboard.h"
+#include "client/watching.h"
 #include "common/formats/manifest.h"
+#include "common/formats/model_folder.h"
 #include "common/io/openssl.h"
 #include "common/spec/job_state.h"
 #include "common/spec/rank_program.h"
@@ -32,16 +33,7 @@
 namespace lockstep {
 namespace {
 
-ExitCode Outcome(const v1::Job& job) {
-  if (job.state() != v1::SUCCEEDED) return ExitCode::kFailed;
-  return job.verdict() > v1::EQUIVALENT ? ExitCode::kRunsDiffer : ExitCode::kDone;
-}
-
 bool CanCheckHere(const JobFile& job) { return job.data_roots.empty() && RankProgram().ok(); }
-
-void Warn(auto&& warnings) {
-  for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
-}
 
 // Checks the job with this host's engine. Prints all of the job's warnings, and returns them in the
 // plan.
@@ -78,60 +70,13 @@ absl::StatusOr<v1::CreateJobRequest> Upload(const JobFile& job, const Service& s
   return request;
 }
 
-// Shows progress until the job is final. The first Ctrl-C cancels the job or detaches from it; a
-// second ends the client at once.
-absl::StatusOr<v1::Job> Follow(Connection& connection, const std::string& id, bool owns_job,
-                               const v1::Job& known) {
-  std::optional<SignalCatcher> catcher(std::in_place);
-  Progress progress(known);
-  const auto show = [&](const v1::Job& job) { progress.Show(job); };
-  absl::StatusOr<v1::Job> job = connection.Watch(id, show, SignalCatcher::has_caught);
-  catcher.reset();
-  if (!absl::IsCancelled(job.status())) return job;
-  if (!owns_job) {
-    return absl::CancelledError(
-        absl::StrCat("detached; ", id, " goes on. Use `lockstep watch` or `lockstep cancel`"));
-  }
-  RETURN_IF_ERROR(connection.Cancel(id).status());
-  return connection.Watch(id, show, [] { return false; });
-}
-
-absl::Status WriteResults(Connection& connection, const v1::Job& job, const Arguments& arguments) {
-  const Path root = arguments.folder;
-  ExportOptions options;
-  options.dtype = arguments.dtype;
-  for (int run = 0; run < job.runs_size(); ++run) {
-    const Path folder = job.runs_size() == 1 ? root : root / job.runs(run).name();
-    // A script's trace has no weights or losses.
-    if (!SavesCheckpoints(job.runs(run))) continue;
-    ASSIGN_OR_RETURN(const Exported exported, Export(connection, job, run, folder, options));
-    Warn(exported.warnings);
-    ASSIGN_OR_RETURN(const auto metrics, connection.Metrics(job.id(), job.runs(run).name()));
-    RETURN_IF_ERROR(WriteFile(folder / "metrics.csv", MetricsCsv(metrics)));
-    if (!job.runs(run).spec().has_profile()) continue;
-    RETURN_IF_ERROR(
-        WriteProfile(connection, job.id(), job.runs(run).name(), folder / "profile.json"));
-  }
-  return absl::OkStatus();
-}
-
-// Checks --out before the job starts, so that it does not run for hours and then find nowhere to
-// write.
-absl::Status CheckOutFolder(const Arguments& arguments, int64_t runs) {
-  if (arguments.folder.empty()) return absl::OkStatus();
-  // Several runs get a subfolder each.
-  absl::Status usable = runs == 1 ? PrepareFolder(arguments.folder, {kWholeFile, kIndexFile})
-                                  : MakeFolder(arguments.folder);
-  if (usable.ok()) usable = AtomicFile::Create(Path(arguments.folder) / "metrics.csv").status();
-  return usable.ok() ? usable : BadInput("--out: ", usable.message());
-}
-
 void WarnOfReplacedInput(const JobFile& job, const Path& out) {
   if (out.empty() || job.plan.runs.size() > 1) return;
   for (const v1::LocalFile& file : job.inputs.files()) {
     const Path location = file.location();
     std::error_code absent;
-    if ((location.filename() == kWholeFile || location.filename() == kIndexFile) &&
+    const Path name = location.filename();
+    if ((name == kWholeFile || name == kIndexFile || name == kAdapterWeightsFile) &&
         equivalent(absolute(location).parent_path(), out, absent)) {
       Warn(std::array{absl::StrCat("--out will replace the initial weights in ", file.path(),
                                    "; to keep them, stop the job and name another folder")});
@@ -146,7 +91,7 @@ absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& servic
   absl::StatusOr<v1::Plan> checked = v1::Plan();
   if (CanCheckHere(job)) checked = CheckHere(job, /*estimate=*/false);
   RETURN_IF_ERROR(checked.status());
-  RETURN_IF_ERROR(CheckOutFolder(arguments, std::ssize(job.plan.runs)));
+  RETURN_IF_ERROR(CheckOutFolder(arguments, job.plan.runs));
   WarnOfReplacedInput(job, arguments.folder);
   ASSIGN_OR_RETURN(v1::CreateJobRequest request, Upload(job, service, arguments));
   if (!CanCheckHere(job)) checked = CheckOnWorker(job, request, service, /*estimate=*/false);
@@ -187,18 +132,25 @@ absl::StatusOr<v1::ListJobsRequest> FilterOf(const Arguments& arguments) {
   return filter;
 }
 
-// Follows a queued job to its end, prints it, and writes its results to --out.
-absl::StatusOr<ExitCode> FollowAndReport(const Arguments& arguments, const Service& service,
-                                         const v1::Job& queued) {
-  std::cerr << absl::StrCat("job ", queued.id(), ", seed ", queued.seed(), "\n");
-  ASSIGN_OR_RETURN(const v1::Job job,
-                   Follow(*service.connection, queued.id(), service.local != nullptr, queued));
-  Print(arguments, job, JobText);
-  if (job.state() == v1::SUCCEEDED && !arguments.folder.empty()) {
-    RETURN_IF_ERROR(Within("the job is kept, and `lockstep export` can try again, but --out failed",
-                           WriteResults(*service.connection, job, arguments)));
+// Writes the event files of --tensorboard. With --follow, it updates them until the job has ended.
+absl::Status WriteEventFiles(const Arguments& arguments, const Service& service, v1::Job job) {
+  // The attempt and the step at which each run's file was last written.
+  std::map<std::string, std::pair<int, int>> written;
+  while (true) {
+    const absl::Time start = absl::Now();
+    for (const v1::Run& run : job.runs()) {
+      const std::pair now(run.attempts(), run.step());
+      if (!arguments.run.empty() && run.name() != arguments.run) continue;
+      if (written.contains(run.name()) && written[run.name()] == now) continue;
+      ASSIGN_OR_RETURN(const auto metrics, service->Metrics(job.id(), run.name()));
+      RETURN_IF_ERROR(WriteTensorBoard(job, run, metrics, arguments.folder));
+      written[run.name()] = now;
+    }
+    if (!arguments.follow || IsFinal(job.state())) return absl::OkStatus();
+    // An update reads all of a run's steps, so a long run is updated less often.
+    absl::SleepFor(std::max(absl::Milliseconds(500), 10 * (absl::Now() - start)));
+    ASSIGN_OR_RETURN(job, service->Get(arguments.id));
   }
-  return Outcome(job);
 }
 
 }  // namespace
@@ -223,16 +175,16 @@ absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job before, service->Get(arguments.id));
   std::vector<v1::JobSpec> runs;
+  for (const v1::Run& run : before.runs()) runs.push_back(run.spec());
   if (service.local) {
     ASSIGN_OR_RETURN(const int chosen, FindRun(before, arguments.run));
-    for (const v1::Run& run : before.runs()) runs.push_back(run.spec());
     if (request.has_mesh()) {
       *runs[chosen].mutable_mesh() = WithAllAxes(request.mesh());
       RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(runs[chosen])));
     }
   }
   RETURN_IF_ERROR(service.StartWorker(runs, arguments));
-  RETURN_IF_ERROR(CheckOutFolder(arguments, before.runs_size()));
+  RETURN_IF_ERROR(CheckOutFolder(arguments, runs));
   ASSIGN_OR_RETURN(*request.mutable_worker(), service.OwnWorker());
   ASSIGN_OR_RETURN(const v1::Job job, service->Resume(request));
   Warn(job.warnings() | std::views::drop(before.warnings_size()));
@@ -312,14 +264,13 @@ absl::StatusOr<ExitCode> LogsCommand(const Arguments& arguments) {
 
 absl::StatusOr<ExitCode> MetricsCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
+  RETURN_IF_ERROR(FindRun(job, arguments.run).status());
+  if (job.has_origin())
+    std::cerr << job.id() << " is " << OriginText(job.origin())
+              << ", which has the earlier steps\n";
   if (!arguments.folder.empty()) {
-    ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
-    RETURN_IF_ERROR(FindRun(job, arguments.run).status());
-    for (const v1::Run& run : job.runs()) {
-      if (!arguments.run.empty() && run.name() != arguments.run) continue;
-      ASSIGN_OR_RETURN(const auto metrics, service->Metrics(job.id(), run.name()));
-      RETURN_IF_ERROR(WriteTensorBoard(job, run, metrics, arguments.folder));
-    }
+    RETURN_IF_ERROR(WriteEventFiles(arguments, service, job));
     std::cerr << "wrote " << (Path(arguments.folder) / job.id()).string() << '\n';
     return PrintNothing(arguments);
   }
@@ -388,6 +339,10 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
   ASSIGN_OR_RETURN(const int run, FindRun(job, arguments.run));
+  std::optional<int> step = arguments.step;
+  if (arguments.best) {
+    ASSIGN_OR_RETURN(step, BestStep(job.runs(run)));
+  }
   const ExportFormat format = arguments.format == "sliced"    ? ExportFormat::kSliced
                               : arguments.format == "sharded" ? ExportFormat::kSharded
                                                               : ExportFormat::kConsolidated;
@@ -395,8 +350,9 @@ absl::StatusOr<ExitCode> ExportCommand(const Arguments& arguments) {
                                                    {.format = format,
                                                     .exclude = arguments.exclude,
                                                     .max_file_bytes = arguments.max_shard_size,
-                                                    .step = arguments.step,
-                                                    .dtype = arguments.dtype}));
+                                                    .step = step,
+                                                    .dtype = arguments.dtype,
+                                                    .merges = arguments.merge}));
   Warn(exported.warnings);
   std::cerr << "exported run " << job.runs(run).name() << " at step " << exported.step << " to "
             << arguments.folder << '\n';

@@ -200,6 +200,11 @@ absl::StatusOr<v1::Job> Connection::Resume(v1::ResumeJobRequest request) {
   return stubs_->Ask(&Stub::ResumeJob, request);
 }
 
+absl::StatusOr<v1::Job> Connection::Fork(v1::ForkJobRequest request) {
+  request.set_request_id(RandomHex() + RandomHex());
+  return stubs_->Ask(&Stub::ForkJob, request, kLongCall);
+}
+
 absl::StatusOr<v1::Job> Connection::Get(const std::string& id) {
   return stubs_->Ask(&Stub::GetJob, About<v1::GetJobRequest>(id));
 }

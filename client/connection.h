@@ -29,6 +29,7 @@ class Connection final : public ReportSource {
   absl::StatusOr<v1::Plan> Plan(const v1::CreateJobRequest& job, bool estimate);
   absl::StatusOr<v1::Job> Create(v1::CreateJobRequest request);
   absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request);
+  absl::StatusOr<v1::Job> Fork(v1::ForkJobRequest request);
   absl::StatusOr<v1::Job> Get(const std::string& id);
   absl::StatusOr<v1::Job> Cancel(const std::string& id);
   absl::Status Delete(const std::string& id);

@@ -67,6 +67,12 @@ void Progress::Show(const v1::Job& job) {
 }
 
 void Progress::ShowRun(const v1::Run& run, bool job_is_idle, Told& told) {
+  // A run of a sweep fails on its own, while the job goes on.
+  if (run.state() == v1::FAILED && !run.spec().sweep().empty()) {
+    if (!std::exchange(told.has_failed, true))
+      PrintLine(absl::StrCat(run.name(), ": failed: ", run.interruption()));
+    return;
+  }
   const int ended = run.attempts() - (run.state() == v1::QUEUED ? 0 : 1);
   if (!run.interruption().empty() && ended > std::exchange(told.ended_attempts, ended))
     PrintLine(absl::StrCat(run.name(), ": attempt ", ended, " ended: ", run.interruption()));

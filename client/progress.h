@@ -28,6 +28,7 @@ class Progress {
     std::string waiting_reason;
     int attempts = 0;
     int ended_attempts = 0;
+    bool has_failed = false;
   };
 
   void ShowRun(const v1::Run& run, bool job_is_idle, Told& told);

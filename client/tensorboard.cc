@@ -45,6 +45,8 @@ tensorboard::Summary Scalars(const v1::StepMetrics& row) {
   add("grad_norm", row.has_grad_norm(), row.grad_norm());
   add("lr", row.has_lr(), row.lr());
   add("val_loss", row.has_val_loss(), row.val_loss());
+  add("val_accuracy", row.has_val_accuracy(), row.val_accuracy());
+  add("targets", row.has_targets(), row.targets());
   add("loss_scale", row.has_loss_scale(), row.loss_scale());
   add("step_seconds", true, row.step_seconds());
   add("tokens_per_second", row.tokens() > 0,

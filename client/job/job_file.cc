@@ -25,22 +25,6 @@ constexpr auto kPlannedKeys = std::to_array<std::string_view>({
     "JobSpec.attention",
 });
 
-Path Locate(const Path& job_file, const std::string& path) {
-  const char* home = std::getenv("HOME");
-  if (path.starts_with("~/") && home != nullptr) return Path(home) / path.substr(2);
-  return job_file.parent_path() / path;
-}
-
-// A folder's members are plain names, so each template in its subfolder is an input of its own.
-// Only an export reads those inputs.
-absl::Status AddChatTemplates(const v1::JobSpec& run, const InputPath& folder, const Path& location,
-                              JobInputs& inputs) {
-  if (folder.kind != v1::FieldRole::MODEL_FOLDER) return absl::OkStatus();
-  for (const std::string& name : ListChatTemplates(location))
-    RETURN_IF_ERROR(inputs.Add(run, {folder.field, Path(folder.path) / name}, location / name));
-  return absl::OkStatus();
-}
-
 absl::Status FindFiles(const Locator& locate, JobFile& job) {
   for (const v1::JobSpec& run : job.plan.runs) {
     if (run.has_recorded() && !AsRootPath(run.recorded()) &&
@@ -51,15 +35,12 @@ absl::Status FindFiles(const Locator& locate, JobFile& job) {
   }
   // Packing images writes a temporary file.
   const SignalCatcher catcher;
-  const auto is_wanted = [] { return !SignalCatcher::has_caught(); };
   Errors errors;
   for (const v1::JobSpec& run : job.plan.runs) {
     job.data_roots.merge(DataRoots(run));
     for (const InputPath& input : InputPaths(run)) {
-      if (AsRootPath(input.path)) continue;
-      const Path location = locate(input.path);
-      if (errors.Check(job.inputs.Add(run, input, location, {}, is_wanted)))
-        errors.Check(AddChatTemplates(run, input, location, job.inputs));
+      if (!AsRootPath(input.path))
+        errors.Check(AddInput(run, input, locate(input.path), job.inputs));
     }
   }
   RETURN_IF_ERROR(SignalCatcher::Check());
@@ -70,17 +51,12 @@ absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> sett
   JobFile job;
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
   RETURN_IF_ERROR(Within(path.string(), ParseYaml(text, kPlannedKeys, job.spec)));
-  for (const std::string& setting : settings) {
-    const size_t equals = setting.find('=');
-    if (equals == std::string::npos) return BadInput("--set ", setting, ": write it as a.b=value");
-    RETURN_IF_ERROR(Within(
-        "--set " + setting,
-        SetField(setting.substr(0, equals), setting.substr(equals + 1), kPlannedKeys, job.spec)));
-  }
+  RETURN_IF_ERROR(ApplySettings(settings, job.spec));
   ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
   PreparedJob prepared;
   const Locator locate = [&](const std::string& input) {
-    return prepared.locations.contains(input) ? prepared.locations[input] : Locate(path, input);
+    return prepared.locations.contains(input) ? prepared.locations[input]
+                                              : LocateInput(path.parent_path(), input);
   };
   const auto needs_it = [&](const v1::JobSpec& run) { return NeedsPreparation(run, locate); };
   if (std::ranges::any_of(job.plan.runs, needs_it)) {
@@ -88,6 +64,11 @@ absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> sett
     job.spec = prepared.spec;
     for (const auto& [made, location] : prepared.locations) job.made.insert(made);
     ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
+    const auto left = std::ranges::find_if(job.plan.runs, needs_it);
+    if (left != job.plan.runs.end() && !job.spec.sweep().empty()) {
+      return BadInput("sweep: run ", left->name(), " needs a preparation of its own, and a job is ",
+                      "prepared only once; give each model a job of its own");
+    }
     for (std::string& warning : prepared.warnings) job.inputs.AddWarning(std::move(warning));
   }
   RETURN_IF_ERROR(FindFiles(locate, job));
@@ -101,6 +82,45 @@ absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::strin
   absl::StatusOr<JobFile> job = Read(path, settings, use);
   if (!job.ok() && !absl::IsCancelled(job.status())) return BadInput(job.status().message());
   return job;
+}
+
+absl::Status ApplySettings(std::span<const std::string> settings, v1::JobSpec& spec) {
+  for (const std::string& setting : settings) {
+    const size_t equals = setting.find('=');
+    if (equals == std::string::npos) return BadInput("--set ", setting, ": write it as a.b=value");
+    RETURN_IF_ERROR(Within(
+        "--set " + setting,
+        SetField(setting.substr(0, equals), setting.substr(equals + 1), kPlannedKeys, spec)));
+  }
+  for (const std::string& setting : settings) {
+    const std::string path = setting.substr(0, setting.find('='));
+    for (const auto& [swept, values] : spec.sweep()) {
+      if (!(path + ".").starts_with(swept + ".")) continue;
+      return BadInput("--set ", setting,
+                      " has no effect, as the sweep replaces it; give --set 'sweep.", swept,
+                      "=[VALUE]'");
+    }
+  }
+  return absl::OkStatus();
+}
+
+Path LocateInput(const Path& folder, const std::string& path) {
+  const char* home = std::getenv("HOME");
+  if (path.starts_with("~/") && home != nullptr) return Path(home) / path.substr(2);
+  return folder / path;
+}
+
+absl::Status AddInput(const v1::JobSpec& run, const InputPath& input, const Path& location,
+                      JobInputs& inputs) {
+  RETURN_IF_ERROR(
+      inputs.Add(run, input, location, {}, [] { return !SignalCatcher::has_caught(); }));
+  if (input.kind != v1::FieldRole::MODEL_FOLDER && input.kind != v1::FieldRole::TOKENIZER_FOLDER)
+    return absl::OkStatus();
+  // A folder's members are plain names, so each template in its subfolder is an input of its own.
+  // No worker reads those inputs.
+  for (const std::string& name : ListChatTemplates(location))
+    RETURN_IF_ERROR(inputs.Add(run, {input.field, Path(input.path) / name}, location / name));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text) {

@@ -30,6 +30,16 @@ struct JobFile {
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings,
                                     JobUse use = JobUse::kTraining);
 
+// Applies the `settings` of --set to a job.
+absl::Status ApplySettings(std::span<const std::string> settings, v1::JobSpec& spec);
+
+// Returns where a path of a job lies on this host. A relative one starts at `folder`.
+Path LocateInput(const Path& folder, const std::string& path);
+
+// Adds the files of one input, with the additional chat templates of a model or a tokenizer.
+absl::Status AddInput(const v1::JobSpec& run, const InputPath& input, const Path& location,
+                      JobInputs& inputs);
+
 // Parses the value of --mesh, such as "replicate=2,shard=3".
 absl::StatusOr<v1::MeshShape> ParseMesh(const std::string& text);
 

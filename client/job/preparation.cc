@@ -11,6 +11,7 @@
 #include "common/formats/model_folder.h"
 #include "common/io/json.h"
 #include "common/io/subprocess.h"
+#include "common/spec/data_spec.h"
 #include "common/spec/fields.h"
 #include "common/spec/names.h"
 #include "common/status.h"
@@ -66,7 +67,7 @@ absl::StatusOr<Json> AskPython(const Json& request) {
 
 bool NeedsPreparation(const v1::JobSpec& run, const Locator& locate) {
   const auto is_on_hub = [](const InputPath& input) { return input.path.starts_with("hf://"); };
-  if (run.data().has_dataset() || run.validation().data().has_dataset() ||
+  if (HasDataset(run.data()) || HasDataset(run.validation().data()) ||
       std::ranges::any_of(InputPaths(run), is_on_hub))
     return true;
   const v1::Model& model = run.model();

@@ -16,6 +16,7 @@
 #include "common/errors.h"
 #include "common/io/json.h"
 #include "common/proto_time.h"
+#include "common/spec/field_setter.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "google/protobuf/struct.pb.h"
@@ -123,6 +124,8 @@ absl::Status ReadScalar(const Place& place, const FieldDescriptor* field, Messag
   switch (field->cpp_type()) {
     case FieldDescriptor::CPPTYPE_INT32:
       return store(&Reflection::SetInt32, &Reflection::AddInt32, AsInteger<int32_t>(place));
+    case FieldDescriptor::CPPTYPE_INT64:
+      return store(&Reflection::SetInt64, &Reflection::AddInt64, AsInteger<int64_t>(place));
     case FieldDescriptor::CPPTYPE_UINT64:
       return store(&Reflection::SetUInt64, &Reflection::AddUInt64, AsInteger<uint64_t>(place));
     case FieldDescriptor::CPPTYPE_ENUM:
@@ -209,7 +212,7 @@ class Reader {
     ASSIGN_OR_RETURN(const FieldDescriptor* field, FindField(child, key, message));
     const google::protobuf::Reflection& reflection = *message.GetReflection();
     if (rest.empty()) {
-      reflection.ClearField(&message, field);
+      ClearToReplace(field, message);
       return place.node.IsNull() ? absl::OkStatus() : ReadField(child, field, message);
     }
     if (field->is_map()) return ReadMapEntry(child, absl::StrJoin(rest, "."), field, message);
@@ -324,7 +327,7 @@ class Reader {
     const google::protobuf::Reflection& reflection = *message.GetReflection();
     for (const Place& item : items) {
       if (field->message_type() == nullptr) {
-        errors_.Check(ReadScalar(item, field, message));
+        errors_.Check(ReadScalar(item, FieldForText(field, item.node.Scalar()), message));
       } else {
         errors_.Check(ReadMessage(item, field->is_repeated()
                                             ? *reflection.AddMessage(&message, field)
@@ -334,11 +337,21 @@ class Reader {
     return absl::OkStatus();
   }
 
-  static absl::Status ReadMapEntry(const Place& place, const std::string& key,
-                                   const FieldDescriptor* field, Message& message) {
+  absl::Status ReadMapEntry(const Place& place, const std::string& key,
+                            const FieldDescriptor* field, Message& message) {
     Message& entry = *message.GetReflection()->AddMessage(&message, field);
     entry.GetReflection()->SetString(&entry, field->message_type()->map_key(), key);
-    return ReadScalar(place, field->message_type()->map_value(), entry);
+    const FieldDescriptor* inner = field->message_type()->map_value();
+    if (inner->message_type() == nullptr) return ReadScalar(place, inner, entry);
+    // The only map of messages is a sweep, whose values PlanJob checks against their fields.
+    if (!place.node.IsSequence()) {
+      return place.Error(" must be a list of values under a dotted path, as in ",
+                         "{optimizer.adamw.lr: [1e-4, 3e-4]}, but is ", place.Found());
+    }
+    Value list;
+    RETURN_IF_ERROR(ReadValue(place, list));
+    entry.GetReflection()->MutableMessage(&entry, inner)->CopyFrom(list.list_value());
+    return absl::OkStatus();
   }
 
   absl::Status ReadValue(const Place& place, Value& value) {

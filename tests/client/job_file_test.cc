@@ -234,7 +234,7 @@ TEST_F(JobFileTest, TheNamesOfTransformersAndTrlPointToOurs) {
       {CleanAnd("  max_grad_norm: 1"), "; use optimizer.clip_norm"},
       {CleanAnd("bf16: true"), "; use `precision: bf16`"},
       {CleanAnd("max_seq_length: 8"), "; use data.sequence_length"},
-      {CleanAnd("lora_r: 8"), "; Lockstep has no LoRA"},
+      {CleanAnd("lora_r: 8"), "; use model.lora.rank"},
       {CleanAnd("ddp_timeout: 8"), "; use step_timeout"},
       {CleanAnd("ddp_backend: gloo"), "; remove it; mesh.replicate gives DDP"},
   });
@@ -343,6 +343,28 @@ TEST(ParseMeshTest, TakesEachAxisOnce) {
   for (const char* text : {"", "2", "shard=", "shard=2,shard=3"})
     EXPECT_THAT(ParseMesh(text).status(), IsRefused("name each axis once")) << text;
   EXPECT_THAT(ParseMesh("shards=2").status(), IsRefused("did you mean shard?"));
+}
+
+TEST_F(JobFileTest, ATokenizerIsBytesOrAFolder) {
+  Put("book.txt");
+  Put("words/tokenizer.json");
+  Put("words/additional_chat_templates/tools.jinja");
+  const std::string text = CleanWith("tokens: tokens.npy", "text: book.txt, tokenizer: words");
+  EXPECT_EQ(Spec(text).data().tokenizer_folder(), "words");
+  EXPECT_EQ(Read(text).value().inputs.files().size(), 3);
+  const v1::Data bytes = Spec(text, {"data.tokenizer=Bytes"}).data();
+  EXPECT_EQ(bytes.tokenizer(), v1::Data::BYTES);
+  EXPECT_FALSE(bytes.has_tokenizer_folder());
+  EXPECT_FALSE(Spec(text, {"data.tokenizer=bytes", "data.tokenizer=words"}).data().has_tokenizer());
+}
+
+TEST_F(JobFileTest, ASweepHasDottedKeysThatASettingCanReplace) {
+  const std::string text = CleanAnd("sweep:\n  optimizer.adamw.lr: [1e-4, 3e-4]");
+  EXPECT_EQ(Read(text).value().plan.runs.size(), 2);
+  EXPECT_EQ(Read(text, {"sweep.optimizer.adamw.lr=[1, 2, 3]"}).value().plan.runs.size(), 3);
+  EXPECT_EQ(Read(text, {"sweep="}).value().plan.runs.at(0).name(), "main");
+  EXPECT_THAT(Read(text, {"optimizer.adamw.lr=1"}).status(), IsRefused("the sweep replaces it"));
+  ExpectRefusals({{CleanAnd("sweep: {optimizer: {adamw: {lr: [1]}}}"), "under a dotted path"}});
 }
 
 }  // namespace
