@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from lockstep._job_file import set_field
 from lockstep.v1 import job_spec_pb2
 from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec
 
@@ -22,6 +24,20 @@ def _paths(message: Message) -> Iterator[tuple[str, int]]:
         elif nested and nested.file.name == field.file.name and not nested.GetOptions().map_entry:
             for value in values:
                 yield from _paths(value)
+
+
+def variants(spec: JobSpec) -> Iterator[JobSpec]:
+    """Yields the job itself, or for a sweep enough of its runs that each value occurs in one."""
+    sweep = {path: json_format.MessageToDict(spec.sweep[path]) for path in sorted(spec.sweep)}
+    # The coordinator refuses a path that has no values.
+    first = {path: values[0] for path, values in sweep.items() if values}
+    changes = [{path: value} for path, values in sweep.items() for value in values[1:]]
+    for change in [{}, *changes]:
+        run = JobSpec()
+        run.CopyFrom(spec)
+        for path, value in (first | change).items():
+            set_field(run, path, value)
+        yield run
 
 
 def uploads(spec: JobSpec) -> dict[str, int]:

@@ -22,6 +22,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
 
+_TOKENIZER = "lockstep.v1.Data.tokenizer"
 _DECIMAL = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
 _EXPONENT = r"[eE][-+]?[0-9]+"
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -244,19 +245,35 @@ def _find_field(key: str, kind: Descriptor, path: str) -> FieldDescriptor:
     raise JobError(f"{path} is an unknown key; {f'did you mean {near[0]}?' if near else advice}")
 
 
+def _field_for(field: FieldDescriptor, value: Any) -> FieldDescriptor:
+    """A job gives a tokenizer's folder as `tokenizer`, though another field holds it."""
+    is_folder = isinstance(value, str | os.PathLike) and str(value).lower() not in ("", "bytes")
+    if field.full_name == _TOKENIZER and is_folder:
+        return field.containing_type.fields_by_name["tokenizer_folder"]
+    return field
+
+
 def _message(value: Any, kind: Descriptor, path: str) -> Any:
     """Converts a value to the JSON form of a message."""
     if kind.full_name == "google.protobuf.Duration":
         return _duration(value, path)
     if kind.full_name == "google.protobuf.Struct":
         return {key: _setting(item, where) for key, item, where in _entries(value, path)}
+    if kind.full_name == "google.protobuf.ListValue":
+        # Only a sweep has such lists, and the coordinator checks their values against the fields.
+        if not isinstance(value, list | tuple):
+            raise JobError(
+                f"{path} must be a list of values under a dotted path, as in "
+                "{optimizer.adamw.lr: [1e-4, 3e-4]}"
+            )
+        return _setting(value, path)
     # Where one of several kinds is chosen, `relu` is short for `{relu: {}}`.
     if isinstance(value, str) and "kind" in kind.oneofs_by_name:
         value = {value: None}
     result: dict[str, Any] = {}
 
     def read(key: str, item: Any, where: str) -> None:
-        field = _find_field(key, kind, where)
+        field = _field_for(_find_field(key, kind, where), item)
         for rival in field.containing_oneof.fields if field.containing_oneof else [field]:
             if rival.name in result:
                 raise JobError(f"{where} cannot be given with {rival.name}; keep one")
@@ -269,6 +286,50 @@ def _message(value: Any, kind: Descriptor, path: str) -> Any:
 def read_content(content: Any, job: Message) -> None:
     """Reads into `job` what a job file holds, given as Python's values."""
     json_format.ParseDict(_message(content, job.DESCRIPTOR, ""), job)
+
+
+def _set(message: Any, steps: list[str], value: Any, path: str) -> None:
+    key, *rest = steps
+    if message.DESCRIPTOR.full_name == "google.protobuf.Struct":
+        if rest:
+            _set(message.fields[key].struct_value, rest, value, path)
+        else:
+            json_format.ParseDict(_setting(value, path), message.fields[key])
+        return
+    field = _find_field(key, message.DESCRIPTOR, path)
+    if not rest:
+        message.ClearField(field.name)
+        if field.full_name == _TOKENIZER:
+            message.ClearField("tokenizer_folder")
+        if value is not None:
+            field = _field_for(field, value)
+            json_format.ParseDict({field.name: _field(value, field, path)}, message)
+        return
+    if not field.message_type:
+        raise JobError(f"{path}: {key} has no parts; set it whole")
+    inner = getattr(message, field.name)
+    if field.message_type.GetOptions().map_entry:
+        entry = type(message)()
+        _set(entry, [key], {".".join(rest): value}, key)
+        message.MergeFrom(entry)
+        return
+    if field.is_repeated:
+        index, *rest = rest
+        if not index.isdecimal() or int(index) >= len(inner):
+            raise JobError(
+                f"{path}: {key} has {len(inner)} entries; follow it with an index from 0"
+            )
+        inner = inner[int(index)]
+    if rest:
+        _set(inner, rest, value, path)
+    else:
+        inner.Clear()
+        json_format.ParseDict(_message(value, inner.DESCRIPTOR, path), inner)
+
+
+def set_field(job: Message, path: str, value: Any) -> None:
+    """Does what `--set PATH=VALUE` does. None clears the field."""
+    _set(job, path.split("."), value, path)
 
 
 def read_file(path: Path, job: Message) -> None:

@@ -1,5 +1,6 @@
 """A client of the coordinator. Failed calls raise `grpc.RpcError`."""
 
+import collections
 import functools
 import math
 import os
@@ -14,9 +15,12 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf import json_format
 
-from lockstep import _channel, _fields, _images, _job_file, _model_folder, _objects
+from lockstep import _channel, _fields, _fork, _images, _job_file, _model_folder, _objects
 from lockstep._prepare.cache import file_digest
 from lockstep._prepare.job import prepare_job
+from lockstep._weights import Exported, export_checkpoint
+from lockstep._weights.downloads import Downloader
+from lockstep.status import JobStatus, Metrics, find_run, is_final, metrics_of, status_of
 from lockstep.v1 import admin_service_pb2_grpc, file_service_pb2_grpc, job_service_pb2_grpc
 from lockstep.v1 import file_service_pb2 as files
 from lockstep.v1 import job_service_pb2 as api
@@ -25,6 +29,7 @@ from lockstep.v1.job_spec_pb2 import FieldRole, JobSpec, MeshShape, Model
 
 _CHUNK_BYTES = 1 << 20
 _CALL_SECONDS = 60
+_LEAST_SECONDS = 0.25
 # The check of a job at submission may read all of its data.
 _CHECK_SECONDS = 2 * 3600
 # A coordinator that shuts down cancels its calls.
@@ -112,14 +117,9 @@ class Client:
         prepared = prepare_job(fields, start)
         if prepared.job != fields:
             spec = json_format.ParseDict(prepared.job, JobSpec())
-        inputs = [
-            uploaded
-            for path, kind in sorted(_fields.uploads(spec).items())
-            for uploaded in self._upload_input(path, kind, prepared.locate(path, start), spec)
-        ]
         request = api.CreateJobRequest(
             spec=spec,
-            inputs=inputs,
+            inputs=self._upload_inputs(spec, lambda path: prepared.locate(path, start)),
             request_id=uuid.uuid4().hex,
             team=team,
             warnings=prepared.warnings,
@@ -138,8 +138,8 @@ class Client:
     ) -> Job:
         """Queues a finished job again, so that it continues from its last checkpoint.
 
-        `steps` is the new total number of steps. `mesh` replaces the mesh, in a comparison that of
-        the run named `run`.
+        `steps` is the new total number of steps. `mesh` replaces the mesh, if there are several
+        runs that of the one named `run`.
         """
         request = api.ResumeJobRequest(
             id=job_id,
@@ -153,28 +153,154 @@ class Client:
         job: Job = self._ask(self.jobs_stub.ResumeJob, request, _CHECK_SECONDS)
         return job
 
+    def fork(
+        self,
+        job_id: str,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        step: int | None = None,
+        run: str = "",
+        folder: str | os.PathLike[str] = ".",
+        allow_other_numerics: bool = False,
+        allow_changed_data: bool = False,
+    ) -> JobStatus:
+        """Queues a new job that goes on from a checkpoint of another, by default the newest.
+
+        `settings` maps the paths of `--set` to values, as in `{"steps": 2000}`. Relative paths of
+        new files start at `folder`. The parent's files are not needed here.
+        """
+        parent, start = self.get(job_id), Path(folder)
+        if parent.spec.sweep and len(parent.runs) > 1 and not run:
+            raise ValueError(f"{job_id} is a sweep; say with `run` which of its runs to fork")
+        spec = _fork.spec_of_fork(parent, find_run(parent, run), settings or {})
+        prepared = _fork.prepare_data(
+            Downloader(self.files_stub, self._persist), parent, spec, start
+        )
+        spec = json_format.ParseDict(prepared.job, JobSpec())
+        known = {one.path for one in parent.inputs}
+
+        def locate(path: str) -> Path | None:
+            # If the settings name a file that the parent has too, the coordinator compares the two.
+            location = prepared.locate(path, start)
+            is_named = any(path in str(value) for value in (settings or {}).values())
+            return location if path not in known or (is_named and location.exists()) else None
+
+        request = api.ForkJobRequest(
+            id=job_id,
+            run=run,
+            step=step,
+            spec=spec,
+            inputs=self._upload_inputs(spec, locate),
+            request_id=uuid.uuid4().hex,
+            warnings=prepared.warnings,
+            allow_other_numerics=allow_other_numerics,
+            allow_changed_data=allow_changed_data,
+        )
+        return status_of(self._ask(self.jobs_stub.ForkJob, request, _CHECK_SECONDS))
+
     def get(self, job_id: str) -> Job:
         """Returns the current state of a job."""
         job: Job = self._ask(self.jobs_stub.GetJob, api.GetJobRequest(id=job_id))
         return job
 
-    def watch(self, job_id: str) -> Iterator[Job]:
-        """Yields the job at each change, until it is final."""
+    def status(self, job_id: str) -> JobStatus:
+        """Returns the current state of a job as plain values."""
+        return status_of(self.get(job_id))
+
+    def watch(self, job_id: str, timeout: float | None = None) -> Iterator[Job]:
+        """Yields the job at each change, until it is final.
+
+        It raises `TimeoutError` if the job is not final after `timeout` seconds. The job goes on.
+        """
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
+            # Even with no time left, a job that is final already is seen to be so.
+            left = max(deadline - time.monotonic(), _LEAST_SECONDS)
+            request = api.WatchJobRequest(id=job_id)
+            stream = self.jobs_stub.WatchJob(request, timeout=left if left < math.inf else None)
             try:
-                for job in self.jobs_stub.WatchJob(api.WatchJobRequest(id=job_id)):
+                for job in stream:
                     self._patience_ends = math.inf
                     yield job
                 return
             except grpc.RpcError as error:
+                if error.code() in _TRANSIENT and time.monotonic() >= deadline:
+                    raise TimeoutError(f"{job_id} has not ended within {timeout:g} s") from error
                 if not self._should_repeat(error):
                     raise
+            finally:
+                stream.cancel()
 
-    def wait(self, job_id: str) -> Job:
-        """Returns the job once it has succeeded, failed or been cancelled."""
-        for _ in self.watch(job_id):
-            pass
-        return self.get(job_id)
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """Returns the job once it has succeeded, failed or been cancelled.
+
+        It raises `TimeoutError` if that takes more than `timeout` seconds. The job goes on.
+        """
+        return collections.deque(self.watch(job_id, timeout), maxlen=1)[0]
+
+    def follow_metrics(
+        self, job_id: str, run: str = "", *, after_step: int = 0, timeout: float | None = None
+    ) -> Iterator[Metrics]:
+        """Yields the metrics of each step after `after_step` as it ends, until the run has ended.
+
+        A step that a recovery computes again is yielded only once. `timeout` is as for `wait`.
+        """
+        for job in self.watch(job_id, timeout):
+            current = find_run(job, run)
+            if current.step > after_step:
+                for row in self.history(job_id, run, after_step=after_step):
+                    after_step = int(row["step"] or 0)
+                    yield row
+            if is_final(current.state):
+                return
+
+    def history(self, job_id: str, run: str = "", *, after_step: int = 0) -> list[Metrics]:
+        """Returns a dict for each step of a run so far, as `pandas.DataFrame` takes them."""
+        request = api.ListMetricsRequest(id=job_id, run=run, after_step=after_step)
+        rows = self._all(self.jobs_stub.ListMetrics, request, "metrics")
+        # An earlier release's coordinator knows no `after_step`.
+        return [metrics_of(row) for row in rows if row.step > after_step]
+
+    def export(
+        self,
+        job_id: str,
+        folder: str | os.PathLike[str],
+        *,
+        run: str = "",
+        step: int | None = None,
+        best: bool = False,
+        merge: bool = False,
+        dtype: str | None = None,
+        exclude: Iterable[str] = (),
+        max_shard_size: int | None = None,
+    ) -> Exported:
+        """Writes a run's weights as `lockstep export` does under the flags of the same names.
+
+        `max_shard_size` counts bytes. The result has the checkpoint's `step`, and any `warnings`.
+        """
+        job = self.get(job_id)
+        if best:
+            chosen = find_run(job, run)
+            if step is not None:
+                raise ValueError("best and step exclude each other; keep one")
+            if not chosen.spec.checkpoint.keep_best:
+                raise ValueError("best needs a job with `checkpoint: {keep_best: true}`")
+            if not chosen.HasField("best_step"):
+                raise ValueError(f"run {chosen.name} has no checkpoint with a validation loss")
+            step = chosen.best_step
+        return export_checkpoint(
+            self.jobs_stub,
+            self.files_stub,
+            self._persist,
+            job,
+            folder,
+            run=run,
+            step=step,
+            merge=merge,
+            dtype=dtype,
+            exclude=exclude,
+            max_shard_size=max_shard_size,
+        )
 
     def cancel(self, job_id: str) -> Job:
         """Stops the job, and waits until its ranks are gone."""
@@ -250,6 +376,23 @@ class Client:
             request.page_token = page.next_page_token
             if not request.page_token:
                 return items
+
+    def _upload_inputs(
+        self, spec: JobSpec, locate: Callable[[str], Path | None]
+    ) -> list[InputFile]:
+        """Uploads the files of all of a job's runs, but for the paths that `locate` gives None."""
+        inputs: dict[tuple[str, str], InputFile] = {}
+        seen = set()
+        for variant in _fields.variants(spec):
+            for path, kind in sorted(_fields.uploads(variant).items()):
+                # Whether a model's weights are needed depends on its `init`.
+                key = (path, kind, variant.model.init)
+                if key in seen or (location := locate(path)) is None:
+                    continue
+                seen.add(key)
+                for one in self._upload_input(path, kind, location, variant):
+                    inputs[one.path, one.member] = one
+        return list(inputs.values())
 
     def _upload_input(
         self, path: str, kind: int, location: Path, spec: JobSpec
