@@ -70,7 +70,7 @@ absl::Status CheckFrozenTensors(const v1::Checkpoint& checkpoint) {
     RETURN_IF_ERROR(Within(name, CheckedBytes(stored).status()));
     int64_t left = stored.elements();
     for (const v1::Checkpoint::FrozenTensor::Extent& extent : frozen.extents()) {
-      const bool fits = !extent.path().empty() && extent.offset() >= 0 && extent.elements() > 0 &&
+      const bool fits = !extent.path().empty() && extent.offset() >= 0 && extent.elements() >= 0 &&
                         extent.elements() <= left && ElementBytes(extent.dtype()) > 0;
       left = fits ? left - extent.elements() : -1;
     }

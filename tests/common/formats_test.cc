@@ -173,6 +173,75 @@ TEST(ManifestTest, RefusesALaterVersionAWrongDigestAndAStrayPiece) {
               FailsWith(absl::StatusCode::kFailedPrecondition, "upgrade Lockstep"));
 }
 
+// A frozen 3 × 4 weight `w` in two extents, and an adapter of rank 2 for it.
+v1::Checkpoint AdapterManifest() {
+  auto manifest = Proto<v1::Checkpoint>(R"(
+      format_version: 2
+      tensors { name: "a" dtype: "F32" shape: [2, 4] in_model: true }
+      tensors { name: "b" dtype: "F32" shape: [3, 2] in_model: true }
+      shards { pieces { tensor: "a" length: 8 } pieces { tensor: "b" length: 6 } }
+      frozen_tensors {
+        tensor { name: "w" dtype: "F32" shape: [3, 4] in_model: true }
+        extents { path: "model" member: "1" offset: 80 elements: 5 dtype: "BF16" }
+        extents { path: "model" member: "2" offset: 80 elements: 7 dtype: "F32" }
+      }
+      file_tensors { name: "f" shape: 6 spans { tensor: "w" offset: 6 length: 6 } }
+      adapter { layers { weight: "w" a: "a" b: "b" } peft_names { key: "A" value: "a" } })");
+  manifest.mutable_shards(0)->set_digest(std::string(64, 'a'));
+  return manifest;
+}
+
+absl::Status CheckChanged(absl::FunctionRef<void(v1::Checkpoint&)> change) {
+  v1::Checkpoint manifest = AdapterManifest();
+  change(manifest);
+  return CheckManifest(manifest);
+}
+
+auto IsDamaged(const std::string& words) { return FailsWith(absl::StatusCode::kDataLoss, words); }
+
+TEST(ManifestTest, AnAdapterAndFrozenTensorsBelongToVersionTwo) {
+  EXPECT_EQ(CheckManifest(AdapterManifest()), absl::OkStatus());
+  EXPECT_EQ(TensorBytes(AdapterManifest()), 56);
+  EXPECT_THAT(CheckChanged([](auto& one) { one.clear_adapter(); }), IsDamaged("no adapter"));
+  EXPECT_THAT(CheckChanged([](auto& one) { one.set_format_version(1); }), IsDamaged("an adapter"));
+  v1::Checkpoint plain = ManifestWith({"length: 12"});
+  plain.add_frozen_tensors();
+  EXPECT_THAT(CheckManifest(plain), IsDamaged("frozen tensors"));
+}
+
+TEST(ManifestTest, ExtentsFillTheirTensor) {
+  for (const char* change :
+       {"elements: 4", "elements: 6", "elements: -5", "offset: -1", "dtype: 'F8'"}) {
+    v1::Checkpoint manifest = AdapterManifest();
+    manifest.mutable_frozen_tensors(0)->mutable_extents(0)->MergeFrom(
+        Proto<v1::Checkpoint::FrozenTensor::Extent>(change));
+    EXPECT_THAT(CheckManifest(manifest), IsDamaged("extents do not fill w")) << change;
+  }
+  EXPECT_THAT(CheckChanged([](auto& one) { one.mutable_frozen_tensors(0)->clear_extents(); }),
+              IsDamaged("extents do not fill w"));
+  EXPECT_THAT(
+      CheckChanged([](auto& one) { one.add_frozen_tensors()->mutable_tensor()->set_name("a"); }),
+      IsDamaged("lists a twice"));
+}
+
+TEST(ManifestTest, AnAdapterFitsTheTensorsThatItNames) {
+  for (const char* change : {"weight: 'v'", "a: 'v'", "a: 'b'", "b: 'w'", "is_transposed: true"}) {
+    v1::Checkpoint manifest = AdapterManifest();
+    manifest.mutable_adapter()->mutable_layers(0)->MergeFrom(
+        Proto<v1::Checkpoint::Adapter::Layer>(change));
+    EXPECT_THAT(CheckManifest(manifest), IsDamaged("adapter does not fit")) << change;
+  }
+  EXPECT_THAT(CheckChanged([](auto& one) { one.mutable_tensors(0)->set_dtype("F64"); }),
+              IsDamaged("adapter does not fit w"));
+  EXPECT_THAT(
+      CheckChanged([](auto& one) { (*one.mutable_adapter()->mutable_peft_names())["W"] = "w"; }),
+      IsDamaged("lacks its adapter's w"));
+  v1::Checkpoint turned = AdapterManifest();
+  turned.mutable_frozen_tensors(0)->mutable_tensor()->mutable_shape()->SwapElements(0, 1);
+  turned.mutable_adapter()->mutable_layers(0)->set_is_transposed(true);
+  EXPECT_EQ(CheckManifest(turned), absl::OkStatus());
+}
+
 using ModelFolderTest = FolderTest;
 
 TEST_F(ModelFolderTest, OnlyTheConfigCompanionsAndSafetensorsTravel) {
