@@ -141,7 +141,8 @@ class _Finder:
 
     def _stop(self, index: int) -> int:
         through = first_messages(self._conversation, index + 1)
-        text = self._template.render(through)
+        is_all = index + 1 == len(self._conversation.messages)
+        text = self._text if is_all else self._template.render(through)
         expected = text.removesuffix(self._habits.header_trailing)
         return self._reach(through, text, expected, add_prompt=False)[0]
 

@@ -4,18 +4,25 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import numpy.typing as npt
+
 from lockstep._chat.answers import found_answers, marked_answers
 from lockstep._chat.forms import Conversation, PlainPair, UnusedError, read_record
 from lockstep._chat.rendering import render
 from lockstep._chat.template import Template
+from lockstep._chat.tokens import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_Ids = npt.NDArray[np.int32]
+_Flags = npt.NDArray[np.bool_]
+
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    ids: list[int]
+    ids: _Ids
     # Has a 0 or a 1 for each token.
     is_target: bytes
     # Warnings for the user. Their words do not depend on the record, so a caller can count them.
@@ -49,7 +56,7 @@ class ChatEncoder:
         self._choice = chat_template
         self._variables = dict(chat_template_kwargs or {})
         self._allow_unused = {allow_unused} if isinstance(allow_unused, str) else set(allow_unused)
-        self._added_ids = set(tokenizer.added_tokens_decoder)
+        self._tokens = Tokenizer(tokenizer)
         self._templates: dict[str, Template] = {}
 
     def encode(self, record: Any, answer_key: str = "completion") -> Sample:
@@ -65,23 +72,23 @@ class ChatEncoder:
             for key in unused
         ]
         return Sample(
-            ids, bytes(is_target), list(dict.fromkeys(notes)), isinstance(content, Conversation)
+            ids, is_target.tobytes(), list(dict.fromkeys(notes)), isinstance(content, Conversation)
         )
 
-    def _encode_pair(self, pair: PlainPair) -> tuple[list[int], list[bool]]:
+    def _encode_pair(self, pair: PlainPair) -> tuple[_Ids, _Flags]:
         end = self._tokenizer.eos_token
         if end is None:
             raise ValueError("the tokenizer has no eos_token to end a `completion`; set one")
         text = pair.prompt + pair.completion.removesuffix(end) + end
-        ids, places = self._tokenize(text, add_special_tokens=True)
+        tokens = self._tokens.encode(text, add_special_tokens=True)
         # The tokenizer may append an end of its own.
-        while places and places[-1] == (0, 0):
-            del ids[-1], places[-1]
-        return ids, [stop > len(pair.prompt) for _, stop in places]
+        while len(tokens) and not tokens[-1, 1:].any():
+            tokens = tokens[:-1]
+        return tokens[:, 0], tokens[:, 2] > len(pair.prompt)
 
     def _encode_conversation(
         self, conversation: Conversation, unused: list[str], notes: list[str]
-    ) -> tuple[list[int], list[bool]]:
+    ) -> tuple[_Ids, _Flags]:
         if self._choice is None and not self._tokenizer.chat_template:
             raise ValueError(
                 "the tokenizer has no chat template; give one as chat_template, or take the "
@@ -116,34 +123,11 @@ class ChatEncoder:
             spans = marked_answers(marked, rendering, template, notes)
         else:
             spans = found_answers(rendering, template, notes)
-        in_answer = bytearray(len(rendering.text))
-        for span in spans:
-            in_answer[span.start : span.stop] = b"\1" * len(span)
-        ids, places = self._tokenize(rendering.text, add_special_tokens=False)
+        ids, starts, stops = self._tokens.encode(rendering.text, add_special_tokens=False).T
         # A token that joins a prompt's last space to an answer's first word belongs to the answer.
         # As in Transformers, so does any token that reaches into a marked block.
-        return ids, [
-            any(in_answer[min(start, stop - 1) if marked else stop - 1 : stop])
-            for start, stop in places
-        ]
-
-    def _tokenize(
-        self, text: str, add_special_tokens: bool
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Returns the ids of the text's tokens, and the offsets at which each starts and stops."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"it has half of a surrogate pair, {text[error.start]!a}; mend or remove it"
-            ) from error
-        encoding = self._tokenizer(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True
-        )
-        ids, places = encoding["input_ids"], encoding["offset_mapping"]
-        for index, (start, stop) in enumerate(places):
-            # An added token may swallow the spaces around it, and those must not decide its side.
-            if ids[index] in self._added_ids and (core := text[start:stop].strip()):
-                start = text.index(core, start)
-                places[index] = (start, start + len(core))
-        return ids, places
+        firsts = np.minimum(starts, stops - 1) if marked else stops - 1
+        is_target = np.zeros(len(ids), np.bool_)
+        for span in filter(None, spans):
+            is_target |= (firsts < span.stop) & (stops > span.start)
+        return ids, is_target

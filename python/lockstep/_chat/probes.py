@@ -17,6 +17,7 @@ from lockstep._chat.template import TAG, Template, TemplateError
 Path = tuple[str | int, ...]
 
 _FIRST_MARK = 0xF0000  # Unicode's two planes for private use start here.
+_MARK = re.compile(f"[{chr(_FIRST_MARK)}-\U0010ffff]")
 # These keys give a call its form, and a template need not print them.
 _CALL_FRAME = ("id", "index", "type")
 
@@ -116,7 +117,7 @@ def list_probes(conversation: Conversation, template: Template) -> list[Probe]:
 
 
 def _with_mark(
-    value: Any, path: Path, character: int | None, mark: str, replaced: dict[int, str]
+    value: Any, path: Path, character: int | None, mark: str, replaced: dict[str, str]
 ) -> Any:
     """Returns a copy of `value` with the mark at `path`, and notes what the mark has replaced."""
     if path:
@@ -125,8 +126,12 @@ def _with_mark(
         return result
     if character is None:
         return not value if isinstance(value, bool) else value + 1
-    replaced[ord(mark)] = value[character]
+    replaced[mark] = value[character]
     return value[:character] + mark + value[character + 1 :]
+
+
+def _without_marks(marked: str, replaced: dict[str, str]) -> str:
+    return _MARK.sub(lambda mark: replaced.get(mark[0], mark[0]), marked)
 
 
 def _offset(mark: str, marked: str, text: str) -> int | None:
@@ -154,7 +159,7 @@ def locate(
         return {}
     marks = [chr(_FIRST_MARK + number) for number in range(len(probes))]
     fields = {key: getattr(conversation, key) for key in ("messages", "tools", "documents")}
-    replaced: dict[int, str] = {}
+    replaced: dict[str, str] = {}
     for probe, mark in zip(probes, marks, strict=True):
         fields = _with_mark(fields, probe.path, probe.character, mark, replaced)
     try:
@@ -168,7 +173,7 @@ def locate(
         return {probes[0]: None if marked is None else _offset(marks[0], marked, text)}
     # One run places all probes if the marks are all that has changed. Otherwise some value is
     # escaped or steers the template, and halving the probes isolates it.
-    if marked is not None and marked.translate(replaced) == text:
+    if marked is not None and _without_marks(marked, replaced) == text:
         offsets = zip(probes, map(marked.find, marks), strict=True)
         return {probe: offset for probe, offset in offsets if offset >= 0}
     half = len(probes) // 2

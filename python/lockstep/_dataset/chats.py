@@ -12,7 +12,7 @@ from lockstep._chat.encoder import ChatEncoder, Sample
 from lockstep._chat.forms import KNOWN_KEYS, UnusedError, parse_json
 from lockstep._chat.pairs import encode_pair
 from lockstep._dataset.batches import Encoded, Item
-from lockstep._dataset.columns import ANSWER_ROLES, ROLES, Kind, by_role
+from lockstep._dataset.columns import ANSWER_ROLES, ROLES, Kind, by_role, in_any_case
 from lockstep._dataset.files import DataFile
 from lockstep._dataset.rows import Row, RowReader
 from lockstep._dataset.settings import Settings
@@ -28,9 +28,15 @@ def read_chats(files: list[DataFile], kind: Kind, settings: Settings) -> Iterato
     ignored = ANSWER_ROLES if kind is Kind.PAIRS else ()
     wanted = KNOWN_KEYS - {*ignored, *settings.allow_unused}
     wanted |= {"documents", "chat_template_kwargs", *ROLES[kind], *settings.columns.values()}
+    unseen = settings.columns
     for file in files:
         for place, row in RowReader(file, wanted):
+            unseen = {
+                role: name for role, name in unseen.items() if in_any_case(row, name) not in row
+            }
             yield Item(f"{file.path}: {place}", row, len(str(row)))
+    for role, name in unseen.items():
+        raise PreparationError(f"columns.{role} names {name}, which no row has; mend or remove it")
 
 
 def _parse_cell(text: str, role: str) -> Any:

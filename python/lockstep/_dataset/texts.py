@@ -13,8 +13,8 @@ from lockstep._dataset.batches import Encoded, Item
 from lockstep._dataset.columns import ANSWER_ROLES, in_any_case, missing_column
 from lockstep._dataset.files import DataFile
 from lockstep._dataset.rows import Row, RowReader
+from lockstep._dataset.tokenizer import encode_texts
 from lockstep._errors import PreparationError, listed
-from lockstep._tokens import encode_texts
 
 # The columns of other kinds of data, whose `text` would not be all there is to train on.
 _OTHER_KINDS = (*ANSWER_ROLES, "chosen", "rejected")
@@ -137,7 +137,7 @@ class Texts:
 
 def encode_text_batch(tokenizer: Any, batch: list[Item]) -> Encoded:
     labels = [item.label for item in batch if item.label is not None]
-    encoded = encode_texts(tokenizer, [item.content for item in batch], add_special_tokens=True)
+    encoded = encode_texts(tokenizer, [item.content for item in batch])
     end = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else tokenizer.sep_token_id
     if end is None and not (labels and all(encoded)):
         raise PreparationError("the tokenizer has no eos_token to end each text with; give it one")

@@ -1,4 +1,4 @@
-"""Loads a tokenizer, and describes it for the engine."""
+"""Loads and runs a tokenizer, and describes it for the engine."""
 
 import itertools
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from lockstep._chat.tokens import is_plain
 from lockstep._errors import PreparationError, summary
 
 
@@ -24,6 +25,18 @@ def load_tokenizer(folder: Path) -> Any:
             "as data.tokenizer"
         )
     return tokenizer
+
+
+def encode_texts(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Returns the `input_ids` of `tokenizer(texts)`, without the cost of the tokens' offsets."""
+    if not is_plain(tokenizer):
+        encoded = tokenizer(texts, verbose=False)
+        return list(encoded["input_ids"])
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = tokenizer.split_special_tokens
+    return [one.ids for one in backend.encode_batch_fast(texts)]
 
 
 def describe_tokenizer(tokenizer: Any) -> dict[str, Any]:

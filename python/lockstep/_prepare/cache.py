@@ -34,10 +34,7 @@ def file_digest(path: Path) -> str:
 @functools.cache
 def _code_identity() -> list[str]:
     """Identifies the code that makes the entries, without importing any of it."""
-    package = Path(__file__).parents[1]
-    identity = [
-        file_digest(path) for path in sorted([*package.glob("_*/*.py"), package / "_tokens.py"])
-    ]
+    identity = [file_digest(path) for path in sorted(Path(__file__).parents[1].glob("_*/*.py"))]
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             identity.append(importlib.metadata.version(library))

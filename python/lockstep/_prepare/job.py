@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from lockstep import _images
 from lockstep._errors import PreparationError, listed
 from lockstep._prepare import model as models
+from lockstep._prepare import sweep
 from lockstep._prepare.cache import file_digest
 from lockstep._prepare.result import Message, PreparedJob, in_root, within
 from lockstep._prepare.sources import Sources, data_of, has_dataset, is_packed
@@ -198,9 +199,11 @@ def prepare_job(job: Message, folder: Path, use: str = "training") -> PreparedJo
 
     Relative paths start at `folder`. `use` is a `JobUse` of client/job/preparation.h.
     """
+    sweep.check_values(job)
     preparer = _Preparer(job, folder, use)
     common = preparer.result.job
     preparer.prepare(common)
+    sweep.check_paths(job, common)
     compare = common.get("compare", {})
     for changes in [compare.get("reference", {}), *compare.get("candidates", [])]:
         # The loss decides which columns of a data set are read.

@@ -35,7 +35,26 @@ def has_dataset(run: Message) -> bool:
 
 
 def is_packed(run: Message) -> bool:
-    return any(data.get("packing") for data in data_of(run).values())
+    """Whether the run packs any data, or any run of its sweep may."""
+    swept = run.get("sweep", {})
+    return any(
+        data.get("packing") or True in swept.get(f"{place}.packing", [])
+        for place, data in data_of(run).items()
+    )
+
+
+def _refuse_swept_settings(run: Message) -> None:
+    for path in run.get("sweep", {}):
+        place, _, key = path.removeprefix("validation.").partition(".")
+        if place == "data" and key.split(".")[0] in (
+            *_DATASET_FIELDS,
+            "tokenizer",
+            "tokenizer_folder",
+        ):
+            raise PreparationError(
+                f"sweep: {path} changes how a data set is tokenised, and a job is prepared only "
+                "once; give each value a job of its own"
+            )
 
 
 class Sources:
@@ -48,6 +67,8 @@ class Sources:
 
     def prepare(self, run: Message) -> None:
         """Changes the run in place. Its hf:// names must have been downloaded."""
+        if has_dataset(run):
+            _refuse_swept_settings(run)
         training = run.get("data", {})
         inherited = {key: training[key] for key in _INHERITED if key in training}
         # Maps each setting of a chat template to whether any data set has used it.

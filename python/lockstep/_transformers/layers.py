@@ -100,7 +100,7 @@ def settle_rotary_tables(model: torch.nn.Module, length: int, has_positions: boo
             if has_positions:
                 raise PreparationError(
                     f"its {kind} rotary embedding depends on the largest position in a batch; "
-                    "remove position_ids from the data"
+                    "remove data.packing, or position_ids from the data"
                 )
             has_any = True
             chosen = {"layer_type": layer_type} if layer_type else {}
