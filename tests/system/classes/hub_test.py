@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from class_jobs import class_job, write_rows
-from small_models import save_small
+from small_models import save_small, save_tokenizer
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -108,3 +108,22 @@ def test_each_failure_of_a_download_says_what_to_do(cli, hub):
     cli.env["HF_HUB_OFFLINE"] = "1"
     refusal = cli.refusal(hub_job("hf://org/other"))
     assert "not in this host's cache, and HF_HUB_OFFLINE is set" in refusal
+
+
+@pytest.mark.full
+def test_a_tokenizer_and_an_adapter_are_pinned_and_come_without_the_weights(cli, hub):
+    import peft
+
+    model = save_small("llama", cli.folder / "base")
+    peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(hub.folder)
+    save_tokenizer(hub.folder)
+    (hub.folder / "config.json").unlink()
+    (cli.folder / "a.txt").write_text("the sky is blue. " * 9)
+    job = class_job(
+        model={"hugging_face": "base", "lora": {"from": "hf://org/tiny@v1"}},
+        data={"dataset": "a.txt", "tokenizer": "hf://org/tiny", "sequence_length": 9},
+    )
+    spec = cli.run(job)["runs"][0]["spec"]
+    assert spec["model"]["lora"]["from"] == f"hf://org/tiny@{COMMIT}"
+    assert spec["data"]["tokenizer_folder"] == f"hf://org/tiny@{COMMIT}"
+    assert [name for name in hub.asked if "safetensors" in name] == ["adapter_model.safetensors"]

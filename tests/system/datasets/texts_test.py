@@ -186,5 +186,5 @@ def test_a_dataset_its_prepared_folder_and_its_tokens_train_alike(cli):
     assert "another tokenizer.json" in cli.run(job(prepared="corpus"))["warnings"][0]
     np.save(cli.folder / "corpus/tokens.npy", np.arange(50))
     assert "its files do not belong together" in cli.refusal(job(prepared="corpus"))
-    (cli.folder / "corpus/prepared.json").write_text('{"format_version": 2}')
-    assert "this release reads version 1" in cli.refusal(job(prepared="corpus"))
+    (cli.folder / "corpus/prepared.json").write_text('{"format_version": 3}')
+    assert "this release reads version" in cli.refusal(job(prepared="corpus"))
