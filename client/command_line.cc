@@ -113,7 +113,7 @@ class CommandLine {
   CLI::Option* AddBest(CLI::App* parser) {
     return parser->add_flag(
         "--best", arguments_.best,
-        "Take the checkpoint with the lowest validation loss; it needs checkpoint.keep_best");
+        "Write the checkpoint with the lowest validation loss; it needs checkpoint.keep_best");
   }
 
   CLI::App* WithName(CLI::App* parser) {

@@ -22,7 +22,6 @@ namespace {
 using google::protobuf::util::MessageDifferencer;
 
 constexpr size_t kMaxRequestIdBytes = 128;
-constexpr size_t kMaxJobBytes = 2 << 20;
 
 absl::Status CheckRequestId(const std::string& id) {
   if (id.size() <= kMaxRequestIdBytes) return absl::OkStatus();

@@ -10,6 +10,9 @@
 
 namespace lockstep {
 
+// The limit on a request for a job, and on the job that it makes.
+inline constexpr size_t kMaxJobBytes = 2 << 20;
+
 // Returns the queued job that a request describes, with a seed and resolved runs but no id.
 // For a fork, `start_step` is the step of its checkpoint.
 absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request, int start_step = 0);

@@ -31,7 +31,8 @@ Demand DemandOf(const v1::Job& job, const v1::Run& run) {
   demand.has_one_rank_a_worker = !demand.workers.empty();
   if (!job.worker().empty()) demand.workers = {job.worker()};
   for (const v1::Run& other : job.runs()) {
-    if (other.spec().device() != demand.device) continue;
+    // The runs of a sweep are not compared, so each may go wherever it fits.
+    if (other.spec().device() != demand.device || (IsSweep(job) && &other != &run)) continue;
     demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
     if (!other.numerics().empty()) demand.numerics = other.numerics();
   }

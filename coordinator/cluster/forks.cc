@@ -193,6 +193,8 @@ SavedCheckpoint StartOf(SavedCheckpoint saved, const v1::Job& parent, const v1::
 absl::StatusOr<Fork> AdmitFork(const v1::ForkJobRequest& request, const v1::Job& parent, int run,
                                const SavedCheckpoint& saved) {
   if (!request.has_spec()) return BadInput("spec is missing; give the run's spec with the changes");
+  if (request.ByteSizeLong() > kMaxJobBytes)
+    return BadInput("the request is above the limit of 2 MiB");
   if (request.spec().has_compare() || request.spec().has_recorded())
     return BadInput("a fork cannot have compare or recorded, as a comparison starts at step 0");
   if (saved.folder.empty()) {
