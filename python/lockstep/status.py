@@ -70,6 +70,7 @@ def is_final(state: int) -> bool:
 
 def find_run(job: job_pb2.Job, name: str) -> job_pb2.Run:
     """Returns the run of this name, or the first if the name is empty."""
+    run: job_pb2.Run
     for run in job.runs:
         if name in ("", run.name):
             return run

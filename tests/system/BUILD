@@ -6,6 +6,7 @@ FOLDERS = {
         "//examples:jobs",
         "//python:package",
     ],
+    "datasets": ["//python:package"],
     "deploy": [
         "//:client_archive",
         "//common/formats:model_folder.cc",
@@ -37,6 +38,14 @@ FOLDERS = {
     ],
     "released": ["//python:package"],
     "service": ["//bench:scale"],
+    "tuning": [
+        "//examples:jobs",
+        "//python:package",
+    ],
+    "steering": [
+        "//bench:seaweed.py",
+        "//python:package",
+    ],
 }
 
 [
