@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import os
@@ -14,6 +15,7 @@ import torch
 from lockstep._errors import listed
 from lockstep._export import archive, compare, state, weightless
 from lockstep._export.eager import EagerModel, refuse_hooks
+from lockstep._export.eval_mode import DIFFERENCE, follow_eval_mode
 from lockstep._export.overlaps import refuse_overlaps
 from lockstep._export.refusal import ExportError
 from lockstep._export.trace import trace
@@ -128,12 +130,7 @@ def _eval_difference(eager: EagerModel, traced: compare.Forward) -> str:
     except Exception as error:  # The model need not work in eval mode at all.
         differs, detail = True, f"it fails on the example ({str(error)[:100]})"
     eager.start.restore()
-    if not differs:
-        return ""
-    return (
-        "the archive holds the code of training mode, with only dropout and batch norm switched. "
-        f"The model's own eval mode differs from that: {detail}"
-    )
+    return f"{DIFFERENCE}: {detail}" if differs else ""
 
 
 @contextlib.contextmanager
@@ -191,8 +188,10 @@ def _export_without_weights(
         )
     weightless.make_fake(model)
     on_cpu = {name: torch.zeros(one.shape, dtype=one.dtype) for name, one in example.items()}
-    program = trace(model, _forward_of(model, loss), on_cpu, dims)
-    archive.save(program, {"absent": weightless.absent_notes(model)}, path)
+    run_trace = functools.partial(trace, model, _forward_of(model, loss), on_cpu, dims)
+    program = run_trace()
+    notes = follow_eval_mode(model, program, run_trace, compares_code=True)
+    archive.save(program, notes | {"absent": weightless.absent_notes(model)}, path)
 
 
 def export(
@@ -245,11 +244,17 @@ def export(
         _enter_training_mode(model)
         eager = EagerModel(model, loss, forward, example, state.Snapshot(model, loss, as_found))
         outcomes = eager.run_steps() if check else []
+        run_trace = functools.partial(
+            trace, model, forward, eager.example, dims, eager.start.restore
+        )
         with _without_checked_warnings(check):
-            program = trace(model, forward, eager.example, dims, eager.start.restore)
-        notes: dict[str, object] = {}
+            program = run_trace()
         if check:
             _compare(eager, program, outcomes)
+        with _without_checked_warnings(check):
+            notes = follow_eval_mode(model, program, run_trace, compares_code=not check)
+        if check:
+            eager.start.restore()
             notes["eval_difference"] = _eval_difference(eager, compare.forward_of(program))
         with _without_checked_warnings(check):
             archive.save(program, notes, path)

@@ -20,7 +20,10 @@ def save(
     program: torch.export.ExportedProgram, notes: dict[str, Any], path: str | os.PathLike[str]
 ) -> None:
     # An archive that needs nothing of version 2 also loads in the releases that know only 1.
-    is_plain = notes.keys() <= {"eval_difference"} and not _has_autocast_block(program)
+    is_plain = notes.keys() <= {
+        "eval_difference",
+        "eval_ignores_draws",
+    } and not _has_autocast_block(program)
     text = json.dumps({"version": 1 if is_plain else 2, **notes})
     with warnings.catch_warnings():
         if "absent" in notes:

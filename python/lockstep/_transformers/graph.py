@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from lockstep._errors import PreparationError, listed, summary
 from lockstep._export import archive, weightless
 from lockstep._export.compare import Batch
+from lockstep._export.eval_mode import follow_eval_mode
 from lockstep._export.refusal import ExportError
 from lockstep._export.trace import trace
 from lockstep._transformers import documents, initial, layers, repeats
@@ -256,13 +257,19 @@ def _export(request: GraphRequest, weight_files: list[Path], length: int, path: 
             f"it cannot keep the documents of a sample apart, because of {mixing}; remove "
             "position_ids from the data, and give each document a sample"
         )
+    eval_notes = follow_eval_mode(
+        model,
+        program,
+        lambda: _trace(model, request.task, example, has_fixed_length)[0],
+        compares_code=True,
+    )
     notes["lengths"] = [length, length] if has_fixed_length else [2, most]
     absent = {
         name: one | rules.get(name, {}) for name, one in weightless.absent_notes(model).items()
     }
     # PyTorch makes a canonical copy of the graph and drops it, in a third of the export's time.
     with mock.patch("torch._export.serde.serialize.canonicalize", lambda same, *_: same):
-        archive.save(program, {"absent": absent, "transformers": notes}, path)
+        archive.save(program, eval_notes | {"absent": absent, "transformers": notes}, path)
     depends_on = ["length"] * has_fixed_length + ["weights"] * built.has_read_weights
     return Exported(depends_on, notes["labels"])
 
