@@ -56,7 +56,9 @@ def is_plain(tokenizer: Any) -> bool:
 def _steps(part: Any) -> list[dict[str, Any]]:
     """Lists the settings of each step of a normalizer, a pre-tokenizer or a post-processor."""
     try:
-        whole = {"type": "Sequence"} if part is None else json.loads(part.__getstate__())
+        whole: dict[str, Any] = (
+            {"type": "Sequence"} if part is None else json.loads(part.__getstate__())
+        )
     except Exception:  # A step that is written in Python has no settings to read.
         return [{"type": "unknown"}]
     if whole["type"] != "Sequence":

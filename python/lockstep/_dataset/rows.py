@@ -195,7 +195,7 @@ def count_rows(files: list[DataFile]) -> int | None:
     """Returns the number of rows, if the files state it."""
     if all(file.format == "parquet" and not file.compression for file in files):
         with contextlib.suppress(pa.ArrowException, OSError):
-            return sum(pq.read_metadata(file.path).num_rows for file in files)
+            return sum(int(pq.read_metadata(file.path).num_rows) for file in files)
     return None
 
 

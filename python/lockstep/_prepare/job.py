@@ -41,7 +41,8 @@ class _Preparer:
 
     def _pin(self, message: Message, key: str, place: str, part: "Part") -> None:
         """Downloads what the field `key` of a message names, if that is on the hub."""
-        if not (name := message.get(key, "")).startswith("hf://"):
+        name: str = message.get(key, "")
+        if not name.startswith("hf://"):
             return
         with within(f"{place} {name}"):
             from lockstep._prepare import hub
