@@ -146,7 +146,7 @@ def _mean_of(draw: Node) -> float | None:
     is_in_place = draw.target in (_aten.uniform_.default, _aten.normal_.default)
     if not is_in_place or not _fills_blank(draw) or any(isinstance(one, Node) for one in given):
         return None
-    first, second = [*given, *[0, 1][len(given) :]]
+    first, second = list(given) + [0, 1][len(given) :]
     return float((first + second) / 2 if name == "uniform" else first)
 
 
