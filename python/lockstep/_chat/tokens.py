@@ -20,6 +20,8 @@ _MOST_WORDS = 1 << 17
 _LONGEST_WORD = 32
 # A word ends where a space follows anything but white space.
 _WORD_BORDER = re.compile(r" (?<=\S )")
+# In a text without any other space, `str.split` finds the borders faster.
+_INNER_SPACE = re.compile(r" (?<!\S )")
 
 # No match of these patterns reaches across such a border, and none looks beyond it.
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -132,7 +134,7 @@ class Tokenizer:
             ) from error
         if add_special_tokens or not self._is_wordwise:
             return self._encode_whole(text, add_special_tokens)
-        words = _WORD_BORDER.split(text)
+        words = _WORD_BORDER.split(text) if _INNER_SPACE.search(text) else text.split(" ")
         parts: list[Any] = list(map(self._words.get, words))
         # The first word has no space before it, and the last may have some after it.
         parts[0] = parts[-1] = None
@@ -141,7 +143,8 @@ class Tokenizer:
         for index, part in zip(unknown, learnt, strict=True):
             parts[index] = part
         if len(self._words) > _MOST_WORDS:
-            self._words.clear()
+            # Common words come early, so the older half is the one to keep.
+            self._words = dict(itertools.islice(self._words.items(), _MOST_WORDS // 2))
         for index in unknown[1:-1]:
             if len(words[index]) <= _LONGEST_WORD:
                 self._words[words[index]] = parts[index]
