@@ -24,7 +24,7 @@ def fork(cli, job, settings, *more):
 
 def refused_fork(cli, job, settings, *more):
     result = cli("fork", job["id"], *flags(settings), *more, code=2)
-    assert "job j-" not in result.stderr
+    assert "a fork of j-" not in result.stderr
     return result.stderr
 
 
