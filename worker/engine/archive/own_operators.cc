@@ -43,6 +43,7 @@ absl::Status OwnOperators::UseCausalMask(const std::string& module, NamedArgumen
   }
   arguments["attn_mask"] = Argument::Of(mask[0]);
   arguments["borders"] = Argument::Of(mask[1]);
+  arguments["window"] = window;
   return absl::OkStatus();
 }
 

@@ -4,7 +4,6 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_sdp_choice.h>
-#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bucketize.h>
 #include <ATen/ops/cat.h>
@@ -13,10 +12,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
-#include <cmath>
-#include <limits>
-
-#include "worker/engine/ops/operators.h"
+#include "worker/engine/ops/unfused_attention.h"
 #include "worker/engine/ops/values.h"
 
 namespace lockstep {
@@ -53,9 +49,10 @@ std::tuple<OptionalTensor, OptionalTensor> CausalMask(const Tensor& input_ids,
                                                       int64_t window, int64_t documents) {
   const int64_t length = input_ids.size(1);
   const bool is_windowed = window > 0 && window < length;
-  if (!is_windowed && documents == input_ids.size(0)) return {};
+  const bool masks_window = is_windowed && length <= kAttentionBlock;
+  if (!masks_window && documents == input_ids.size(0)) return {};
   const Tensor is_real = attention_mask ? attention_mask->ne(0) : Tensor();
-  if (!is_windowed && documents > 0) {
+  if (!masks_window && documents > 0) {
     const Tensor borders = Beginnings(input_ids, is_real, position_ids.value_or(Tensor()))
                                .view(-1)
                                .nonzero_static(documents + 1, input_ids.numel());
@@ -71,11 +68,6 @@ std::tuple<OptionalTensor, OptionalTensor> CausalMask(const Tensor& input_ids,
   return {attention_mask ? mask.logical_and(is_real.view({-1, 1, 1, length})) : mask, std::nullopt};
 }
 
-// Each tensor has the shape [..., heads, length, size].
-struct Heads {
-  Tensor query, key, value;
-};
-
 // Whether one of CUDA's flash kernels takes the heads as they are, even if queries share keys.
 bool FitFlash(const Heads& in, bool is_causal) {
   return in.query.is_cuda() && in.query.dim() == 4 && in.query.size(3) % 8 == 0 &&
@@ -87,13 +79,16 @@ bool FitFlash(const Heads& in, bool is_causal) {
 // Turns [rows, heads, length, size] into [rows × length, heads, size].
 Tensor Tokens(const Tensor& heads) { return heads.transpose(1, 2).flatten(0, 1); }
 
-Tensor WithinDocuments(const Heads& in, const Tensor& borders, std::optional<double> scale) {
+// Only a GPU takes a window, which is 0 for none.
+Tensor WithinDocuments(const Heads& in, const Tensor& borders, int64_t window,
+                       std::optional<double> scale) {
   const int64_t length = in.query.size(2);
   Tensor tokens;
   if (in.query.is_cuda()) {
     tokens = std::get<0>(at::_flash_attention_forward(
         Tokens(in.query), Tokens(in.key), Tokens(in.value), borders, borders, length, length,
-        /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, scale));
+        /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, scale,
+        /*window_size_left=*/window > 0 ? std::optional(window - 1) : std::nullopt));
   } else {
     const Tensor lengths = borders.diff().to(at::kLong);
     const auto split = [&](const Tensor& heads) {
@@ -115,43 +110,17 @@ Tensor WithinDocuments(const Heads& in, const Tensor& borders, std::optional<dou
   return tokens.unflatten(0, {-1, length}).transpose(1, 2);
 }
 
-// What attention does to its scores that no fused kernel can do for us.
-struct ScoreChanges {
-  bool any() const { return dropout_p != 0 || softcap || sinks; }
-
-  double dropout_p;
-  std::optional<double> softcap;
-  OptionalTensor sinks;
-};
-
-Tensor BySeparateProducts(const Heads& in, const OptionalTensor& mask, std::optional<double> scale,
-                          const ScoreChanges& changes, at::IntArrayRef place) {
-  const double factor = scale.value_or(1 / std::sqrt(static_cast<double>(in.query.size(-1))));
-  Tensor scores = in.query.mul(factor).matmul(in.key.transpose(-2, -1));
-  if (changes.softcap) scores = scores.div(*changes.softcap).tanh().mul(*changes.softcap);
-  if (mask && mask->scalar_type() == at::kBool) {
-    scores = scores.masked_fill(mask->logical_not(), -std::numeric_limits<double>::infinity());
-  } else if (mask) {
-    scores = scores.add(*mask);
-  }
-  {
-    // CUDA's autocast would widen the softmax within this operator, whose backward then fails.
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const int64_t keys = scores.size(-1);
-    if (changes.sinks)
-      scores =
-          at::cat({scores, changes.sinks->view({-1, 1, 1}).expand_as(scores.slice(-1, 0, 1))}, -1);
-    scores = at::_safe_softmax(scores, -1);
-    if (changes.sinks) scores = scores.slice(-1, 0, keys);
-  }
-  return Dropout(scores, changes.dropout_p, /*train=*/true, /*by_channel=*/false, place)
-      .matmul(in.value);
+// Numbers each token of `query` by its document.
+Tensor DocumentsOf(const Tensor& query, const Tensor& borders) {
+  const Tensor tokens = at::arange(query.size(0) * query.size(2), borders.options());
+  return at::bucketize(tokens, borders, /*out_int32=*/true, /*right=*/true)
+      .view({query.size(0), -1});
 }
 
 Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, OptionalTensor mask,
                  double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa,
                  bool train, at::IntArrayRef place, const OptionalTensor& borders,
-                 std::optional<double> softcap, const OptionalTensor& sinks) {
+                 std::optional<double> softcap, const OptionalTensor& sinks, int64_t window) {
   const ScoreChanges changes = {train ? dropout_p : 0, softcap, sinks};
   const bool is_unfused = changes.any();
   const OptionalTensor is_real = borders ? std::exchange(mask, std::nullopt) : std::nullopt;
@@ -169,17 +138,26 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
       *heads = heads->repeat_interleave(query.size(-3) / heads->size(-3), -3);
   }
 
+  const int64_t length = query.size(-2);
+  if (!is_causal || window >= length) window = 0;
   Tensor result;
-  if (borders && (is_flash || (!is_unfused && query.is_cpu()))) {
-    result = WithinDocuments(in, *borders, scale);
+  if (is_flash && window > 0 && !borders) {
+    const Tensor rows =
+        at::arange(0, query.size(0) * length + 1, length, query.options().dtype(at::kInt));
+    result = WithinDocuments(in, rows, window, scale);
+  } else if (borders && (is_flash || (!is_unfused && window == 0 && query.is_cpu()))) {
+    result = WithinDocuments(in, *borders, window, scale);
   } else {
-    if (borders || (is_unfused && is_causal)) mask = Causal(query.size(-2), key.size(-2), query);
-    if (borders) {
-      const Tensor tokens = at::arange(query.size(0) * query.size(2), borders->options());
-      mask = mask->logical_and(
-          SameDocument(at::bucketize(tokens, *borders, /*out_int32=*/true, /*right=*/true)
-                           .view({query.size(0), -1})));
+    const Band band = {borders ? DocumentsOf(query, *borders) : Tensor(), window};
+    const bool needs_mask = is_causal && (borders || is_unfused || window > 0);
+    if (needs_mask && changes.dropout_p == 0 && length > kAttentionBlock && query.dim() == 4 &&
+        key.size(2) == length) {
+      result = InBlocks(in, band, scale, changes);
+      return is_real ? result.where(*is_real, 0) : result;
     }
+    if (needs_mask)
+      mask =
+          borders || window > 0 ? band.Mask(0, length, query) : Causal(length, key.size(-2), query);
     result = is_unfused ? BySeparateProducts(in, mask, scale, changes, place)
                         : at::scaled_dot_product_attention(in.query, in.key, in.value, mask, 0,
                                                            is_causal && !mask, scale,
@@ -190,9 +168,12 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
 
 }  // namespace
 
-bool KeepsScores(const Node& attention) {
-  return DrawsInTraining(attention) || !ArgumentNamed(attention, "softcap").constant.isNone() ||
-         ArgumentNamed(attention, "sinks").kind == Argument::kValue;
+bool KeepsScores(const Node& attention, int64_t length) {
+  const bool is_unfused = !ArgumentNamed(attention, "softcap").constant.isNone() ||
+                          ArgumentNamed(attention, "sinks").kind == Argument::kValue;
+  const bool is_in_blocks =
+      ArgumentNamed(attention, "is_causal").constant == true && length > kAttentionBlock;
+  return DrawsInTraining(attention) || (is_unfused && !is_in_blocks);
 }
 
 int64_t CountDocuments(const Tensor& attention_mask, const Tensor& position_ids,
@@ -225,7 +206,7 @@ TORCH_LIBRARY_FRAGMENT(lockstep, library) {
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, "
       "bool is_causal, float? scale, bool enable_gqa, bool train, int[] place, "
-      "Tensor? borders=None, float? softcap=None, Tensor? sinks=None) -> Tensor",
+      "Tensor? borders=None, float? softcap=None, Tensor? sinks=None, int window=0) -> Tensor",
       Attention);
 }
 

@@ -31,7 +31,7 @@ AttentionMask AddCausalMask(Builder& b, const LanguageInputs& in, int64_t window
   const std::vector<Term> results = b.CallForList(
       2, "lockstep::causal_mask",
       {in.input_ids, in.attention_mask, in.position_ids, window, Argument::kDocuments});
-  return {results[0], results[1]};
+  return {results[0], results[1], window};
 }
 
 Term SplitHeads(Builder& b, Term x, int64_t heads) {
@@ -44,7 +44,8 @@ Term Attend(Builder& b, Term query, Term key, Term value, AttentionMask mask, do
   const Term heads =
       b.Call("lockstep::attention",
              {query, key, value, mask.dense, dropout, /*is_causal=*/true, scale,
-              /*enable_gqa=*/true, Argument::kTraining, Argument::kRandomKey, mask.borders});
+              /*enable_gqa=*/true, Argument::kTraining, Argument::kRandomKey, mask.borders},
+             {{"window", Argument::Constant(mask.window)}});
   return b.Call("aten::flatten.using_ints", {b.Call("aten::transpose.int", {heads, 1, 2}), 2});
 }
 

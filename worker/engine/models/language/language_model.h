@@ -29,6 +29,7 @@ Term Positions(Builder& b, const LanguageInputs& in);
 struct AttentionMask {
   Term dense;
   Term borders;
+  int64_t window = 0;
 };
 
 // Each token sees the last `window` tokens of its document, or all earlier ones if `window` is 0.
