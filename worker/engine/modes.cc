@@ -19,7 +19,6 @@
 #include "common/text.h"
 #include "worker/engine/checkpoint/shard_reader.h"
 #include "worker/engine/comm/device_timeline.h"
-#include "worker/engine/data/order.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/failures.h"
 #include "worker/engine/job/load_model.h"
@@ -63,8 +62,8 @@ FirstStep FirstStepOf(const Task& task) {
   const int64_t rows = std::min({int64_t{spec.batch_size()}, samples, kMaxRows});
   // A job with no seed gets one after this check.
   if (shuffles && !spec.has_seed() && rows < samples) return step;
-  step.rows =
-      SamplesFrom(0, rows, samples, shuffles ? std::optional<uint64_t>(spec.seed()) : std::nullopt);
+  step.rows = task.samples.Pick(std::max<int64_t>(spec.data().offset(), 0), rows,
+                                shuffles ? std::optional<uint64_t>(spec.seed()) : std::nullopt);
   return step;
 }
 
@@ -95,7 +94,8 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
   plan.add_checkpoint_bytes(task.CheckpointBytes());
   if (run.has_recorded()) return ReadTrace(task, inputs).status();
   RETURN_IF_ERROR(TryFirstStep(task));
-  if (run.cut().data() != request.runs(0).cut().data() && !CutDependence(task).empty())
+  if (run.sweep().empty() && run.cut().data() != request.runs(0).cut().data() &&
+      !CutDependence(task).empty())
     warnings.push_back(CutDependenceWarning(run.name(), CutDependence(task)));
   for (const std::string& warning : warnings) {
     const std::string text = ValidUtf8(warning);

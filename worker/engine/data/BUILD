@@ -11,6 +11,7 @@ unity_library(
         "//common/io",
         "//common/spec",
         "//proto:job_spec",
+        "//proto:plan",
         "//worker/engine/files",
         "//worker/engine/graph",
         "//worker/engine/kernels",

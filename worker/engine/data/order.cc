@@ -1,7 +1,10 @@
 #include "worker/engine/data/order.h"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 
+#include "absl/numeric/int128.h"
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
@@ -30,6 +33,33 @@ std::vector<int64_t> SamplesFrom(int64_t first, int64_t count, int64_t samples,
   std::vector<int64_t> picks(count);
   for (int64_t i = 0; i < count; ++i) picks[i] = SampleAt(first + i, samples, seed);
   return picks;
+}
+
+Mixture::Mixture(std::vector<int64_t> sizes, const std::vector<double>& weights)
+    : sizes_(std::move(sizes)) {
+  const double most = std::ranges::max(weights);
+  for (const double weight : weights)
+    total_ += weights_.emplace_back(std::max<int64_t>(std::llround(weight / most * 0x1p40), 1));
+}
+
+// Each source in turn takes evenly spaced positions of those that the earlier sources have left.
+int64_t Mixture::At(int64_t position, std::optional<uint64_t> seed) const {
+  constexpr uint64_t kOddConstant = 0x9E3779B97F4A7C15;
+  int64_t rest = total_;
+  int64_t first = 0;
+  for (size_t source = 0;; ++source) {
+    const auto taken_before = [&](int64_t end) {
+      return static_cast<int64_t>((absl::int128(end) * weights_[source] + rest / 2) / rest);
+    };
+    const int64_t taken = taken_before(position);
+    if (taken_before(position + 1) > taken) {
+      if (seed) *seed += source * kOddConstant;
+      return first + SampleAt(taken, sizes_[source], seed);
+    }
+    position -= taken;
+    rest -= weights_[source];
+    first += sizes_[source];
+  }
 }
 
 }  // namespace lockstep

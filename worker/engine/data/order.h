@@ -16,4 +16,20 @@ int64_t SampleAt(int64_t position, int64_t samples, std::optional<uint64_t> seed
 std::vector<int64_t> SamplesFrom(int64_t first, int64_t count, int64_t samples,
                                  std::optional<uint64_t> seed);
 
+// The endless sequence of the samples of several sources. Any stretch of it has each source's share
+// to within a few samples, and each source goes through epochs of its own.
+class Mixture {
+ public:
+  // Each source has a size and a weight above 0.
+  Mixture(std::vector<int64_t> sizes, const std::vector<double>& weights);
+
+  // Returns the sample at `position`, numbered through all sources in their order.
+  int64_t At(int64_t position, std::optional<uint64_t> seed) const;
+
+ private:
+  std::vector<int64_t> sizes_;
+  std::vector<int64_t> weights_;
+  int64_t total_ = 0;
+};
+
 }  // namespace lockstep

@@ -8,7 +8,6 @@
 #include <cstring>
 
 #include "common/formats/prepared_folder.h"
-#include "common/io/digest.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -59,14 +58,6 @@ Array ComputedArray(const std::string& name, std::vector<int64_t> shape, RowMake
           /*is_computed=*/true};
 }
 
-absl::StatusOr<Array> OpenPreparedArray(const Inputs& inputs, const std::string& folder,
-                                        const std::string& member) {
-  Array array;
-  ASSIGN_OR_RETURN(array.input, inputs.Open(folder, member));
-  ASSIGN_OR_RETURN(array.stored, Within(array.input.name, ReadNpyHeader(*array.input.file)));
-  return array;
-}
-
 absl::StatusOr<int64_t> ElementAt(const Array& array, int64_t index) {
   ASSIGN_OR_RETURN(const at::Tensor element, array.Read(index, 1));
   return element.item<int64_t>();
@@ -75,12 +66,6 @@ absl::StatusOr<int64_t> ElementAt(const Array& array, int64_t index) {
 absl::Status DamagedFolder(std::string_view path, std::string_view cause) {
   return BadInput(path, " is damaged, as ", cause, "; run `lockstep prepare` again");
 }
-
-// The tokens [begin, end) of one sample.
-struct TokenRange {
-  int64_t begin = 0;
-  int64_t end = 0;
-};
 
 absl::StatusOr<TokenRange> RangeOfSample(const Array& ends, int64_t tokens, int64_t sample) {
   TokenRange range;
@@ -100,17 +85,25 @@ absl::StatusOr<Prepared> Prepared::Open(const std::string& path, const Inputs& i
   ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, kPreparedFile));
   ASSIGN_OR_RETURN(const Json facts, file.ReadJson());
   if (const Json version = facts.value("format_version", Json());
-      version != kPreparedFormatVersion) {
+      !version.is_number_integer() || version < 1 || version > kPreparedFormatVersion) {
     return BadInput(file.name, " has format version ", version.dump(),
-                    ", and this release reads version ", kPreparedFormatVersion,
+                    ", and this release reads versions 1 to ", kPreparedFormatVersion,
                     "; upgrade Lockstep");
   }
-  ASSIGN_OR_RETURN(folder.tokens_, OpenPreparedArray(inputs, path, kPreparedTokensFile));
-  ASSIGN_OR_RETURN(folder.ends_, OpenPreparedArray(inputs, path, kPreparedEndsFile));
-  ASSIGN_OR_RETURN(folder.labels_, OpenPreparedArray(inputs, path, kPreparedLabelsFile));
+  ASSIGN_OR_RETURN(folder.tokens_, OpenNpy(inputs, path, kPreparedTokensFile));
+  ASSIGN_OR_RETURN(folder.ends_, OpenNpy(inputs, path, kPreparedEndsFile));
+  ASSIGN_OR_RETURN(folder.labels_, OpenNpy(inputs, path, kPreparedLabelsFile));
+  if (facts["format_version"] > 1) {
+    if (!inputs.Has(path, kPreparedTargetsFile))
+      return DamagedFolder(path, absl::StrCat("it lacks ", kPreparedTargetsFile));
+    ASSIGN_OR_RETURN(folder.targets_, OpenNpy(inputs, path, kPreparedTargetsFile));
+  }
   try {
     const int64_t samples = facts.at("samples");
-    if (facts.at("tokens") != folder.tokens_.stored.elements() ||
+    folder.has_pairs_ = folder.targets_ && facts.at("kind") == "pairs";
+    if (samples < 1 || (folder.has_pairs_ && samples % 2 != 0) ||
+        (folder.targets_ && facts.at("tokens") != folder.targets_->stored.elements()) ||
+        facts.at("tokens") != folder.tokens_.stored.elements() ||
         samples != folder.ends_.stored.elements() ||
         folder.labels_.stored.elements() != (facts.at("classes") == 0 ? 0 : samples))
       return DamagedFolder(path, "its files do not belong together");
@@ -121,24 +114,50 @@ absl::StatusOr<Prepared> Prepared::Open(const std::string& path, const Inputs& i
     folder.special_before_ = facts.at("special_before").get<uint16_t>();
     folder.special_after_ = facts.at("special_after").get<uint16_t>();
     folder.truncates_left_ = facts.at("truncation_side") == "left";
+    folder.plan_.set_path(path);
+    folder.plan_.set_samples(folder.has_pairs_ ? samples / 2 : samples);
+    folder.plan_.set_rows(folder.plan_.samples());
+    folder.plan_.set_share(1);
+    for (const Json& passage : facts.value("example", Json::array())) {
+      v1::SourcePlan::Passage& shown = *folder.plan_.add_example();
+      shown.set_text(passage.at(0).get<std::string>());
+      shown.set_is_target(passage.at(1).get<bool>());
+    }
   } catch (const Json::exception& error) {
     return DamagedFolder(file.name, error.what());
   }
   return folder;
 }
 
-absl::Status Prepared::CheckLengths(int64_t length) const {
-  constexpr int64_t kSamplesPerRead = 1 << 20;
-  if (longest_ <= length) return absl::OkStatus();
-  const int64_t samples = ends_.stored.elements();
-  int64_t longer = 0;
+absl::StatusOr<TokenRange> Prepared::RangeOf(int64_t sample) const {
+  return RangeOfSample(ends_, tokens_.stored.elements(), sample);
+}
+
+absl::Status Prepared::VisitLengths(
+    int64_t window, const std::function<absl::Status(int64_t, std::span<int64_t>)>& visit) const {
   int64_t previous = 0;
-  for (int64_t first = 0; first < samples; first += kSamplesPerRead) {
-    ASSIGN_OR_RETURN(const at::Tensor ends,
-                     ends_.Read(first, std::min(kSamplesPerRead, samples - first)));
-    longer += ends.diff(1, 0, ends.new_full({1}, previous)).gt(length).sum().item<int64_t>();
-    previous = ends[-1].item<int64_t>();
+  for (int64_t first = 0; first < samples(); first += window) {
+    ASSIGN_OR_RETURN(const at::Tensor read, ends_.Read(first, std::min(window, samples() - first)));
+    const at::Tensor ends = read.to(at::kLong);
+    const std::span lengths(ends.data_ptr<int64_t>(), ends.numel());
+    for (int64_t& length : lengths) {
+      if (length <= previous || length > tokens_.stored.elements())
+        return DamagedFolder(ends_.input.name, "a sample has no tokens");
+      const int64_t begin = std::exchange(previous, length);
+      length -= begin;
+    }
+    RETURN_IF_ERROR(visit(first, lengths));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Prepared::CheckLengths(int64_t length) const {
+  if (longest_ <= length) return absl::OkStatus();
+  int64_t longer = 0;
+  RETURN_IF_ERROR(VisitLengths(1 << 20, [&](int64_t /*first*/, std::span<int64_t> lengths) {
+    longer += std::ranges::count_if(lengths, [&](int64_t one) { return one > length; });
+    return absl::OkStatus();
+  }));
   return BadInput(path_, " has ", Counted(longer, "sample"), " of more than ", length,
                   " tokens, and the longest has ", longest_,
                   "; raise sequence_length, or give `truncate: true`");
@@ -165,6 +184,7 @@ absl::StatusOr<std::map<std::string, Array>> Prepared::PaddedRows(const TextSour
     return BadInput(path_, " has labels, but the model is no classifier; give a ",
                     "model.hugging_face with `task: sequence_classification`");
   }
+  if (source.spec.packing()) return BadInput("packing does not apply to a classifier; remove it");
   const int64_t length = source.spec.sequence_length();
   if (!source.spec.truncate()) RETURN_IF_ERROR(CheckLengths(length));
   if (longest_ > length && length <= special_before_ + special_after_)
@@ -203,19 +223,20 @@ absl::StatusOr<std::map<std::string, Array>> Prepared::PaddedRows(const TextSour
       {"labels", ComputedArray(path_, {samples}, label)}};
 }
 
-absl::StatusOr<std::string> Prepared::CompareTokenizer(const TextSource& source,
-                                                       const Inputs& inputs) const {
+absl::Status Prepared::CompareTokenizer(const TextSource& source, const Inputs& inputs,
+                                        const TextWork& work,
+                                        std::vector<std::string>& warnings) const {
   const std::string member = "tokenizer.json";
-  if (tokenizer_digest_.empty() || !inputs.Has(source.model_folder, member)) return "";
-  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(source.model_folder, member));
-  Digester digester;
-  RETURN_IF_ERROR(file.file->StreamAll([&](std::string_view bytes) {
-    digester.Add(bytes);
+  if (work.kind == TextWork::kRead || tokenizer_digest_.empty() ||
+      !inputs.Has(source.model_folder, member))
     return absl::OkStatus();
-  }));
-  if (digester.Finish() == tokenizer_digest_) return "";
-  return absl::StrCat(path_, " was tokenised with another tokenizer.json than ", file.name,
-                      "; unless the two give the same ids, run `lockstep prepare` again");
+  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(source.model_folder, member));
+  ASSIGN_OR_RETURN(const std::string digest, file.Digest());
+  if (digest == tokenizer_digest_) return absl::OkStatus();
+  warnings.push_back(
+      absl::StrCat(path_, " was tokenised with another tokenizer.json than ", file.name,
+                   "; unless the two give the same ids, run `lockstep prepare` again"));
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

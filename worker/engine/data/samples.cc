@@ -30,7 +30,22 @@ absl::StatusOr<Samples> Samples::Open(const std::string& field, TextSource sourc
   samples.field_ = field + (has_tensors                  ? ".tensors"
                             : source.spec.has_text()     ? ".text"
                             : source.spec.has_prepared() ? ".prepared"
-                                                         : ".tokens");
+                            : source.spec.has_tokens()   ? ".tokens"
+                                                         : ".mix");
+  if (source.spec.has_prepared()) {
+    ASSIGN_OR_RETURN(const Prepared folder,
+                     Within(samples.field_, Prepared::Open(source.spec.prepared(), inputs)));
+    samples.sources_ = {folder.plan()};
+    if (folder.has_labels()) samples.has_label_names_ = folder.has_label_names();
+  }
+  if (!source.spec.mix().empty() || (source.spec.has_prepared() && !samples.has_label_names_)) {
+    ASSIGN_OR_RETURN(samples.token_rows_,
+                     Within(samples.field_, TokenRows::Open(std::move(source), wanted, inputs, work,
+                                                            samples.warnings_)));
+    samples.size_ = samples.token_rows_->size();
+    samples.sources_ = samples.token_rows_->plans();
+    return samples;
+  }
   ASSIGN_OR_RETURN(Table table,
                    Within(samples.field_, OpenTable(std::move(source), wanted, inputs, work)));
   for (const Input& input : wanted) {
@@ -56,7 +71,8 @@ absl::StatusOr<Samples> Samples::Open(const std::string& field, TextSource sourc
 
 absl::Status Samples::Verify(const FirstStep& step, std::vector<std::string>& warnings) const {
   warnings.insert(warnings.end(), warnings_.begin(), warnings_.end());
-  return Within(field_, ErrorsOf(ValueFaults(step, warnings)));
+  return Within(field_,
+                token_rows_ ? token_rows_->Verify() : ErrorsOf(ValueFaults(step, warnings)));
 }
 
 std::vector<std::string> Samples::ValueFaults(const FirstStep& step,
@@ -147,7 +163,16 @@ absl::Status Samples::ReadImage(int64_t index, RandomKey key, int64_t row,
   return absl::OkStatus();
 }
 
+std::vector<int64_t> Samples::Pick(int64_t first, int64_t count,
+                                   std::optional<uint64_t> seed) const {
+  if (!token_rows_) return SamplesFrom(first, count, size_, seed);
+  std::vector<int64_t> picks(count);
+  for (int64_t i = 0; i < count; ++i) picks[i] = token_rows_->At(first + i, seed);
+  return picks;
+}
+
 Batch Samples::Shapes(int64_t rows) const {
+  if (token_rows_) return token_rows_->Shapes(rows);
   Batch batch;
   for (const std::optional<Column>& column : columns_) {
     at::Tensor& tensor = batch.emplace_back();
@@ -159,8 +184,9 @@ Batch Samples::Shapes(int64_t rows) const {
   return batch;
 }
 
-absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows, uint64_t seed,
-                                    int64_t position) const {
+absl::StatusOr<Batch> Samples::Read(std::span<const int64_t> rows, uint64_t seed, int64_t position,
+                                    int64_t length) const {
+  if (token_rows_) return Within(field_, token_rows_->Read(rows, length));
   Batch batch = Shapes(std::ssize(rows));
   for (size_t i = 0; i < batch.size(); ++i) {
     const std::optional<Column>& column = columns_[i];

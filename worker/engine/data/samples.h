@@ -11,6 +11,7 @@
 #include "worker/engine/data/column.h"
 #include "worker/engine/data/images.h"
 #include "worker/engine/data/text_tokens.h"
+#include "worker/engine/data/token_rows.h"
 #include "worker/engine/kernels/formulas.h"
 
 namespace lockstep {
@@ -22,8 +23,8 @@ using Batch = std::vector<at::Tensor>;
 // are read or generated on demand, so the table is never in memory.
 class Samples {
  public:
-  // Opens the tokens, text, prepared folder or tensors that `source.spec` names, and checks their
-  // names, shapes and dtypes against `wanted`, the model's inputs. The caller need not set
+  // Opens the tokens, text, prepared folder, mix or tensors that `source.spec` names, and checks
+  // their names, shapes and dtypes against `wanted`, the model's inputs. The caller need not set
   // `source.ids`. InvalidArgument lists all that is wrong, and names the file and the job's field,
   // whose path starts with `field`.
   static absl::StatusOr<Samples> Open(const std::string& field, TextSource source,
@@ -45,6 +46,20 @@ class Samples {
   const Images* images() const { return images_.get(); }
   int64_t size() const { return size_; }
 
+  // Describes the prepared folder, or each source of the mix.
+  const std::vector<v1::SourcePlan>& sources() const { return sources_; }
+  // Whether the labels of a prepared folder have names. Other data gives nothing.
+  std::optional<bool> has_label_names() const { return has_label_names_; }
+  // Whether the data is known to have padding, or tokens that are no targets.
+  bool has_gaps() const { return token_rows_ && token_rows_->has_gaps(); }
+
+  // Returns the `count` samples from the position `first` of the endless sequence; see order.h.
+  std::vector<int64_t> Pick(int64_t first, int64_t count, std::optional<uint64_t> seed) const;
+  // Returns the `length` at which to read the samples of a batch, so that the padding ends with the
+  // longest of them.
+  absl::StatusOr<int64_t> LengthOf(std::span<const int64_t> batch) const {
+    return token_rows_ ? token_rows_->LengthOf(batch) : 0;
+  }
   // Checks the values of `tokens` and `tensors` at a bounded cost; see Column::Verify. The error
   // names a wrong value of each tensor that has one.
   absl::Status Verify(const FirstStep& step, std::vector<std::string>& warnings) const;
@@ -52,8 +67,10 @@ class Samples {
   // Reads the given rows into CPU tensors of the dtypes that the model takes. `position` is the
   // place of the first row in the endless sequence of samples (see order.h). An image's
   // augmentation is a function of its place and of `seed`. InvalidArgument names a value that the
-  // model cannot take, or a damaged image. Thread-safe.
-  absl::StatusOr<Batch> Read(std::span<const int64_t> rows, uint64_t seed, int64_t position) const;
+  // model cannot take, or a damaged image. A pair of answers takes two rows of each tensor. A
+  // `length` of 0 gives the shapes of Shapes. Thread-safe.
+  absl::StatusOr<Batch> Read(std::span<const int64_t> rows, uint64_t seed, int64_t position,
+                             int64_t length = 0) const;
   // Returns meta tensors with the shapes and dtypes of a batch of `rows` samples.
   Batch Shapes(int64_t rows) const;
 
@@ -66,6 +83,9 @@ class Samples {
   int64_t size_ = 0;
   std::vector<std::string> warnings_;
   std::shared_ptr<const Images> images_;
+  std::shared_ptr<const TokenRows> token_rows_;  // If set, there are no columns.
+  std::vector<v1::SourcePlan> sources_;
+  std::optional<bool> has_label_names_;
   std::vector<std::optional<Column>> columns_;
 };
 

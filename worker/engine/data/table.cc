@@ -30,31 +30,22 @@ absl::StatusOr<Arrays> InSamples(Array tokens, int64_t length, const std::vector
   return arrays;
 }
 
-absl::StatusOr<Arrays> OpenPrepared(const TextSource& source, const std::vector<Input>& wanted,
-                                    const Inputs& inputs, const TextWork& work, Table& table) {
+absl::StatusOr<Arrays> OpenLabelled(const TextSource& source, const Inputs& inputs,
+                                    const TextWork& work, Table& table) {
   ASSIGN_OR_RETURN(const Prepared folder, Prepared::Open(source.spec.prepared(), inputs));
-  if (work.kind != TextWork::kRead) {
-    ASSIGN_OR_RETURN(const std::string warning, folder.CompareTokenizer(source, inputs));
-    if (!warning.empty()) table.warnings.push_back(warning);
-  }
-  if (folder.has_labels()) return folder.PaddedRows(source);
-  if (!source.labels.empty())
-    return BadInput(source.spec.prepared(), " has no labels, which a classifier needs");
-  if (source.spec.truncate())
-    return BadInput("truncate has no effect, as texts with no label are joined; remove it");
-  return InSamples(folder.tokens(), source.spec.sequence_length(), wanted);
+  RETURN_IF_ERROR(folder.CompareTokenizer(source, inputs, work, table.warnings));
+  return folder.PaddedRows(source);
 }
 
 absl::StatusOr<Arrays> OpenTokens(TextSource source, const std::vector<Input>& wanted,
                                   const Inputs& inputs, const TextWork& work, Table& table) {
   ASSIGN_OR_RETURN(source.ids, AcceptedTokens(wanted));
-  if (source.spec.has_prepared()) return OpenPrepared(source, wanted, inputs, work, table);
+  if (source.spec.has_prepared()) return OpenLabelled(source, inputs, work, table);
   Array tokens;
   if (source.spec.has_text()) {
     ASSIGN_OR_RETURN(tokens, TokensOfText(source, inputs, work));
   } else {
-    ASSIGN_OR_RETURN(tokens.input, inputs.Open(source.spec.tokens()));
-    ASSIGN_OR_RETURN(tokens.stored, Within(tokens.input.name, ReadNpyHeader(*tokens.input.file)));
+    ASSIGN_OR_RETURN(tokens, OpenNpy(inputs, source.spec.tokens()));
   }
   return InSamples(std::move(tokens), source.spec.sequence_length(), wanted);
 }

@@ -1,5 +1,5 @@
-// Opens the files of `tokens`, `text`, `prepared` and `tensors` as a table with a row for each
-// sample.
+// Opens the files of `tokens`, `text`, `tensors` and a `prepared` folder with labels as a table
+// with a row for each sample.
 #pragma once
 
 #include <map>

@@ -35,6 +35,12 @@ struct TextSource {
   // For a classifier: its labels, and the token that it takes for padding.
   std::vector<std::string> labels = {};
   std::optional<int64_t> pad_token = {};
+  // Whether the loss is that of `loss.dpo`.
+  bool wants_pairs = false;
+  // Whether the model is known to keep the documents of a row apart, given their `position_ids`.
+  bool separates_documents = false;
+  // Whether the model takes any length that the bounds of its inputs allow.
+  bool takes_any_length = false;
 };
 
 // Returns the ids of the file `source.spec.text` as a 1-D array. The array can be read only if

@@ -1,5 +1,6 @@
 #include "worker/engine/files/inputs.h"
 
+#include "common/io/digest.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -8,6 +9,15 @@ absl::StatusOr<Json> InputFile::ReadJson() const {
   constexpr int64_t kMaxJsonBytes = 256 << 20;
   ASSIGN_OR_RETURN(const std::string text, Within(name, file->ReadAll(kMaxJsonBytes)));
   return Within(name, ParseJsonObject(text));
+}
+
+absl::StatusOr<std::string> InputFile::Digest() const {
+  Digester digester;
+  RETURN_IF_ERROR(file->StreamAll([&](std::string_view bytes) {
+    digester.Add(bytes);
+    return absl::OkStatus();
+  }));
+  return digester.Finish();
 }
 
 void Inputs::Add(const std::string& path, const std::string& member, const Path& location) {

@@ -19,6 +19,8 @@ struct InputFile {
 
   // Parses the file as a JSON object. Errors name the file.
   absl::StatusOr<Json> ReadJson() const;
+  // Returns the SHA-256 of the file.
+  absl::StatusOr<std::string> Digest() const;
 };
 
 // Maps the paths that a job's spec names to the files that hold their content on this host.

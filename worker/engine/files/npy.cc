@@ -79,4 +79,12 @@ absl::StatusOr<StoredTensor> ReadNpyHeader(const Readable& file) {
   return array;
 }
 
+absl::StatusOr<Array> OpenNpy(const Inputs& inputs, const std::string& path,
+                              const std::string& member) {
+  Array array;
+  ASSIGN_OR_RETURN(array.input, inputs.Open(path, member));
+  ASSIGN_OR_RETURN(array.stored, Within(array.input.name, ReadNpyHeader(*array.input.file)));
+  return array;
+}
+
 }  // namespace lockstep

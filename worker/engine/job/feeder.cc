@@ -5,7 +5,6 @@
 
 #include "common/status.h"
 #include "worker/engine/comm/timed_scope.h"
-#include "worker/engine/data/order.h"
 
 namespace lockstep {
 
@@ -17,16 +16,16 @@ Feeder::Tiles Feeder::NextStep() {
                        : spec.data().has_images() || device_.is_cuda() ? 2
                                                                        : 0;
   for (; coming_.size() <= ahead && started_ < spec.steps(); ++started_) {
-    coming_.push_back(std::async(ahead > 0 ? std::launch::async : std::launch::deferred,
-                                 [this, &spec, first = started_ * spec.batch_size()] {
-                                   // A new thread would use all cores, and the bits of some kernels
-                                   // follow their number.
-                                   at::internal::lazy_init_num_threads();
-                                   // Pinning makes a context on the thread's device.
-                                   const c10::DeviceGuard guard(device_);
-                                   return Read(task_.samples, first, spec.batch_size(),
-                                               spec.data().shuffle());
-                                 }));
+    coming_.push_back(
+        std::async(ahead > 0 ? std::launch::async : std::launch::deferred,
+                   [this, &spec, first = started_ * spec.batch_size() + spec.data().offset()] {
+                     // A new thread would use all cores, and the bits of some kernels
+                     // follow their number.
+                     at::internal::lazy_init_num_threads();
+                     // Pinning makes a context on the thread's device.
+                     const c10::DeviceGuard guard(device_);
+                     return Read(task_.samples, first, spec.batch_size(), spec.data().shuffle());
+                   }));
   }
   Tiles tiles = coming_.front().get();
   coming_.pop_front();
@@ -40,15 +39,21 @@ Feeder::Tiles Feeder::HeldOut(int64_t first, int64_t rows) const {
 Feeder::Tiles Feeder::Read(const Samples& samples, int64_t first, int64_t rows,
                            bool shuffles) const {
   const uint64_t seed = task_.spec.seed();
+  const std::optional<uint64_t> order = shuffles ? std::optional(seed) : std::nullopt;
+  if (first < 0) return BadInput("data.offset puts a step before the start of the data; remove it");
+  // The length follows from the whole batch, so that dropout's masks do not depend on the cut.
+  int64_t length = 0;
+  if (samples.has_gaps()) {
+    ASSIGN_OR_RETURN(length, samples.LengthOf(samples.Pick(first, rows, order)));
+  }
   std::vector<Tile> tiles;
   for (const int index : own_tiles_) {
     Tile& tile =
         tiles.emplace_back(Tile{task_.FirstRow(index, rows), task_.RowsOf(index, rows), {}});
     if (tile.rows == 0) continue;
-    const std::vector<int64_t> picks =
-        SamplesFrom(first + tile.first_row, tile.rows, samples.size(),
-                    shuffles ? std::optional(seed) : std::nullopt);
-    ASSIGN_OR_RETURN(tile.inputs, samples.Read(picks, seed, first + tile.first_row));
+    const int64_t position = first + tile.first_row;
+    ASSIGN_OR_RETURN(tile.inputs, samples.Read(samples.Pick(position, tile.rows, order), seed,
+                                               position, length));
     // From pinned memory, the copy to a GPU is queued and not waited for.
     for (at::Tensor& input : tile.inputs) {
       if (input.defined() && device_.is_cuda()) input = input.pin_memory();

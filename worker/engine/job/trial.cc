@@ -6,7 +6,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/status.h"
-#include "worker/engine/data/order.h"
 #include "worker/engine/partition/stages.h"
 
 namespace lockstep {
@@ -29,9 +28,8 @@ bool IsSmallEnoughToTry(const Model& model, const Batch& shapes) {
 absl::StatusOr<Values> FirstValues(const Task& task, int64_t first, int64_t rows) {
   const Graph& graph = task.model.graph;
   const uint64_t seed = task.spec.seed();
-  const std::vector<int64_t> picks =
-      SamplesFrom(first, rows, task.samples.size(),
-                  task.spec.data().shuffle() ? std::optional(seed) : std::nullopt);
+  const std::vector<int64_t> picks = task.samples.Pick(
+      first, rows, task.spec.data().shuffle() ? std::optional(seed) : std::nullopt);
   ASSIGN_OR_RETURN(const Batch batch, task.samples.Read(picks, seed, first));
   Values values(graph.values);
   for (size_t i = 0; i < batch.size(); ++i) values[graph.inputs[i].value] = batch[i];

@@ -73,6 +73,7 @@ v1::RunPlan Estimate(const Task& task) {
   v1::RunPlan plan;
   *plan.mutable_spec() = task.spec;
   plan.set_samples(task.samples.size());
+  for (const v1::SourcePlan& source : task.samples.sources()) *plan.add_sources() = source;
   plan.set_checkpoint_bytes(task.CheckpointBytes());
   for (const State& state : graph.state) {
     if (state.role != State::kParameter) continue;

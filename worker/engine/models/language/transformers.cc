@@ -6,7 +6,6 @@
 
 #include "absl/strings/ascii.h"
 #include "common/formats/model_folder.h"
-#include "common/io/digest.h"
 #include "common/spelling.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -159,8 +158,8 @@ absl::Status CheckClassFitsJob(const v1::Model& spec, const Inputs& inputs, cons
   if (!model.transformers_class) return BadInput("it is no graph that `lockstep prepare` wrote");
   const TransformersClass& made = *model.transformers_class;
   ASSIGN_OR_RETURN(const InputFile config, inputs.Open(spec.hugging_face(), kConfigFile));
-  ASSIGN_OR_RETURN(const std::string text, config.file->ReadAll(/*limit=*/256 << 20));
-  if (DigestOf(text) != made.config_digest)
+  ASSIGN_OR_RETURN(const std::string digest, config.Digest());
+  if (digest != made.config_digest)
     return BadInput("it was made for another ", config.name, "; run `lockstep prepare` again");
   ASSIGN_OR_RETURN(const Json overrides, ToJson(spec.config()));
   const bool is_same_task = !spec.task() || v1::Model::Task_Name(spec.task()) == made.task;
