@@ -52,10 +52,9 @@ TEST(TraitsTest, RowsAgreeWithSchemasAndWithCudasAutocast) {
     if (!traits.copying_form.empty()) {
       EXPECT_TRUE(c10::Dispatcher::singleton().findSchema({std::string(traits.copying_form), ""}));
     }
-    // Our own convolution and experts are composites of stock operators, to which autocast applies.
+    // Our own operators have no kernel for autocast. Call narrows their arguments.
     if (traits.autocast == OperatorTraits::Autocast::kNarrowsArguments && !schema.is_mutable() &&
-        schema.overload_name().empty() && schema.name() != "lockstep::conv2d" &&
-        schema.name() != "lockstep::expert_linear") {
+        schema.overload_name().empty() && !schema.name().starts_with("lockstep::")) {
       EXPECT_TRUE(op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA));
     }
   }

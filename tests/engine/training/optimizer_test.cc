@@ -119,6 +119,19 @@ TEST(LearningRateTest, WarmsUpFromZeroAndDecaysToItsFloor) {
   EXPECT_DOUBLE_EQ(LearningRate(optimizer, 5, 100), 1.625);
 }
 
+TEST(LearningRateTest, StaysExactlyAtItsPeakUntilTheLastSteps) {
+  v1::Optimizer optimizer;
+  optimizer.mutable_adamw()->set_lr(0.3);
+  v1::Optimizer::Schedule& schedule = *optimizer.mutable_schedule();
+  schedule.set_warmup_steps(2);
+  schedule.set_decay_steps(4);
+  schedule.set_min_lr_ratio(0.1);
+  schedule.set_decay(v1::Optimizer::Schedule::LINEAR);
+  for (int step = 3; step <= 7; ++step) EXPECT_EQ(LearningRate(optimizer, step, 10), 0.3);
+  EXPECT_DOUBLE_EQ(LearningRate(optimizer, 9, 10), 0.165);
+  EXPECT_DOUBLE_EQ(LearningRate(optimizer, 11, 10), 0.03);
+}
+
 TEST(ScalerTest, HalvesAtOnceAndDoublesAfterTwoThousandCleanSteps) {
   Scaler scaler;
   for (int step = 0; step < 3500; ++step) scaler.Update(step != 1500);

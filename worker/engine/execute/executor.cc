@@ -163,6 +163,8 @@ void Executor::Forward(const Action& action) {
   for (size_t tile = 0; tile < group->size() && action.unit + 1 == std::ssize(flow_.units);
        ++tile) {
     const int round = action.round + static_cast<int>(tile);
+    if (const at::Tensor tally = group->TallyOf(tile); tally.defined())
+      result_.tally = result_.tally.defined() ? result_.tally.add(tally) : tally;
     result_.losses[round] = group->EndForward(tile, setting_.weight_of(round));
   }
 }

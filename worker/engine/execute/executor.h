@@ -44,6 +44,8 @@ struct PassResult {
   std::map<int, at::Tensor> gradients;
   // The entries that got a gradient in this pipeline stage.
   std::set<int> reached;
+  // In eval mode, the sum of the tallies of those micro-batches, if the graph has one.
+  at::Tensor tally = {};
 };
 
 // Carries out the actions of a schedule, in order. One executor serves one pass.

@@ -10,17 +10,28 @@
 namespace lockstep {
 namespace {
 
+// Returns the micro-batch's input of this name in the host's memory, or an undefined tensor.
+at::Tensor InputOnHost(const Tile& tile, const Graph& graph, std::string_view name) {
+  const std::vector<at::Tensor>& inputs = tile.on_host.empty() ? tile.inputs : tile.on_host;
+  const size_t index = std::ranges::find(graph.inputs, name, &Input::name) - graph.inputs.begin();
+  return index < inputs.size() && inputs[index].defined() ? inputs[index].cpu() : at::Tensor();
+}
+
 int64_t DocumentsIn(const Tile& tile, const Graph& graph) {
-  const auto input = [&](std::string_view name) {
-    const std::vector<at::Tensor>& inputs = tile.on_host.empty() ? tile.inputs : tile.on_host;
-    const size_t index = std::ranges::find(graph.inputs, name, &Input::name) - graph.inputs.begin();
-    return index < inputs.size() && inputs[index].defined() ? inputs[index].cpu() : at::Tensor();
-  };
+  const auto input = [&](std::string_view name) { return InputOnHost(tile, graph, name); };
   at::Tensor labels = input("labels");
   // A classifier's labels belong to no token.
   if (const at::Tensor ids = input("input_ids"); !labels.is_same_size(ids))
     labels = ids.new_full(ids.sizes(), kIgnoredLabel);
   return CountDocuments(input("attention_mask"), input("position_ids"), labels);
+}
+
+int64_t NextTokensIn(const Tile& tile, const Graph& graph) {
+  return InputOnHost(tile, graph, "labels").slice(1, 1).ne(kIgnoredLabel).sum().item<int64_t>();
+}
+
+bool ReadsNextTokens(const Node& node) {
+  return std::ranges::count(node.arguments, Argument::kNextTokens, &Argument::kind) > 0;
 }
 
 }  // namespace
@@ -31,6 +42,7 @@ PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
       gradients_(gradients),
       options_(std::move(options)),
       has_documents_(ReadsDocuments(layout_.whole)),
+      counts_next_tokens_(std::ranges::any_of(layout_.whole.nodes, ReadsNextTokens)),
       needs_batch_rows_(NeedsBatchRows(layout_.whole) || CouplesTiles(layout_.part.graph)),
       loss_(layout_) {
   for (const ValueId total : layout_.whole.totals)
@@ -73,8 +85,13 @@ void PassRunner::Start(const Request& request, std::vector<Tile> tiles) {
   if (!is_training) state_.buffers().ShareFirstTile();
   if (is_training && request.syncs && options_.broadcasts_buffers) state_.buffers().Broadcast();
   documents_.clear();
-  for (const Tile& tile : tiles_)
+  next_tokens_.clear();
+  tally_.reset();
+  for (const Tile& tile : tiles_) {
     documents_.push_back(has_documents_ && tile.rows > 0 ? DocumentsIn(tile, layout_.whole) : 0);
+    next_tokens_.push_back(counts_next_tokens_ && tile.rows > 0 ? NextTokensIn(tile, layout_.whole)
+                                                                : -1);
+  }
   if (needs_batch_rows_) ExchangeRows();
   SumTotals();
   CountTargets();
@@ -106,7 +123,16 @@ void PassRunner::Finish() {
   if (request_.is_training && request_.syncs)
     gradients_.Add(result.gradients, result.reached, request_.loss_scale);
   loss_.End(result.losses);
+  tally_ = result.tally;
   tiles_.clear();
+}
+
+Loss PassRunner::SumTallies() const {
+  std::array<int64_t, 2> sums = {};
+  if (tally_.defined() && layout_.owns_tiles())
+    std::copy_n(Communicator::ToHost(tally_).const_data_ptr<int64_t>(), 2, sums.begin());
+  layout_.mesh.world().SumIntegers(sums);
+  return {static_cast<double>(sums[0]), static_cast<double>(sums[1])};
 }
 
 void PassRunner::DropCudaGraph() {
@@ -176,6 +202,7 @@ PassResult PassRunner::RunAsCudaGraph() {
   std::vector<double> key = {loss_.count(), request_.loss_scale};
   for (const int64_t frozen : options_.frozen_steps) key.push_back(request_.step > frozen ? 1 : 0);
   key.insert(key.end(), documents_.begin(), documents_.end());
+  key.insert(key.end(), next_tokens_.begin(), next_tokens_.end());
   std::vector<at::Tensor> inputs = totals_;
   for (const Tile& tile : tiles_)
     std::ranges::copy_if(tile.inputs, std::back_inserter(inputs), &at::Tensor::defined);
@@ -199,7 +226,8 @@ TileContext PassRunner::ContextOf(int round) const {
           .autocast = options_.autocast,
           .documents = documents_[round],
           .batch_rows = batch_rows_,
-          .totals = totals_};
+          .totals = totals_,
+          .next_tokens = next_tokens_[round]};
 }
 
 Values PassRunner::Bind(int round, const Tile& tile) const {

@@ -54,6 +54,9 @@ class PassRunner {
   // The loss of the last pass that was finished.
   const BatchLoss& loss() const { return loss_; }
 
+  // Adds up the tallies of the last pass, which was in eval mode. Collective.
+  Loss SumTallies() const;
+
   // Frees the CUDA graph, if there is one, to make room for other work.
   void DropCudaGraph();
 
@@ -78,6 +81,7 @@ class PassRunner {
   DataTiles data_tiles_;
   std::map<Pass, std::vector<Action>> schedules_;
   bool has_documents_ = false;
+  bool counts_next_tokens_ = false;
   bool needs_batch_rows_ = false;
   std::vector<std::vector<int>> total_nodes_;  // The nodes that compute each of the graph's totals.
   BatchLoss loss_;
@@ -86,7 +90,9 @@ class PassRunner {
   // The pass that is under way.
   Request request_;
   std::vector<Tile> tiles_;
-  std::vector<int64_t> documents_;  // How many documents each of `tiles_` has.
+  std::vector<int64_t> documents_;    // How many documents each of `tiles_` has.
+  std::vector<int64_t> next_tokens_;  // The value of Argument::kNextTokens for each.
+  at::Tensor tally_;
   int64_t batch_rows_ = 1;
   std::vector<at::Tensor> totals_;
   std::optional<Executor> executor_;

@@ -130,6 +130,12 @@ void TileGroup::Rerun(int unit, const std::vector<at::Tensor>& parameters) {
   }
 }
 
+at::Tensor TileGroup::TallyOf(size_t tile) const {
+  const std::optional<ValueId> tally = setting_.graph.tally;
+  return tally && !tiles_[tile].context.training ? tiles_[tile].values[*tally].toTensor()
+                                                 : at::Tensor();
+}
+
 at::Tensor TileGroup::EndForward(size_t tile, double weight) {
   at::Tensor loss = TakeValues(tile, {setting_.graph.loss})[0].toTensor().detach();
   histories_[tile].gradients[setting_.graph.loss] = at::full_like(loss, weight);

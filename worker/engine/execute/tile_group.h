@@ -48,6 +48,8 @@ class TileGroup {
 
   // `parameters` are those that the unit's flow lists. The trained ones require a gradient.
   void Forward(int unit, const std::vector<at::Tensor>& parameters);
+  // The graph's tally of a micro-batch, if it has one. Call it before EndForward.
+  at::Tensor TallyOf(size_t tile) const;
   // Call after the last unit's forward. Returns a micro-batch's loss, and sets its gradient to
   // `weight`.
   at::Tensor EndForward(size_t tile, double weight);

@@ -61,6 +61,8 @@ c10::IValue Resolve(const Node& node, const Argument& argument, const c10::TypeP
       return context.first_row;
     case Argument::kDocuments:
       return context.documents;
+    case Argument::kNextTokens:
+      return context.next_tokens;
     case Argument::kRows:
       return context.rows;
     case Argument::kBatchRows:
@@ -189,6 +191,7 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
 
 void RunNode(const Graph& graph, int index, const TileContext& context, Values& values) {
   const Node& node = graph.nodes[index];
+  if (node.is_eval_only && context.training) return;
   const c10::AutoGradMode mode((context.training || graph.differentiates) && node.records_gradient);
   const Autocast autocast(context.device.type(),
                           node.follows_autocast ? context.autocast : std::nullopt);

@@ -30,6 +30,8 @@ struct TileContext {
   // NeedsBatchRows.
   int64_t batch_rows = 1;
   std::span<const at::Tensor> totals = {};
+  // The value of Argument::kNextTokens.
+  int64_t next_tokens = -1;
 };
 
 // Runs a node in the caller's modes of autograd and autocast, and stores its results in `values`.

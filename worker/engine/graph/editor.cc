@@ -87,6 +87,7 @@ Node GraphEditor::Make(std::string_view op, std::vector<Argument> positional,
   node.source = attributes_.source;
   node.records_gradient = attributes_.records_gradient;
   node.follows_autocast = attributes_.follows_autocast;
+  node.is_eval_only = attributes_.is_eval_only;
   return node;
 }
 

@@ -13,13 +13,15 @@ namespace lockstep {
 // What an editor puts on the nodes that it makes. The fields are those of Node.
 struct NodeAttributes {
   static NodeAttributes Of(const Node& node) {
-    return {node.module, node.source, node.records_gradient, node.follows_autocast};
+    return {node.module, node.source, node.records_gradient, node.follows_autocast,
+            node.is_eval_only};
   }
 
   std::string module = {};
   std::string source = {};
   bool records_gradient = true;
   bool follows_autocast = true;
+  bool is_eval_only = false;
 };
 
 // Adds nodes at the end of a graph, or rewrites its nodes one by one. Whatever is inserted or

@@ -15,7 +15,8 @@ bool WritesUndeclared(const Node& node, const c10::Argument& argument) {
          std::ranges::any_of(node.arguments, follows_mode);
 }
 
-// Finds the last node that reads each value. The state and the loss are read after all nodes.
+// Finds the last node that reads each value. The state, the loss and the tally are read after all
+// nodes.
 std::vector<int> LastReads(const Graph& graph) {
   std::vector<int> last(graph.values, -1);
   const int end = static_cast<int>(graph.nodes.size());
@@ -25,6 +26,7 @@ std::vector<int> LastReads(const Graph& graph) {
   }
   for (const State& state : graph.state) last[state.value] = end;
   if (graph.loss >= 0) last.at(graph.loss) = end;
+  if (graph.tally) last.at(*graph.tally) = end;
   return last;
 }
 
@@ -204,7 +206,8 @@ Flow::Flow(const Graph& graph)
   }
   const std::vector<int> last = LastReads(graph);
   for (ValueId value = 0; value < graph.values; ++value) {
-    if (maker[value] != kNone && value != graph.loss) last_reads[last[value]].push_back(value);
+    if (maker[value] != kNone && value != graph.loss && value != graph.tally)
+      last_reads[last[value]].push_back(value);
   }
 }
 

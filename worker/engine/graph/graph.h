@@ -48,6 +48,9 @@ struct Graph {
   std::vector<ValueId> totals = {};
   // The random sites below this number are taken. It is 0 until FixRandomSites has run.
   int64_t random_sites = 0;
+  // In eval mode the last unit makes this value, which has two int64 elements: the number of the
+  // micro-batch's predictions that are right, and the number of all its predictions.
+  std::optional<ValueId> tally = {};
 };
 
 // Whether a node, or any node of a graph, needs all micro-batches at once in training.

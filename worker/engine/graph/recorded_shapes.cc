@@ -17,6 +17,12 @@ std::vector<int64_t> RecordedShapes::OrderOf(ValueId value) const {
   return order;
 }
 
+void RecordedShapes::CopyWithWidth(ValueId from, ValueId to, int64_t width) {
+  if (DimsOf(from) < 1) return;
+  Copy(from, to);
+  shapes_[to].dims.back() = {width};
+}
+
 c10::ScalarType RecordedShapes::TypeOf(ValueId value) const {
   return shapes_.contains(value) ? shapes_.at(value).dtype : c10::ScalarType::Undefined;
 }

@@ -29,6 +29,8 @@ class RecordedShapes {
   void Record(ValueId value, Shape shape) { shapes_[value] = std::move(shape); }
   // Gives the value `to` the record of the value `from`.
   void Copy(ValueId from, ValueId to) { shapes_[to] = shapes_.at(from); }
+  // The same with another size of the last dim. It does nothing if `from` has no record.
+  void CopyWithWidth(ValueId from, ValueId to, int64_t width);
 
   // Returns null for a value with no record, such as a number.
   const Shape* Find(ValueId value) const {

@@ -70,6 +70,16 @@ struct State {
   bool is_saved = true;
   // Whether each row is scaled to length 1 after every update.
   bool has_unit_rows = false;
+  // False for a parameter that never changes, and that a restore takes from its initial value.
+  bool is_checkpointed = true;
+  // If set, the tensor draws the same initial random numbers as the one at this index of the state.
+  std::optional<int> copy_of = {};
 };
+
+// Whether a checkpoint has the tensor. A constant outside the state_dict follows from the model's
+// definition.
+inline bool NeedsCheckpoint(const State& state) {
+  return state.is_checkpointed && (state.role != State::kConstant || state.is_saved);
+}
 
 }  // namespace lockstep

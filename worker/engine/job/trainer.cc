@@ -114,6 +114,8 @@ class Trainer {
           Within(absl::StrCat("the checkpoint of step ", done_),
                  Restore(*setting_.restore, setting_.open_shard, task_.model, session_)));
       bad_losses_ = setting_.restore->scaler().bad_losses();
+      if (setting_.restore->has_best_val_loss()) best_val_loss_ = setting_.restore->best_val_loss();
+      if (setting_.restore->has_val_loss()) val_loss_ = setting_.restore->val_loss();
     } else {
       RETURN_IF_ERROR(session_.Initialise());
     }
@@ -166,8 +168,8 @@ class Trainer {
     if (setting_.probe != nullptr) return false;
     RETURN_IF_ERROR(writer_.AwaitIdle(absl::ZeroDuration()).status());
     const int every = spec_.checkpoint().every();
-    const bool is_due =
-        every > 0 ? done_ % every == 0 : Clock::now() - last_save_ > kDefaultSavePeriod;
+    const bool is_due = is_best_ || (every > 0 ? done_ % every == 0
+                                               : Clock::now() - last_save_ > kDefaultSavePeriod);
     const auto [ends, saves] = AnyRank(std::array{pauses, is_due});
     // A device that has gone wrong since the last audit must not get its work saved.
     wants_audit_ = (ends || saves) && spec_.has_audit() && !was_audited_;
@@ -188,6 +190,8 @@ class Trainer {
     manifest.set_step(done_);
     if (mesh_.rank() != 0) return manifest;
     *manifest.mutable_cut() = spec_.cut();
+    if (val_loss_) manifest.set_val_loss(*val_loss_);
+    if (best_val_loss_) manifest.set_best_val_loss(*best_val_loss_);
     if (const std::optional<Scaler>& scaler = session_.scaler()) {
       manifest.mutable_scaler()->set_exponent(scaler->exponent());
       manifest.mutable_scaler()->set_clean_steps(scaler->clean_steps());
@@ -235,7 +239,8 @@ class Trainer {
     const auto falls_due = [step](int every) { return every > 0 && step % every == 0; };
     return spec_.has_audit() &&
            (wants_audit_ || step == spec_.steps() || falls_due(spec_.audit().every()) ||
-            falls_due(spec_.checkpoint().every()));
+            falls_due(spec_.checkpoint().every()) ||
+            (spec_.checkpoint().keep_best() && falls_due(spec_.validation().every())));
   }
 
   absl::StatusOr<v1::StepMetrics> Step(int step) {
@@ -265,33 +270,45 @@ class Trainer {
     if (!looks_first) session_.Step(norm, metrics.lr());
     const auto [loss, gradient_norm] = session_.LossAnd(norm);
     metrics.set_loss(loss.mean());
+    metrics.set_targets(loss.count);
     metrics.set_grad_norm(gradient_norm);
     RETURN_IF_ERROR(CheckFinite(metrics));
     if (observer_) observer_->AfterBackward(metrics);
     if (looks_first) session_.Step(norm, metrics.lr());
 
     const int every = spec_.validation().has_every() ? spec_.validation().every() : spec_.steps();
-    if (task_.validation && step % every == 0) {
-      ASSIGN_OR_RETURN(const double held_out, Validate(*task_.validation, step));
-      metrics.set_val_loss(held_out);
-      CheckNoFallback(mesh_.device());
-    }
+    val_loss_.reset();
+    is_best_ = false;
+    if (task_.validation && step % every == 0)
+      RETURN_IF_ERROR(Validate(*task_.validation, metrics));
     return metrics;
   }
 
-  absl::StatusOr<double> Validate(const Samples& samples, int step) {
-    Loss total;
+  absl::Status Validate(const Samples& samples, v1::StepMetrics& metrics) {
+    Loss loss;
+    Loss accuracy;
+    const auto add = [](Loss& total, const Loss& part) {
+      total = {total.sum + part.sum, total.count + part.count};
+    };
     session_.Eval();
     for (int64_t first = 0; first < samples.size(); first += spec_.batch_size()) {
       const int64_t rows = std::min<int64_t>(spec_.batch_size(), samples.size() - first);
       ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.HeldOut(first, rows));
-      setting_.activity.Advance(step);
-      session_.Forward(step, std::move(tiles));
-      const Loss loss = session_.loss();
-      total = {total.sum + loss.sum, total.count + loss.count};
+      setting_.activity.Advance(metrics.step());
+      session_.Forward(metrics.step(), std::move(tiles));
+      add(loss, session_.loss());
+      if (session_.graph().tally) add(accuracy, session_.Accuracy());
     }
     session_.Train();
-    return total.mean();
+    CheckNoFallback(mesh_.device());
+
+    metrics.set_val_loss(loss.mean());
+    if (accuracy.count > 0) metrics.set_val_accuracy(accuracy.mean());
+    if (!std::isfinite(loss.mean())) return absl::OkStatus();
+    val_loss_ = loss.mean();
+    is_best_ = spec_.checkpoint().keep_best() && (!best_val_loss_ || val_loss_ < best_val_loss_);
+    if (is_best_) best_val_loss_ = val_loss_;
+    return absl::OkStatus();
   }
 
   int64_t TokensPerSample(const Tile& tile) const {
@@ -339,6 +356,10 @@ class Trainer {
   bool was_audited_ = false;  // Whether the last step was audited.
   bool wants_audit_ = false;  // Whether the next step must be, so that it can be saved.
   Clock::time_point last_save_;
+  // The validation loss of the last step, and the lowest so far under `keep_best`.
+  std::optional<double> val_loss_;
+  std::optional<double> best_val_loss_;
+  bool is_best_ = false;  // Whether the last step has lowered that.
   BackgroundWriter& writer_ = setting_.writer;
 };
 

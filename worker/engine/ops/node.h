@@ -31,6 +31,9 @@ struct Argument {
     kBatchRows,  // The number of rows in the whole batch.
     kTotal,      // The whole batch's value of the graph's total whose index is `constant`.
     kDocuments,  // The number of documents in the micro-batch; see attention.h.
+    // The number of the micro-batch's `labels` that are targets, less those of the first column. It
+    // is -1 where the host has not counted them.
+    kNextTokens,
     // The `place` of a random operator; see operators.h. Once the node has a random site,
     // `constant` holds the list that RandomPlace takes as `site`.
     kRandomKey,
@@ -89,6 +92,8 @@ struct Node {
   bool records_gradient = true;
   // If false, the node runs in the dtype of its arguments whatever the job's precision is.
   bool follows_autocast = true;
+  // If true, the node runs only in eval mode, and its results are None in training.
+  bool is_eval_only = false;
   // The path of the module that the node belongs to, such as "model.layers.0.mlp".
   std::string module = {};
   // The user's source line, for a node from an archive.

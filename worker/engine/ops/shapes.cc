@@ -79,6 +79,15 @@ std::vector<int64_t> ScalarShape(const Node& /*node*/, const std::vector<at::Ten
   return {};
 }
 
+// The targets are the last tensor that such a node reads.
+std::vector<int64_t> StatisticsShape(const Node& /*node*/, const std::vector<at::Tensor>& reads) {
+  return {1, 2, reads.back().numel()};
+}
+
+std::vector<int64_t> TallyShape(const Node& /*node*/, const std::vector<at::Tensor>& /*reads*/) {
+  return {2};
+}
+
 at::IntArrayRef SizesOfArgument(const Node& node, size_t argument, const Values& shapes) {
   const ValueId value = argument < node.arguments.size() ? node.arguments[argument].value : -1;
   return value >= 0 && shapes[value].isTensor() ? shapes[value].toTensor().sizes()
@@ -88,6 +97,14 @@ at::IntArrayRef SizesOfArgument(const Node& node, size_t argument, const Values&
 int64_t WeightFanIn(const Node& node, const Values& shapes) {
   const at::IntArrayRef weight = SizesOfArgument(node, 1, shapes);
   return weight.empty() ? 0 : c10::multiply_integers(weight.slice(1));
+}
+
+// It counts every token as a target.
+int64_t HeadMultiplyAdds(const Node& node, const Values& shapes) {
+  const at::IntArrayRef weight = SizesOfArgument(node, 1, shapes);
+  if (weight.empty()) return 0;
+  return weight[0] * c10::multiply_integers(SizesOfArgument(node, 0, shapes)) /
+         shapes[node.results[0]].toTensor().numel();
 }
 
 int64_t LastSizeOfFirst(const Node& node, const Values& shapes) {

@@ -38,6 +38,7 @@ struct OperatorTraits {
     kGatherRows,   // Couples micro-batches in eval mode too.
     kGatherTiles,  // Couples micro-batches, which must therefore run side by side.
     kGradient,     // Differentiates within the forward pass.
+    kHead,         // Multiplies by an output matrix in blocks; see head.h.
     kMatrixProduct,
     kMove,        // Communicates between slices; see mesh/moves.h.
     kRandomFill,  // Draws random numbers in eval mode too.
@@ -72,6 +73,7 @@ struct OperatorTraits {
     kAttention,
     kDeltaRule,
     kRoutedInput,  // The first argument once for each expert that a token has chosen.
+    kHeadBlocks,
   };
 
   // Names the rule in partition/ that derives the sharding of the results from the arguments'.
@@ -87,6 +89,7 @@ struct OperatorTraits {
     kEmbedding,
     kAttention,
     kClassStatistics,
+    kHead,
     kConvolution,
     kMoments,
     kPadding,
@@ -108,6 +111,7 @@ struct OperatorTraits {
     kIntoLinear,
     kBiasAfterSum,
     kByClasses,
+    kHeadByClasses,
     kBatchNorm,
     kLayerNorm,
     kGroupNorm,

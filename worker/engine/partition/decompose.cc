@@ -44,6 +44,9 @@ class Decomposer {
       case Decomposition::kByClasses:
         SplitByClasses();
         break;
+      case Decomposition::kHeadByClasses:
+        SplitHeadByClasses();
+        break;
       case Decomposition::kBatchNorm:
         NormaliseBatch(sync_group);
         break;
@@ -131,6 +134,14 @@ class Decomposer {
         Call("lockstep::class_statistics", {node_.arguments[0], (*this)["target"], Constant(0)},
              {Meta({classes->slices(), 2, logits.size(0)}, logits.scalar_type())});
     Call("lockstep::class_loss", {statistics, (*this)["target"], (*this)["ignore_index"]},
+         {shapes_[context_.result()]});
+  }
+
+  void SplitHeadByClasses() {
+    if (!IsCut(context_[1], 0, 1)) return;
+    Call("lockstep::class_loss",
+         {Call("lockstep::head_statistics", node_.arguments), (*this)["targets"],
+          (*this)["ignored"]},
          {shapes_[context_.result()]});
   }
 

@@ -86,6 +86,7 @@ class Partitioner {
       }
     }
     part_.graph.loss = part_.cells.at(whole_.loss).ids[0];
+    if (whole_.tally) part_.graph.tally = part_.cells.at(*whole_.tally).ids[0];
     part_.slices = writer_.slices();
     return std::move(part_);
   }
@@ -238,7 +239,7 @@ class Partitioner {
       if (rules[axis] && rules[axis]->needs.contains(value)) need = rules[axis]->needs.at(value);
       const std::optional<Cut> cut = cells.cuts[axis];
       if (!cut || cut == need) continue;
-      if (node.op.traits().partition != RuleKey::kAllGathers &&
+      if (node.op.traits().partition != RuleKey::kAllGathers && !node.is_eval_only &&
           (part_.fallbacks.empty() || part_.fallbacks.back() != Describe(node))) {
         part_.fallbacks.push_back(Describe(node));
       }

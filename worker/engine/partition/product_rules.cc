@@ -77,14 +77,17 @@ MaybeRule Attention(const RuleContext& context) {
   return rule;
 }
 
-std::optional<Rule> ClassStatistics(const RuleContext& context) {
-  const Cut* classes = context.CutOf(context[0]);
-  if (classes == nullptr || classes->dim != 1 || classes->parts > 1) return std::nullopt;
+// Each slice of the classes gives one entry along dim 0 of the result.
+std::optional<Rule> ByClasses(const RuleContext& context, size_t argument, int64_t dim) {
+  const Cut* classes = context.CutOf(context[argument]);
+  if (classes == nullptr || classes->dim != dim || classes->parts > 1) return std::nullopt;
   const auto patch = [cut = *classes](Node& node, int slice) {
-    node.arguments[2] = Argument::Constant(cut.borders[slice]);
+    node.arguments.back() = Argument::Constant(cut.borders[slice]);
   };
-  return Rule{
-      {{context[0], *classes}}, Cut::Evenly(0, classes->slices(), classes->slices()), patch};
+  Rule rule = {
+      {{context[argument], *classes}}, Cut::Evenly(0, classes->slices(), classes->slices()), patch};
+  if (context.key() == RuleKey::kHead) rule.needs[context[2]] = *classes;
+  return rule;
 }
 
 }  // namespace
@@ -105,7 +108,9 @@ MaybeRule ProductRule(const RuleContext& context) {
     case RuleKey::kAttention:
       return Attention(context);
     case RuleKey::kClassStatistics:
-      return ClassStatistics(context);
+      return ByClasses(context, /*argument=*/0, /*dim=*/1);
+    case RuleKey::kHead:
+      return ByClasses(context, /*argument=*/1, /*dim=*/0);
     default:
       return std::nullopt;
   }

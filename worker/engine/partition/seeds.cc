@@ -19,6 +19,7 @@ int64_t PartsOf(const Node& node, const Values& shapes, const std::vector<const 
   const int64_t features = shape(node).back();
   for (const Node* next = readers[node.results.at(0)]; next != nullptr && !next->results.empty();
        next = readers[next->results[0]]) {
+    if (next->module.ends_with(kAdapterModule)) continue;
     const std::string_view name = BaseName(*next);
     const std::vector<int64_t> sizes = shape(*next);
     const bool is_split = next->op.traits().partition == OperatorTraits::Partition::kSplit;
@@ -35,13 +36,29 @@ int64_t PartsOf(const Node& node, const Values& shapes, const std::vector<const 
   return 1;
 }
 
+// An adapter's matrix is sharded along the dim that it shares with its layer's weight, and the copy
+// of a tensor is sharded as that tensor is.
+void ShardFollowers(const Model& model, std::map<ValueId, Cut>& cuts) {
+  const std::vector<State>& state = model.graph.state;
+  for (const Adapter::Layer& layer : model.adapter.value_or(Adapter()).layers) {
+    const auto cut = cuts.find(state[layer.weight].value);
+    if (cut == cuts.end()) continue;
+    const bool by_outputs = (cut->second.dim == 0) != layer.is_transposed;
+    cuts[state[by_outputs ? layer.b : layer.a].value] = cut->second.At(by_outputs ? 0 : 1);
+  }
+  for (const State& copy : state) {
+    if (copy.copy_of && cuts.contains(state[*copy.copy_of].value))
+      cuts[copy.value] = cuts[state[*copy.copy_of].value];
+  }
+}
+
 }  // namespace
 
 std::vector<const Node*> OnlyReaders(const Graph& graph) {
   std::vector<const Node*> readers(graph.values);
   std::vector<bool> is_read(graph.values);
   for (const Node& node : graph.nodes) {
-    if (node.op.Is(OperatorTraits::Kind::kSizeQuery)) continue;
+    if (node.op.Is(OperatorTraits::Kind::kSizeQuery) || node.is_eval_only) continue;
     for (const ValueId value : ValuesOf(node)) {
       readers[value] = is_read[value] ? nullptr : &node;
       is_read[value] = true;
@@ -60,7 +77,11 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
   // Maps a value to the parameter that it holds, and to whether it holds its transpose.
   std::map<ValueId, std::pair<const State*, bool>> parameters;
   for (const State& state : model.graph.state) {
-    if (state.role == State::kParameter) parameters[state.value] = {&state, false};
+    if (state.role == State::kParameter && !state.copy_of)
+      parameters[state.value] = {&state, false};
+  }
+  for (const Adapter::Layer& layer : model.adapter.value_or(Adapter()).layers) {
+    for (const int index : {layer.a, layer.b}) parameters.erase(model.graph.state[index].value);
   }
   std::set<std::string> used;
   const auto names = [&](const std::vector<std::string>& globs, const State& state) {
@@ -109,6 +130,7 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
                         " of model.tensor_plan");
     }
   }
+  ShardFollowers(model, cuts);
   return cuts;
 }
 

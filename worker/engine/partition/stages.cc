@@ -13,8 +13,8 @@ namespace {
 double CostOf(const Node& node, const Values& shapes) {
   // An operator that is bound by memory does about this many multiply-adds' worth for each element.
   constexpr double kElementCost = 8;
-  if (node.results.empty() || !shapes[node.results[0]].isTensor() || node.arguments.empty() ||
-      node.op.schema().arguments()[0].alias_info() != nullptr) {
+  if (node.is_eval_only || node.results.empty() || !shapes[node.results[0]].isTensor() ||
+      node.arguments.empty() || node.op.schema().arguments()[0].alias_info() != nullptr) {
     return 0;
   }
   const auto outputs = static_cast<double>(shapes[node.results[0]].toTensor().numel());

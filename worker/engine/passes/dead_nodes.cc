@@ -10,6 +10,7 @@ namespace lockstep {
 void RemoveDeadNodes(Graph& graph) {
   std::vector<ValueId> wanted = CountedValues(graph);
   wanted.push_back(graph.loss);
+  if (graph.tally) wanted.push_back(*graph.tally);
   for (const NamedOutput& output : graph.outputs) wanted.push_back(output.value);
   for (const State& state : graph.state) wanted.push_back(state.value);
   std::vector<bool> is_live;

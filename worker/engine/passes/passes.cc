@@ -81,6 +81,7 @@ absl::Status RunPassesInOrder(Model& model, const PassOptions& options) {
   FixRandomSites(graph);
   // An imported node's random site is its index at this point. So a new pass belongs below this
   // line, where it can change neither a unit nor a random number of any model.
+  if (options.adapt) RETURN_IF_ERROR(options.adapt(model));
   if (model.is_imported()) RETURN_IF_ERROR(UseWholeBatch(model, options.whole_batch, ends_in_mean));
   if (model.transformers_class) {
     Fuse(graph, shapes, Fusions::kAll);

@@ -4,6 +4,8 @@
 // graph that has nothing for it to do, so one list serves built-in and imported models alike.
 #pragma once
 
+#include <functional>
+
 #include "absl/status/status.h"
 #include "worker/engine/models/model.h"
 
@@ -12,6 +14,8 @@ namespace lockstep {
 struct PassOptions {
   // Whether the operators of an imported model that relate rows get those of all micro-batches.
   bool whole_batch = false;
+  // If set, it rewrites the graph once that has its units and its random sites.
+  std::function<absl::Status(Model&)> adapt = nullptr;
 };
 
 // Runs all passes on a model that has its loss. Afterwards its graph has units and fixed random

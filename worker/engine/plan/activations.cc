@@ -7,6 +7,7 @@
 #include "worker/engine/graph/autocast.h"
 #include "worker/engine/ops/attention.h"
 #include "worker/engine/ops/delta_rule.h"
+#include "worker/engine/ops/head.h"
 
 namespace lockstep {
 namespace {
@@ -27,8 +28,9 @@ struct Cost {
 
 class Estimator {
  public:
-  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast)
+  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast, bool is_on_gpu)
       : has_autocast_(has_autocast),
+        is_on_gpu_(is_on_gpu),
         graph_(graph),
         flow_(flow),
         values_(std::move(values)),
@@ -84,7 +86,7 @@ class Estimator {
     const at::Tensor& key = values_[node.arguments[1].value].toTensor();
     const int64_t wide = Bytes(node.arguments[0].value) / query.size(-2) * key.size(-2);
     const int64_t scores = wide / query.size(-1) * query.size(-2);
-    if (KeepsScores(node)) return {{}, 3 * scores + 3 * wide, scores, scores};
+    if (KeepsScores(node, query.size(-2))) return {{}, 3 * scores + 3 * wide, scores, scores};
     if (Bytes(node.arguments[1].value) < wide)
       return {{node.arguments[0].value, node.results[0]}, 2 * wide};
     return {{node.arguments[0].value, node.arguments[1].value, node.arguments[2].value,
@@ -108,6 +110,22 @@ class Estimator {
                            values_[node.arguments[0].value].toTensor().size(-1);
     // The backward has each expert's gradient once on its own, and once in the stack.
     return {{}, routed, 2 * Bytes(node.results[0]), routed + Bytes(node.arguments[1].value)};
+  }
+
+  Cost HeadCost(const Node& node) const {
+    const ValueId input = node.arguments[0].value;
+    const ValueId weight = node.arguments[1].value;
+    const at::Tensor& tokens = values_[input].toTensor();
+    const int64_t classes = values_[weight].toTensor().size(0);
+    const int64_t rows =
+        std::min(tokens.numel() / tokens.size(-1), HeadBlockRows(classes, is_on_gpu_));
+    // A block has its logits and their gradient, and the weight may need a cast.
+    int64_t scratch = 2 * rows * classes * (has_autocast_ ? 2 : tokens.element_size());
+    if (values_[weight].toTensor().element_size() != (has_autocast_ ? 2 : tokens.element_size()))
+      scratch += values_[weight].toTensor().numel() * (has_autocast_ ? 2 : tokens.element_size());
+    if (BaseName(node) != "head_loss") return {{input}, 0, scratch / 2, scratch};
+    // The forward makes the weight's gradient, which the estimate counts from the backward on.
+    return {{input}, 0, scratch + (reach_.Reaches(weight) ? Bytes(weight) : 0)};
   }
 
   Cost CostOf(const Node& node) const {
@@ -144,6 +162,8 @@ class Estimator {
         return DeltaRuleCost(node);
       case Saves::kRoutedInput:
         return RoutedCost(node);
+      case Saves::kHeadBlocks:
+        return HeadCost(node);
       case Saves::kArguments:
         break;
     }
@@ -176,7 +196,7 @@ class Estimator {
   void Forward(int index) {
     const Node& node = graph_.nodes[index];
     const bool has_backward = reach_.Visit(node, values_);
-    for (const ValueId result : node.results) {
+    for (const ValueId result : node.is_eval_only ? std::vector<ValueId>() : node.results) {
       const ValueId base = IsView(node) ? ValuesOf(node)[0] : -1;
       blocks_[result] = base >= 0 ? blocks_[base] : std::ssize(storage_);
       if (base < 0) storage_.push_back({Bytes(result)});
@@ -213,6 +233,7 @@ class Estimator {
   }
 
   bool has_autocast_;
+  bool is_on_gpu_;
   const Graph& graph_;
   const Flow& flow_;
   Values values_;
@@ -254,8 +275,9 @@ Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& 
 }
 
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
-                                            const Values& shapes, bool has_autocast) {
-  return Estimator(graph, flow, shapes, has_autocast).Run();
+                                            const Values& shapes, bool has_autocast,
+                                            bool is_on_gpu) {
+  return Estimator(graph, flow, shapes, has_autocast, is_on_gpu).Run();
 }
 
 }  // namespace lockstep

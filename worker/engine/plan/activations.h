@@ -26,6 +26,7 @@ Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& 
 
 // Returns an estimate for each unit. With `has_autocast`, `shapes` must come from UnderAutocast.
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
-                                            const Values& shapes, bool has_autocast);
+                                            const Values& shapes, bool has_autocast,
+                                            bool is_on_gpu = false);
 
 }  // namespace lockstep

@@ -271,7 +271,8 @@ TileCosts::TileCosts(const Task& task, Part rank_part)
     }
   }
   if (task.autocast) part.shapes = UnderAutocast(part.graph, std::move(part.shapes), narrow);
-  memory = EstimateActivations(part.graph, flow, part.shapes, task.autocast.has_value());
+  memory = EstimateActivations(part.graph, flow, part.shapes, task.autocast.has_value(),
+                               task.spec.device() == v1::CUDA);
 }
 
 int64_t SubtreesOfAllGroups(const Deal& deal) {

@@ -87,6 +87,9 @@ class Session {
   // The loss of the last backward or, in eval mode, of the last forward. On a GPU the host waits
   // for the device here; it does not in Forward, Backward or Step, unless fp16 or LARC is on.
   Loss loss() const { return passes_.loss().Read(); }
+  // The right predictions among all those of the last forward, which was in eval mode. The count is
+  // 0 if the graph has no tally. Collective.
+  Loss Accuracy() const { return passes_.SumTallies(); }
   // Reads the loss and a result of GradientNorm with one wait for the device.
   std::pair<Loss, double> LossAnd(const at::Tensor& norm) const {
     return passes_.loss().ReadWith(norm);
