@@ -121,9 +121,9 @@ TEST(RunSpecTest, RefusesAWrongModelOrData) {
           {"model { head { mlp {} } }", "model.head applies only to model.regnet"},
           {"model { task: CAUSAL_LM }",
            "task, implementation and graph apply only to hugging_face"},
-          {R"(data { dataset: "a.csv" })", "data.dataset needs a model.hugging_face"},
+          {R"(data { dataset: "a.csv" })", "data.dataset needs a tokenizer"},
           {R"(model { hugging_face: "m" } data { dataset: "a.csv" columns { key: "body" } })",
-           "data.columns has the key body; give text or label"},
+           "data.columns has the key body; give one of text, label"},
           {R"(data { columns { key: "text" } })", "data.columns applies only to data.dataset"},
           {"data { truncate: true }", "data.truncate applies only to data.dataset and .prepared"},
           {"loss { mse {} }", "loss does not apply"},
@@ -158,6 +158,28 @@ TEST(RunSpecTest, RefusesAWrongModelOrData) {
           {"batch_norm { group_size: 2 }", "no effect without `sync: true`"},
           {"batch_norm { sync: true group_size: -1 }", "batch_norm.group_size is -1"},
           {"batch_norm { broadcast_buffers: true } broadcast_buffers: false", "disagree; keep one"},
+      });
+}
+
+TEST(RunSpecTest, RefusesAWrongFineTune) {
+  ExpectRefusals(
+      kLanguageJob,
+      {
+          {"model { lora { rank: 0 } }", "model.lora.rank is 0"},
+          {"model { lora { alpha: 0 } }", "model.lora.alpha is 0"},
+          {"model { lora { dropout: 1 } }", "model.lora.dropout is 1"},
+          {R"(model { lora { from: "a" targets: "q_proj" } })", "targets has no effect"},
+          {"loss { dpo {} }", "loss.dpo needs data.dataset or .prepared"},
+          {R"(loss { dpo { beta: 0 } } data { prepared: "p" })", "loss.dpo.beta is 0"},
+          {R"(loss { dpo {} } data { prepared: "p" packing: true })", "packing does not apply"},
+          {"data { packing: true }", "data.packing applies only to"},
+          {R"(data { chat_template: "x" })", "data.chat_template applies only to"},
+          {R"(data { mix { tokens: "a" weight: 1 } })", "both mix and another source"},
+          {R"(data { mix { tokens: "a" } sequence_length: 9 })", "weight is missing", "data"},
+          {"data { mix { weight: 1 } sequence_length: 9 }", "mix[0] has no source", "data"},
+          {"optimizer { schedule { decay_steps: 1 } }", "no effect without a decay"},
+          {"optimizer { schedule { decay: LINEAR warmup_steps: 2 decay_steps: 2 } }",
+           "do not fit into 3 steps"},
       });
 }
 

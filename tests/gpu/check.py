@@ -77,6 +77,7 @@ def stages(mode):
         "zoo-language": tests("archives", "zoo", "-k", language),
         "zoo-others": tests("archives", "zoo", "-k", f"not ({vision} or {language})"),
         "classes": tests("classes", "not hub"),
+        "tuning": tests("tuning"),
         "examples": tests("examples", "not hub and not two_ranks"),
         "bench-gpt2": bench("gpt2"),
         "bench-llama-1b": bench("llama-1b"),

@@ -129,7 +129,10 @@ def test_a_job_may_hold_pythons_own_values(cluster, client):
         (JOB + "step_timeout: 1:30", 'step_timeout is "1:30"; give seconds'),
         (JOB + "name: [", "not valid YAML"),
         (JOB + "gradient_accumulation_steps: 4", "unknown key; give the samples of a whole update"),
-        (JOB + "lora_alpha: 4\nmesh: {shard: x}", r"(?s)2 errors:.*use model.lora.alpha.*mesh.shard is"),
+        (
+            JOB + "lora_alpha: 4\nmesh: {shard: x}",
+            r"(?s)2 errors:.*use model.lora.alpha.*mesh.shard is",
+        ),
     ],
     ids=lambda value: "" if "\n" in value else value,
 )

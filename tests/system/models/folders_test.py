@@ -170,9 +170,9 @@ def test_one_file_wins_over_an_index_with_a_warning(cli):
 def test_an_adapter_is_not_left_out_in_silence(cli):
     save_model(cli)
     (cli.folder / "model/adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "merge_and_unload" in cli.refusal(folder_job())
+    assert "model.lora.from" in cli.refusal(folder_job())
     given = {"llama": TINY_LLAMA, "weights": {"from": "model"}}
-    assert "merge_and_unload" in cli.refusal(tiny_job(model=given))
+    assert "model.lora.from" in cli.refusal(tiny_job(model=given))
     (cli.folder / "model/config.json").unlink()
     assert "holds a PEFT adapter and no model" in cli.refusal(folder_job())
 

@@ -1,6 +1,5 @@
 """Exports a job with the command line and with the Python client, and compares the two."""
 
-
 import lockstep
 
 

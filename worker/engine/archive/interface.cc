@@ -166,6 +166,7 @@ class InterfaceReader {
                      .requires_grad = is_parameter && payload.requires_grad,
                      .is_saved = is_saved});
       if (absent && !absent->initial) model_.without_values.push_back(view->second);
+      if (!absent && is_parameter) model_.extents[view->second] = ExtentsOf(zip_, payload);
       model_.initial.push_back(absent ? absent->initial.value_or(std::nan(""))
                                       : ReaderOf(zip_, std::move(payload)));
     } else {

@@ -64,6 +64,12 @@ std::string ModuleOf(const Json& node) {
   return fields.size() > 1 && !fields[1].starts_with("_empty_nn_module_stack") ? fields[1] : "";
 }
 
+// Whether the node's innermost module is a linear layer, which may be a subclass or GPT-2's Conv1D.
+bool IsInLinearLayer(const Json& node) {
+  const std::string stack = node.at("metadata").value("nn_module_stack", "");
+  return stack.ends_with("Linear") || stack.ends_with(".Conv1D");
+}
+
 // Returns "FILE:LINE" of the innermost frame that is neither PyTorch's nor generated. A block with
 // no such frame takes that of its first node.
 std::string SourceOf(const Json& node) {
@@ -213,6 +219,7 @@ absl::StatusOr<std::vector<Argument>> NodeReader::Read(const Json& source, Scope
     node.follows_autocast = modes.follows_autocast;
     node.module = ModuleOf(entry);
     node.source = SourceOf(entry);
+    if (IsInLinearLayer(entry)) linear_layers_.insert(node.module);
     for (const std::string& name :
          NamesOf(node.op.schema().returns().empty() ? Json::array() : entry.at("outputs"))) {
       const ValueId value = node.results.emplace_back(graph_.NewValue());

@@ -34,6 +34,7 @@ class NodeReader {
         model_(model),
         graph_(model.graph),
         shapes_(model.recorded_shapes),
+        linear_layers_(model.linear_layers),
         own_operators_(model.graph) {}
 
   // Appends the nodes of the graph `source`, whose inputs are in `scope`, and returns its outputs.
@@ -52,6 +53,7 @@ class NodeReader {
   Model& model_;
   Graph& graph_;
   RecordedShapes& shapes_;
+  std::set<std::string>& linear_layers_;
   OwnOperators own_operators_;
 };
 

@@ -106,6 +106,7 @@ std::optional<AbsentTensor> ExportNotes::FindAbsent(const std::string& name) con
 
 absl::Status ExportNotes::Describe(at::ScalarType dtype, Model& model) const {
   model.eval_difference = notes_.value("eval_difference", "");
+  model.eval_ignores_draws = notes_.value("eval_ignores_draws", false);
   if (!notes_.contains("transformers")) return absl::OkStatus();
   return DescribeClass(notes_["transformers"], dtype, model);
 }

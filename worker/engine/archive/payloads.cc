@@ -5,6 +5,7 @@
 
 #include "common/status.h"
 #include "worker/engine/archive/types.h"
+#include "worker/engine/files/array.h"
 
 namespace lockstep {
 namespace {
@@ -83,6 +84,16 @@ absl::Status CheckPresent(const Zip& zip, const Payload& payload) {
                     bytes == 0 ? "; export a model on the meta device with lockstep.export" : "");
   }
   return absl::OkStatus();
+}
+
+std::vector<Extent> ExtentsOf(const Zip& zip, const Payload& payload) {
+  const int64_t elements = c10::multiply_integers(payload.shape);
+  const absl::StatusOr<std::string> dtype = DtypeName(payload.dtype);
+  const absl::StatusOr<int64_t> start = zip.OffsetOf(payload.entry);
+  if (!dtype.ok() || !start.ok() || elements == 0 ||
+      !c10::_compute_contiguous<int64_t>(payload.shape, payload.strides, elements))
+    return {};
+  return {{"", "", {*dtype, payload.shape, *start + payload.offset * ElementBytes(*dtype)}}};
 }
 
 ElementReader ReaderOf(Zip zip, Payload payload) {

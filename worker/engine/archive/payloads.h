@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/engine/files/sharded.h"
 #include "worker/engine/files/zip.h"
 #include "worker/engine/models/initial_value.h"
 
@@ -25,6 +26,10 @@ absl::StatusOr<Payload> ReadPayload(const std::string& folder, const Json& recor
 
 // Checks that the archive has the bytes of the tensor.
 absl::Status CheckPresent(const Zip& zip, const Payload& payload);
+
+// Says where the tensor lies in the archive, with no path. The list is empty unless its elements
+// lie there in row-major order.
+std::vector<Extent> ExtentsOf(const Zip& zip, const Payload& payload);
 
 // Returns a reader of the tensor's elements in row-major order.
 ElementReader ReaderOf(Zip zip, Payload payload);

@@ -67,8 +67,8 @@ absl::Status LoadThrough(ElementReader SavedTensor::* reader, const v1::Checkpoi
       return absl::OkStatus();
     };
     Session::Start start = {{}, updates[state.name]};
-    if (state.role == State::kConstant && !state.is_saved) {
-      start.copies = {model.initial[index]};
+    if (!NeedsCheckpoint(state)) {
+      start.copies = {reader == &SavedTensor::read ? model.initial[index] : InitialValue(0.0)};
     } else {
       const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
       for (int tile = 0; tile < copies; ++tile)
@@ -80,6 +80,50 @@ absl::Status LoadThrough(ElementReader SavedTensor::* reader, const v1::Checkpoi
     starts.push_back(std::move(start));
   }
   return session.Load(starts, {manifest.scaler().exponent(), manifest.scaler().clean_steps()});
+}
+
+absl::Status DescribeTensor(const State& state, c10::ScalarType dtype, bool is_exported,
+                            const Model& model, v1::Checkpoint::Tensor& tensor) {
+  tensor.set_name(state.name);
+  ASSIGN_OR_RETURN(*tensor.mutable_dtype(), DtypeName(dtype));
+  tensor.mutable_shape()->Assign(state.shape.begin(), state.shape.end());
+  tensor.set_in_model(is_exported);
+  // Transformers ties weights again by its config; load_state_dict wants every name.
+  if (is_exported && model.config_json.empty())
+    tensor.mutable_aliases()->Assign(state.aliases.begin(), state.aliases.end());
+  return absl::OkStatus();
+}
+
+absl::Status DescribeAdapter(const Adapter& adapter, const Model& model, v1::Checkpoint& manifest) {
+  const std::vector<State>& state = model.graph.state;
+  manifest.set_format_version(kAdapterCheckpointFormatVersion);
+  v1::Checkpoint::Adapter& described = *manifest.mutable_adapter();
+  described.set_scale(adapter.scale);
+  described.set_config_json(adapter.config_json);
+  for (const auto& [name, index] : adapter.peft_names)
+    (*described.mutable_peft_names())[name] = state[index].name;
+  for (const Adapter::Layer& layer : adapter.layers) {
+    v1::Checkpoint::Adapter::Layer& names = *described.add_layers();
+    names.set_weight(state[layer.weight].name);
+    names.set_a(state[layer.a].name);
+    names.set_b(state[layer.b].name);
+    names.set_is_transposed(layer.is_transposed);
+  }
+  for (const auto& [index, extents] : model.extents) {
+    if (state[index].is_checkpointed) continue;
+    v1::Checkpoint::FrozenTensor& frozen = *manifest.add_frozen_tensors();
+    RETURN_IF_ERROR(DescribeTensor(state[index], adapter.dtype, /*is_exported=*/true, model,
+                                   *frozen.mutable_tensor()));
+    for (const Extent& extent : extents) {
+      v1::Checkpoint::FrozenTensor::Extent& place = *frozen.add_extents();
+      place.set_path(extent.path);
+      place.set_member(extent.member);
+      place.set_offset(extent.stored.offset);
+      place.set_elements(extent.stored.elements());
+      place.set_dtype(extent.stored.dtype);
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -108,16 +152,11 @@ absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
   manifest.set_config_json(model.config_json);
   for (const Item& item : items) {
     v1::Checkpoint::Tensor& tensor = *manifest.add_tensors();
+    RETURN_IF_ERROR(DescribeTensor(*item.of, item.of->dtype, item.is_exported, model, tensor));
     tensor.set_name(item.name);
-    ASSIGN_OR_RETURN(*tensor.mutable_dtype(), DtypeName(item.of->dtype));
-    tensor.mutable_shape()->Assign(item.of->shape.begin(), item.of->shape.end());
-    tensor.set_in_model(item.is_exported);
     tensor.set_updates(item.updates);
-    // Transformers ties weights again by its config; load_state_dict wants every name.
-    if (item.is_exported && model.config_json.empty()) {
-      tensor.mutable_aliases()->Assign(item.of->aliases.begin(), item.of->aliases.end());
-    }
   }
+  if (model.adapter) RETURN_IF_ERROR(DescribeAdapter(*model.adapter, model, manifest));
   if (!model.transformers_class) return absl::OkStatus();
   for (const FileTensor& stored : model.transformers_class->file_tensors) {
     v1::Checkpoint::FileTensor& tensor = *manifest.add_file_tensors();

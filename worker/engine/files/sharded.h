@@ -14,6 +14,13 @@
 
 namespace lockstep {
 
+// Consecutive elements in an input file of the job.
+struct Extent {
+  std::string path;
+  std::string member;
+  StoredTensor stored;
+};
+
 // A whole tensor that stays on disk, in one file or in pieces.
 struct SavedTensor {
   std::string file;  // The path as the user wrote it, for messages.
@@ -21,6 +28,8 @@ struct SavedTensor {
   ElementReader read;
   // For a checkpoint's tensor: announces the same read to its shards, and gives no elements.
   ElementReader announce = nullptr;
+  // Laid end to end, these are its elements. The list is empty for a tensor that lies in shards.
+  std::vector<Extent> extents = {};
 };
 
 // Opens a checkpoint's shard by its index in the manifest.

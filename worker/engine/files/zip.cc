@@ -65,8 +65,9 @@ absl::StatusOr<Zip> Zip::Open(std::shared_ptr<const Readable> file, std::string_
   Zip archive;
   archive.writer_ = writer;
   ASSIGN_OR_RETURN(archive.file_bytes_, file->Size());
-  zip_source_t* source = zip_source_function_create(
-      ZipSource::Serve, new ZipSource{std::move(file), archive.file_bytes_}, nullptr);
+  auto* reader = new ZipSource{std::move(file), archive.file_bytes_};
+  archive.position_ = &reader->position;
+  zip_source_t* source = zip_source_function_create(ZipSource::Serve, reader, nullptr);
   // libzip would take an empty file for an archive with no entries.
   zip_t* opened =
       archive.file_bytes_ == 0 ? nullptr : zip_open_from_source(source, ZIP_RDONLY, nullptr);
@@ -130,6 +131,13 @@ absl::Status Zip::ReadAt(const std::string& name, int64_t offset, int64_t size,
     return BadInput(name, " is damaged");
   }
   return absl::OkStatus();
+}
+
+// libzip does not tell where an entry lies, but it reads no more than it is asked for.
+absl::StatusOr<int64_t> Zip::OffsetOf(const std::string& name) const {
+  char first = 0;
+  RETURN_IF_ERROR(ReadAt(name, 0, 1, &first));
+  return *position_ - 1;
 }
 
 absl::StatusOr<std::string> Zip::ReadAll(const std::string& name) const {

@@ -32,6 +32,8 @@ class Zip {
   // Reads exactly `size` bytes of an entry, from `offset` on.
   absl::Status ReadAt(const std::string& name, int64_t offset, int64_t size,
                       void* destination) const;
+  // Returns the position in the file of the first byte of an entry that is not empty.
+  absl::StatusOr<int64_t> OffsetOf(const std::string& name) const;
   // Reads a whole entry. One that is larger than 1 GiB is refused.
   absl::StatusOr<std::string> ReadAll(const std::string& name) const;
   absl::StatusOr<Json> ReadJson(const std::string& name) const;
@@ -43,6 +45,7 @@ class Zip {
   std::string top_;
   std::string writer_;
   int64_t file_bytes_ = 0;
+  const int64_t* position_ = nullptr;  // Where libzip's last read of the file ended.
 };
 
 }  // namespace lockstep

@@ -28,6 +28,7 @@ unity_library(
         "//worker/engine/passes",
         "//worker/engine/schedule",
         "//worker/engine/train",
+        "//worker/engine/tuning",
         "@env//:absl",
         "@env//:torch",
     ],

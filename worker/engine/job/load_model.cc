@@ -14,6 +14,7 @@
 #include "worker/engine/models/weight_names.h"
 #include "worker/engine/models/weights.h"
 #include "worker/engine/passes/passes.h"
+#include "worker/engine/tuning/lora.h"
 
 namespace lockstep {
 namespace {
@@ -46,6 +47,14 @@ absl::StatusOr<Weights> OpenWeightsFor(const Inputs& inputs, const std::string& 
   return ConvertFileTensors(std::move(weights), model);
 }
 
+// Marks the matrices of the model's adapter, which no file of the model's own weights has.
+std::vector<bool> AdapterMatrices(const Model& model) {
+  std::vector<bool> marks(model.graph.state.size());
+  if (!model.adapter) return marks;
+  for (const Adapter::Layer& layer : model.adapter->layers) marks[layer.a] = marks[layer.b] = true;
+  return marks;
+}
+
 // Takes initial values from `model.weights`, and returns which entries of the state it gave.
 absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec,
                                                   const Inputs& inputs, Model& model) {
@@ -58,7 +67,7 @@ absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec
   }
   ASSIGN_OR_RETURN(const Weights weights, OpenWeightsFor(inputs, spec.from(), model));
   const Unmatched unmatched =
-      UseWeights(weights, std::vector<bool>(state.size()), spec.all_buffers(), model);
+      UseWeights(weights, AdapterMatrices(model), spec.all_buffers(), model);
   std::vector<bool> given(state.size(), true);
   std::vector<std::string> missing;
   for (const int index : unmatched.missing) {
@@ -140,11 +149,23 @@ absl::StatusOr<Model> ModelAfterPasses(const v1::JobSpec& run, const Inputs& inp
     absl::StrAppend(&field, ": ", file.name);
     ASSIGN_OR_RETURN(model, Within(field, ImportArchive(file.file, dtype)));
     if (spec.has_graph()) RETURN_IF_ERROR(Within(field, CheckClassFitsJob(spec, inputs, model)));
+    for (auto& [index, extents] : model.extents) {
+      for (Extent& extent : extents)
+        extent.path = spec.has_graph() ? spec.graph() : spec.exported();
+    }
   } else {
     ASSIGN_OR_RETURN(model, BuildWithoutLoss(run, inputs, dtype));
     model = AddLoss(std::move(model), run, dtype);
   }
-  RETURN_IF_ERROR(Within(field, RunPasses(model, {run.loss().whole_batch()})));
+  PassOptions options = {run.loss().whole_batch()};
+  absl::Status adapted;
+  if (spec.has_lora()) {
+    ASSIGN_OR_RETURN(const LoraSettings lora,
+                     Within("model.lora.from", ReadLoraSettings(spec.lora(), inputs)));
+    options.adapt = [&adapted, lora](Model& base) { return adapted = AddAdapter(lora, base); };
+  }
+  const absl::Status passed = RunPasses(model, options);
+  RETURN_IF_ERROR(Within(adapted.ok() ? field : "model.lora", passed));
   return model;
 }
 
@@ -203,13 +224,17 @@ absl::StatusOr<Model> LoadModel(const v1::JobSpec& run, const Inputs& inputs,
 }
 
 absl::Status UseInitialWeights(const v1::Model& spec, const Inputs& inputs, Model& model) {
-  std::vector<bool> given(model.graph.state.size());
+  std::vector<bool> given = AdapterMatrices(model);
   if (spec.has_weights()) {
     ASSIGN_OR_RETURN(given,
                      Within("model.weights", UseGivenWeights(spec.weights(), inputs, model)));
   }
   if (StartsFromFolder(spec) && std::ranges::count(given, false) > 0) {
     RETURN_IF_ERROR(Within("model.hugging_face", UseFolderWeights(spec, inputs, given, model)));
+  }
+  if (spec.has_lora()) {
+    ASSIGN_OR_RETURN(const LoraSettings lora, ReadLoraSettings(spec.lora(), inputs));
+    RETURN_IF_ERROR(Within("model.lora.from", UseAdapterWeights(lora, model)));
   }
   return CheckAllHaveValues(spec, given, model);
 }

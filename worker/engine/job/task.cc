@@ -4,12 +4,13 @@
 
 #include "absl/strings/str_join.h"
 #include "common/errors.h"
+#include "common/spec/data_spec.h"
 #include "common/spec/run_spec.h"
 #include "common/spec/vision_spec.h"
 #include "common/status.h"
-#include "worker/engine/data/prepared.h"
 #include "worker/engine/data/table.h"
 #include "worker/engine/graph/gpu_limits.h"
+#include "worker/engine/job/finish_model.h"
 #include "worker/engine/job/load_model.h"
 #include "worker/engine/job/warnings.h"
 #include "worker/engine/optim/optimizer.h"
@@ -87,8 +88,12 @@ absl::StatusOr<Samples> DrawSamples(const std::string& field, const v1::Data::Sy
                             {shape, output.sizes().slice(inputs[1].is_label ? 2 : 1).vec()});
 }
 
-TextSource SourceFor(const v1::Data& data, const v1::Model& spec, const Model& model) {
-  TextSource source = {data, spec.hugging_face(), Bounds(), model.end_token};
+TextSource SourceFor(const v1::Data& data, const v1::JobSpec& run, const Model& model) {
+  TextSource source = {data, TokenizerFolder(data, run.model()), Bounds(), model.end_token};
+  source.wants_pairs = run.loss().has_dpo();
+  // The client makes sure of that before it gives a class's graph `position_ids`.
+  source.separates_documents = ReadsDocuments(model.graph);
+  source.takes_any_length = model.transformers_class || model.size_conditions.empty();
   if (model.transformers_class) {
     source.labels = model.transformers_class->labels;
     source.pad_token = model.transformers_class->pad_token;
@@ -97,7 +102,7 @@ TextSource SourceFor(const v1::Data& data, const v1::Model& spec, const Model& m
 }
 
 absl::StatusOr<Samples> OpenImages(const v1::Data& spec, const Task& task, const Inputs& inputs) {
-  const std::vector<std::string> labels = SourceFor(spec, task.spec.model(), task.model).labels;
+  const std::vector<std::string> labels = SourceFor(spec, task.spec, task.model).labels;
   ASSIGN_OR_RETURN(const auto images, Images::Open(spec, inputs, labels));
   const Images* training = task.samples.images();
   if (training != nullptr && training->classes() != images->classes()) {
@@ -114,8 +119,8 @@ absl::StatusOr<Samples> OpenData(const std::string& field, const v1::Data& data,
                                  const Inputs& inputs, const TextWork& work) {
   if (data.has_images()) return Within(field + ".images", OpenImages(data, task, inputs));
   if (data.has_synthetic()) return DrawSamples(field, data.synthetic(), task.model);
-  return Samples::Open(field, SourceFor(data, task.spec.model(), task.model),
-                       task.model.graph.inputs, inputs, work);
+  return Samples::Open(field, SourceFor(data, task.spec, task.model), task.model.graph.inputs,
+                       inputs, work);
 }
 
 absl::Status OpenTrainingData(Task& task, const Inputs& inputs, const TextWork& work) {
@@ -130,15 +135,12 @@ absl::Status OpenTrainingData(Task& task, const Inputs& inputs, const TextWork& 
 
 // Names find their place in the model's head, and numbers keep theirs. So in a mix of the two, one
 // number could mean two classes.
-absl::Status CheckLabelsAreAlike(const v1::Data& training, const v1::Data& held_out,
-                                 const Inputs& inputs) {
-  if (!training.has_prepared() || !held_out.has_prepared()) return absl::OkStatus();
-  const absl::StatusOr<Prepared> one = Prepared::Open(training.prepared(), inputs);
-  const absl::StatusOr<Prepared> other = Prepared::Open(held_out.prepared(), inputs);
-  if (!one.ok() || !other.ok() || one->has_label_names() == other->has_label_names())
-    return absl::OkStatus();
+absl::Status CheckLabelsAreAlike(const Samples& training, const Samples& held_out) {
+  const std::optional<bool> one = training.has_label_names();
+  const std::optional<bool> other = held_out.has_label_names();
+  if (!one || !other || one == other) return absl::OkStatus();
   return BadInput("validation.data: the labels of ",
-                  (one->has_label_names() ? training : held_out).prepared(),
+                  (*one ? training : held_out).sources()[0].path(),
                   " have names, and those of the other data are plain numbers; give both sets "
                   "names, or both numbers");
 }
@@ -146,7 +148,7 @@ absl::Status CheckLabelsAreAlike(const v1::Data& training, const v1::Data& held_
 absl::Status OpenValidationData(Task& task, const Inputs& inputs, const TextWork& work) {
   const v1::Data& data = task.spec.validation().data();
   ASSIGN_OR_RETURN(task.validation, OpenData("validation.data", data, task, inputs, work));
-  RETURN_IF_ERROR(CheckLabelsAreAlike(task.spec.data(), data, inputs));
+  RETURN_IF_ERROR(CheckLabelsAreAlike(task.samples, *task.validation));
   // A check tokenises only the start of a text, and so does not know its samples.
   if (data.has_text() && work.kind == TextWork::kCheck) return absl::OkStatus();
   const int64_t samples = task.validation->size();
@@ -265,10 +267,10 @@ int64_t Task::CheckpointBytes() const {
   const int64_t slots = std::ssize(Optimizer::StateNames(spec.optimizer()));
   int64_t bytes = 0;
   for (const State& state : model.graph.state) {
-    const int64_t copies = state.role == State::kWritten    ? deal.tiles
-                           : state.role == State::kConstant ? (state.is_saved ? 1 : 0)
-                           : state.requires_grad            ? 1 + slots
-                                                            : 1;
+    const int64_t copies = !NeedsCheckpoint(state)         ? 0
+                           : state.role == State::kWritten ? deal.tiles
+                           : state.requires_grad           ? 1 + slots
+                                                           : 1;
     bytes += copies * state.elements() * static_cast<int64_t>(c10::elementSize(state.dtype));
   }
   return bytes;
@@ -279,7 +281,7 @@ absl::StatusOr<std::string> TokeniseText(const v1::JobSpec& spec, bool is_valida
   ASSIGN_OR_RETURN(const Model model, LoadModel(spec, inputs, FloatsOf(spec)));
   const std::string field = is_validation ? "validation.data.text" : "data.text";
   TextSource source =
-      SourceFor(is_validation ? spec.validation().data() : spec.data(), spec.model(), model);
+      SourceFor(is_validation ? spec.validation().data() : spec.data(), spec, model);
   ASSIGN_OR_RETURN(source.ids, Within(field, AcceptedTokens(model.graph.inputs)));
   return Within(field, StoreTokens(source, inputs, output));
 }
@@ -304,15 +306,21 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   RETURN_IF_ERROR(errors.status(kMaxRefusalBytes));
 
   if (spec.has_epochs()) {
-    const double exact =
-        spec.epochs() * static_cast<double>(task.samples.size()) / spec.batch_size();
+    const double exact = (spec.epochs() * static_cast<double>(task.samples.size()) -
+                          static_cast<double>(spec.data().offset())) /
+                         spec.batch_size();
     if (exact > kMaxSteps) return BadInput("epochs gives more than ", kMaxSteps, " steps");
     // The margin keeps the rounding of a number such as 1.1 from adding a step.
     task.spec.set_steps(std::max(1, static_cast<int>(std::ceil(exact - 1e-6))));
   }
+  const bool knows_steps =
+      spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck;
+  if (knows_steps && spec.optimizer().schedule().has_decay_steps())
+    RETURN_IF_ERROR(CheckSchedule(spec.optimizer().schedule(), task.spec.steps()));
+  RETURN_IF_ERROR(FinishModel(task));
   RETURN_IF_ERROR(LayOut(task));
   RETURN_IF_ERROR(AllErrors({CheckBatchNorms(task), CheckGpuLimits(task)}));
-  AddWarnings(task, spec.has_steps() || !spec.data().has_text() || work.kind != TextWork::kCheck);
+  AddWarnings(task, knows_steps);
   return task;
 }
 

@@ -94,7 +94,7 @@ void WarnOfValidation(Task& task, bool knows_steps) {
   const auto draws = std::ranges::find_if(model.graph.nodes, [](const Node& node) {
     return node.op.Is(OperatorTraits::Kind::kRandomFill);
   });
-  if (draws != model.graph.nodes.end()) {
+  if (draws != model.graph.nodes.end() && !model.eval_ignores_draws) {
     model.warnings.push_back("validation: eval mode turns off dropout, but not " +
                              Describe(*draws));
   } else if (!model.eval_difference.empty()) {

@@ -42,6 +42,17 @@ absl::StatusOr<at::Tensor> ReadParts(const TensorParts& parts, int64_t first, in
   return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
 }
 
+std::vector<Extent> ExtentsOf(const TensorParts& parts) {
+  std::vector<Extent> extents;
+  for (const auto& [offset, part] : parts) {
+    if (part.source.extents.size() != 1) return {};
+    StoredTensor& stored = extents.emplace_back(part.source.extents[0]).stored;
+    stored.offset += part.first * ElementBytes(stored.dtype);
+    stored.shape = {part.length};
+  }
+  return extents;
+}
+
 std::map<std::string, TensorParts> FindParts(const Weights& weights,
                                              const std::vector<FileTensor>& file_tensors) {
   std::map<std::string, std::string> entries;
@@ -73,6 +84,7 @@ Weights ConvertFileTensors(Weights weights, const Model& model) {
     for (const auto& [offset, part] : parts) weights.erase(part.entry);
     SavedTensor& tensor = converted[state.name] = parts.begin()->second.source;
     tensor.stored.shape = state.shape;
+    tensor.extents = ExtentsOf(parts);
     tensor.read = std::bind_front(ReadParts, std::move(parts));
   }
   converted.merge(weights);

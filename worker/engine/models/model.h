@@ -1,13 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "worker/engine/files/sharded.h"
 #include "worker/engine/graph/call.h"
 #include "worker/engine/graph/recorded_shapes.h"
+#include "worker/engine/models/adapter.h"
 #include "worker/engine/models/initial_value.h"
 #include "worker/engine/models/transformers_class.h"
 
@@ -42,6 +46,10 @@ struct Model {
   Values ShapesFor(const std::vector<at::Tensor>& inputs) const;
 
   bool is_imported() const { return !recorded_shapes.empty(); }
+  // Whether it is a class of Transformers with the loss of the next token.
+  bool predicts_next_token() const {
+    return transformers_class && transformers_class->task == "CAUSAL_LM";
+  }
   // The field of a job that gives an imported model, for messages.
   std::string_view field() const {
     return transformers_class ? "model.hugging_face" : "model.exported";
@@ -62,6 +70,8 @@ struct Model {
   std::vector<std::string> size_conditions;
   // Says how an imported graph in eval mode is known to differ from its model, or is empty.
   std::string eval_difference;
+  // Whether the exporter has made every random draw of the graph have no effect in eval mode.
+  bool eval_ignores_draws = false;
   // The shapes that an imported model's file records. A built-in model's are inferred instead.
   RecordedShapes recorded_shapes;
   std::vector<std::string> warnings;
@@ -71,6 +81,11 @@ struct Model {
   std::vector<int> without_values;
   // Names a block in which the model's code turns autocast off, and its archive does not.
   std::string unsuspended_block;
+  // The paths of an imported model's modules that are linear layers.
+  std::set<std::string> linear_layers;
+  // Where the initial values of the state at these indices lie in the job's inputs.
+  std::map<int, std::vector<Extent>> extents;
+  std::optional<Adapter> adapter;
 };
 
 }  // namespace lockstep

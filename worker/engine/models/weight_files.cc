@@ -8,16 +8,6 @@
 namespace lockstep {
 namespace {
 
-absl::StatusOr<Weights> OpenFile(const Inputs& inputs, const std::string& path,
-                                 const std::string& member) {
-  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, member));
-  ASSIGN_OR_RETURN(const auto arrays, OpenSafetensors(file));
-  Weights weights;
-  for (const auto& [name, array] : arrays)
-    weights[name] = {file.name, array.stored, std::bind_front(&Array::Read, array)};
-  return weights;
-}
-
 // The file of each tensor, by the tensor's name.
 using WeightMap = std::map<std::string, std::string>;
 
@@ -40,7 +30,7 @@ absl::StatusOr<Weights> OpenShards(const Inputs& inputs, const std::string& fold
   Weights weights;
   std::vector<std::string> faults;
   for (const auto& [member, names] : listed) {
-    absl::StatusOr<Weights> shard = OpenFile(inputs, folder, member);
+    absl::StatusOr<Weights> shard = OpenWeightsFile(inputs, folder, member);
     if (!shard.ok()) {
       faults.emplace_back(shard.status().message());
       continue;
@@ -67,16 +57,30 @@ bool HasOtherIndex(const Inputs& inputs, const std::string& folder) {
 
 }  // namespace
 
+absl::StatusOr<Weights> OpenWeightsFile(const Inputs& inputs, const std::string& path,
+                                        const std::string& member) {
+  ASSIGN_OR_RETURN(const InputFile file, inputs.Open(path, member));
+  ASSIGN_OR_RETURN(const auto arrays, OpenSafetensors(file));
+  Weights weights;
+  for (const auto& [name, array] : arrays)
+    weights[name] = {file.name,
+                     array.stored,
+                     std::bind_front(&Array::Read, array),
+                     nullptr,
+                     {{path, member, array.stored}}};
+  return weights;
+}
+
 bool HasWeights(const Inputs& inputs, const std::string& folder) {
   return inputs.Has(folder, kWholeFile) || inputs.Has(folder, kIndexFile);
 }
 
 absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& path,
                                     std::vector<std::string>& warnings) {
-  if (inputs.Has(path, "")) return OpenFile(inputs, path, "");
+  if (inputs.Has(path, "")) return OpenWeightsFile(inputs, path, "");
   if (inputs.Has(path, kAdapterFile)) {
     return BadInput(path, " has ", kAdapterFile, ", and Lockstep would leave that PEFT adapter ",
-                    "out; save the model that merge_and_unload() returns, or remove the file");
+                    "out; move it to a folder of its own, and give that as model.lora.from");
   }
   const auto warn = [&](std::string_view used, std::string_view other) {
     warnings.push_back(absl::StrCat(path, " has both ", used, " and ", other,
@@ -89,7 +93,7 @@ absl::StatusOr<Weights> OpenWeights(const Inputs& inputs, const std::string& pat
   if (inputs.Has(path, kIndexFile) && !inputs.Has(path, kWholeFile))
     return OpenShards(inputs, path);
   if (HasOtherIndex(inputs, path)) warn(kWholeFile, kIndexFile);
-  return OpenFile(inputs, path, kWholeFile);
+  return OpenWeightsFile(inputs, path, kWholeFile);
 }
 
 }  // namespace lockstep

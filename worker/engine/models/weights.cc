@@ -67,6 +67,7 @@ Unmatched UseWeights(const Weights& weights, const std::vector<bool>& leave, boo
     const absl::Status fit = CheckFit(name, weights.at(name).stored, state);
     if (!fit.ok()) unmatched.misfits.emplace_back(fit.message());
     model.initial[index] = weights.at(name).read;
+    model.extents[index] = weights.at(name).extents;
   }
   return unmatched;
 }

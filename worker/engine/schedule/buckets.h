@@ -22,6 +22,8 @@ struct Usage {
   bool stays_gathered = false;
   // Whether the parameter is all-gathered in the 16-bit type of autocast.
   bool is_narrow = false;
+  // Tells the dtypes in which parameters are stored apart.
+  int dtype = 0;
 };
 
 // One parameter, by its index in the graph's state, with its size and usage.

@@ -56,7 +56,8 @@ absl::Status ModelState::Load(int index, const std::vector<InitialValue>& copies
 
 absl::Status ModelState::Fill(int entry, const InitialValue& value,
                               const DistributedTensor& flat) const {
-  const RandomStream stream(seed_, /*step=*/0, /*site=*/layout_.IndexOf(entry));
+  const int index = layout_.IndexOf(entry);
+  const RandomStream stream(seed_, /*step=*/0, layout_.whole.state[index].copy_of.value_or(index));
   return Initialise(value, stream, InWholeTensor(entry, flat.Ranges()));
 }
 

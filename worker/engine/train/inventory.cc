@@ -18,7 +18,7 @@ std::vector<Item> InventoryOf(const Session& session) {
   std::vector<Item> items;
   for (int index = 0; index < std::ssize(session.graph().state); ++index) {
     const State& state = session.graph().state[index];
-    if (state.role == State::kConstant && !state.is_saved) continue;
+    if (!NeedsCheckpoint(state)) continue;
     const Item::Kind kind = state.role == State::kParameter ? Item::kParameter
                             : state.role == State::kWritten ? Item::kWrittenBuffer
                                                             : Item::kConstant;

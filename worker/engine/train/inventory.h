@@ -34,8 +34,8 @@ struct Item {
 std::string NameOfSlot(const State& state, std::string_view slot);
 std::string NameOfCopy(const State& state, int tile);
 
-// Lists every tensor that later steps depend on, in the model's order. It leaves out the constants
-// that are not in the model's state_dict, as those follow from the model's definition.
+// Lists every tensor that later steps depend on, in the model's order. It leaves out those for
+// which NeedsCheckpoint is false.
 std::vector<Item> InventoryOf(const Session& session);
 
 // Selects the items of some kinds, to be measured.

@@ -92,10 +92,12 @@ std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks,
     const State& state = graph.state[index];
     if (state.role != State::kParameter) continue;
     const std::vector<int>& units = readers[index];
-    uses.push_back({index,
-                    state.elements(),
-                    {units, units, state.requires_grad && !units.empty(), !options.reshards,
-                     is_cast[state.value] && !units.empty()}});
+    uses.push_back(
+        {index,
+         state.elements(),
+         {units, units, state.requires_grad && !units.empty(), !options.reshards,
+          is_cast[state.value] && !units.empty() && !c10::isReducedFloatingType(state.dtype),
+          static_cast<int>(state.dtype)}});
   }
   if (!options.gather_groups.empty()) HoldByGroups(graph, options.gather_groups, uses);
   return MakeBuckets(uses, ranks, options.bucket_size);
