@@ -3,12 +3,14 @@
 import argparse
 import csv
 import inspect
+import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import lockstep
 import numpy as np
 import PIL.Image
+import pyarrow.parquet
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -37,6 +39,27 @@ def smollm2() -> None:
     text = english()
     (DATA / "held-out.txt").write_text(text[:3000], encoding="utf-8")
     (DATA / "english.txt").write_text(text[3000:], encoding="utf-8")
+
+
+def chat() -> None:
+    """Writes the conversations of a help desk that answers every question in the same form."""
+    things = ("printer", "badge", "laptop", "monitor", "phone", "keyboard", "headset", "camera")
+    faults = ("My {} is broken.", "I lost my {}.", "Who can fix a {}?", "I need a new {}.")
+    faults += ("The {} makes a noise.", "How do I return a {}?")
+    chats = [
+        [
+            {"role": "user", "content": fault.format(thing)},
+            {"role": "assistant", "content": f"Please bring the {thing} form to desk 12."},
+        ]
+        for thing in things
+        for fault in faults
+    ]
+    (DATA / "chats").mkdir(exist_ok=True)
+    for part in range(2):
+        table = pyarrow.table({"messages": chats[6 + part :: 2]})
+        pyarrow.parquet.write_table(table, DATA / f"chats/part-{part}.parquet")
+    lines = [json.dumps({"messages": messages}) + "\n" for messages in chats[:6]]
+    (DATA / "held-out.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
 def vit() -> None:
@@ -77,7 +100,7 @@ def classify_images() -> None:
 if __name__ == "__main__":
     examples = {
         example.__name__.replace("_", "-"): example
-        for example in (classify_images, classify_text, distilgpt2, smollm2, vit)
+        for example in (chat, classify_images, classify_text, distilgpt2, smollm2, vit)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", choices=examples)
