@@ -22,20 +22,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
-from launch import HERE, LOCKSTEP
+from smollm2 import LOCKSTEP, MARKED_TEMPLATE, MODEL, use_checkout
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES = len(os.sched_getaffinity(0))
 ROWS_PER_GROUP = 1000
-# The model's template with the marks that the peer needs for a mask. Lockstep gets the model's own.
-MARKED_TEMPLATE = (
-    "{% for message in messages %}{% if loop.first and messages[0]['role'] != 'system' %}"
-    "{{ '<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
-    "<|im_end|>\n' }}{% endif %}{{ '<|im_start|>' + message['role'] + '\n' }}"
-    "{% if message['role'] == 'assistant' %}{% generation %}"
-    "{{ message['content'] + '<|im_end|>\n' }}{% endgeneration %}"
-    "{% else %}{{ message['content'] + '<|im_end|>\n' }}{% endif %}{% endfor %}"
-)
 
 
 class Measurement(NamedTuple):
@@ -180,9 +170,7 @@ def main() -> None:
     print("|---" * 8 + "|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        os.environ["LOCKSTEP_CACHE"] = f"{folder}/cache"
-        os.environ["LOCKSTEP_PYTHON"] = sys.executable
-        os.environ["PYTHONPATH"] = str(HERE.parent / "python")
+        use_checkout(folder)
         tokenizer.save_pretrained(folder / "tokenizer")
         transformers.LlamaConfig().save_pretrained(folder / "tokenizer")
         job = {
