@@ -27,10 +27,12 @@ MatrixView ViewOf(const float* data, char transposition, int stride) {
 
 // Splits the result among LibTorch's threads. Where it is split changes no bit.
 void MultiplyInParallel(const Product& whole) {
-  constexpr int64_t kStep = 192;
+  // A thread's part is a multiple of kStep, and a side of at most kLeastSteps is not split.
+  constexpr int64_t kStep = 64;
+  constexpr int64_t kLeastSteps = 3;
   const bool by_rows = whole.rows > whole.columns;
   const int64_t length = by_rows ? whole.rows : whole.columns;
-  at::parallel_for(0, (length + kStep - 1) / kStep, 1, [&](int64_t first, int64_t last) {
+  at::parallel_for(0, (length + kStep - 1) / kStep, kLeastSteps, [&](int64_t first, int64_t last) {
     Product part = whole;
     const int64_t begin = first * kStep;
     (by_rows ? part.rows : part.columns) = std::min(last * kStep, length) - begin;
