@@ -36,12 +36,8 @@ OURS: dict[str, dict[str, Any]] = {
     "one rank, two threads": {"threads": 2},
     "shard: 2": {"mesh": {"shard": 2}},
 }
-# The processes, and the rows in a micro-batch.
-THEIRS = {
-    "one process, two threads": (1, 1),
-    "one process, no accumulation": (1, 4),
-    "DDP on two processes": (2, 1),
-}
+# The number of processes. Micro-batches of more than one row make TRL slower, and no smaller.
+THEIRS = {"one process, two threads": 1, "DDP on two processes": 2}
 
 
 @dataclass(frozen=True)
@@ -91,12 +87,12 @@ def time_ours(program: Path, folder: Path, job: dict[str, Any]) -> Result:
     return Result(targets / seconds, int(run["peak_memory_bytes"]) * prod(run["mesh"].values()))
 
 
-def time_trl(folder: Path, job: dict[str, Any], ranks: int, rows: int) -> Result:
+def time_trl(folder: Path, job: dict[str, Any], ranks: int) -> Result:
     (folder / "job.json").write_text(json.dumps(job))
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks > 1 else []
     peer = Path(__file__).with_name("trl_peer.py")
-    call(sys.executable, *launcher, peer, folder / "job.json", str(rows))
+    call(sys.executable, *launcher, peer, folder / "job.json")
     reports = [json.loads((folder / f"report-{rank}.json").read_text()) for rank in range(ranks)]
     targets, peak = (sum(one[key] for one in reports) for key in ("targets", "peak_bytes"))
     return Result(targets / reports[0]["seconds"], peak)
@@ -111,8 +107,8 @@ def compare_with_trl(program: Path, folder: Path, steps: int, repeats: int) -> N
             results.setdefault(f"Lockstep, {name}", []).append(
                 time_ours(program, folder, job | changes)
             )
-        for name, settings in THEIRS.items():
-            results.setdefault(f"TRL, {name}", []).append(time_trl(folder, job, *settings))
+        for name, ranks in THEIRS.items():
+            results.setdefault(f"TRL, {name}", []).append(time_trl(folder, job, ranks))
     speeds = {
         name: median(one.targets_per_second for one in runs) for name, runs in results.items()
     }

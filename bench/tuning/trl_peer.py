@@ -30,7 +30,7 @@ class Timed(trl.SFTTrainer):
 
 
 def main() -> None:
-    path, rows_per_part = Path(sys.argv[1]), int(sys.argv[2])
+    path = Path(sys.argv[1])
     job = json.loads(path.read_text())
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     torch.set_num_threads(2 // ranks)
@@ -40,8 +40,8 @@ def main() -> None:
         max_length=job["data"]["sequence_length"],
         packing=True,
         assistant_only_loss=True,
-        per_device_train_batch_size=rows_per_part,
-        gradient_accumulation_steps=job["batch_size"] // ranks // rows_per_part,
+        per_device_train_batch_size=job["micro_batch_size"],
+        gradient_accumulation_steps=job["batch_size"] // ranks // job["micro_batch_size"],
         max_steps=job["steps"],
         learning_rate=job["optimizer"]["adamw"]["lr"],
         use_cpu=True,

@@ -102,9 +102,9 @@ Tensor WithinDocuments(const Heads& in, const Tensor& borders, int64_t window,
     const std::vector<Tensor> values = split(in.value);
     std::vector<Tensor> documents = split(in.query);
     for (size_t i = 0; i < documents.size(); ++i)
-      documents[i] = Tokens(at::scaled_dot_product_attention(as_row(documents[i]), as_row(keys[i]),
-                                                             as_row(values[i]), std::nullopt, 0,
-                                                             /*is_causal=*/true, scale));
+      documents[i] = Tokens(at::scaled_dot_product_attention(
+          as_row(documents[i]), as_row(keys[i]), as_row(values[i]), std::nullopt, 0,
+          /*is_causal=*/true, scale, /*enable_gqa=*/true));
     tokens = at::cat(documents);
   }
   return tokens.unflatten(0, {-1, length}).transpose(1, 2);
@@ -132,20 +132,21 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
           at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), *heads, at::kCUDA);
   }
   const bool is_flash = !is_unfused && !mask && FitFlash(in, is_causal);
-  if (enable_gqa && !is_flash && key.size(-3) != query.size(-3)) {
+  const int64_t length = query.size(-2);
+  if (!is_causal || window >= length) window = 0;
+  const bool is_fused = is_flash || (!is_unfused && window == 0 && query.is_cpu());
+  if (enable_gqa && !is_fused && key.size(-3) != query.size(-3)) {
     // Of CUDA's other kernels only the unfused one, whose memory is quadratic, takes shared heads.
     for (Tensor* heads : {&in.key, &in.value})
       *heads = heads->repeat_interleave(query.size(-3) / heads->size(-3), -3);
   }
 
-  const int64_t length = query.size(-2);
-  if (!is_causal || window >= length) window = 0;
   Tensor result;
   if (is_flash && window > 0 && !borders) {
     const Tensor rows =
         at::arange(0, query.size(0) * length + 1, length, query.options().dtype(at::kInt));
     result = WithinDocuments(in, rows, window, scale);
-  } else if (borders && (is_flash || (!is_unfused && window == 0 && query.is_cpu()))) {
+  } else if (borders && is_fused) {
     result = WithinDocuments(in, *borders, window, scale);
   } else {
     const Band band = {borders ? DocumentsOf(query, *borders) : Tensor(), window};
@@ -161,7 +162,7 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
     result = is_unfused ? BySeparateProducts(in, mask, scale, changes, place)
                         : at::scaled_dot_product_attention(in.query, in.key, in.value, mask, 0,
                                                            is_causal && !mask, scale,
-                                                           enable_gqa && is_flash);
+                                                           enable_gqa && is_fused);
   }
   return is_real ? result.where(*is_real, 0) : result;
 }

@@ -87,7 +87,9 @@ class Estimator {
     const int64_t wide = Bytes(node.arguments[0].value) / query.size(-2) * key.size(-2);
     const int64_t scores = wide / query.size(-1) * query.size(-2);
     if (KeepsScores(node, query.size(-2))) return {{}, 3 * scores + 3 * wide, scores, scores};
-    if (Bytes(node.arguments[1].value) < wide)
+    const int64_t window = ArgumentNamed(node, "window").constant.toInt();
+    const bool may_repeat_keys = is_on_gpu_ || (window > 0 && window < query.size(-2));
+    if (may_repeat_keys && Bytes(node.arguments[1].value) < wide)
       return {{node.arguments[0].value, node.results[0]}, 2 * wide};
     return {{node.arguments[0].value, node.arguments[1].value, node.arguments[2].value,
              node.results[0]}};
