@@ -186,7 +186,6 @@ void DropWorkersThatCannotKill(ClusterState& state) {
 }
 
 void EndAttempt(ClusterState& state, ActiveJob& active, v1::AttemptRecord attempt) {
-  state.environment.CloseAttempt(attempt.id());
   state.killing_since.erase(attempt.id());
   const bool has_succeeded = CompleteRun(active, attempt);
   absl::Status status;
@@ -204,6 +203,11 @@ void EndAttempt(ClusterState& state, ActiveJob& active, v1::AttemptRecord attemp
     CountFailureAgainstSlot(state, active, attempt);
   }
   RequestVerdicts(state, active);
+  // If the coordinator died after closing the attempt and before saving its end, it would adopt an
+  // attempt that has lost its shards. Reconcile repeats a save that fails.
+  state.stores.jobs().Save(active).IgnoreError();
+  active.needs_notification = true;
+  state.environment.CloseAttempt(attempt.id());
 }
 
 }  // namespace lockstep
