@@ -131,8 +131,19 @@ absl::Status WorkerRequests::Report(const v1::ReportAttemptRequest& request) {
 }
 
 absl::Status WorkerRequests::StoreReport(const v1::ReportAttemptRequest& request) {
-  const v1::Report& report = request.report();
   ASSIGN_OR_RETURN(const LivePart before, FindPart(request.lease_id(), request.attempt_id()));
+  // A coordinator that restarts commits the parts that it had stored, even those of a report whose
+  // number it had not saved. When that report comes again, its shards are no longer the attempt's.
+  const auto is_committed = [&](const v1::CheckpointPart& part) {
+    return before.attempt.saved_step() > 0 &&
+           part.checkpoint().step() <= before.attempt.saved_step();
+  };
+  std::optional<v1::Report> rest;
+  if (std::ranges::any_of(request.report().parts(), is_committed)) {
+    auto& parts = *rest.emplace(request.report()).mutable_parts();
+    parts.erase(std::remove_if(parts.begin(), parts.end(), is_committed), parts.end());
+  }
+  const v1::Report& report = rest ? *rest : request.report();
   v1::Job job = before.active.job;
   const int run = before.attempt.run();
   if (report.has_ready()) job.mutable_runs(run)->mutable_spec()->set_steps(report.ready().steps());
