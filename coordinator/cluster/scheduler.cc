@@ -51,8 +51,12 @@ class Scheduler {
       ahead_[active.job.team()] += holder.ranks;
       refusals_.clear();
     }
-    for (size_t own = first; own < passed_; ++own) PlanNextAttempt(holders_[own]);
+    // The runs have one order whether they hold slots or not. Otherwise two shrunk ones could take
+    // turns for ever, each growing into the slots that the other has just left in order to grow.
     for (int index = 0; index < active.job.runs_size() && !active.stopping(); ++index) {
+      for (size_t own = first; own < passed_; ++own) {
+        if (holders_[own].record().run() == index) PlanNextAttempt(holders_[own]);
+      }
       if (active.job.runs(index).state() == v1::QUEUED)
         SetWaitingReason(active, index, TryToStart(active, index));
     }

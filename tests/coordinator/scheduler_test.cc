@@ -57,7 +57,7 @@ class SchedulerTest : public testing::Test {
              [](ActiveJob& active, int run, const Dispatch& dispatch,
                 std::span<const WorkerView> views) {
                AddAttempt(active, run, "attempt", 0, dispatch, views);
-               active.record.mutable_attempts(0)->set_ready(true);
+               active.record.mutable_attempts()->rbegin()->set_ready(true);
                return absl::OkStatus();
              });
   }
@@ -141,6 +141,23 @@ TEST_F(SchedulerTest, APreemptedRunGoesOnInWhatIsLeftAndGrowsBack) {
   EXPECT_EQ(Settle(), 1);
   EXPECT_EQ(Ranks(elastic), 4);
   EXPECT_EQ(late.job.runs(0).attempts(), 0);
+}
+
+TEST_F(SchedulerTest, TwoShrunkRunsOfAJobDoNotTakeTurnsToGrow) {
+  AddWorkers(1, 4);
+  const ActiveJob& other = Submit(3);
+  ActiveJob& both = Submit(3, 0, "a", /*shrinks=*/true);
+  *both.job.add_runs() = both.job.runs(0);
+  both.job.mutable_runs(1)->set_interruption("a rank died");
+  Reschedule();
+  ASSERT_EQ(RankCount(both.job.runs(1).mesh()), 1);
+  both.job.mutable_runs(0)->set_interruption("a rank died");
+
+  Finish(other);
+
+  EXPECT_EQ(Ranks(both), 3);
+  for (const v1::AttemptRecord& attempt : both.record.attempts())
+    EXPECT_EQ(attempt.pause_reason(), "");
 }
 
 TEST_F(SchedulerTest, AQuotaHoldsBackOneTeamAndKeepsItsOrder) {

@@ -21,7 +21,16 @@ FakeClient::FakeClient(World& world, FakeCoordinator& coordinator, int index)
   spec.set_max_attempts(1 + world.Below(4));
   spec.mutable_mesh()->set_shard(1 + world.Below(4));
   spec.mutable_min_mesh()->set_shard(1 + world.Below(spec.mesh().shard()));
-  if (world.OneIn(6)) spec.mutable_compare()->add_candidates();
+  if (world.OneIn(6)) {
+    spec.mutable_compare()->add_candidates();
+  } else if (world.OneIn(6)) {
+    for (const int seed : {1, 2})
+      (*spec.mutable_sweep())["seed"].add_values()->set_number_value(seed);
+  }
+  if (world.OneIn(4)) {
+    spec.mutable_validation()->mutable_data()->set_tokens("t");
+    spec.mutable_checkpoint()->set_keep_best(true);
+  }
   spec.set_priority(world.Below(2));
 }
 

@@ -71,6 +71,8 @@ void FakeTraining::Save(FakeRanks& ranks) {
     part.set_rank(rank.rank());
     part.mutable_checkpoint()->set_step(*ranks.step);
     part.mutable_checkpoint()->set_format_version(1);
+    if (assignment.spec().has_validation())
+      part.mutable_checkpoint()->set_val_loss(static_cast<double>(ranks.weights % 1000));
     // The shard's digest carries the weights, so no file is needed.
     part.mutable_checkpoint()->add_shards()->set_digest(
         absl::StrCat(absl::Hex(ranks.weights, absl::kZeroPad16), std::string(48, '0')));

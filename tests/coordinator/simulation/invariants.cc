@@ -40,6 +40,8 @@ void Invariants::CheckCheckpoints(const v1::Job& job, int run) {
   CheckpointStore& checkpoints = coordinator_.stores().checkpoints();
   const auto page = *checkpoints.List(job.id(), run, 0, 100);
   int& newest_before = newest_steps_[{job.id(), run}];
+  const auto& wanted = job.runs(run).spec().checkpoint();
+  bool has_best = false;
   int undamaged = 0;
   int newest = 0;
   bool is_kept_or_superseded = newest_before == 0;
@@ -48,9 +50,14 @@ void Invariants::CheckCheckpoints(const v1::Job& job, int run) {
     if (!saved.damage().empty()) continue;
     ++undamaged;
     newest = saved.step();
+    if (!wanted.keep_best()) continue;
+    has_best = has_best || saved.step() == job.runs(run).best_step();
+    Require(saved.val_loss() >= job.runs(run).best_val_loss(), "no checkpoint beats the best");
   }
+  Require(has_best == (wanted.keep_best() && undamaged > 0), "the best checkpoint is kept");
+  if (undamaged > wanted.keep()) ++world_.tally["older best checkpoints"];
   Require(is_kept_or_superseded, "a committed checkpoint gives way only to a newer one");
-  Require(undamaged <= job.runs(run).spec().checkpoint().keep(),
+  Require(undamaged <= wanted.keep() + (has_best ? 1 : 0),
           "no more checkpoints are kept than asked");
   newest_before = newest;
   if (newest == 0) return;
@@ -62,6 +69,7 @@ void Invariants::CheckFinished(const std::string& job_id) {
   const v1::Job job = *coordinator_->job_requests().Get(job_id);
   ++world_.tally[v1::State_Name(job.state())];
   CheckEvents(job_id);
+  if (IsSweep(job)) ++world_.tally["sweeps"];
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
     Require(run.state() != v1::FAILED || jobs_may_fail_early ||
@@ -86,14 +94,16 @@ void Invariants::CheckEvents(const std::string& job_id) {
 void Invariants::CheckTraining(const v1::Job& job, int run) {
   const auto metrics = coordinator_.stores().results().ListMetrics(job.id(), run, 0, 100)->items;
   for (int step = 1; step <= std::ssize(metrics); ++step) {
-    const auto weights = static_cast<int64_t>(UndisturbedWeights(job.seed(), step));
+    const auto weights =
+        static_cast<int64_t>(UndisturbedWeights(job.runs(run).spec().seed(), step));
     Require(metrics[step - 1].step() == step && metrics[step - 1].tokens() == weights,
             "metrics have each step once");
   }
   if (job.runs(run).state() != v1::SUCCEEDED) return;
   const int steps = job.runs(run).spec().steps();
   const uint64_t weights = std::stoull(job.runs(run).fingerprint(), nullptr, 16);
-  Require(std::ssize(metrics) == steps && weights == UndisturbedWeights(job.seed(), steps),
+  Require(std::ssize(metrics) == steps &&
+              weights == UndisturbedWeights(job.runs(run).spec().seed(), steps),
           "a run ends with the undisturbed run's weights");
 }
 

@@ -12,7 +12,7 @@ namespace {
 // - no job is lost or run twice when the coordinator restarts;
 // - an attempt that has ended writes nothing, and no two attempts share a slot;
 // - a run loads only a committed checkpoint, and falls back from a damaged one;
-// - a checkpoint is removed only after a newer one is committed;
+// - a checkpoint is removed only after a newer one is committed, and never while it is the best;
 // - every run that succeeds has the weights of an undisturbed one.
 TEST(SimulationTest, TheInvariantsHoldThroughTenThousandSchedules) {
   absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
@@ -24,7 +24,8 @@ TEST(SimulationTest, TheInvariantsHoldThroughTenThousandSchedules) {
   for (const char* what :
        {"SUCCEEDED", "FAILED", "CANCELLED", "ATTEMPT_ADOPTED", "ATTEMPT_FAILED", "ATTEMPT_PAUSING",
         "CHECKPOINT_DAMAGED", "calls within a call", "crashes within a call", "late reports",
-        "stale reports", "restores", "preemptions", "resumes", "smaller meshes"})
+        "stale reports", "restores", "preemptions", "resumes", "smaller meshes", "sweeps",
+        "older best checkpoints"})
     EXPECT_GE(tally[what], 50) << what;
 }
 
