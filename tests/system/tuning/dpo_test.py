@@ -85,6 +85,17 @@ def test_a_random_model_has_the_same_bits_on_every_axis(cli, precision, has_lora
     assert losses[-1] < losses[0]
 
 
+def test_a_fork_with_another_seed_keeps_a_random_reference(cli):
+    write_answers(cli.folder / "pairs", kind="pairs")
+    job = pairs_job(model={"llama": TINY_LLAMA}, steps=2, checkpoint={"every": 1})
+    job["data"]["shuffle"] = False
+    parent = cli.json("run", cli.write(job))
+
+    fork = cli.json("fork", parent["id"], "--step", 1, "--set", "seed=8")
+
+    assert fork["runs"][0]["fingerprint"] == parent["runs"][0]["fingerprint"]
+
+
 def test_a_new_adapter_needs_no_copy_for_its_reference(cli):
     save_model(cli)
     write_answers(cli.folder / "pairs", kind="pairs")

@@ -90,7 +90,9 @@ class Reference {
       const ValueId original = copy.value;
       copy.name += "@reference";
       copy.aliases.clear();
-      copy.requires_grad = copy.is_saved = copy.is_checkpointed = false;
+      copy.requires_grad = copy.is_saved = false;
+      // Values that no input holds are drawn from the seed, which a fork may change.
+      copy.is_checkpointed = !model.extents.contains(index) || model.extents.at(index).empty();
       copy.copy_of = index;
       values_[original] = GraphEditor(graph).AddState(std::move(copy));
       model.initial.push_back(InitialValue(model.initial[index]));
