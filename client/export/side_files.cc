@@ -135,6 +135,12 @@ absl::StatusOr<FolderContent> FilesBesideWeights(Connection& connection, const v
   files.erase(kConfigFile);
   ASSIGN_OR_RETURN(Json adapter, ParseJsonObject(checkpoint.adapter().config_json()));
   NameBase(run.model(), adapter, warnings);
+  if (!adapter["modules_to_save"].empty()) {
+    warnings.push_back(
+        absl::StrCat("some modules have trained in full, and Transformers' from_pretrained and ",
+                     "pipeline may leave those out; load the adapter with PEFT, or export with "
+                     "--merge"));
+  }
   files[kAdapterFile] = adapter.dump(2) + "\n";
   return files;
 }

@@ -131,9 +131,13 @@
   advice: remove it, as ranks read their samples straight from the file that data names
 
 # Losses and methods.
-- names: [label_smoothing_factor, neftune_noise_alpha, loss_type]
+- names: [label_smoothing_factor, neftune_noise_alpha]
   advice: Lockstep's losses lack this; write it in PyTorch, and use model.exported
-- names: [lora_r]
+- names: [loss_type]
+  advice: Lockstep has the cross-entropy and DPO's sigmoid loss, and none of their variants
+- names: [task_type, init_lora_weights, fan_in_fan_out, inference_mode]
+  advice: remove it, as Lockstep writes an adapter's config from the model
+- names: [r, lora_r]
   advice: use model.lora.rank
 - names: [lora_alpha]
   advice: use model.lora.alpha

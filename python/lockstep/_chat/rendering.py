@@ -148,6 +148,8 @@ def _explain_loss(lost: list[Probe], given: Conversation) -> ValueError:
     listed = " and ".join(list(names)[:_MAX_NAMED])
     if len(names) > _MAX_NAMED:
         listed += f" and {len(names) - _MAX_NAMED} more"
+    if "train" in keys:
+        advice = "in place of Axolotl's `train`, give a message a `weight` of 0 or 1"
     problem = f"the chat template leaves out {listed}; {advice}"
     if keys:
         return UnusedError(f"{problem}; to train without it,", list(keys))

@@ -84,6 +84,13 @@ def _kind_of(row: Row, settings: Settings) -> Kind:
         return Kind.TEXT
     if not renamed.keys().isdisjoint(ANSWER_ROLES):
         return Kind.ANSWERS
+    if "input_ids" in row:
+        raise PreparationError("is tokenised already; save it as safetensors, for data.tensors")
+    if {"instruction", "output"} <= row.keys():
+        raise PreparationError(
+            "has no column text, but Alpaca's; write each row as `messages`, with its instruction "
+            "and its input as the user's message and its output as the assistant's"
+        )
     raise PreparationError(
         f"has no column text, but {listed(row) or 'none'}; name the right one, as in "
         "`columns: {text: NAME}`, `{messages: NAME}` or `{prompt: NAME, completion: NAME}`"

@@ -1,4 +1,4 @@
-"""Decodes a sample into the passages that `lockstep plan` shows."""
+"""Describes the first sample: the passages that `lockstep plan` shows, and how its answer ends."""
 
 import itertools
 import os
@@ -56,3 +56,11 @@ def describe_first(tokenizer: Any, batch: Encoded, samples: int) -> list[Passage
         start = stop
     runs = itertools.groupby((one for one in passages if one[0]), lambda passage: passage[1])
     return _shorten([("".join(text for text, _ in run), is_target) for is_target, run in runs])
+
+
+def end_of_first(tokenizer: Any, batch: Encoded) -> tuple[int, str] | None:
+    """Returns the id and the text of the last added token among the first sample's targets."""
+    length, added = batch.lengths[0], tokenizer.added_tokens_decoder
+    tokens = itertools.compress(batch.tokens[:length].tolist(), batch.targets)
+    ends = [(token, str(added[token])) for token in tokens if token in added]
+    return next((end for end in reversed(ends) if end[1].strip()), None)

@@ -16,7 +16,7 @@ import tqdm
 from lockstep._dataset.batches import Encoded, Item, in_batches
 from lockstep._dataset.chats import ChatsEncoder, read_chats
 from lockstep._dataset.columns import Kind, find_kind
-from lockstep._dataset.example import describe_first
+from lockstep._dataset.example import describe_first, end_of_first
 from lockstep._dataset.files import DataFile
 from lockstep._dataset.rows import count_rows
 from lockstep._dataset.settings import Settings
@@ -104,6 +104,7 @@ def _write_arrays(
     samples_per_row = 2 if kind is Kind.PAIRS else 1
     notes, example, used_template = _Notes(), None, False
     longest = target_count = 0
+    end_token = None
     with contextlib.ExitStack() as stack:
 
         def create(name: str, dtype: str) -> _ArrayFile:
@@ -115,6 +116,7 @@ def _write_arrays(
         for batch in batches:
             if example is None:
                 example = describe_first(tokenizer, batch, samples_per_row)
+                end_token = end_of_first(tokenizer, batch)
             longest = max(longest, *batch.lengths)
             ends.extend(tokens.length + np.cumsum(batch.lengths))
             tokens.extend(batch.tokens)
@@ -128,6 +130,7 @@ def _write_arrays(
     facts: dict[str, Any] = {"format_version": _TEXT_VERSION}
     if targets:
         facts = {"format_version": _TARGETS_VERSION, "kind": kind.value, "targets": target_count}
+        facts["end_token"] = end_token
     facts |= {"samples": ends.length, "tokens": tokens.length, "longest": longest}
     return facts | {"classes": 0, "label_names": [], "example": example}, notes, used_template
 

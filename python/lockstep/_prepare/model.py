@@ -22,6 +22,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
     except FileNotFoundError as error:
+        if (folder / "adapter_config.json").exists():
+            raise PreparationError(
+                f"{folder} holds a PEFT adapter and no model; give it as model.lora.from beside "
+                "its base model"
+            ) from error
         raise PreparationError(
             f"{folder} has no config.json; give a model's folder, or hf://ORG/NAME"
         ) from error

@@ -115,4 +115,9 @@ def files_beside_weights(
         files.pop(CONFIG, None)
         adapter = parse_json(checkpoint.adapter.config_json)
         files[ADAPTER_CONFIG] = json_text(adapter | _base_of(run.model, warnings))
+        if adapter["modules_to_save"]:
+            warnings.append(
+                "some modules have trained in full, and Transformers' from_pretrained and pipeline "
+                "may leave those out; load the adapter with PEFT, or export with merge=True"
+            )
     return files, warnings

@@ -195,12 +195,28 @@ def test_the_template_and_its_variables_come_from_the_job(tmp_path, tokenizer):
     assert prepared.samples == [
         stock_sample(tokenizer, chat, mood=mood) for chat, mood in zip(CHATS, "!?", strict=True)
     ]
-    assert list(prepared.job["data"]) == ["prepared"]
+    assert list(prepared.job["data"]) == ["prepared", "prepared_with"]
     (warning,) = prepared.warnings
     assert "an export keeps the tokenizer's" in warning
     assert (
         prepare_rows(tmp_path, rows, chat_template=tokenizer.chat_template, **fields).warnings == []
     )
+
+
+def test_an_end_of_turn_at_which_the_model_would_not_stop_gets_a_warning(tmp_path, tokenizer):
+    def warnings(**model):
+        return prepare_rows(
+            tmp_path, MESSAGES, {"model": {"hugging_face": "model", **model}}
+        ).warnings
+
+    end = tokenizer.eos_token_id
+    assert warnings() == []
+    transformers.GenerationConfig(eos_token_id=[7, 8]).save_pretrained(tmp_path / "model")
+    (warning,) = warnings()
+    assert "end in <|im_end|>, but the model's eos_token_id is [7, 8]" in warning
+    assert warnings(config={"eos_token_id": end}) == []
+    (warning,) = warnings(config={"eos_token_id": end}, lora={})
+    assert warning.endswith(f"generate with eos_token_id={end}")
 
 
 def test_a_long_example_is_shortened_around_its_borders(tmp_path, tokenizer):
@@ -237,6 +253,9 @@ def test_a_tokenizer_without_offsets_serves_only_text(tmp_path, tokenizer):
         ([{"messages": 3}, *MESSAGES, {"text": "x"}], {}, {}, "a.jsonl: line 4: it must be"),
         ([{"text": "x"}, *MESSAGES], {}, {}, "line 2 has the column messages, and the first row"),
         ([PAIR_FORMS["explicit"]], {}, {}, "give `loss: {dpo: {}}`"),
+        ([{"input_ids": [1, 2]}], {}, {}, "for data.tensors"),
+        ([{"instruction": "Sky?", "output": "Blue"}], {}, {}, "Alpaca's; write each row as"),
+        ([{"messages": [*SKY, BLUE[0] | {"train": False}]}], {}, {}, "a `weight` of 0 or 1"),
         (MESSAGES, DPO, {}, "loss.dpo needs `chosen` and `rejected`"),
         ([{"q": "Sky?", "chosen": "Blue", "rejected": "Green"}], DPO, {}, "{prompt: NAME}"),
         ([PAIR_FORMS["explicit"], {"chosen": BLUE}], DPO, {}, "line 2: it has no `rejected`"),

@@ -71,6 +71,7 @@ def save_chat_model(folder, template=PLAIN_TEMPLATE):
     tokenizer.save_pretrained(folder)
     config = small_config("llama")
     config.vocab_size, config.max_position_embeddings = len(tokenizer), 256
+    config.eos_token_id = tokenizer.eos_token_id
     config.save_pretrained(folder)
     return tokenizer
 

@@ -117,7 +117,7 @@ def test_a_classifier_with_a_fresh_head(cli):
     base = factory.from_pretrained(cli.folder / "model", id2label=dict(enumerate(names)))
     data = {**tokenizer(texts, padding=True, return_tensors="pt"), "labels": torch.arange(8) % 3}
 
-    _, (warning,) = assert_exports_agree(
+    _, (warning, _) = assert_exports_agree(
         cli, job, base, data, own_loss, lambda folder: load_eager(folder, factory)
     )
 
@@ -128,7 +128,9 @@ def test_a_classifier_with_a_fresh_head(cli):
 def test_modules_that_train_in_full_on_a_tensor_mesh(cli, is_tied):
     base = save_model(cli, settings=TINY_LLAMA | {"tie_word_embeddings": is_tied})
     lora = {"targets": ["q_proj", "down_proj"], "also_train": ["embed_tokens", "lm_head", "norm"]}
-    assert_exports_agree(cli, lora_job(lora, mesh={"tensor": 2, "shard": 2}), base, tokens(cli))
+    job = lora_job(lora, mesh={"tensor": 2, "shard": 2})
+    _, (warning,) = assert_exports_agree(cli, job, base, tokens(cli))
+    assert "load the adapter with PEFT" in warning
 
 
 class Regression(torch.nn.Module):

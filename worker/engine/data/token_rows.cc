@@ -72,9 +72,9 @@ absl::Status TokenRows::MatchInputs(const TextSource& text, const std::vector<In
   };
   if (text.spec.packing() && !(text.separates_documents && takes("position_ids"))) {
     return BadInput(
-        "packing: the model is not known to keep the documents of a row apart; remove ",
-        "packing, or give the model as model.hugging_face, with no model.graph that was ",
-        "made without packing");
+        "packing: the model is not known to keep the documents of a row apart; remove packing, ",
+        "or start a new job from model.hugging_face, as a model.graph that was made without ",
+        "packing cannot pack");
   }
   if (has_gaps() && !takes("labels"))
     return BadInput("only some tokens are targets, but the model takes no `labels` that say which");

@@ -94,8 +94,11 @@ absl::StatusOr<std::set<std::string>> ChooseTrained(const LoraSettings& settings
   };
   for (const std::string& glob : settings.spec.also_train()) {
     if (add(glob) > 0) continue;
-    return BadInput("also_train: ", glob, " matches no module that has a tensor; they have names ",
-                    "such as ", ParentOf(model.graph.state.back().name));
+    std::vector<std::string> outer;
+    std::ranges::copy_if(modules, std::back_inserter(outer),
+                         [](const std::string& path) { return std::ranges::count(path, '.') < 2; });
+    return BadInput("also_train: ", glob, " matches no module that has a tensor; the outer ones ",
+                    "are ", BoundedList(outer));
   }
   if (const std::optional<TransformersClass>& made = model.transformers_class) {
     for (const std::string& name : made->fresh) trained.insert(ParentOf(name));
@@ -143,7 +146,8 @@ absl::Status ChooseCalls(const LoraSettings& settings, const std::set<std::strin
   for (const std::string& glob : globs) {
     if (used.contains(glob)) continue;
     errors.Add("targets: ", glob, " matches no linear layer outside also_train; they have names ",
-               "such as ", example);
+               "such as ", example, "; leave targets out for all of them, and list other modules ",
+               "under also_train");
   }
   for (const LinearCall& call : calls) {
     const State& weight = graph.state[call.weight];
@@ -263,6 +267,8 @@ absl::Status UseAdapterWeights(const LoraSettings& settings, Model& model) {
   if (!settings.spec.has_from()) return absl::OkStatus();
   const std::vector<State>& state = model.graph.state;
   const Adapter& adapter = model.adapter.value();
+  constexpr std::string_view kUntied =
+      ", which the model ties; merge that adapter with PEFT, and start from the merged model";
   Errors errors;
   std::vector<bool> leave(state.size(), true);
   for (const auto& [name, index] : adapter.peft_names) {
@@ -271,17 +277,21 @@ absl::Status UseAdapterWeights(const LoraSettings& settings, Model& model) {
         names, [&](const std::string& one) { return settings.initial.contains(one); });
     leave[index] = stored == 0;
     if (stored > 0 && stored < std::ssize(names))
-      errors.Add("it has ", state[index].name, " under only some of the names that the model ties");
+      errors.Add("it trains only some of ", BoundedList(names), kUntied);
   }
   for (const Adapter::Layer& layer : adapter.layers) {
     if (leave[layer.b]) errors.Add("it lacks ", state[layer.b].name);
   }
   ASSIGN_OR_RETURN(const std::optional<std::string> broken, FindBrokenTie(settings.initial, model));
-  if (broken) errors.Add("it has different values for ", *broken, ", which the model ties");
+  if (broken) errors.Add("it has different values for ", *broken, kUntied);
 
   const Unmatched unmatched = UseWeights(settings.initial, leave, /*all_buffers=*/false, model);
-  if (!unmatched.unused.empty())
-    errors.Add("the model has no linear layer or tensor for ", BoundedList(unmatched.unused));
+  if (!unmatched.unused.empty()) {
+    errors.Add("the model has no linear layer or tensor for ", BoundedList(unmatched.unused),
+               absl::StrContains(unmatched.unused[0], ".base_layer.")
+                   ? "; save the adapter with save_embedding_layers=False"
+                   : "");
+  }
   if (!unmatched.misfits.empty()) errors.Add(BoundedList(unmatched.misfits));
   return Within(settings.spec.from() + " does not fit the model", errors.status());
 }
