@@ -176,12 +176,10 @@ absl::StatusOr<ExitCode> ResumeCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Job before, service->Get(arguments.id));
   std::vector<v1::JobSpec> runs;
   for (const v1::Run& run : before.runs()) runs.push_back(run.spec());
-  if (service.local) {
+  if (service.local && request.has_mesh()) {
     ASSIGN_OR_RETURN(const int chosen, FindRun(before, arguments.run));
-    if (request.has_mesh()) {
-      *runs[chosen].mutable_mesh() = WithAllAxes(request.mesh());
-      RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(runs[chosen])));
-    }
+    *runs[chosen].mutable_mesh() = WithAllAxes(request.mesh());
+    RETURN_IF_ERROR(Within("a resume keeps the cut", CheckRun(runs[chosen])));
   }
   RETURN_IF_ERROR(service.StartWorker(runs, arguments));
   RETURN_IF_ERROR(CheckOutFolder(arguments, runs));
@@ -265,7 +263,8 @@ absl::StatusOr<ExitCode> LogsCommand(const Arguments& arguments) {
 absl::StatusOr<ExitCode> MetricsCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job job, service->Get(arguments.id));
-  RETURN_IF_ERROR(FindRun(job, arguments.run).status());
+  // TensorBoard gets all runs unless one is named.
+  if (!arguments.run.empty()) RETURN_IF_ERROR(FindRun(job, arguments.run).status());
   if (job.has_origin())
     std::cerr << job.id() << " is " << OriginText(job.origin())
               << ", which has the earlier steps\n";

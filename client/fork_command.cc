@@ -139,8 +139,6 @@ absl::StatusOr<JobFile> ReadFork(const Arguments& arguments, Connection& connect
 absl::StatusOr<ExitCode> ForkCommand(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Service service, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::Job parent, service->Get(arguments.id));
-  if (IsSweep(parent) && parent.runs_size() > 1 && arguments.run.empty())
-    return BadInput(parent.id(), " is a sweep; say with --run which of its runs to fork");
   ASSIGN_OR_RETURN(const int run, FindRun(parent, arguments.run));
   ASSIGN_OR_RETURN(const JobFile fork, ReadFork(arguments, *service.connection, parent, run));
   RETURN_IF_ERROR(service.StartWorker(fork.plan.runs, arguments));

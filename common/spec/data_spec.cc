@@ -96,7 +96,7 @@ absl::Status CheckDataset(const std::string& field, const v1::Data& data) {
                                       {"chat_template_kwargs", data.has_chat_template_kwargs()},
                                       {"allow_unused", !data.allow_unused().empty()}}) {
     if (is_given && !HasDataset(data))
-      errors.Add(field, ".", key, " applies only to ", field, ".dataset; remove it");
+      errors.Add(field, ".", key, " applies only to ", field, ".dataset; give that, or remove it");
   }
   errors.Check(CheckColumns(field, HasDataset(data), data.columns()));
   if (data.has_dataset() && data.dataset().empty())

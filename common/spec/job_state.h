@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "common/status.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
@@ -38,14 +39,18 @@ inline bool SavesCheckpoints(const v1::Run& run) {
   return !run.has_probe() && !run.spec().has_recorded();
 }
 
-// Returns the index of the run with this name, or 0 if the name is empty.
+// Returns the index of the run with this name. An empty name means the first run, except among the
+// runs of a sweep, none of which stands for the others.
 inline absl::StatusOr<int> FindRun(const v1::Job& job, std::string_view name) {
+  const bool needs_name = IsSweep(job) && job.runs_size() > 1;
   std::string names;
   for (int index = 0; index < job.runs_size(); ++index) {
-    if (name.empty() || job.runs(index).name() == name) return index;
+    if ((name.empty() && !needs_name) || job.runs(index).name() == name) return index;
     if (!job.runs(index).has_probe())
       absl::StrAppend(&names, index == 0 ? "" : ", ", job.runs(index).name());
   }
+  if (name.empty() && needs_name)
+    return BadInput(job.id(), " is a sweep; say with --run which of its runs you mean: ", names);
   return absl::NotFoundError(absl::StrCat(job.id(), " has no run ", name, "; it has ", names));
 }
 

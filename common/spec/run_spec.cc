@@ -218,7 +218,7 @@ absl::Status CheckModelCuts(const v1::JobSpec& run, bool has_sound_mesh) {
     if (slices >= ranks || !has_sound_mesh) continue;
     errors.Add("mesh.", axis, " is ", ranks, ", but cut.", axis, " ", slices,
                " leaves a rank without a tile; use a mesh.", axis, " from 1 to ", slices,
-               ", or, in a new job, a larger cut");
+               ", or, in a new job or a fork, a larger cut");
   }
   if (cut.has_spatial_dim() && cut.spatial_dim() < 2) {
     errors.Add("cut.spatial_dim is ", cut.spatial_dim(),
@@ -236,7 +236,7 @@ absl::Status CheckDataCut(const v1::JobSpec& run) {
   if (ranks > run.batch_size()) {
     return BadInput(axes, ", and each of those ranks needs a sample, but batch_size is ",
                     run.batch_size(), "; use 1 to ", run.batch_size(),
-                    " ranks, or, in a new job, a larger batch");
+                    " ranks, or, in a new job or a fork, a larger batch");
   }
   std::string cut = absl::StrCat("cut.data ", tiles);
   if (run.has_micro_batch_size()) {
@@ -254,7 +254,7 @@ absl::Status CheckDataCut(const v1::JobSpec& run) {
     return BadInput(cut, " is above the limit of ", kMaxRanks, " micro-batches a step; ", fix);
   if (tiles < ranks) {
     return BadInput(cut, " leaves a rank without a tile, as ", axes, "; use at most ", tiles,
-                    " of those ranks, or, in a new job, ", fix);
+                    " of those ranks, or, in a new job or a fork, ", fix);
   }
   return absl::OkStatus();
 }

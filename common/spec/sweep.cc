@@ -121,8 +121,12 @@ absl::Status CheckSweep(const SweptValues& sweep, const v1::JobSpec& job) {
   if (sweep.contains("steps") && sweep.contains("epochs"))
     return BadInput("sweep has both steps and epochs; keep one");
   Errors errors;
-  for (const auto& [path, list] : sweep)
+  for (const auto& [path, list] : sweep) {
     errors.Check(Within("sweep", CheckSweptPath(path, list, job)));
+    const auto inner = sweep.lower_bound(path + ".");
+    if (inner != sweep.end() && inner->first.starts_with(path + "."))
+      errors.Add("sweep has both ", path, " and ", inner->first, ", which is part of it; keep one");
+  }
   return errors.status();
 }
 

@@ -166,7 +166,8 @@ absl::Status CheckCutOfFork(const v1::JobSpec& parent, const JobChecks::Request&
 
 // Has a worker check a fork against its files, and completes the job with what it finds.
 absl::Status CheckFork(const v1::JobSpec& parent, JobChecks::Request check, Components& components,
-                       absl::FunctionRef<bool()> is_wanted, v1::Job& job) {
+                       absl::FunctionRef<bool()> is_wanted, Fork& fork) {
+  v1::Job& job = fork.job;
   bool has_epochs = false;
   bool has_new_cut = false;
   for (v1::JobSpec& run : *check.check.mutable_runs()) {
@@ -192,7 +193,7 @@ absl::Status CheckFork(const v1::JobSpec& parent, JobChecks::Request check, Comp
   }
   RETURN_IF_ERROR(CheckCutOfFork(parent, check, *plan, components, is_wanted));
   job.mutable_warnings()->MergeFrom(plan->warnings());
-  RETURN_IF_ERROR(FinishFork(parent, *plan, job));
+  RETURN_IF_ERROR(FinishFork(parent, *plan, fork));
   ASSIGN_OR_RETURN(const auto warnings,
                    CheckRoomForCheckpoints(job, plan->checkpoint_bytes(), components));
   job.mutable_warnings()->Add(warnings.begin(), warnings.end());
@@ -243,7 +244,7 @@ absl::StatusOr<v1::Job> ForkJobFor(const Caller& caller, const v1::ForkJobReques
   ASSIGN_OR_RETURN(const Submission submission, CheckSubmission(caller, fork.job, components));
   JobChecks::Request check = CheckOf(fork.job, caller);
   check.patience = PatienceUntil(deadline);
-  RETURN_IF_ERROR(CheckFork(parent.runs(run).spec(), check, components, is_wanted, fork.job));
+  RETURN_IF_ERROR(CheckFork(parent.runs(run).spec(), check, components, is_wanted, fork));
   ASSIGN_OR_RETURN(v1::Job job, components.cluster->job_requests().CreateFork(
                                     fork, turn.key, caller.token.name(), submission.input_names));
   // Only the files that were uploaded for this request have a reservation of its own.

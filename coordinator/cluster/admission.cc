@@ -76,7 +76,9 @@ absl::Status ChangeSteps(int steps, v1::Run& run, v1::Job& job) {
   spec.set_steps(steps);
   const v1::Optimizer::Schedule& schedule = spec.optimizer().schedule();
   RETURN_IF_ERROR(CheckSchedule(schedule, steps));
-  std::string warning = RateWarning(before, spec, run.checkpoint_step());
+  std::string warning =
+      RateWarning(spec, run.checkpoint_step(),
+                  LearningRate(before.optimizer(), run.checkpoint_step(), before.steps()));
   if (warning.empty()) return absl::OkStatus();
   if (!schedule.has_total_steps()) {
     absl::StrAppend(&warning, ", as it decays towards step ", steps, " instead of ", before.steps(),
@@ -99,16 +101,15 @@ void Requeue(v1::Run& run) {
 
 }  // namespace
 
-std::string RateWarning(const v1::JobSpec& before, const v1::JobSpec& after, int step) {
+std::string RateWarning(const v1::JobSpec& after, int step, double last) {
   if (step == 0 || step >= after.steps()) return "";
-  const double last = LearningRate(before.optimizer(), step, before.steps());
-  const double planned = LearningRate(before.optimizer(), step + 1, before.steps());
+  const double planned = LearningRate(after.optimizer(), step, after.steps());
   const double next = LearningRate(after.optimizer(), step + 1, after.steps());
   const std::string subject =
       absl::StrCat("after step ", step, " the learning rate of run ", after.name());
   if (next == 0 && LearningRate(after.optimizer(), after.steps(), after.steps()) == 0)
     return subject + " is 0, so its weights stay as they are";
-  if (std::abs(next - planned) <= 1e-9 * planned || next == last) return "";
+  if (std::abs(last - planned) <= 1e-9 * planned || next == last) return "";
   return absl::StrFormat("%s jumps from %.3g to %.3g%s", subject, last, next,
                          last > 0 ? absl::StrFormat(", by a factor of %.3g", next / last) : "");
 }
@@ -194,7 +195,7 @@ absl::StatusOr<v1::Job> AdmitResumedJob(v1::Job job, const v1::ResumeJobRequest&
   // A job that did not succeed has work left even if all its runs did, as it lacks a verdict.
   bool has_work = job.state() != v1::SUCCEEDED;
   ClearVerdicts(job);
-  ASSIGN_OR_RETURN(const int chosen, FindRun(job, request.run()));
+  ASSIGN_OR_RETURN(const int chosen, request.has_mesh() ? FindRun(job, request.run()) : 0);
   for (v1::Run& run : *job.mutable_runs()) {
     if (request.has_steps()) RETURN_IF_ERROR(ChangeSteps(request.steps(), run, job));
     if (request.allow_other_numerics()) run.clear_numerics();

@@ -17,9 +17,9 @@ inline constexpr size_t kMaxJobBytes = 2 << 20;
 // For a fork, `start_step` is the step of its checkpoint.
 absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request, int start_step = 0);
 
-// If the run that goes on after `step` does not follow the learning rates that `before` had
-// planned, or can learn nothing more, returns a warning that says so. Otherwise it returns "".
-std::string RateWarning(const v1::JobSpec& before, const v1::JobSpec& after, int step);
+// Returns a warning for the run that goes on after `step`, which had the learning rate `last`, if
+// its own schedule has another rate there or lets it learn nothing more. Otherwise it returns "".
+std::string RateWarning(const v1::JobSpec& after, int step, double last);
 
 // Returns a finished job queued again, with the request's changes. Its cut stays as it is.
 absl::StatusOr<v1::Job> AdmitResumedJob(v1::Job job, const v1::ResumeJobRequest& request);

@@ -11,6 +11,7 @@
 #include "common/spec/fork_spec.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/run_spec.h"
+#include "common/spec/schedule.h"
 #include "common/status.h"
 #include "coordinator/cluster/admission.h"
 #include "coordinator/cluster/checkpoints.h"
@@ -142,6 +143,7 @@ v1::Data SamplesOf(v1::Data data, const InputFiles& inputs) {
   data.clear_offset();
   data.clear_shuffle();
   data.clear_workers();
+  data.clear_prepared_with();
   return data;
 }
 
@@ -176,7 +178,7 @@ SavedCheckpoint StartOf(SavedCheckpoint saved, const v1::Job& parent, const v1::
   if (!MessageDifferencer::Equivalent(SamplesOf(before.validation().data(), parent.inputs()),
                                       SamplesOf(after.validation().data(), job.inputs())) ||
       !MessageDifferencer::Equivalent(before.loss(), after.loss()) ||
-      before.precision() != after.precision()) {
+      before.precision() != after.precision() || before.batch_size() != after.batch_size()) {
     saved.manifest.clear_val_loss();
     saved.summary.clear_val_loss();
   }
@@ -242,8 +244,13 @@ absl::StatusOr<Fork> AdmitFork(const v1::ForkJobRequest& request, const v1::Job&
   return fork;
 }
 
-absl::Status FinishFork(const v1::JobSpec& parent, const v1::Plan& plan, v1::Job& job) {
+absl::Status FinishFork(const v1::JobSpec& parent, const v1::Plan& plan, Fork& fork) {
+  v1::Job& job = fork.job;
   const int step = job.origin().step();
+  // A resume may have changed the parent's schedule since, but an old checkpoint has no rate.
+  const v1::Checkpoint& start = fork.starts[0].manifest;
+  const double last_rate =
+      start.has_lr() ? start.lr() : LearningRate(parent.optimizer(), step, parent.steps());
   for (int index = 0; index < job.runs_size(); ++index) {
     v1::JobSpec& spec = *job.mutable_runs(index)->mutable_spec();
     if (spec.has_epochs()) {
@@ -263,8 +270,15 @@ absl::Status FinishFork(const v1::JobSpec& parent, const v1::Plan& plan, v1::Job
       return BadInput("steps is ", spec.steps(), ", and the fork starts after step ", step,
                       "; give a larger total as steps, or an earlier checkpoint with --step");
     }
-    if (const std::string jump = RateWarning(parent, spec, step); !jump.empty())
+    if (const std::string jump = RateWarning(spec, step, last_rate); !jump.empty())
       job.add_warnings(jump);
+    const int total = spec.optimizer().schedule().total_steps();
+    if (spec.steps() < total && spec.steps() != parent.steps() &&
+        total == parent.optimizer().schedule().total_steps()) {
+      job.add_warnings(absl::StrCat("run ", spec.name(), " ends at step ", spec.steps(),
+                                    ", and its decay only at step ", total,
+                                    "; to cool it down, set optimizer.schedule.total_steps too"));
+    }
   }
   return absl::OkStatus();
 }

@@ -25,7 +25,7 @@ absl::StatusOr<Fork> AdmitFork(const v1::ForkJobRequest& request, const v1::Job&
 
 // Turns the `epochs` of each run into steps, and warns of a jump in its learning rate. `plan` is
 // the estimate of the fork's runs, which is needed only if one has `epochs`.
-absl::Status FinishFork(const v1::JobSpec& parent, const v1::Plan& plan, v1::Job& job);
+absl::Status FinishFork(const v1::JobSpec& parent, const v1::Plan& plan, Fork& fork);
 
 // Whether `job` was made by a request with the same content as this one.
 bool IsRepeat(const v1::ForkJobRequest& request, const v1::Job& job);

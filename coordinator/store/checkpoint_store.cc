@@ -33,7 +33,7 @@ absl::Status CheckpointStore::DropParts(Database& transaction, std::string_view 
 absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transaction,
                                                               std::string_view job, int run,
                                                               const SavedCheckpoint& checkpoint,
-                                                              int keep, int best_step) {
+                                                              Retention keep) {
   const v1::Checkpoint& manifest = checkpoint.manifest;
   const int step = manifest.step();
   RETURN_IF_ERROR(transaction.Execute("DELETE FROM parts WHERE job = ? AND run = ? AND step <= ?",
@@ -56,10 +56,12 @@ absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transact
   ASSIGN_OR_RETURN(
       const std::vector<std::string> older,
       transaction.QueryTexts(
-          "DELETE FROM checkpoints WHERE job = ?1 AND run = ?2 AND step < (SELECT step FROM"
-          " checkpoints WHERE job = ?1 AND run = ?2 AND NOT damaged ORDER BY step DESC"
-          " LIMIT 1 OFFSET ?3) AND step != ?4 RETURNING folder",
-          {job, run, keep - 1, best_step}));
+          "WITH kept AS (SELECT step FROM checkpoints WHERE job = ?1 AND run = ?2 AND NOT damaged"
+          " ORDER BY step >= ?6 OR step % ?5 = 0 DESC, step DESC LIMIT ?3)"
+          " DELETE FROM checkpoints WHERE job = ?1 AND run = ?2 AND step != ?4"
+          " AND (SELECT count(*) FROM kept) = ?3 AND step NOT IN kept"
+          " AND (NOT damaged OR step < (SELECT min(step) FROM kept)) RETURNING folder",
+          {job, run, keep.count, keep.best_step, keep.period, step}));
   dropped.insert(dropped.end(), older.begin(), older.end());
   return RealFolders(std::move(dropped));
 }

@@ -36,14 +36,21 @@ class CheckpointStore {
   static void PrepareParts(std::string_view job, int run, const v1::Report& report,
                            RowWrites& writes);
 
+  // Which of a run's undamaged checkpoints stay: `count` of them, and that of `best_step`. The
+  // newest comes first, then those whose step `period` divides, and among equals the newer.
+  struct Retention {
+    int count = 1;
+    int best_step = 0;
+    int period = 1;
+  };
+
   // These two are steps of the transactions in Stores.
   static absl::Status DropParts(Database& transaction, std::string_view job, int run);
-  // Stores a checkpoint in place of its parts, and drops the checkpoints that are older than the
-  // newest `keep` undamaged ones, except that of `best_step`. Returns the folders of the
-  // checkpoints that were dropped.
+  // Stores a checkpoint in place of its parts, and drops those that `keep` does not cover.
+  // Returns the folders of the checkpoints that were dropped.
   static absl::StatusOr<std::vector<std::string>> Add(Database& transaction, std::string_view job,
                                                       int run, const SavedCheckpoint& checkpoint,
-                                                      int keep, int best_step);
+                                                      Retention keep);
   // Marks the checkpoint of `summary.step()` as damaged, and replaces its summary.
   absl::Status MarkDamaged(std::string_view job, int run, const v1::CheckpointSummary& summary);
 

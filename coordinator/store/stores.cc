@@ -80,11 +80,15 @@ absl::Status Stores::AddReport(const ReportOrigin& origin, const v1::Report& rep
 
 absl::StatusOr<UnusedFiles> Stores::CommitCheckpoint(ActiveJob& active, int run,
                                                      const SavedCheckpoint& checkpoint, int keep) {
+  const v1::Run& saving = active.job.runs(run);
+  const auto& settings = saving.spec().checkpoint();
+  // A save for a new lowest loss must not push out the checkpoints that the user has asked for.
+  const CheckpointStore::Retention retention = {
+      keep, saving.best_step(), settings.keep_best() ? std::max(settings.every(), 1) : 1};
   UnusedFiles unused;
   const auto commit = [&](Database& transaction) {
-    ASSIGN_OR_RETURN(unused.sealed_folders,
-                     CheckpointStore::Add(transaction, active.job.id(), run, checkpoint, keep,
-                                          active.job.runs(run).best_step()));
+    ASSIGN_OR_RETURN(unused.sealed_folders, CheckpointStore::Add(transaction, active.job.id(), run,
+                                                                 checkpoint, retention));
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(jobs_.SaveWith(active, SharedDatabase::WriteMode::kDurable, commit));
@@ -96,9 +100,8 @@ absl::Status Stores::InsertFork(ActiveJob& active, std::string_view request_key,
                                 std::span<const SavedCheckpoint> starts) {
   return jobs_.Insert(active, request_key, input_names, [&](Database& transaction) {
     for (int run = 0; run < std::ssize(starts); ++run) {
-      RETURN_IF_ERROR(CheckpointStore::Add(transaction, active.job.id(), run, starts[run],
-                                           /*keep=*/1, /*best_step=*/0)
-                          .status());
+      RETURN_IF_ERROR(
+          CheckpointStore::Add(transaction, active.job.id(), run, starts[run], {}).status());
     }
     return absl::OkStatus();
   });

@@ -48,8 +48,7 @@ class Stores {
   // numbers, on which the cluster restarts the run from its checkpoint.
   absl::Status AddReport(const ReportOrigin& origin, const v1::Report& report);
 
-  // Saves the job with a new checkpoint, and drops those older than the newest `keep` undamaged
-  // ones, except the run's best.
+  // Saves the job with a new checkpoint, and keeps `keep` undamaged ones and the run's best.
   absl::StatusOr<UnusedFiles> CommitCheckpoint(ActiveJob& active, int run,
                                                const SavedCheckpoint& checkpoint, int keep);
   // Saves a new job as JobStore::Insert does, with one of `starts` as each run's first checkpoint.

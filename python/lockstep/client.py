@@ -170,8 +170,6 @@ class Client:
         new files start at `folder`. The parent's files are not needed here.
         """
         parent, start = self.get(job_id), Path(folder)
-        if parent.spec.sweep and len(parent.runs) > 1 and not run:
-            raise ValueError(f"{job_id} is a sweep; say with `run` which of its runs to fork")
         spec = _fork.spec_of_fork(parent, find_run(parent, run), settings or {})
         prepared = _fork.prepare_data(
             Downloader(self.files_stub, self._persist), parent, spec, start
@@ -256,7 +254,8 @@ class Client:
 
     def history(self, job_id: str, run: str = "", *, after_step: int = 0) -> list[Metrics]:
         """Returns a dict for each step of a run so far, as `pandas.DataFrame` takes them."""
-        request = api.ListMetricsRequest(id=job_id, run=run, after_step=after_step)
+        name = find_run(self.get(job_id), run).name
+        request = api.ListMetricsRequest(id=job_id, run=name, after_step=after_step)
         rows = self._all(self.jobs_stub.ListMetrics, request, "metrics")
         # An earlier release's coordinator knows no `after_step`.
         return [metrics_of(row) for row in rows if row.step > after_step]
@@ -279,8 +278,8 @@ class Client:
         `max_shard_size` counts bytes. The result has the checkpoint's `step`, and any `warnings`.
         """
         job = self.get(job_id)
+        chosen = find_run(job, run)
         if best:
-            chosen = find_run(job, run)
             if step is not None:
                 raise ValueError("best and step exclude each other; keep one")
             if not chosen.spec.checkpoint.keep_best:

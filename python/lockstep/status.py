@@ -69,12 +69,15 @@ def is_final(state: int) -> bool:
 
 
 def find_run(job: job_pb2.Job, name: str) -> job_pb2.Run:
-    """Returns the run of this name, or the first if the name is empty."""
+    """Returns the run of this name, or the first if the name is empty and the job is no sweep."""
+    names = ", ".join(one.name for one in job.runs)
+    if not name and job.spec.sweep and len(job.runs) > 1:
+        raise ValueError(f"{job.id} is a sweep; say with `run` which of its runs you mean: {names}")
     run: job_pb2.Run
     for run in job.runs:
         if name in ("", run.name):
             return run
-    raise ValueError(f"{job.id} has no run {name}; it has {', '.join(r.name for r in job.runs)}")
+    raise ValueError(f"{job.id} has no run {name}; it has {names}")
 
 
 def metrics_of(row: job_pb2.StepMetrics) -> Metrics:

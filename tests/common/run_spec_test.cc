@@ -224,7 +224,8 @@ TEST(RunSpecTest, RefusesAWrongMeshCutOrRecovery) {
       {
           {"mesh { shard: 0 }", "mesh.shard is 0"},
           {"mesh { replicate: 65536 shard: 65536 }", "mesh.shard is 65536; it must be from 1 to 1"},
-          {"mesh { replicate: 3 shard: 3 }", "use 1 to 8 ranks, or, in a new job, a larger"},
+          {"mesh { replicate: 3 shard: 3 }",
+           "use 1 to 8 ranks, or, in a new job or a fork, a larger"},
           {"cut { data: 9 }", "leaves a tile empty"},
           {"cut { data: 2 } mesh { shard: 3 }", "use a cut.data from 3 to 8"},
           {"cut { tensor: 1025 }", "cut.tensor is 1025"},

@@ -1,5 +1,7 @@
 """Replaces each `dataset` of a run, in its data, its mix or its validation, by a `prepared`."""
 
+import contextlib
+import json
 import sys
 from pathlib import Path
 
@@ -71,16 +73,20 @@ class Sources:
             _refuse_swept_settings(run)
         training = run.get("data", {})
         inherited = {key: training[key] for key in _INHERITED if key in training}
+        of_parent = training.get("prepared_with", {})
         # Maps each setting of a chat template to whether any data set has used it.
         is_used: dict[str, bool] = {}
         for place, data in data_of(run).items():
             if not (datasets := _datasets(place, data)):
                 continue
-            fields = inherited | data
+            given = inherited | data
+            fields = of_parent | data.pop("prepared_with", {}) | given
             entries = [
                 self._prepare_source(run, path, source, fields) for path, source in datasets.items()
             ]
-            for key in fields.keys() & set(_TEMPLATE_FIELDS):
+            if kept := {key: fields[key] for key in _TEMPLATE_FIELDS if key in fields}:
+                data["prepared_with"] = kept
+            for key in given.keys() & set(_TEMPLATE_FIELDS):
                 path = f"{place if key in data else 'data'}.{key}"
                 is_used[path] = is_used.get(path) or any(
                     one.facts["used_template"] for one in entries
@@ -102,6 +108,27 @@ class Sources:
                 "give data.prepared"
             )
         return self._result.locate(name, self._folder)
+
+    def _compare_end_token(self, model: Message, facts: Message) -> None:
+        """Warns if `generate` would not stop at the token with which the answers end."""
+        name = model.get("hugging_face")
+        if not name or in_root(name) or not facts.get("end_token"):
+            return
+        stops = None
+        # Each of these overrides the one before.
+        for file in ("config.json", "generation_config.json"):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                path = self._result.locate(name, self._folder) / file
+                stops = json.loads(path.read_bytes())["eos_token_id"]
+        if "lora" not in model:
+            stops = model.get("config", {}).get("eos_token_id", stops)
+        token, text = facts["end_token"]
+        if token not in (stops if isinstance(stops, list) else [stops]):
+            self._result.warn(
+                f"the answers end in {text}, but the model's eos_token_id is {stops}, so it will "
+                f"not stop there; generate with eos_token_id={token}"
+                + ("" if "lora" in model else f", or give model.config.eos_token_id: {token}")
+            )
 
     def _prepare_source(self, run: Message, place: str, source: Message, fields: Message) -> Entry:
         """`fields` are those of the `Data` that is or has the source, with what that inherits."""
@@ -128,6 +155,7 @@ class Sources:
         self._result.locations[source["prepared"]] = entry.folder
         for warning in entry.facts["warnings"]:
             self._result.warn(f"{place}.dataset: {warning}")
+        self._compare_end_token(model, entry.facts)
         report = describe_prepared(
             entry.folder, entry.facts, fields.get("sequence_length", 0), packs
         )

@@ -40,12 +40,14 @@ def test_sources_and_validation_inherit_the_settings_which_then_leave_the_job(tm
     validation = {"data": {"dataset": "chats.jsonl"}}
     job = prepare(tmp_path, data, model={"llama": {}}, validation=validation).job
     chats, tokens, texts = job["data"].pop("mix")
-    assert job["validation"]["data"] == {"prepared": chats["prepared"]}
+    record = {"chat_template_kwargs": {"mood": "!"}}
+    assert job["data"].pop("prepared_with") == record
+    assert job["validation"]["data"] == {"prepared": chats["prepared"], "prepared_with": record}
     assert (tokens, sorted(texts)) == (data["mix"][1], ["prepared", "weight"])
     assert sorted(job["data"]) == ["packing", "sequence_length", "tokenizer_folder", "truncate"]
     validation["data"]["chat_template_kwargs"] = {"mood": "?"}
     job = prepare(tmp_path, data, model={"llama": {}}, validation=validation).job
-    assert job["validation"]["data"] != {"prepared": chats["prepared"]}
+    assert job["validation"]["data"]["prepared"] != chats["prepared"]
 
 
 def test_a_run_of_a_comparison_reads_the_columns_of_its_own_loss(tmp_path):

@@ -17,7 +17,7 @@ READERS = {"admin", "member", "viewer", "team-viewer"}
 ALLOWED = {
     "GetJob ListJobs WatchJob ListMetrics ListLogs ListEvents ListCheckpoints GetCheckpoint"
     " GetMemory GetTimeline GetDistances ListWorkers GetCluster ListTeams": READERS,
-    "CreateJob PlanJob CancelJob ResumeJob DeleteJob UploadFile"
+    "CreateJob PlanJob CancelJob ResumeJob ForkJob DeleteJob UploadFile"
     " StartUpload SignPart FinishUpload": {"admin", "member"},
     "GetFile DownloadFile LocateFile RenewHold": {"admin", "member", "worker"},
     "DrainWorker CordonWorker UncordonWorker RemoveWorker CreateToken ListTokens RevokeToken"

@@ -37,12 +37,22 @@ def test_the_best_checkpoint_stays_and_best_takes_it(cli):
     # A fork's best is among its own checkpoints, of which its first counts if it measured the same.
     from_best = fork(cli, job, {"steps": 60}, "--step", best)
     assert from_best["runs"][0]["best_step"] == best
-    for settings in ({}, {"validation.data.tokens": "tokens.npy"}):
+    for settings in ({}, {"validation.data.tokens": "tokens.npy"}, {"batch_size": 5}):
         late = fork(cli, job, {"steps": 75} | settings)
         own = column(cli, late, "val_loss")
         if not settings:
             own[66] = column(cli, job, "val_loss")[66]
         assert late["runs"][0]["best_step"] == min(own, key=own.get)
+
+
+@pytest.mark.usefixtures("shared_cluster")
+def test_the_last_step_can_be_the_best_and_new_lows_push_out_no_periodic_checkpoint(cli):
+    checkpoint = {"keep": 3, "every": 5, "keep_best": True}
+    job = cli.run(tiny_job(steps=19, validation=HELD_OUT, checkpoint=checkpoint))
+    losses = column(cli, job, "val_loss")
+    assert list(losses.values()) == sorted(losses.values(), reverse=True)
+    assert job["runs"][0]["best_step"] == 19
+    assert cli.checkpoints(job["id"]) == [10, 15, 19]
 
 
 @pytest.mark.usefixtures("forked_ranks")

@@ -7,6 +7,7 @@ import grpc
 import lockstep
 import numpy as np
 import pytest
+from chats import TEMPLATE, save_chat_tokenizer, write_chats
 from harness import ENDLESS, flip_bit, read_metrics, sweep, tiny_job, wait_for
 from object_store import ObjectStore
 from raw_api import RawApi
@@ -140,6 +141,11 @@ def test_extending_a_run_says_by_how_much_its_rate_jumps(cli):
     assert "learning rate of run main is 0" in ended["warnings"][0]
     assert jump in cli("resume", parent["id"], "--steps", 10).stderr
     assert "learning rate" not in cli("resume", cli.run(tiny_job())["id"], "--steps", 5).stderr
+    # The parent's schedule now has another rate at step 6 than the checkpoint had.
+    assert fork(cli, parent, {"steps": 10}, "--step", 6)["warnings"] == [jump]
+
+    long = cli.run(tiny_job(optimizer=scheduled(decay="linear", decay_steps=2, total_steps=50)))
+    assert "its decay only at step 50" in fork(cli, long, {"steps": 5})["warnings"][0]
 
 
 @pytest.mark.full
@@ -173,6 +179,24 @@ def test_a_new_data_set_is_tokenised_with_the_parents_tokenizer(cli):
         patch.setenv("LOCKSTEP_CACHE", str(cli.folder / "python-cache"))
         other = client.fork(parent["id"], settings, folder=cli.folder)
         assert [row["loss"] for row in client.follow_metrics(other.id)] == wanted
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("forked_ranks")
+def test_a_new_data_set_gets_the_parents_chat_template(cli):
+    save_small("llama", cli.folder / "model")
+    save_chat_tokenizer(cli.folder / "model")
+    write_chats(cli.folder / "first.jsonl", 3)
+    write_chats(cli.folder / "second.jsonl", 7)
+
+    def job_on(name):
+        data = {"dataset": name, "sequence_length": 80, "chat_template_kwargs": {"start": "hi"}}
+        data["chat_template"] = "{{ start }}" + TEMPLATE
+        return tiny_job(model={"hugging_face": "model"}, data=data, optimizer=STILL, steps=1)
+
+    job = fork(cli, cli.run(job_on("first.jsonl")), {"steps": 2, "data.dataset": "second.jsonl"})
+
+    assert column(cli, job, "loss")[2] == column(cli, cli.run(job_on("second.jsonl")), "loss")[1]
 
 
 @pytest.fixture(params=sweep(["folder", "bucket"], quick=["folder"]))

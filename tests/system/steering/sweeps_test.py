@@ -40,6 +40,8 @@ def test_each_run_has_the_bits_of_a_job_of_its_own(cli):
     assert re.findall("<title>(.*?)</title>", first_chart) == names
     assert len(set(re.findall('stroke="(.*?)"', first_chart))) == 4
 
+    for command in (["export", job["id"], "any"], ["metrics", job["id"]]):
+        assert f"which of its runs you mean: {names[0]}" in cli(*command, code=2).stderr
     assert "say with --run" in refused_fork(cli, job, {"steps": 5})
     forked = fork(
         cli, job, {"steps": 5, "sweep": {"optimizer.adamw.lr": [1e-2, 0]}}, "--run", names[1]
@@ -65,6 +67,11 @@ def test_a_run_that_blows_up_does_not_end_the_others(cli):
     ]
 
 
+def test_a_path_within_another_is_refused(cli):
+    sweep = {"optimizer.adamw": [{"lr": 0.1}, {"lr": 0.2}], "optimizer.adamw.lr": [0.3]}
+    assert "optimizer.adamw.lr, which is part of it" in cli.refusal(tiny_job(sweep=sweep))
+
+
 def test_a_run_that_fits_does_not_wait_for_one_that_does_not(cli):
     job = cli.submit(tiny_job(batch_size=9, sweep={"mesh.shard": [1, 9]}))
     cli.await_run(job, lambda run: run["state"] == "SUCCEEDED")
@@ -88,6 +95,9 @@ def test_both_clients_read_a_sweep_alike_and_upload_its_files(cli):
     with lockstep.Client(cli.env["LOCKSTEP_COORDINATOR"]) as client:
         job_id = client.wait(client.submit(cli.folder / "job.yaml").id).id
         assert client.status(job_id).runs[0].settings["data.tokens"] == "tokens.npy"
+        for call in (client.history, lambda job: client.export(job, cli.folder / "any")):
+            with pytest.raises(ValueError, match="is a sweep"):
+                call(job_id)
         with pytest.raises(lockstep.JobError, match="under a dotted path"):
             client.submit(tiny_job(sweep={"optimizer": {"adamw": {"lr": [1]}}}))
     ours = cli.json("status", job_id)

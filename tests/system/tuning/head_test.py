@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 from answers import answers_job, packed_job, write_answers
+from class_jobs import MODEL, warm
 from harness import TINY_LLAMA, read_metrics, tiny_job
 from model_folders import folder_job, load, save_model, tokens
+from small_models import save_small
 from torch import nn
 from torch.nn import functional as F
 
@@ -96,6 +98,19 @@ def test_the_accuracy_is_that_of_the_exported_model(cli, mesh, is_packed):
     assert 0.1 < wanted < 1
     assert read_metrics(cli.folder / "out")["val_accuracy"][-1] == pytest.approx(wanted, abs=1e-9)
     assert cli.run(job)["runs"][0]["fingerprint"] == done["runs"][0]["fingerprint"]
+
+
+def test_a_routers_loss_leaves_the_validation_a_mean_over_targets(cli):
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 1e-7}
+    model = save_small("mixtral", cli.folder / "model", **settings)
+    samples = write_answers(cli.folder / "answers")
+    held_out = {"data": {"prepared": "answers"}}
+    job = answers_job(model=MODEL, batch_size=3, steps=1, optimizer={"sgd": {"lr": 0}})
+
+    done = cli.run(warm(cli, job | {"validation": held_out}))
+
+    wanted = answers.mean_loss(model, samples).item()
+    assert done["runs"][0]["latest"]["val_loss"] == pytest.approx(wanted, rel=1e-5)
 
 
 def test_a_classifier_has_an_accuracy_on_slabs_and_a_regression_has_none(cli):

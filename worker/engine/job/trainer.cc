@@ -190,6 +190,7 @@ class Trainer {
     manifest.set_step(done_);
     if (mesh_.rank() != 0) return manifest;
     *manifest.mutable_cut() = spec_.cut();
+    if (done_ > 0) manifest.set_lr(LearningRate(spec_.optimizer(), done_, spec_.steps()));
     if (val_loss_) manifest.set_val_loss(*val_loss_);
     if (best_val_loss_) manifest.set_best_val_loss(*best_val_loss_);
     if (const std::optional<Scaler>& scaler = session_.scaler()) {
@@ -279,7 +280,8 @@ class Trainer {
     const int every = spec_.validation().has_every() ? spec_.validation().every() : spec_.steps();
     val_loss_.reset();
     is_best_ = false;
-    if (task_.validation && step % every == 0)
+    if (task_.validation &&
+        (step % every == 0 || (spec_.checkpoint().keep_best() && step == spec_.steps())))
       RETURN_IF_ERROR(Validate(*task_.validation, metrics));
     return metrics;
   }
@@ -296,8 +298,16 @@ class Trainer {
       ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.HeldOut(first, rows));
       setting_.activity.Advance(metrics.step());
       session_.Forward(metrics.step(), std::move(tiles));
-      add(loss, session_.loss());
-      if (session_.graph().tally) add(accuracy, session_.Accuracy());
+      Loss part = session_.loss();
+      if (session_.graph().tally) {
+        const Loss tally = session_.Accuracy();
+        add(accuracy, tally);
+        // A loss with further terms, such as a router's, is counted in rows. Its cross-entropy is
+        // the mean over all targets only if each batch is weighted by its targets.
+        if (!session_.graph().count && tally.count != part.count)
+          part = {tally.count > 0 ? part.mean() * tally.count : 0, tally.count};
+      }
+      add(loss, part);
     }
     session_.Train();
     CheckNoFallback(mesh_.device());

@@ -89,7 +89,8 @@ void WarnOfSizeConditions(Task& task) {
 
 void WarnOfValidation(Task& task, bool knows_steps) {
   Model& model = task.model;
-  if (knows_steps && task.spec.validation().every() > task.spec.steps())
+  if (knows_steps && task.spec.validation().every() > task.spec.steps() &&
+      !task.spec.checkpoint().keep_best())
     model.warnings.emplace_back("validation.every is past the last step, so no validation runs");
   const auto draws = std::ranges::find_if(model.graph.nodes, [](const Node& node) {
     return node.op.Is(OperatorTraits::Kind::kRandomFill);
