@@ -11,6 +11,7 @@ import math
 import lockstep
 import numpy as np
 import torch
+from answers import LENGTHS, write_answers
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -139,6 +140,35 @@ def llama_in_fp64_on_two_threads(folder):
         optimizer=optimizer | {"schedule": {"decay": "linear"}},
         precision="fp64",
         threads=2,
+    )
+
+
+def answers(folder, kind):
+    write_answers(folder / kind, kind=kind)
+    np.save(folder / kind / "tokens.npy", integers("tokens", 101, sum(LENGTHS)).int().numpy())
+    np.save(
+        folder / kind / "targets.npy", (integers("targets", 3, sum(LENGTHS)) > 0).byte().numpy()
+    )
+    return {"prepared": kind, "sequence_length": 32}
+
+
+@pinned
+def lora_on_packed_answers(folder):
+    return job(
+        model={"llama": LLAMA, "lora": {"rank": 3, "dropout": 0.1}},
+        data=answers(folder, "answers") | {"packing": True},
+        optimizer=ADAMW | {"schedule": {"decay": "linear", "decay_steps": 2}},
+    )
+
+
+@pinned
+def dpo_in_tensor_slices(folder):
+    return job(
+        model={"llama": LLAMA},
+        data=answers(folder, "pairs"),
+        loss={"dpo": {}},
+        optimizer=ADAMW,
+        cut={"data": 2, "tensor": 2},
     )
 
 

@@ -42,8 +42,8 @@ def bits_of(cli, job):
     """The fingerprint covers parameters, buffers and optimizer state. The digest of the exported
     weights does not rest on the code that takes fingerprints."""
     bits = {"fingerprint": cli.run(job)["runs"][0]["fingerprint"]}
-    weights = (cli.folder / "out/model.safetensors").read_bytes()
-    bits["export"] = hashlib.sha256(weights).hexdigest()[:16]
+    (weights,) = cli.folder.glob("out/*.safetensors")
+    bits["export"] = hashlib.sha256(weights.read_bytes()).hexdigest()[:16]
     metrics = read_metrics(cli.folder / "out")
     for name in ("loss", "grad_norm", "val_loss"):
         if values := [repr(value) for value in metrics[name] if value is not None]:
