@@ -1,4 +1,4 @@
-"""Packing, the head in blocks, LoRA and DPO."""
+"""Packing, the head in blocks, LoRA, DPO, and steering such a job."""
 
 import json
 
@@ -38,9 +38,7 @@ def test_the_bits_are_the_same_on_every_axis(cli, kind, precision):
 @pytest.mark.parametrize("model_type", sweep(["mistral", "llama", "gemma2"], quick=["mistral"]))
 def test_a_long_packed_row_needs_no_square_mask_and_no_wait(cli, model_type, precision):
     length = 16384 if cli.device == "cuda" else 2048
-    save_small(
-        model_type, cli.folder / "model", num_hidden_layers=1, max_position_embeddings=length
-    )
+    save_small(model_type, cli.folder / "model", max_position_embeddings=length)
     write_answers(cli.folder / "answers", [length - 100, 100])
     data = {"packing": True, "sequence_length": length}
     model = (MODEL if model_type == "gemma2" else {"hugging_face": "model"}) | {"lora": {}}
@@ -55,3 +53,23 @@ def test_a_long_packed_row_needs_no_square_mask_and_no_wait(cli, model_type, pre
         (counts,) = cli.dry.counts(step=3)
         assert counts["waits"] == 1, json.dumps(counts)
     cli.assert_follows_cpu(job, done, TOLERANCES[precision])
+
+
+@pytest.mark.full
+def test_a_run_of_a_sweep_on_a_mix_is_forked_to_the_bits_of_a_longer_one(cli):
+    save_model(cli, settings=LLAMA, dtype=torch.bfloat16)
+    write_answers(cli.folder / "answers")
+    mix = [{"prepared": "answers", "weight": 2}, {"tokens": "tokens.npy", "weight": 1}]
+    job = packed_job(precision="BF16", cut={"data": 2}, sweep={"steps": [2, 4]})
+    job["model"] |= {"lora": {}}
+    job["data"] = {"mix": mix, "sequence_length": 32, "packing": True}
+    job["validation"] = {"data": {"prepared": "answers"}, "every": 1}
+
+    both = cli.train(job | {"checkpoint": {"keep_best": True}})
+    fork = cli.json("fork", both["id"], "--run", "steps=2", "--set", "steps=4", "--out", "out")
+
+    (run,) = fork["runs"]
+    assert (run["step"], run["spec"]["device"]) == (4, cli.device.upper())
+    assert run["fingerprint"] == both["runs"][1]["fingerprint"]
+    assert run["best_step"] in (2, 3, 4)
+    assert (cli.folder / "out/adapter_model.safetensors").exists()

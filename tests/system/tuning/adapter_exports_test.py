@@ -18,10 +18,18 @@ from oracle import own_loss
 from safetensors.torch import load_file, save_file
 from small_models import load_eager, next_token_loss, save_small, save_tokenizer
 
-pytestmark = pytest.mark.usefixtures("shared_cluster", "stubs")
+pytestmark = pytest.mark.usefixtures("stubs")
 
 LORA = {"rank": 3, "alpha": 5}
 ROWS = {"tensors": "rows.safetensors"}
+
+
+@pytest.fixture(autouse=True)
+def coordinator(cli, shared_cluster):
+    """The Python client needs one, and a test marked `full` does not get the shared cluster."""
+    if "LOCKSTEP_COORDINATOR" not in cli.env:
+        cli.start_coordinator()
+        cli.start_worker("own", 1)
 
 
 def lora_job(lora=None, model=None, data=DATA, **changes):

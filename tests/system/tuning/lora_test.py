@@ -122,7 +122,7 @@ def test_a_new_adapter_has_the_layers_and_the_distributions_of_peft(cli):
 
 @shared
 @pytest.mark.parametrize("precision", sweep(["fp32", "bf16", "fp16"], quick=["bf16"]))
-@pytest.mark.parametrize("model_type", sweep(["llama", "mixtral"], quick=["llama"]))
+@pytest.mark.parametrize("model_type", sweep(["llama", "mixtral"], quick=["mixtral"]))
 def test_the_bits_are_the_same_on_every_axis(cli, model_type, precision):
     save_small(model_type, cli.folder / "model").bfloat16().save_pretrained(cli.folder / "model")
     write_answers(cli.folder / "answers")

@@ -70,8 +70,7 @@ def test_long_rows_with_windows_caps_and_sinks(cli, model_type, packs):
 @pytest.mark.parametrize("model_type", sweep(["llama", "mistral", "gemma2"], quick=["mistral"]))
 def test_no_tensor_grows_with_the_square_of_a_row(cli, model_type):
     length = 8192
-    small = {"num_hidden_layers": 1, "max_position_embeddings": length}
-    save_small(model_type, cli.folder / "model", **small)
+    save_small(model_type, cli.folder / "model", max_position_embeddings=length)
     write_answers(cli.folder / "answers", [length - 100, 100])
     job = answers_job({"packing": True, "sequence_length": length}, steps=1, batch_size=1)
 

@@ -43,7 +43,8 @@ def test_the_adapter_has_the_same_bits_through_a_killed_rank_and_answers(cli):
     size = int(cli.json("checkpoints", job_id)["checkpoints"][-1]["size_bytes"])
     print(f"the adapter has {files[0].stat().st_size >> 20} MiB, and a checkpoint {size >> 20} MiB")
     assert size < 3 * files[0].stat().st_size
-    print(read_metrics(cli.folder / "sharded"))
+    losses = read_metrics(cli.folder / "sharded")["loss"]
+    print(f"the loss falls from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps")
 
     cli("export", job_id, "merged", "--merge")
     tokenizer = transformers.AutoTokenizer.from_pretrained(cli.folder / "sharded")
@@ -53,3 +54,6 @@ def test_the_adapter_has_the_same_bits_through_a_killed_rank_and_answers(cli):
     ):
         said = answer(model, tokenizer, "My printer is broken.")
         assert said == "Please bring the printer form to desk 12."
+    chat = transformers.pipeline("text-generation", str(cli.folder / "sharded"))
+    reply = chat([{"role": "user", "content": "My printer is broken."}], do_sample=False)
+    assert reply[0]["generated_text"][-1]["content"] == said

@@ -35,7 +35,11 @@ absl::StatusOr<Values> FirstValues(const Task& task, int64_t first, int64_t rows
   for (size_t i = 0; i < batch.size(); ++i) values[graph.inputs[i].value] = batch[i];
   for (size_t i = 0; i < graph.state.size(); ++i) {
     const State& state = graph.state[i];
-    const at::Tensor tensor = at::empty(state.shape, state.dtype);
+    // The trial has no autocast, on which a frozen weight that stays in 16 bits may rely.
+    const bool is_narrow =
+        task.model.adapter && !state.is_checkpointed && c10::isReducedFloatingType(state.dtype);
+    const at::Tensor tensor =
+        at::empty(state.shape, is_narrow ? task.model.adapter->dtype : state.dtype);
     RETURN_IF_ERROR(Initialise(task.model.initial[i], RandomStream(seed), {{0, tensor.view(-1)}}));
     values[state.value] =
         tensor.requires_grad_(state.role == State::kParameter && state.requires_grad);
