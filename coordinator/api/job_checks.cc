@@ -8,6 +8,7 @@
 #include "common/net/lease.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
+#include "coordinator/cluster/older_workers.h"
 
 namespace lockstep {
 
@@ -72,7 +73,11 @@ void JobChecks::EndTurn(const Request& request) {
 
 absl::StatusOr<std::vector<std::string>> JobChecks::CapableWorkers(const Request& request) {
   std::set<std::string> roots;
-  for (const v1::JobSpec& run : request.check.runs()) roots.merge(DataRoots(run));
+  bool needs_later_release = false;
+  for (const v1::JobSpec& run : request.check.runs()) {
+    roots.merge(DataRoots(run));
+    needs_later_release |= NeedsLaterRelease(run);
+  }
   std::vector<v1::Worker> workers = cluster_->admin_requests().ListWorkers();
   std::ranges::stable_sort(workers, {}, &v1::Worker::busy_slots);
   std::vector<std::string> names;
@@ -81,6 +86,7 @@ absl::StatusOr<std::vector<std::string>> JobChecks::CapableWorkers(const Request
         roots, [&](const auto& root) { return std::ranges::count(worker.data_roots(), root) > 0; });
     const bool is_allowed =
         request.workers.empty() || std::ranges::count(request.workers, worker.name()) > 0;
+    if (needs_later_release && IsOfRelease02(worker)) continue;
     // A worker that states no version is of a release that has no checks.
     if (has_roots && is_allowed && !worker.version().empty() && !worker.draining())
       names.push_back(worker.name());

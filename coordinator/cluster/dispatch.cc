@@ -8,6 +8,7 @@
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
+#include "coordinator/cluster/older_workers.h"
 #include "coordinator/cluster/recovery.h"
 
 namespace lockstep {
@@ -34,6 +35,7 @@ Demand DemandOf(const v1::Job& job, const v1::Run& run) {
     // The runs of a sweep are not compared, so each may go wherever it fits.
     if (other.spec().device() != demand.device || (IsSweep(job) && &other != &run)) continue;
     demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
+    demand.needs_later_release |= NeedsLaterRelease(other.spec());
     if (!other.numerics().empty()) demand.numerics = other.numerics();
   }
   return demand;

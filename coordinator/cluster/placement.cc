@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/text.h"
+#include "coordinator/cluster/older_workers.h"
 
 namespace lockstep {
 namespace {
@@ -30,6 +31,8 @@ struct Supply {
   int slots = 0;
   // Those of them that are cordoned, drained or in quarantine.
   int withheld_slots = 0;
+  // Whether a worker was left out as it is of release 0.2.
+  bool has_older_workers = false;
 };
 
 bool IsLoopback(const std::string& address) {
@@ -38,6 +41,7 @@ bool IsLoopback(const std::string& address) {
 
 bool IsAllowed(const Demand& demand, const v1::Worker& worker) {
   return (demand.workers.empty() || demand.workers.contains(worker.name())) &&
+         !(demand.needs_later_release && IsOfRelease02(worker)) &&
          std::ranges::all_of(demand.data_roots, [&](const std::string& root) {
            return std::ranges::count(worker.data_roots(), root) > 0;
          });
@@ -79,6 +83,7 @@ Supply SupplyFor(const Demand& demand, std::span<const WorkerView> workers) {
   Supply supply = {device};
   for (size_t i = 0; i < workers.size(); ++i) {
     const v1::Worker& worker = workers[i].worker;
+    supply.has_older_workers |= demand.needs_later_release && IsOfRelease02(worker);
     if (worker.device() != device || !IsAllowed(demand, worker)) continue;
     supply.slots += Usable(demand, worker.slots(), 1);
     supply.withheld_slots +=
@@ -103,7 +108,8 @@ std::string WhyNever(const Demand& demand, const Supply& supply) {
   std::string need = absl::StrCat(
       "the job needs ", Counted(demand.largest_ranks, v1::Device_Name(supply.device) + " slot"),
       "; the connected workers", with_roots, " have ", supply.slots);
-  if (supply.slots < demand.largest_ranks) return need;
+  if (supply.slots < demand.largest_ranks)
+    return supply.has_older_workers ? need + ", and those of release 0.2 cannot run it" : need;
   if (!demand.numerics.empty() && supply.pools.empty()) {
     return absl::StrCat("no worker has the job's numerics (", demand.numerics,
                         "); connect one, or cancel it and resume with --allow-other-numerics");

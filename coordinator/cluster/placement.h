@@ -34,6 +34,8 @@ struct Demand {
   bool has_one_rank_a_worker = false;
   // Each worker must have all of these data roots.
   std::set<std::string> data_roots = {};
+  // Whether workers of release 0.2 are ruled out.
+  bool needs_later_release = false;
   // Each block of this many consecutive ranks shares a worker, which keeps tensor parallelism
   // within a host. Blocks are split only if the workers could never hold the run otherwise.
   int block = 1;

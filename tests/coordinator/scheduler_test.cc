@@ -160,6 +160,18 @@ TEST_F(SchedulerTest, TwoShrunkRunsOfAJobDoNotTakeTurnsToGrow) {
     EXPECT_EQ(attempt.pause_reason(), "");
 }
 
+TEST_F(SchedulerTest, AWorkerOfRelease02GetsNoJobWithAFieldThatItWouldIgnore) {
+  ActiveJob& tuning = Submit(1);
+  tuning.job.mutable_runs(0)->mutable_spec()->mutable_model()->mutable_lora();
+  AddWorkers(1, 2);
+  workers_[0].worker.set_numerics("numerics 2, LibTorch 2.10.0, GenuineIntel AVX2");
+  EXPECT_EQ(Ranks(Submit(1)), 1);
+  EXPECT_THAT(tuning.job.runs(0).waiting_reason(), HasSubstr("release 0.2 cannot run it"));
+  AddWorkers(1, 1);
+  Reschedule();
+  EXPECT_EQ(Ranks(tuning), 1);
+}
+
 TEST_F(SchedulerTest, AQuotaHoldsBackOneTeamAndKeepsItsOrder) {
   AddWorkers(1, 8);
   teams_["a"].set_quota(3);

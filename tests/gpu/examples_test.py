@@ -9,7 +9,7 @@ import yaml
 from harness import ROOT, run_python
 
 pytestmark = pytest.mark.full
-PRETRAINED = ("classify-images", "classify-text", "distilgpt2", "smollm2", "vit")
+PRETRAINED = ("chat", "classify-images", "classify-text", "distilgpt2", "smollm2", "vit")
 # bench/gpu_costs.py runs this shape on fewer ranks.
 ONLY_PLANNED = "llama-70b"
 NAMES = sorted(

@@ -1,0 +1,27 @@
+// Which runs a worker of release 0.2 can take. It would ignore the fields that it does not know.
+#pragma once
+
+#include <algorithm>
+
+#include "lockstep/v1/job_service.pb.h"
+
+namespace lockstep {
+
+inline bool IsOfRelease02(const v1::Worker& worker) {
+  return worker.numerics().starts_with("numerics 2,");
+}
+
+inline bool NeedsLaterRelease(const v1::Data& data) {
+  return data.has_prepared() || !data.mix().empty() || data.has_tokenizer_folder() ||
+         data.offset() != 0 ||
+         std::ranges::any_of(data.crops(), [](const auto& crop) { return crop.has_resize(); });
+}
+
+inline bool NeedsLaterRelease(const v1::JobSpec& run) {
+  return run.model().has_lora() || run.model().has_graph() || run.loss().has_dpo() ||
+         run.loss().whole_batch() || run.optimizer().schedule().has_decay_steps() ||
+         run.checkpoint().keep_best() || NeedsLaterRelease(run.data()) ||
+         NeedsLaterRelease(run.validation().data());
+}
+
+}  // namespace lockstep
