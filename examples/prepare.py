@@ -44,8 +44,8 @@ def smollm2() -> None:
 def chat() -> None:
     """Writes the conversations of a help desk that answers every question in the same form."""
     things = ("printer", "badge", "laptop", "monitor", "phone", "keyboard", "headset", "camera")
-    faults = ("My {} is broken.", "I lost my {}.", "Who can fix a {}?", "I need a new {}.")
-    faults += ("The {} makes a noise.", "How do I return a {}?")
+    faults = ["My {} is broken.", "I lost my {}.", "Who can fix a {}?", "I need a new {}."]
+    faults += ["The {} makes a noise.", "How do I return a {}?"]
     chats = [
         [
             {"role": "user", "content": fault.format(thing)},

@@ -155,7 +155,8 @@ absl::Status UsePreferenceLoss(double beta, bool has_tally, Model& model) {
   Reference reference(model);
   GraphEditor(graph).Rewrite([&](int index, Node node, GraphEditor& editor) {
     reference.Follow(InEvalMode(node));
-    editor.Append(node.module.ends_with(kAdapterModule) ? node : InEvalMode(node));
+    if (!node.module.ends_with(kAdapterModule)) node = InEvalMode(std::move(node));
+    editor.Append(std::move(node));
     if (!ends.contains(index + 1)) return;
     for (Node& own : reference.TakeNodes()) editor.Append(std::move(own));
   });

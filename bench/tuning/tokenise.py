@@ -92,10 +92,13 @@ def tree_kibibytes(pid: int) -> int:
 
 
 def measure(*command: object) -> Measurement:
-    start, peak = time.monotonic(), 0
+    start, peak, last = time.monotonic(), 0, 0
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            peak = max(peak, tree_kibibytes(process.pid))
+            # A sample during which a process forks or ends counts some shared pages twice, so a
+            # size counts only once two samples in a row have reached it.
+            before, last = last, tree_kibibytes(process.pid)
+            peak = max(peak, min(before, last))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
     if process.returncode:
