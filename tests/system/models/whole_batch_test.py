@@ -121,7 +121,10 @@ def test_the_bits_are_the_same_on_every_mesh(cli, loss, meshes):
     batches = [
         {name: rows[part] for name, rows in held_out.items()} for part in (slice(8), slice(8, 11))
     ]
-    wanted = sum(loss(model, **batch).item() * len(batch["y"]) for batch in batches) / 11
+    # With exactly one cross-entropy a batch is weighted by its targets, and otherwise by its rows.
+    weights = [len(one["y"]) if loss is both else int((one["y"] != -100).sum()) for one in batches]
+    losses = [loss(model, **batch).item() for batch in batches]
+    wanted = (losses[0] * weights[0] + losses[1] * weights[1]) / sum(weights)
     found = {
         read_metrics(cli.folder / "out" / run["name"])["val_loss"][-1] for run in result["runs"]
     }
