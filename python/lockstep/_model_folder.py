@@ -53,17 +53,22 @@ def whole_weights(folder: Path) -> set[str]:
     return shards | _matching(folder, ["model.safetensors", INDEX, _ADAPTER])
 
 
+def refuse_lone_adapter(folder: Path, error: type[Exception] = ValueError) -> None:
+    """Raises `error` for a folder that has a PEFT adapter in place of a model."""
+    if (folder / _ADAPTER).exists() and not (folder / "config.json").exists():
+        raise error(
+            f"{folder} holds a PEFT adapter and no model; give it as model.lora.from beside "
+            "its base model, or export it with --merge"
+        )
+
+
 def model_files(folder: Path, with_weights: bool) -> set[str]:
     """Lists what `model.hugging_face` reads, or passes on to an export."""
     if not folder.is_dir():
         raise ValueError(
             f"{folder} is no folder; give a local one, or hf://ORG/NAME for a model on the hub"
         )
-    if (folder / _ADAPTER).exists() and not (folder / "config.json").exists():
-        raise ValueError(
-            f"{folder} holds a PEFT adapter and no model; give it as model.lora.from beside "
-            "its base model, or export it with --merge"
-        )
+    refuse_lone_adapter(folder)
     if not (folder / "config.json").exists():
         raise ValueError(f"{folder} has no config.json")
     names = {"config.json", *_matching(folder, _COMPANIONS.split())}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep._errors import PreparationError
+from lockstep._model_folder import refuse_lone_adapter
 from lockstep._prepare.cache import Cache, Entry, file_digest, key_of
 from lockstep._transformers import request as requests
 from lockstep._transformers.request import GraphRequest
@@ -22,11 +23,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
     except FileNotFoundError as error:
-        if (folder / "adapter_config.json").exists():
-            raise PreparationError(
-                f"{folder} holds a PEFT adapter and no model; give it as model.lora.from beside "
-                "its base model"
-            ) from error
+        refuse_lone_adapter(folder, PreparationError)
         raise PreparationError(
             f"{folder} has no config.json; give a model's folder, or hf://ORG/NAME"
         ) from error
