@@ -246,7 +246,7 @@ class Client:
         for job in self.watch(job_id, timeout):
             current = find_run(job, run)
             if current.step > after_step:
-                for row in self.history(job_id, run, after_step=after_step):
+                for row in self._metrics_after(job_id, current.name, after_step):
                     after_step = int(row["step"] or 0)
                     yield row
             if is_final(current.state):
@@ -254,8 +254,10 @@ class Client:
 
     def history(self, job_id: str, run: str = "", *, after_step: int = 0) -> list[Metrics]:
         """Returns a dict for each step of a run so far, as `pandas.DataFrame` takes them."""
-        name = find_run(self.get(job_id), run).name
-        request = api.ListMetricsRequest(id=job_id, run=name, after_step=after_step)
+        return self._metrics_after(job_id, find_run(self.get(job_id), run).name, after_step)
+
+    def _metrics_after(self, job_id: str, run: str, after_step: int) -> list[Metrics]:
+        request = api.ListMetricsRequest(id=job_id, run=run, after_step=after_step)
         rows = self._all(self.jobs_stub.ListMetrics, request, "metrics")
         # An earlier release's coordinator knows no `after_step`.
         return [metrics_of(row) for row in rows if row.step > after_step]
