@@ -218,10 +218,7 @@ class Recorder:
         self._observe(0, "INITIAL_STATE", self._parameters)
 
     def _observe(self, step: int, phase: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        own = {
-            name: sketch(_whole(value).double().reshape(-1).numpy())
-            for name, value in tensors.items()
-        }
+        own = {name: sketch(_whole(value)).numpy() for name, value in tensors.items()}
         self._sketches |= {f"{step}/{phase}/{name}": sums for name, sums in own.items()}
         first, *others = _of_all_ranks(own)
         for name, sums in first.items():
