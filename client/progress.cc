@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
@@ -50,15 +51,21 @@ void Progress::Show(const v1::Job& job) {
   const auto running = std::ranges::find(job.runs(), v1::RUNNING, &v1::Run::state);
   const bool idle = running == job.runs().end();
   for (int index = 0; index < job.runs_size(); ++index) {
-    ShowRun(job.runs(index), idle, told_[index]);
+    const v1::Run& run = job.runs(index);
+    ShowRun(job, run, idle, told_[index]);
+    // The verdicts of a job that has ended follow with its table.
+    if (run.verdict() > v1::EQUIVALENT && !IsFinal(job.state()) &&
+        !std::exchange(told_[index].has_verdict, true))
+      PrintLine(std::string(absl::StripSuffix(VerdictNotes(run), "\n")));
   }
   const auto probe =
       std::ranges::find_if(job.probes(), [](const v1::Run& run) { return !IsFinal(run.state()); });
   if (idle && probe != job.probes().end()) {
     const std::string line =
         absl::StrCat(probe->name(),
-                     probe->probe().kind() != v1::Probe::REPLAY ? ": again in fp64"
-                                                                : ": again, operator by operator",
+                     probe->probe().kind() != v1::Probe::REPLAY
+                         ? ": again in " + PrecisionText(probe->spec().precision())
+                         : ": again, operator by operator",
                      probe->waiting_reason().empty() ? "" : "; waiting: ", probe->waiting_reason());
     if (line != std::exchange(probe_, line)) PrintLine(line);
     return DrawBar(Bar(*probe));
@@ -66,9 +73,8 @@ void Progress::Show(const v1::Job& job) {
   DrawBar(idle ? "" : Bar(*running));
 }
 
-void Progress::ShowRun(const v1::Run& run, bool job_is_idle, Told& told) {
-  // A run of a sweep fails on its own, while the job goes on.
-  if (run.state() == v1::FAILED && !run.spec().sweep().empty()) {
+void Progress::ShowRun(const v1::Job& job, const v1::Run& run, bool job_is_idle, Told& told) {
+  if (HasFailedAlone(job, run)) {
     if (!std::exchange(told.has_failed, true))
       PrintLine(absl::StrCat(run.name(), ": failed: ", run.interruption()));
     return;

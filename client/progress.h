@@ -29,9 +29,10 @@ class Progress {
     int attempts = 0;
     int ended_attempts = 0;
     bool has_failed = false;
+    bool has_verdict = false;
   };
 
-  void ShowRun(const v1::Run& run, bool job_is_idle, Told& told);
+  void ShowRun(const v1::Job& job, const v1::Run& run, bool job_is_idle, Told& told);
   void PrintLine(const std::string& line) const;
   void DrawBar(const std::string& bar) const;
 

@@ -31,7 +31,10 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Argu
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
     // A script's trace has no weights or losses.
-    if (!SavesCheckpoints(run) || run.state() != v1::SUCCEEDED) continue;
+    const bool has_weights =
+        run.state() == v1::SUCCEEDED || (WasStoppedEarly(job, run) && run.checkpoint_step() > 0 &&
+                                         (!arguments.best || run.has_best_step()));
+    if (!SavesCheckpoints(run) || !has_weights) continue;
     const Path folder = FolderOfRun(arguments, run.spec(), job.runs_size());
     ExportOptions options = OptionsOfOut(arguments);
     if (arguments.best) {
@@ -100,7 +103,7 @@ absl::StatusOr<ExitCode> FollowAndReport(const Arguments& arguments, const Servi
                    Follow(*service.connection, queued.id(), service.local != nullptr, queued));
   Print(arguments, job, JobText);
   const bool has_results =
-      job.state() == v1::SUCCEEDED || (IsSweep(job) && job.state() == v1::FAILED);
+      job.state() == v1::SUCCEEDED || job.verdict() || (IsSweep(job) && job.state() == v1::FAILED);
   if (has_results && !arguments.folder.empty()) {
     RETURN_IF_ERROR(Within("the job is kept, and `lockstep export` can try again, but --out failed",
                            WriteResults(*service.connection, job, arguments)));

@@ -74,21 +74,6 @@ std::string SplitNote(const v1::Run& run) {
                       MillisecondsText(split.waiting()), "\n");
 }
 
-std::string VerdictNotes(const v1::Run& run) {
-  if (run.verdict() <= v1::IDENTICAL) return "";
-  std::string text = absl::StrCat(run.name(), " is ", VerdictText(run.verdict()), ". ",
-                                  run.verdict_reason(), "\n");
-  if (run.has_first_difference())
-    absl::StrAppend(&text, "  ", run.name(), " ", DifferenceText(run.first_difference()), "\n");
-  if (const std::string& advice = run.first_difference().explanation(); !advice.empty())
-    absl::StrAppend(&text, "  ", advice, "\n");
-  if (run.has_drift() && run.verdict() == v1::EQUIVALENT)
-    absl::StrAppendFormat(
-        &text, "  In the job's own precision they drift up to %.1e apart, which is not judged.\n",
-        run.drift());
-  return text;
-}
-
 std::string CutNotes(const v1::RunPlan& run) {
   std::string notes;
   if (run.stages_size() > 1) {
@@ -121,6 +106,15 @@ std::string GradientsNote(const v1::RunPlan& run) {
   return absl::StrCat("  none yet: memory peaks before the rank keeps its first gradient; all ",
                       "gradients of the model take ",
                       PartText(run.trainable_parameters() * element_bytes), "\n");
+}
+
+std::string TwinNote(const v1::RunPlan& run) {
+  if (run.twin_ranks().empty()) return "";
+  const v1::RankPlan& rank =
+      *std::ranges::max_element(run.twin_ranks(), {}, &v1::RankPlan::peak_tensor_bytes);
+  return absl::StrCat("  its twin in fp64, if a verdict needs one, peaks at ",
+                      PartText(rank.peak_tensor_bytes()), " on a rank, of which ",
+                      PartText(rank.activation_bytes()), " are activations\n");
 }
 
 // Ranks whose rows would be equal share one row, which names the first of them.
@@ -198,6 +192,21 @@ std::string DifferenceText(const v1::Difference& difference) {
                       sizes.empty() ? "" : " (" + absl::StrJoin(sizes, ", ") + ")");
 }
 
+std::string VerdictNotes(const v1::Run& run) {
+  if (run.verdict() <= v1::IDENTICAL) return "";
+  std::string text = absl::StrCat(run.name(), " is ", VerdictText(run.verdict()), ". ",
+                                  run.verdict_reason(), "\n");
+  if (run.has_first_difference())
+    absl::StrAppend(&text, "  ", run.name(), " ", DifferenceText(run.first_difference()), "\n");
+  if (const std::string& advice = run.first_difference().explanation(); !advice.empty())
+    absl::StrAppend(&text, "  ", advice, "\n");
+  if (run.has_drift() && run.verdict() == v1::EQUIVALENT)
+    absl::StrAppendFormat(
+        &text, "  In the job's own precision they drift up to %.1e apart, which is not judged.\n",
+        run.drift());
+  return text;
+}
+
 std::string WaitingReason(const v1::Job& job) {
   std::string reason;
   for (const auto* runs : {&job.runs(), &job.probes()}) {
@@ -220,7 +229,9 @@ std::string JobText(const v1::Job& job) {
       absl::StrAppendFormat(&notes, "%s has its best checkpoint at step %d, with val_loss %.6f\n",
                             run.name(), run.best_step(), run.best_val_loss());
     }
-    if (IsSweep(job) && run.state() == v1::FAILED) {
+    if (WasStoppedEarly(job, run))
+      absl::StrAppend(&notes, run.name(), " was stopped early, by compare.stop_early\n");
+    if (HasFailedAlone(job, run)) {
       absl::StrAppend(&notes, run.name(), " failed: ", run.interruption(), "\n");
     } else if (!run.interruption().empty()) {
       absl::StrAppend(&notes, run.name(), " has had ", run.attempts(),
@@ -262,7 +273,7 @@ std::string PlanText(const v1::Plan& plan) {
         run.trainable_parameters(), run.units_size(), spec.steps(), spec.batch_size(),
         1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
         BytesText(run.checkpoint_bytes()),
-        SourcesText(run) + CutNotes(run) + RanksTable(run) + GradientsNote(run)));
+        SourcesText(run) + CutNotes(run) + RanksTable(run) + GradientsNote(run) + TwinNote(run)));
   }
   return absl::StrJoin(runs, "\n");
 }

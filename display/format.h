@@ -18,6 +18,9 @@ std::string DifferenceText(const v1::Difference& difference);
 // Why the job's first waiting run or probe waits. It is empty if any of them is running.
 std::string WaitingReason(const v1::Job& job);
 
+// Explains a candidate's verdict in a few lines. It is empty for IDENTICAL, and without a verdict.
+std::string VerdictNotes(const v1::Run& run);
+
 // A table of the runs, then the first differences, and last the job's state or verdict.
 std::string JobText(const v1::Job& job);
 std::string PlanText(const v1::Plan& plan);

@@ -30,16 +30,22 @@ std::string Sentence(const v1::Job& job) {
   if (!job.error().empty()) return job.error();
   const v1::Run& worst = *std::ranges::max_element(job.runs(), {}, &v1::Run::verdict);
   int covered = INT_MAX;
+  double fault = 0;
   for (const v1::Run& run : job.runs()) {
-    if (run.has_twin()) covered = std::min(covered, run.twin().steps());
+    const v1::Twin& twin = run.twin();
+    if (run.has_twin())
+      covered = std::min(
+          covered, twin.single_steps().empty() ? twin.steps() : *twin.single_steps().rbegin());
+    fault = std::max(fault, run.smallest_visible_fault());
   }
   switch (job.verdict()) {
     case v1::IDENTICAL:
       return absl::StrCat("every candidate has the reference's bits in all ", worst.step(),
                           " steps.");
     case v1::EQUIVALENT:
-      return absl::StrCat("the runs differ by rounding alone, as far as step ", covered,
-                          " shows in fp64.");
+      return absl::StrCat(
+          "the runs differ by rounding alone, as far as step ", covered, " shows in fp64.",
+          fault > 0 ? absl::StrFormat(" A fault of %.1e would have shown.", fault) : "");
     case v1::INCONCLUSIVE:
       if (worst.first_difference().pattern())
         return absl::StrCat(worst.name(), " cannot be judged. ",
@@ -117,6 +123,7 @@ absl::StatusOr<std::string> Candidate(ReportSource& source, const v1::Job& job,
       Element("span", v1::Verdict_Name(run.verdict()), v1::Verdict_Name(run.verdict())), "</h2>",
       Element("p", run.verdict_reason()));
   if (run.has_first_difference()) html += DifferenceList(run.first_difference());
+  if (run.state() == v1::FAILED) html += Element("p", "The run failed: " + run.interruption());
   const bool is_of_twins = run.has_twin() && run.verdict() == v1::DIVERGED;
   for (const bool of_twins : {true, false}) {
     if (of_twins && !run.has_twin()) continue;
@@ -132,8 +139,8 @@ absl::StatusOr<std::string> Candidate(ReportSource& source, const v1::Job& job,
   }
   if (run.verdict() == v1::EQUIVALENT)
     html += Element("p",
-                    "A twin cannot see a fault that exists only in low precision, or that begins "
-                    "after its last step.",
+                    "A twin cannot see a fault that exists only in low precision, or only in steps "
+                    "that it did not take.",
                     "quiet");
   return html;
 }

@@ -235,6 +235,8 @@ absl::StatusOr<v1::SendReportResponse> Attempt::TakeReport(int rank, v1::Report 
 
 void Attempt::TakeHeartbeat(const v1::Position& position) {
   heartbeats_.Record(position, SteadyNow());
+  // A probe of single steps loads its checkpoint again before each.
+  if (!assignment_.probe().single_steps().empty()) return;
   if (position.has_progress() && restore_point_ && !has_loaded_.exchange(true))
     restore_point_->DropCopies();
 }

@@ -28,6 +28,24 @@ inline bool IsSweep(const v1::Job& job) { return !job.spec().sweep().empty(); }
 // Whether the job's runs are judged against the first.
 inline bool IsComparison(const v1::Job& job) { return job.runs_size() > 1 && !IsSweep(job); }
 
+// Whether the run with this index is one that gets a verdict.
+inline bool IsCandidate(const v1::Job& job, int index) {
+  return IsComparison(job) && index > 0 && !job.runs(index).has_probe();
+}
+
+// Whether the run has failed without ending the job's other runs. Its `interruption` then says why.
+inline bool HasFailedAlone(const v1::Job& job, const v1::Run& run) {
+  return run.state() == v1::FAILED && (IsSweep(job) || &run != &job.runs(0));
+}
+
+// Whether `compare.stop_early` ended the run. No other run is cancelled in a job with a verdict.
+inline bool WasStoppedEarly(const v1::Job& job, const v1::Run& run) {
+  return run.state() == v1::CANCELLED && job.verdict();
+}
+
+// Whether a worker or a run with this numerics identity is of release 0.2.
+inline bool IsOfRelease02(std::string_view numerics) { return numerics.starts_with("numerics 2,"); }
+
 // For example, "a fork of j-6c1f0e9a42d7b385 (run main) after step 100".
 inline std::string OriginText(const v1::Origin& origin) {
   return absl::StrCat("a fork of ", origin.job(), " (run ", origin.run(), ") after step ",

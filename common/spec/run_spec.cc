@@ -421,6 +421,12 @@ v1::JobSpec WithoutInitialWeights(v1::JobSpec run) {
   return run;
 }
 
+v1::JobSpec InProbe(v1::JobSpec run) {
+  ClearFields(v1::FieldRole::MEASUREMENT, run);
+  run.clear_cuda_graphs();
+  return run;
+}
+
 v1::MeshShape MinMesh(const v1::JobSpec& run) {
   const bool depends_on_mesh = run.reduction() == v1::JobSpec::NATIVE;
   return WithAllAxes(depends_on_mesh && !run.has_min_mesh() ? run.mesh() : run.min_mesh());

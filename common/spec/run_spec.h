@@ -38,6 +38,9 @@ int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to);
 // reference of `loss.dpo`, so such a run stays as it is.
 v1::JobSpec WithoutInitialWeights(v1::JobSpec run);
 
+// Returns the run without what a twin or a replay leaves out: measurements and CUDA graphs.
+v1::JobSpec InProbe(v1::JobSpec run);
+
 // The size to which each axis may shrink. An axis on which it exceeds the run's mesh does not
 // shrink.
 v1::MeshShape MinMesh(const v1::JobSpec& run);

@@ -23,6 +23,17 @@ void IndexByLease(LeaseTable& leases, const ActiveJob& active, const v1::Attempt
   }
 }
 
+// Returns the step of the checkpoint from which the run's next attempt starts, or 0. A replay whose
+// checkpoint is gone or damaged starts from step 0.
+absl::StatusOr<int> StepToRestore(const v1::Job& job, int run, CheckpointStore& checkpoints) {
+  const v1::Probe& probe = job.runs(run).probe();
+  if (!probe.has_start()) return checkpoints.NewestStep(job.id(), run);
+  const int wanted = probe.start().step();
+  ASSIGN_OR_RETURN(const int found,
+                   checkpoints.NewestStep(job.id(), probe.start().run(), wanted + 1));
+  return found == wanted || !probe.single_steps().empty() ? wanted : 0;
+}
+
 // If an attempt that has ended did all of its run's work, marks the run SUCCEEDED and returns true.
 bool CompleteRun(ActiveJob& active, const v1::AttemptRecord& attempt) {
   v1::Run& run = active.RunOf(attempt);
@@ -94,7 +105,9 @@ bool AreAllPartsReleased(const v1::AttemptRecord& attempt) {
 absl::Status StartAttempt(ClusterState& state, ActiveJob& active, int run, const Dispatch& dispatch,
                           std::span<const WorkerView> workers) {
   const std::string& job_id = active.job.id();
-  ASSIGN_OR_RETURN(const int step, state.stores.checkpoints().NewestStep(job_id, run));
+  ASSIGN_OR_RETURN(const int restored, StepToRestore(active.job, run, state.stores.checkpoints()));
+  // A probe of single steps takes only the state from its checkpoint, and not the step's number.
+  const int step = active.job.runs(run).probe().single_steps().empty() ? restored : 0;
   ASSIGN_OR_RETURN(const auto metrics,
                    state.stores.results().ListMetrics(job_id, run, step - 1, 1));
   const std::string id = "a-" + state.environment.NewId();
@@ -102,8 +115,10 @@ absl::Status StartAttempt(ClusterState& state, ActiveJob& active, int run, const
 
   ActiveJob next = active;
   AddAttempt(next, run, id, step, dispatch, workers);
+  next.record.mutable_attempts()->rbegin()->set_start_step(restored);
   v1::Run& started = *next.job.mutable_runs(run);
   started.clear_latest();
+  if (restored == 0 && started.has_probe()) started.mutable_probe()->clear_start();
   // A fork has no metrics of the step at which it began.
   if (step > 0 && !metrics.items.empty() && metrics.items[0].step() == step)
     *started.mutable_latest() = metrics.items[0];

@@ -5,6 +5,7 @@
 #include "common/formats/manifest.h"
 #include "common/spec/run_spec.h"
 #include "common/status.h"
+#include "coordinator/cluster/judging.h"
 
 namespace lockstep {
 namespace {
@@ -75,6 +76,7 @@ absl::Status Commit(ClusterState& state, ActiveJob& active, v1::AttemptRecord& a
   for (const std::string& folder : unused.sealed_folders) state.environment.EraseSealed(folder);
   active.events.clear();
   advance(active);
+  RequestVerdicts(state, active);
   return absl::OkStatus();
 }
 
@@ -131,6 +133,11 @@ absl::Status CommitCheckpoints(ClusterState& state, const std::string& job_id,
 absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
                                            CheckpointStore& checkpoints) {
   const std::string& id = active.job.id();
+  if (v1::Run& probe = active.RunOf(attempt); probe.has_probe()) {
+    if (!probe.probe().single_steps().empty()) return absl::DataLossError(attempt.failure().text());
+    probe.mutable_probe()->clear_start();
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(auto page, checkpoints.List(id, attempt.run(), attempt.start_step() - 1, 1));
   if (page.items.empty() || page.items[0].step() != attempt.start_step())
     return absl::DataLossError(attempt.failure().text());

@@ -15,6 +15,7 @@ absl::Status CommitCheckpoints(ClusterState& state, const std::string& job_id,
 
 // Marks the checkpoint that the attempt could not load as damaged, so that the run's next attempt
 // starts from the one before, or from step 0. A fork cannot start from step 0, and gets DataLoss.
+// A probe marks nothing. It starts again from step 0, or gets DataLoss if it takes single steps.
 absl::Status FallBackFromDamagedCheckpoint(ActiveJob& active, const v1::AttemptRecord& attempt,
                                            CheckpointStore& checkpoints);
 

@@ -30,6 +30,7 @@ Demand DemandOf(const v1::Job& job, const v1::Run& run) {
   demand.data_roots = DataRoots(run.spec());
   demand.workers.insert(job.rank_workers().begin(), job.rank_workers().end());
   demand.has_one_rank_a_worker = !demand.workers.empty();
+  demand.needs_later_release = !run.probe().single_steps().empty();
   if (!job.worker().empty()) demand.workers = {job.worker()};
   for (const v1::Run& other : job.runs()) {
     // The runs of a sweep are not compared, so each may go wherever it fits.
@@ -68,7 +69,7 @@ void AddAttempt(ActiveJob& active, int index, const std::string& id, int step,
   }
   // A run has a checkpoint but no numerics only after a resume or a fork that allowed other
   // numerics.
-  if (run.numerics().empty() && step > 0) {
+  if (run.numerics().empty() && step > 0 && !run.has_probe()) {
     job.add_warnings(absl::StrCat("after step ", step, ", run ", run.name(),
                                   " was allowed other numerics, and has: ", first.numerics()));
   }

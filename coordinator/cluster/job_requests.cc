@@ -12,6 +12,15 @@
 #include "coordinator/cluster/reconcile.h"
 
 namespace lockstep {
+namespace {
+
+bool HasRunThatStoppedEarly(const v1::Job& job) {
+  return job.state() == v1::SUCCEEDED && std::ranges::any_of(job.runs(), [&](const v1::Run& run) {
+           return !run.has_probe() && WasStoppedEarly(job, run);
+         });
+}
+
+}  // namespace
 
 absl::StatusOr<v1::Job> JobRequests::Create(const v1::CreateJobRequest& request,
                                             const std::string& submitter,
@@ -64,6 +73,8 @@ absl::StatusOr<v1::Job> JobRequests::Resume(const v1::ResumeJobRequest& request)
     return absl::FailedPreconditionError(
         absl::StrCat(request.id(), " has not finished; watch it, or cancel it first"));
   }
+  // Otherwise the same verdicts would stop the same runs at once.
+  if (HasRunThatStoppedEarly(active.job)) active.record.set_ignores_stop_early(true);
   ASSIGN_OR_RETURN(active.job, AdmitResumedJob(active.job, request));
   RETURN_IF_ERROR(CheckConfinement(active.job));
   RETURN_IF_ERROR(CheckBacklog(active.job.team()));

@@ -1,20 +1,28 @@
 #include "coordinator/cluster/judging.h"
 
+#include <algorithm>
+
 #include "common/spec/job_state.h"
 #include "coordinator/verdict/verdicts.h"
 
 namespace lockstep {
 namespace {
 
-// Judging changes only the runs that have ended, and appends probes.
+// Whether a run has started or ended between two copies of a job. A run that starts forgets the
+// steps that it will take again, so what was read of it meanwhile need not fit together.
+bool HasRunStartedOrEnded(const ActiveJob& before, const ActiveJob& after) {
+  if (before.record.turn() != after.record.turn()) return true;
+  return !std::equal(after.job.runs().begin(), after.job.runs().end(), before.job.runs().begin(),
+                     [](const v1::Run& one, const v1::Run& other) {
+                       return one.state() == other.state() && one.attempts() == other.attempts();
+                     });
+}
+
+// Judging gives verdicts and appends probes, and changes nothing else.
 void AdoptVerdicts(const ActiveJob& judged, ActiveJob& active) {
   for (int index = 0; index < judged.job.runs_size(); ++index) {
-    const v1::Run& run = judged.job.runs(index);
-    if (index == active.job.runs_size()) {
-      *active.job.add_runs() = run;
-    } else if (run.state() == v1::SUCCEEDED) {
-      *active.job.mutable_runs(index) = run;
-    }
+    if (index == active.job.runs_size()) *active.job.add_runs() = judged.job.runs(index);
+    CopyVerdict(judged.job.runs(index), *active.job.mutable_runs(index));
   }
   active.events.insert(active.events.end(), judged.events.begin(), judged.events.end());
   active.is_dirty = active.is_dirty || judged.is_dirty;
@@ -35,10 +43,8 @@ void JudgeNextJob(ClusterState& state) {
   absl::Status status;
   state.environment.WithoutLock([&] { status = AdvanceVerdicts(judged, state.stores); });
   active = state.queue.Find(id);
-  // If another run has ended meanwhile, or the job was resumed, it is judged again.
-  if (active == nullptr || state.unjudged.contains(id) || active->stopping() ||
-      IsFinal(active->job.state()))
-    return;
+  if (active == nullptr || active->stopping() || IsFinal(active->job.state())) return;
+  if (HasRunStartedOrEnded(judged, *active)) return RequestVerdicts(state, *active);
   AdoptVerdicts(judged, *active);
   if (status.ok()) return;
   active->job.set_error(absl::StrCat("cannot give a verdict: ", status.message()));

@@ -3,13 +3,12 @@
 
 #include <algorithm>
 
+#include "common/spec/job_state.h"
 #include "lockstep/v1/job_service.pb.h"
 
 namespace lockstep {
 
-inline bool IsOfRelease02(const v1::Worker& worker) {
-  return worker.numerics().starts_with("numerics 2,");
-}
+inline bool IsOfRelease02(const v1::Worker& worker) { return IsOfRelease02(worker.numerics()); }
 
 inline bool NeedsLaterRelease(const v1::Data& data) {
   return data.has_prepared() || !data.mix().empty() || data.has_tokenizer_folder() ||

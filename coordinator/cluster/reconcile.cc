@@ -92,6 +92,7 @@ void NotifyAndSave(ClusterState& state, ActiveJob& active) {
 void Reconcile(ClusterState& state) {
   for (ActiveJob& active : state.queue.jobs()) {
     EndReleasedAttempts(state, active);
+    StopUnneededRuns(active);
     FailIfStranded(state, active);
   }
   const auto is_draining = [&](const auto& entry) { return state.IsDraining(entry.second); };

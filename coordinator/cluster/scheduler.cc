@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
@@ -17,6 +18,18 @@ namespace {
 bool IsShrunk(const v1::Run& run) {
   return run.state() == v1::RUNNING && SavesCheckpoints(run) &&
          RankCount(run.mesh()) < RankCount(run.spec().mesh());
+}
+
+constexpr int kFirstTurnSteps = 100;
+
+// Orders the runs of a comparison, so that a difference is found early even if they cannot all have
+// slots. Probes come first, then the runs that are short of step 100, then those short of step
+// 1,000, and so on. The runs of any other job all have the same turn.
+int TurnOf(const v1::Job& job, const v1::Run& run) {
+  if (!IsComparison(job) || run.has_probe()) return 0;
+  int turn = 1;
+  for (int64_t end = kFirstTurnSteps; end <= run.step(); end *= 10) ++turn;
+  return turn;
 }
 
 // The index of each worker, by its lease.
@@ -46,19 +59,28 @@ class Scheduler {
     while (passed_ < holders_.size() && holders_[passed_].active == &active) ++passed_;
     // The attempts of a stopping job never count as ahead, so any later job may claim their slots.
     if (active.stopping()) return;
-    for (Holder& holder : std::span(holders_).subspan(first, passed_ - first)) {
-      holder.is_ahead = true;
-      ahead_[active.job.team()] += holder.ranks;
-      refusals_.clear();
-    }
-    // The runs have one order whether they hold slots or not. Otherwise two shrunk ones could take
-    // turns for ever, each growing into the slots that the other has just left in order to grow.
-    for (int index = 0; index < active.job.runs_size() && !active.stopping(); ++index) {
-      for (size_t own = first; own < passed_; ++own) {
-        if (holders_[own].record().run() == index) PlanNextAttempt(holders_[own]);
+    const std::span<Holder> own = std::span(holders_).subspan(first, passed_ - first);
+    std::map<int, std::vector<int>> turns;
+    for (int index = 0; index < active.job.runs_size(); ++index)
+      turns[TurnOf(active.job, active.job.runs(index))].push_back(index);
+    for (const auto& [turn, runs] : turns) {
+      for (Holder& holder : own) {
+        const v1::Run& run = active.RunOf(holder.record());
+        // A run that will end soon is not worth a pause.
+        if (TurnOf(active.job, run) <= turn || run.spec().steps() - run.step() <= kFirstTurnSteps)
+          MoveAhead(holder);
       }
-      if (active.job.runs(index).state() == v1::QUEUED)
-        SetWaitingReason(active, index, TryToStart(active, index));
+      // The runs have one order whether they hold slots or not. Otherwise two shrunk ones could
+      // alternate for ever, each growing into the slots that the other has just left in order to
+      // grow.
+      for (const int index : runs) {
+        if (active.stopping()) return;
+        for (Holder& holder : own) {
+          if (holder.record().run() == index) PlanNextAttempt(holder);
+        }
+        if (active.job.runs(index).state() == v1::QUEUED)
+          SetWaitingReason(active, index, TryToStart(active, index));
+      }
     }
   }
 
@@ -74,7 +96,7 @@ class Scheduler {
     int attempt;
     int ranks;
     bool is_ending;
-    // Whether it belongs to the job that is being visited, or to one ahead of that.
+    // Whether it comes before the run that is being visited, or has the same turn in its job.
     bool is_ahead = false;
     // Whether it is paused to free its team's quota, so that its slots count as free.
     bool yields = false;
@@ -98,6 +120,12 @@ class Scheduler {
     holders_.push_back(
         {&active, index, ranks,
          active.stopping() || attempt.has_failure() || !attempt.pause_reason().empty()});
+  }
+
+  void MoveAhead(Holder& holder) {
+    if (std::exchange(holder.is_ahead, true)) return;
+    ahead_[holder.active->job.team()] += holder.ranks;
+    refusals_.clear();
   }
 
   // Returns the workers as they would be without the holders that are `gone`. The next call
@@ -186,7 +214,7 @@ class Scheduler {
     return std::string(started.message());
   }
 
-  // For a run that would fit without the later jobs' attempts, pauses as few of them as it needs.
+  // For a run that would fit without the later attempts, pauses as few of them as it needs.
   // Returns why the run waits meanwhile.
   std::string MakeRoom(const ActiveJob& active, const v1::Run& run, const Demand& demand,
                        int ranks) {
@@ -199,13 +227,15 @@ class Scheduler {
     std::ranges::stable_partition(later, &Holder::is_ending);
 
     const auto pause = [&](Holder& holder) {
+      holder.is_ending = true;
+      if (holder.active == &active)
+        return StepAside(*holder.active, holder.record(), "it is the turn of " + run.name());
       const int gap = active.job.spec().priority() - holder.active->job.spec().priority();
       const bool is_known = holder.active->job.team() == team;
       PauseAttempt(
           *holder.active, holder.record(),
           absl::StrCat("it makes room for ", is_known ? active.job.id() : "another team's job",
                        ", which has ", gap > 0 ? "a higher priority" : "waited longer"));
-      holder.is_ending = true;
     };
     int excess = held_[team] - (QuotaOf(team) - ranks);
     for (Holder* holder : later) {

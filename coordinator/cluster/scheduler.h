@@ -4,6 +4,9 @@
 // that no job ahead of it holds. If later jobs hold those slots, their runs save a checkpoint and
 // pause, the last in the order first. So a later job may fill a gap, but never delays an earlier
 // one by more than a checkpoint, and a large job cannot starve.
+//
+// The runs of a comparison take turns in the same way if they cannot all have slots, so that a
+// difference is found and explained early.
 #pragma once
 
 #include <list>

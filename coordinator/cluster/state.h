@@ -49,7 +49,7 @@ struct ClusterState {
   TeamStore teams{stores.database()};
   // The ids of the jobs and the names of the workers whose streams must be refreshed.
   std::set<std::string> changed = {};
-  // The ids of the comparisons in which a run has ended since they were last judged.
+  // The ids of the comparisons that must be judged again.
   std::set<std::string> unjudged = {};
   // Until this time, workers may still be on their way back after the coordinator's restart.
   absl::Time reconnect_deadline = absl::InfinitePast();

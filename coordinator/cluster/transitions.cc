@@ -43,6 +43,21 @@ void FailIfAllRunsEnded(v1::Job& job) {
                              " failed: ", BoundedList(failed, "; ")));
 }
 
+bool HaveAllVerdicts(const v1::Job& job) {
+  for (int index = 0; index < job.runs_size(); ++index) {
+    if (IsCandidate(job, index) && !job.runs(index).verdict()) return false;
+  }
+  return true;
+}
+
+// Whether the job has done all that it will do, although a candidate may have failed.
+bool IsComplete(const v1::Job& job) {
+  return HaveAllVerdicts(job) && std::ranges::all_of(job.runs(), [&](const v1::Run& run) {
+           return run.has_probe() || run.state() == v1::SUCCEEDED || run.state() == v1::CANCELLED ||
+                  (run.state() == v1::FAILED && run.verdict());
+         });
+}
+
 }  // namespace
 
 void FailRun(ActiveJob& active, int run, std::string_view cause) {
@@ -50,7 +65,7 @@ void FailRun(ActiveJob& active, int run, std::string_view cause) {
   active.is_dirty = true;
   v1::Run& failed = *active.job.mutable_runs(run);
   failed.set_state(v1::FAILED);
-  if (failed.has_probe() || IsSweep(active.job)) {
+  if (run > 0 || IsSweep(active.job)) {
     failed.clear_waiting_reason();
     failed.clear_waiting_since();
     return failed.set_interruption(cause);
@@ -80,6 +95,31 @@ void PauseAttempt(ActiveJob& active, v1::AttemptRecord& attempt, std::string_vie
     return AbortAttempt(active, attempt, MakeFailure(v1::Failure::INTERRUPTION, reason));
   attempt.set_pause_reason(reason);
   active.AddEvent(v1::Event::ATTEMPT_PAUSING, reason, &active.RunOf(attempt));
+}
+
+void StepAside(ActiveJob& active, v1::AttemptRecord& attempt, std::string_view reason) {
+  if (!attempt.has_failure() && attempt.pause_reason().empty()) attempt.set_steps_aside(true);
+  PauseAttempt(active, attempt, reason);
+}
+
+void StopUnneededRuns(ActiveJob& active) {
+  v1::Job& job = active.job;
+  if (!IsComparison(job) || active.stopping()) return;
+  const bool stops_early = job.spec().compare().stop_early() && !active.record.ignores_stop_early();
+  const bool is_judged = HaveAllVerdicts(job);
+  const auto is_unneeded = [&](const v1::Run& run) {
+    return run.has_probe() ? is_judged : stops_early && (is_judged || run.verdict());
+  };
+  for (v1::AttemptRecord& attempt : *active.record.mutable_attempts()) {
+    if (is_unneeded(active.RunOf(attempt))) StepAside(active, attempt, "no verdict waits for it");
+  }
+  for (v1::Run& run : *job.mutable_runs()) {
+    if (run.state() != v1::QUEUED || !is_unneeded(run)) continue;
+    run.set_state(v1::CANCELLED);
+    run.clear_waiting_reason();
+    run.clear_waiting_since();
+    active.is_dirty = true;
+  }
 }
 
 void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Report& report) {
@@ -150,20 +190,24 @@ void RetryOrFail(ActiveJob& active, const v1::AttemptRecord& attempt) {
   if (const int most = MaxAttempts(run.spec()); run.failed_attempts() >= most)
     return FailRun(active, attempt.run(), absl::StrCat(cause, " (max_attempts is ", most, ")"));
   run.set_state(v1::QUEUED);
-  run.set_interruption(cause);
+  if (counts || !attempt.steps_aside()) run.set_interruption(cause);
 }
 
 void FinishIfDone(ActiveJob& active) {
   v1::Job& job = active.job;
-  const bool all_succeeded = std::ranges::all_of(job.runs(), [&](const v1::Run& run) {
-    return run.has_probe() || (run.state() == v1::SUCCEEDED &&
-                               (run.verdict() || &run == &job.runs(0) || IsSweep(job)));
+  if (IsFinal(job.state()) || !active.record.attempts().empty()) return;
+  const bool is_complete = IsComplete(job);
+  if (IsSweep(job) && !active.stopping() && !is_complete) FailIfAllRunsEnded(job);
+  if (!active.stopping() && !is_complete) return;
+  // A candidate's failure fails the job, unless the comparison has found that run to be at fault.
+  const auto unexplained = std::ranges::find_if(job.runs(), [](const v1::Run& run) {
+    return run.state() == v1::FAILED && run.verdict() == v1::INCONCLUSIVE;
   });
-  if (IsSweep(job) && !active.stopping() && !all_succeeded) FailIfAllRunsEnded(job);
-  if (IsFinal(job.state()) || !active.record.attempts().empty() ||
-      !(active.stopping() || all_succeeded))
-    return;
-  job.set_state(all_succeeded            ? v1::SUCCEEDED
+  const bool has_failed = is_complete && unexplained != job.runs().end();
+  if (has_failed)
+    job.set_error(absl::StrCat("run ", unexplained->name(), ": ", unexplained->interruption()));
+  job.set_state(has_failed               ? v1::FAILED
+                : is_complete            ? v1::SUCCEEDED
                 : job.cancel_requested() ? v1::CANCELLED
                                          : v1::FAILED);
   *job.mutable_end_time() = TimeUtil::GetCurrentTime();
@@ -171,7 +215,7 @@ void FinishIfDone(ActiveJob& active) {
     run.clear_waiting_reason();
     run.clear_waiting_since();
     if (!IsFinal(run.state())) run.set_state(v1::CANCELLED);
-    if (all_succeeded) job.set_verdict(std::max(job.verdict(), run.verdict()));
+    if (is_complete) job.set_verdict(std::max(job.verdict(), run.verdict()));
   }
   active.AddEvent(v1::Event::JOB_ENDED, absl::StrCat(v1::State_Name(job.state()),
                                                      job.error().empty() ? "" : ": ", job.error()));

@@ -8,8 +8,8 @@
 
 namespace lockstep {
 
-// Fails a run, and with it the job unless the run is a probe or part of a sweep. A job that is
-// already stopping keeps its first cause.
+// Fails a run, and with it the job unless the run is a candidate, a probe or part of a sweep. A job
+// that is already stopping keeps its first cause.
 void FailRun(ActiveJob& active, int run, std::string_view cause);
 
 // Tells the user why a run waits. It does nothing to a run that is not queued.
@@ -22,6 +22,13 @@ void AbortAttempt(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Failu
 // Asks an attempt to save a checkpoint and end, so that its run can move without losing a step. An
 // attempt that has nothing to save is aborted instead.
 void PauseAttempt(ActiveJob& active, v1::AttemptRecord& attempt, std::string_view reason);
+
+// Pauses an attempt for the sake of its own comparison. That is no interruption of its run, which
+// therefore does not shrink.
+void StepAside(ActiveJob& active, v1::AttemptRecord& attempt, std::string_view reason);
+
+// Ends the probes that no verdict waits for and, under `compare.stop_early`, the runs too.
+void StopUnneededRuns(ActiveJob& active);
 
 // Copies the progress that a report shows, such as the step and the peak memory, to the run.
 void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Report& report);

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/cluster/checkpoints.h"
+#include "coordinator/cluster/judging.h"
 #include "coordinator/cluster/reconcile.h"
 #include "coordinator/cluster/transitions.h"
 
@@ -30,6 +31,14 @@ absl::Status CheckRegistration(const v1::RegisterRequest& request, const Cluster
     return BadInput("a worker needs a name, a device and 1 to ", kMaxSlots, " slots");
   }
   return absl::OkStatus();
+}
+
+// Whether the reference has just taken the step in which a candidate failed.
+bool HasPassedFailedCandidate(const v1::Job& before, const v1::Job& after) {
+  return std::ranges::any_of(after.runs(), [&](const v1::Run& run) {
+    return run.state() == v1::FAILED && before.runs(0).step() <= run.step() &&
+           run.step() < after.runs(0).step();
+  });
 }
 
 }  // namespace
@@ -152,15 +161,19 @@ absl::Status WorkerRequests::StoreReport(const v1::ReportAttemptRequest& request
                          report.metrics().rbegin()->step() == job.runs(run).spec().steps());
   absl::Status stored;
   absl::StatusOr<double> median = 0.0;
+  bool shows_difference = false;
   state_.environment.WithoutLock([&] {
     stored = state_.stores.AddReport(
-        {job, run, request.attempt_id(), request.lease_id(), request.sequence()}, report);
+        {job, run, request.attempt_id(), request.lease_id(), request.sequence()}, report,
+        &shows_difference);
     if (ends_run) median = state_.stores.results().MedianStepSeconds(job.id(), run);
   });
   RETURN_IF_ERROR(stored);
   RETURN_IF_ERROR(median.status());
   ASSIGN_OR_RETURN(const LivePart live, FindPart(request.lease_id(), request.attempt_id()));
   ApplyProgress(live.active, live.attempt, report);
+  if (shows_difference || HasPassedFailedCandidate(job, live.active.job))
+    RequestVerdicts(state_, live.active);
   if (ends_run) live.active.RunOf(live.attempt).set_median_step_seconds(*median);
   // The report's number is saved after its content, so that a crash between the two loses nothing.
   live.part.set_sequence(request.sequence());
@@ -174,7 +187,10 @@ absl::Status WorkerRequests::StoreReport(const v1::ReportAttemptRequest& request
 absl::StatusOr<WorkerRequests::AttemptFacts> WorkerRequests::FindAttempt(
     const std::string& lease_id, const std::string& attempt_id) {
   ASSIGN_OR_RETURN(const LivePart live, FindPart(lease_id, attempt_id));
-  return AttemptFacts{live.active.job.id(), live.attempt.run(), live.attempt.start_step()};
+  const v1::Probe& probe = live.active.RunOf(live.attempt).probe();
+  return AttemptFacts{live.active.job.id(),
+                      probe.has_start() ? probe.start().run() : live.attempt.run(),
+                      live.attempt.start_step()};
 }
 
 absl::Status WorkerRequests::DeclareRootFiles(const v1::DeclareRootFilesRequest& request) {

@@ -30,6 +30,8 @@ class WorkerRequests {
 
   struct AttemptFacts {
     std::string job_id;
+    // The run and the step of the checkpoint from which the attempt starts. For a probe, that is
+    // another run's.
     int run;
     int start_step;
   };

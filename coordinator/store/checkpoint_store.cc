@@ -1,5 +1,6 @@
 #include "coordinator/store/checkpoint_store.h"
 
+#include "absl/strings/str_join.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -33,7 +34,7 @@ absl::Status CheckpointStore::DropParts(Database& transaction, std::string_view 
 absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transaction,
                                                               std::string_view job, int run,
                                                               const SavedCheckpoint& checkpoint,
-                                                              Retention keep) {
+                                                              const Retention& keep) {
   const v1::Checkpoint& manifest = checkpoint.manifest;
   const int step = manifest.step();
   RETURN_IF_ERROR(transaction.Execute("DELETE FROM parts WHERE job = ? AND run = ? AND step <= ?",
@@ -60,8 +61,11 @@ absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transact
           " ORDER BY step >= ?6 OR step % ?5 = 0 DESC, step DESC LIMIT ?3)"
           " DELETE FROM checkpoints WHERE job = ?1 AND run = ?2 AND step != ?4"
           " AND (SELECT count(*) FROM kept) = ?3 AND step NOT IN kept"
+          " AND step NOT IN (SELECT max(step) FROM checkpoints JOIN json_each(?7) ON step < value"
+          " WHERE job = ?1 AND run = ?2 AND NOT damaged GROUP BY value)"
           " AND (NOT damaged OR step < (SELECT min(step) FROM kept)) RETURNING folder",
-          {job, run, keep.count, keep.best_step, keep.period, step}));
+          {job, run, keep.count, keep.best_step, keep.period, step,
+           "[" + absl::StrJoin(keep.replayed, ",") + "]"}));
   dropped.insert(dropped.end(), older.begin(), older.end());
   return RealFolders(std::move(dropped));
 }
@@ -103,11 +107,12 @@ absl::StatusOr<std::optional<SavedCheckpoint>> CheckpointStore::Get(std::string_
   return found;
 }
 
-absl::StatusOr<int> CheckpointStore::NewestStep(std::string_view job, int run) {
+absl::StatusOr<int> CheckpointStore::NewestStep(std::string_view job, int run, int limit) {
   int step = 0;
   RETURN_IF_ERROR(
-      database_.Read("SELECT max(step) FROM checkpoints WHERE job = ? AND run = ? AND NOT damaged",
-                     {job, run}, [&](const Database::Row& row) {
+      database_.Read("SELECT max(step) FROM checkpoints WHERE job = ? AND run = ? AND NOT damaged"
+                     " AND step < ?",
+                     {job, run, limit}, [&](const Database::Row& row) {
                        step = static_cast<int>(row.Integer(0));
                        return absl::OkStatus();
                      }));

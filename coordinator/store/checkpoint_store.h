@@ -37,11 +37,13 @@ class CheckpointStore {
                            RowWrites& writes);
 
   // Which of a run's undamaged checkpoints stay: `count` of them, and that of `best_step`. The
-  // newest comes first, then those whose step `period` divides, and among equals the newer.
+  // newest comes first, then those whose step `period` divides, and among equals the newer. So does
+  // the newest one before each step of `replayed`.
   struct Retention {
     int count = 1;
     int best_step = 0;
     int period = 1;
+    std::vector<int> replayed = {};
   };
 
   // These two are steps of the transactions in Stores.
@@ -50,7 +52,7 @@ class CheckpointStore {
   // Returns the folders of the checkpoints that were dropped.
   static absl::StatusOr<std::vector<std::string>> Add(Database& transaction, std::string_view job,
                                                       int run, const SavedCheckpoint& checkpoint,
-                                                      Retention keep);
+                                                      const Retention& keep);
   // Marks the checkpoint of `summary.step()` as damaged, and replaces its summary.
   absl::Status MarkDamaged(std::string_view job, int run, const v1::CheckpointSummary& summary);
 
@@ -61,8 +63,8 @@ class CheckpointStore {
   // undamaged one.
   absl::StatusOr<std::optional<SavedCheckpoint>> Get(std::string_view job, int run,
                                                      std::optional<int> step);
-  // Returns the step of the newest undamaged checkpoint, or 0 if there is none.
-  absl::StatusOr<int> NewestStep(std::string_view job, int run);
+  // Returns the step of the newest undamaged checkpoint before step `limit`, or 0 if there is none.
+  absl::StatusOr<int> NewestStep(std::string_view job, int run, int limit = INT32_MAX);
   // Lists a run's checkpoints by step. The cursor is a step.
   absl::StatusOr<ListPage<v1::CheckpointSummary>> List(std::string_view job, int run,
                                                        int64_t cursor, int limit);

@@ -71,6 +71,7 @@ class StepIntake {
       if (step > ProgressOf(partner)) continue;
       ASSIGN_OR_RETURN(const bool differs_first, Compare(step, digest, partner));
       is_kept = is_kept || differs_first;
+      shows_difference = shows_difference || differs_first;
     }
     if (lead > 0 && !is_kept) spool_.Put(id_, run_, observation, lead);
     writes_.Add(0, [id = id_, run = run_, step, layout = layout_->id(), digest](Database& to) {
@@ -85,6 +86,7 @@ class StepIntake {
 
   // The steps of other runs that need not be spooled any longer.
   std::vector<std::pair<int, int>> compared;
+  bool shows_difference = false;
 
  private:
   int ProgressOf(int run) const { return progress_.contains(run) ? progress_.at(run) : -1; }
@@ -180,7 +182,8 @@ bool IsKeptWhole(const v1::Job& job, int run, int step) {
   };
   // Runs of different lengths first differ in the step after the shorter one's last.
   const auto has_just_ended = [&](int other) { return step == job.runs(other).spec().steps() + 1; };
-  return is_sketched(run) || (!job.runs(run).has_probe() && is_sketched(0)) ||
+  return is_sketched(run) || !job.runs(run).probe().single_steps().empty() ||
+         (!job.runs(run).has_probe() && is_sketched(0)) ||
          std::ranges::any_of(PartnersOf(job, run), has_just_ended);
 }
 
@@ -197,16 +200,17 @@ std::vector<int> PartnersOf(const v1::Job& job, int run) {
   return candidates;
 }
 
-absl::StatusOr<std::function<void()>> StepStore::Prepare(const v1::Job& job, int run,
-                                                         const v1::Report& report,
-                                                         RowWrites& writes) {
+absl::StatusOr<StepStore::Prepared> StepStore::Prepare(const v1::Job& job, int run,
+                                                       const v1::Report& report,
+                                                       RowWrites& writes) {
   StepIntake intake(database_, spool_, job, run, writes);
   if (!report.observations().empty()) RETURN_IF_ERROR(intake.Start());
   for (const v1::Observation& observation : report.observations())
     RETURN_IF_ERROR(intake.Add(observation));
-  return [this, &job, compared = std::move(intake.compared)] {
+  const auto conclude = [this, &job, compared = std::move(intake.compared)] {
     for (const auto& [partner, step] : compared) spool_.Erase(job.id(), partner, step);
   };
+  return Prepared{conclude, intake.shows_difference};
 }
 
 absl::StatusOr<std::optional<v1::Observation>> StepStore::Get(std::string_view job, int run,

@@ -24,10 +24,17 @@ class StepStore {
   StepStore(SharedDatabase& database, Path spool_folder)
       : database_(database), spool_(std::move(spool_folder)) {}
 
+  struct Prepared {
+    // Call it once the writes are made.
+    std::function<void()> conclude;
+    // Whether a candidate, or its batch, first differs in one of the report's steps.
+    bool shows_difference = false;
+  };
+
   // Adds to `writes` what stores a report's observations, which follow the run's earlier ones.
-  // Returns what to call once those are made. `job` must outlive both.
-  absl::StatusOr<std::function<void()>> Prepare(const v1::Job& job, int run,
-                                                const v1::Report& report, RowWrites& writes);
+  // `job` must outlive the writes and the result.
+  absl::StatusOr<Prepared> Prepare(const v1::Job& job, int run, const v1::Report& report,
+                                   RowWrites& writes);
 
   // Returns the step's observation with its subjects, or its digest as an observation if only that
   // was kept. Returns nothing if the run has not taken the step.

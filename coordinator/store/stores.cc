@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/spec/job_state.h"
 #include "common/status.h"
 
 namespace lockstep {
@@ -61,9 +62,12 @@ absl::Status Stores::RewindRun(ActiveJob& active, int run, std::string_view atte
   });
 }
 
-absl::Status Stores::AddReport(const ReportOrigin& origin, const v1::Report& report) {
+absl::Status Stores::AddReport(const ReportOrigin& origin, const v1::Report& report,
+                               bool* shows_difference) {
   RowWrites writes;
-  ASSIGN_OR_RETURN(const auto conclude, steps_.Prepare(origin.job, origin.run, report, writes));
+  ASSIGN_OR_RETURN(const StepStore::Prepared steps,
+                   steps_.Prepare(origin.job, origin.run, report, writes));
+  if (shows_difference != nullptr) *shows_difference = steps.shows_difference;
   ResultStore::Prepare(origin, report, writes);
   CheckpointStore::PrepareParts(origin.job.id(), origin.run, report, writes);
   for (const std::vector<RowWrites::Write>& some : writes.transactions()) {
@@ -74,7 +78,7 @@ absl::Status Stores::AddReport(const ReportOrigin& origin, const v1::Report& rep
       return absl::OkStatus();
     }));
   }
-  conclude();
+  steps.conclude();
   return absl::OkStatus();
 }
 
@@ -83,8 +87,20 @@ absl::StatusOr<UnusedFiles> Stores::CommitCheckpoint(ActiveJob& active, int run,
   const v1::Run& saving = active.job.runs(run);
   const auto& settings = saving.spec().checkpoint();
   // A save for a new lowest loss must not push out the checkpoints that the user has asked for.
-  const CheckpointStore::Retention retention = {
-      keep, saving.best_step(), settings.keep_best() ? std::max(settings.every(), 1) : 1};
+  CheckpointStore::Retention retention = {keep, saving.best_step(),
+                                          settings.keep_best() ? std::max(settings.every(), 1) : 1};
+  for (const int partner : PartnersOf(active.job, run)) {
+    const int candidate = std::max(run, partner);
+    if (active.job.runs(candidate).verdict()) continue;
+    ASSIGN_OR_RETURN(const std::optional<int> step,
+                     steps_.FirstDifference(active.job.id(), candidate, /*in_batch=*/false));
+    if (step) retention.replayed.push_back(*step);
+  }
+  for (const v1::Run& probe : active.job.runs()) {
+    const v1::Probe::Start& start = probe.probe().start();
+    if (start.step() > 0 && start.run() == run && !IsFinal(probe.state()))
+      retention.replayed.push_back(start.step() + 1);
+  }
   UnusedFiles unused;
   const auto commit = [&](Database& transaction) {
     ASSIGN_OR_RETURN(unused.sealed_folders, CheckpointStore::Add(transaction, active.job.id(), run,

@@ -46,9 +46,13 @@ class Stores {
   //
   // The last few reports may be lost if the host goes down. That leaves a gap in their sequence
   // numbers, on which the cluster restarts the run from its checkpoint.
-  absl::Status AddReport(const ReportOrigin& origin, const v1::Report& report);
+  //
+  // `shows_difference` is set to whether the report has a step in which a candidate first differs.
+  absl::Status AddReport(const ReportOrigin& origin, const v1::Report& report,
+                         bool* shows_difference = nullptr);
 
-  // Saves the job with a new checkpoint, and keeps `keep` undamaged ones and the run's best.
+  // Saves the job with a new checkpoint, and keeps `keep` undamaged ones and the run's best. It
+  // also keeps those from which a replay starts, or would start.
   absl::StatusOr<UnusedFiles> CommitCheckpoint(ActiveJob& active, int run,
                                                const SavedCheckpoint& checkpoint, int keep);
   // Saves a new job as JobStore::Insert does, with one of `starts` as each run's first checkpoint.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/spec/job_state.h"
 #include "common/spec/sketched_steps.h"
 #include "common/status.h"
@@ -34,9 +35,22 @@ ObservationReader Comparison::ReadReference(int index) const {
   return ReaderOf(active_.job, index, stores_, candidate().spec().has_recorded());
 }
 
+bool Comparison::AreBothDone() const {
+  return reference().state() == v1::SUCCEEDED && candidate().state() == v1::SUCCEEDED;
+}
+
+bool Comparison::IsSettled(int step) const {
+  const auto is_past = [&](const v1::Run& one) {
+    return IsFinal(one.state()) || one.checkpoint_step() >= std::max(step, 1);
+  };
+  return is_past(reference()) && is_past(candidate());
+}
+
 absl::StatusOr<std::optional<v1::Difference>> Comparison::FirstDifference(bool in_batch) const {
   ASSIGN_OR_RETURN(const std::optional<int> step,
                    stores_.steps().FirstDifference(active_.job.id(), candidate_, in_batch));
+  // A run also observes the step in which it overflows, but the reference must have finished it.
+  if (!AreBothDone() && (!step || *step > reference().step())) return std::nullopt;
   const int shorter = std::min(reference().spec().steps(), candidate().spec().steps());
   return DifferenceInStep(step.value_or(shorter + 1), Read(kReferenceRun), Read(candidate_),
                           in_batch ? std::optional(v1::BATCH) : std::nullopt);
@@ -47,8 +61,20 @@ int Comparison::Twin(int original) {
                           ProbeOfKind(v1::Probe::TWIN));
 }
 
-int Comparison::Replay(const std::string& purpose, int original, int step, const v1::Probe& probe) {
-  return FindOrQueueProbe(active_, candidate().name() + "/" + purpose, original, step, probe);
+int Comparison::Repeat(const std::string& name, int original, int step, const v1::Probe& probe) {
+  return FindOrQueueProbe(active_, name, original, step, probe);
+}
+
+absl::StatusOr<std::optional<v1::Probe::Start>> Comparison::CheckpointBefore(int step) const {
+  v1::Probe::Start start;
+  for (const int index : {candidate_, kReferenceRun}) {
+    ASSIGN_OR_RETURN(const int saved,
+                     stores_.checkpoints().NewestStep(active_.job.id(), index, step));
+    if (saved <= start.step()) continue;
+    start.set_run(index);
+    start.set_step(saved);
+  }
+  return start.step() > 0 ? std::optional(start) : std::nullopt;
 }
 
 bool Comparison::IsPending(int probe) const { return !IsFinal(run(probe).state()); }
@@ -71,7 +97,7 @@ absl::StatusOr<std::optional<Agreement>> Comparison::CompareInFp64(int other) {
                                                ReadReference(nudged)));
     }
   }
-  *active_.job.mutable_runs(candidate_)->mutable_twin() = agreement.twin;
+  SetTwin(agreement.twin);
   return agreement;
 }
 
@@ -92,23 +118,56 @@ absl::Status Comparison::GiveVerdict(v1::Verdict verdict, const std::string& rea
   return absl::OkStatus();
 }
 
-absl::Status Comparison::GiveVerdictOfAgreement(
-    const std::string& why, const Agreement& agreement,
-    const std::optional<v1::Difference>& first_difference) {
-  if (agreement.twin.steps() == 0) {
-    return GiveVerdict(v1::INCONCLUSIVE,
-                       why +
-                           ", and the model amplifies even fp64's rounding within one step. "
-                           "Try a larger batch, or trained weights.",
-                       first_difference);
-  }
+absl::Status Comparison::GiveEquivalent(const std::string& reason, double fault,
+                                        std::string_view where,
+                                        const std::optional<v1::Difference>& first_difference) {
+  active_.job.mutable_runs(candidate_)->set_smallest_visible_fault(fault);
   return GiveVerdict(
       v1::EQUIVALENT,
-      absl::StrFormat(
-          "%s, and in fp64 they agree within %.1e over steps 1 to %d%s.", why,
-          agreement.twin.worst_distance(), agreement.twin.steps(),
-          agreement.is_chaotic ? ", after which training amplifies even that rounding" : ""),
+      absl::StrFormat("%s The smallest fault that could have shown is a relative error of %.1e %s.",
+                      reason, fault, where),
       first_difference);
+}
+
+absl::Status Comparison::GiveVerdictOfFailure(
+    const std::optional<v1::Difference>& first_difference) {
+  return GiveVerdict(
+      v1::INCONCLUSIVE,
+      absl::StrCat("No fault was found before it failed: ", candidate().interruption(), "."),
+      first_difference);
+}
+
+absl::Status Comparison::GiveVerdictOfAgreement(
+    const std::string& why, const Agreement& agreement,
+    const std::optional<v1::Difference>& first_difference, std::string_view note) {
+  const v1::Twin& twin = agreement.twin;
+  SetTwin(twin);
+  if (twin.steps() == 0 && twin.single_steps().empty()) {
+    return GiveVerdict(
+        v1::INCONCLUSIVE,
+        absl::StrCat(why,
+                     ", and the model amplifies even fp64's rounding within one step. "
+                     "Try a larger batch, or trained weights.",
+                     note),
+        first_difference);
+  }
+  const std::string singles =
+      absl::StrCat(twin.single_steps_size() == 1 ? "in step " : "in steps ",
+                   absl::StrJoin(twin.single_steps(), ", "),
+                   ", each taken alone from the reference's last checkpoint");
+  std::string reason =
+      absl::StrFormat("%s, and in fp64 they agree within %.1e ", why, twin.worst_distance());
+  if (twin.steps() == 0) {
+    absl::StrAppend(&reason, singles,
+                    ". From its initial weights, training amplifies even that rounding.");
+  } else {
+    absl::StrAppend(
+        &reason, "over steps 1 to ", twin.steps(),
+        agreement.is_chaotic ? ", after which training amplifies even that rounding." : ".",
+        twin.single_steps().empty() ? "" : " So they do " + singles + ".");
+  }
+  return GiveEquivalent(absl::StrCat(reason, note), agreement.tolerance,
+                        "in any tensor of those steps", first_difference);
 }
 
 absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, bool of_twins,

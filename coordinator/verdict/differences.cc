@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <variant>
 
 #include "common/spec/sketched_steps.h"
 #include "common/status.h"
@@ -22,7 +23,30 @@ bool IsRecorded(const ObservationReader& script, const Key& key) {
   return key.first == v1::GRADIENT ? script.Has(key.first) : script.Has(key);
 }
 
-// Describes the difference in one tensor of the step at which both readers stand.
+// Returns the distance up to which a twin's step may owe its difference to rounding.
+double ToleranceBy(const ObservationReader& reference, const ObservationReader& nudged) {
+  constexpr double kMargin = 1e3;
+  double tolerance = kTwinTolerance;
+  for (const Key& key : reference.keys())
+    tolerance = std::max(tolerance, kMargin * Distance(reference, nudged, key));
+  return tolerance;
+}
+
+// Returns the largest distance in a step, or else the first tensor that is beyond `tolerance`.
+std::variant<double, Key> WorstWithin(double tolerance, const ObservationReader& reference,
+                                      const ObservationReader& candidate, bool is_recorded) {
+  double worst = 0;
+  for (const Key& key : KeysOf(reference, candidate)) {
+    if (is_recorded && !IsRecorded(candidate, key)) continue;
+    const double distance = Distance(reference, candidate, key);
+    if (!(distance <= tolerance)) return key;
+    worst = std::max(worst, distance);
+  }
+  return worst;
+}
+
+}  // namespace
+
 v1::Difference DifferenceAt(int step, const ObservationReader& reference,
                             const ObservationReader& candidate, const Key& key) {
   v1::Difference difference;
@@ -36,8 +60,6 @@ v1::Difference DifferenceAt(int step, const ObservationReader& reference,
     difference.set_distance(Distance(reference, candidate, key));
   return difference;
 }
-
-}  // namespace
 
 absl::StatusOr<std::optional<v1::Difference>> DifferenceInStep(int step,
                                                                ObservationReader reference,
@@ -60,7 +82,6 @@ absl::StatusOr<std::optional<v1::Difference>> DifferenceInStep(int step,
 
 absl::StatusOr<Agreement> CompareTwins(ObservationReader reference, ObservationReader candidate,
                                        bool is_recorded, std::optional<ObservationReader> nudged) {
-  constexpr double kMargin = 1e3;
   double tolerance = kTwinTolerance;
   Agreement agreement;
   agreement.twin.set_steps(0);
@@ -70,21 +91,44 @@ absl::StatusOr<Agreement> CompareTwins(ObservationReader reference, ObservationR
     if (reference.ended() || candidate.ended()) break;
     if (nudged) {
       RETURN_IF_ERROR(nudged->Seek(step));
-      for (const Key& key : reference.keys())
-        tolerance = std::max(tolerance, kMargin * Distance(reference, *nudged, key));
+      tolerance = std::max(tolerance, ToleranceBy(reference, *nudged));
     }
-    double worst = 0;
-    for (const Key& key : KeysOf(reference, candidate)) {
-      if (is_recorded && !IsRecorded(candidate, key)) continue;
-      const double distance = Distance(reference, candidate, key);
-      worst = std::max(worst, distance);
-      if (distance <= tolerance) continue;
-      agreement.difference = DifferenceAt(step, reference, candidate, key);
+    const auto result = WorstWithin(tolerance, reference, candidate, is_recorded);
+    if (const Key* key = std::get_if<Key>(&result)) {
+      agreement.difference = DifferenceAt(step, reference, candidate, *key);
       return agreement;
     }
+    const double worst = std::get<double>(result);
     agreement.is_chaotic = worst > kTwinTolerance;
     if (agreement.is_chaotic) break;
     agreement.twin.set_steps(step);
+    agreement.twin.set_worst_distance(std::max(worst, agreement.twin.worst_distance()));
+  }
+  return agreement;
+}
+
+absl::StatusOr<Agreement> CompareSingleSteps(Agreement agreement, std::span<const int> steps,
+                                             ObservationReader reference,
+                                             ObservationReader candidate,
+                                             std::optional<ObservationReader> nudged) {
+  constexpr double kLoosestTolerance = 1e-4;
+  for (const int step : steps) {
+    RETURN_IF_ERROR(SeekAll(step, {&reference, &candidate}));
+    if (nudged) RETURN_IF_ERROR(nudged->Seek(step));
+    if (reference.ended() || candidate.ended())
+      return absl::DataLossError(absl::StrCat("a twin's observation of step ", step, " is lost"));
+    const double tolerance = nudged ? ToleranceBy(reference, *nudged) : kTwinTolerance;
+    const auto result = WorstWithin(tolerance, reference, candidate, /*is_recorded=*/false);
+    if (const Key* key = std::get_if<Key>(&result)) {
+      agreement.difference = DifferenceAt(step, reference, candidate, *key);
+      return agreement;
+    }
+    const double worst = std::get<double>(result);
+    if (worst > kTwinTolerance) {
+      if (tolerance > kLoosestTolerance) continue;
+      agreement.tolerance = std::max(agreement.tolerance, tolerance);
+    }
+    agreement.twin.add_single_steps(step);
     agreement.twin.set_worst_distance(std::max(worst, agreement.twin.worst_distance()));
   }
   return agreement;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "coordinator/verdict/observation_reader.h"
 #include "lockstep/v1/job.pb.h"
@@ -14,6 +15,10 @@ namespace lockstep {
 
 // In fp64, rounding stays below this relative distance, and faults exceed it.
 inline constexpr double kTwinTolerance = 1e-8;
+
+// Describes the difference in one tensor of the step at which both readers stand.
+v1::Difference DifferenceAt(int step, const ObservationReader& reference,
+                            const ObservationReader& candidate, const ObservationReader::Key& key);
 
 // Finds the first tensor of a step whose bits differ, in any phase or in the phase `only`. A tensor
 // or a step that only one run has counts as a difference. If only the digest of either run's step
@@ -31,6 +36,8 @@ struct Agreement {
   std::optional<v1::Difference> difference;
   // Whether the comparison stopped early because rounding alone had outgrown the tolerance.
   bool is_chaotic = false;
+  // The largest distance that would have passed in the steps of `twin`.
+  double tolerance = kTwinTolerance;
 };
 
 // Compares two fp64 runs by their sketches, over at most kTwinSteps steps. If the candidate is a
@@ -39,6 +46,14 @@ struct Agreement {
 absl::StatusOr<Agreement> CompareTwins(ObservationReader reference, ObservationReader candidate,
                                        bool is_recorded,
                                        std::optional<ObservationReader> nudged = {});
+
+// Compares two fp64 runs that have taken each of `steps` alone, from equal states, and adds the
+// result to `agreement`. `nudged` is as for CompareTwins. A step in which it excuses a distance
+// counts as agreeing only if a fault of 1e-4 would still have shown.
+absl::StatusOr<Agreement> CompareSingleSteps(Agreement agreement, std::span<const int> steps,
+                                             ObservationReader reference,
+                                             ObservationReader candidate,
+                                             std::optional<ObservationReader> nudged = {});
 
 // Judges a script that does not compute in fp64. `reference` is our run in the script's precision,
 // and `twin` is that run in fp64. Finds the first gradient of the script whose distance from the

@@ -100,7 +100,9 @@ void ExplainByObservations(const ObservationReader& reference, const Observation
     return AddExplanation(difference, "Only one of the runs takes this step.");
   if (!reference.Has({difference.phase(), difference.tensor()}) ||
       !candidate.Has({difference.phase(), difference.tensor()}))
-    AddExplanation(difference, "Only one of the runs has this tensor in this step.");
+    AddExplanation(difference, difference.phase() == v1::LOSS
+                                   ? "The loss is finite in only one of the runs."
+                                   : "Only one of the runs has this tensor in this step.");
   if (difference.phase() == v1::INITIAL_STATE)
     AddExplanation(difference, "The runs start from different values.");
   if (difference.phase() == v1::BATCH) {

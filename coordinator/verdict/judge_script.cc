@@ -129,6 +129,8 @@ absl::Status JudgeFp64Script(Comparison& comparison, std::optional<v1::Differenc
 }  // namespace
 
 absl::Status JudgeScript(Comparison& comparison) {
+  if (comparison.candidate().state() == v1::FAILED) return comparison.GiveVerdictOfFailure({});
+  if (!comparison.AreBothDone()) return absl::OkStatus();
   const v1::Recording recording = comparison.candidate().recording();
   if (recording.has_replicas_differ()) return ReportUnequalReplicas(comparison);
   const int twin = comparison.Twin(kReferenceRun);

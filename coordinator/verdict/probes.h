@@ -1,4 +1,4 @@
-// A probe is an extra run that a verdict needs: a twin, a nudged twin or a replay.
+// A probe is an extra run that a verdict needs: a twin of some kind, or a replay.
 //
 // Within the coordinator, a job's probes follow the user's runs in `Job.runs`, so that they are
 // scheduled and recovered like any other run. A probe's name is that of the user's run that it
@@ -12,7 +12,8 @@
 namespace lockstep {
 
 // Returns the index of the probe called `name`. If the job has none, this queues one that repeats
-// the run with index `original` for at most `steps` steps.
+// the run with index `original` up to step `steps` at most. If that name belongs to a probe of
+// other steps or of another tensor, a number is added to it.
 int FindOrQueueProbe(ActiveJob& active, const std::string& name, int original, int steps,
                      const v1::Probe& probe);
 

@@ -114,11 +114,18 @@ class TestWithComparison : public TestWithStores {
   // The same without advancing the verdicts.
   void Train(const std::string& name, const Deviation& deviation = Sound,
              const std::string& report = "") {
+    ASSERT_EQ(RunNamed(name).state(), v1::QUEUED) << name;
+    TrainUpTo(RunNamed(name).spec().steps(), name, deviation, report);
+    RunNamed(name).set_state(v1::SUCCEEDED);
+  }
+
+  // Lets a run take its steps from the first to `last`, again if it has taken them before.
+  void TrainUpTo(int last, const std::string& name, const Deviation& deviation = Sound,
+                 const std::string& report = "") {
     v1::Run& run = RunNamed(name);
-    ASSERT_EQ(run.state(), v1::QUEUED) << name;
     const bool is_script = run.spec().has_recorded();
     auto whole = Parse<v1::Report>(report);
-    for (int number = 0; number <= run.spec().steps(); ++number) {
+    for (int number = 0; number <= last; ++number) {
       FakeStep step(number);
       // A script's trace has no batches, losses or norms.
       std::erase_if(step.tensors, [&](const FakeTensor& tensor) {
@@ -132,15 +139,28 @@ class TestWithComparison : public TestWithStores {
       metrics.set_step(number);
       metrics.set_lr(step.lr);
     }
-    run.set_state(v1::SUCCEEDED);
+    run.set_state(v1::RUNNING);
+    run.set_attempts(run.attempts() + 1);
+    run.set_step(last);
     if (!run.has_mesh()) *run.mutable_mesh() = run.spec().mesh();
     ASSERT_OK(AddReport(active_, FindRun(active_.job, name).value(), whole));
   }
 
-  void FailProbe(const std::string& name, const std::string& cause) {
+  void Fail(const std::string& name, const std::string& cause) {
     RunNamed(name).set_state(v1::FAILED);
     RunNamed(name).set_interruption(cause);
     ASSERT_OK(AdvanceVerdicts(active_, stores_));
+  }
+
+  // Commits a checkpoint of one of the user's runs.
+  void Save(const std::string& name, int step) {
+    SavedCheckpoint saved;
+    saved.manifest.set_step(step);
+    saved.summary.set_step(step);
+    RunNamed(name).set_checkpoint_step(step);
+    ASSERT_OK(
+        stores_.CommitCheckpoint(active_, FindRun(active_.job, name).value(), saved, /*keep=*/1)
+            .status());
   }
 
   // Returns the names of the runs and probes that have yet to be trained.

@@ -139,7 +139,7 @@ TEST_F(SameArithmeticTest, ADifferenceThatDoesNotComeBackPointsAtTheDevicesOfIts
 TEST_F(SameArithmeticTest, AReplayThatFailsCostsOnlyTheOperatorsName) {
   Finish("reference");
   Finish("c", Scaled(1, v1::GRADIENT, 4));
-  FailProbe("c/replay", "out of memory");
+  Fail("c/replay", "out of memory");
   EXPECT_THAT(Queued(), IsEmpty());
   EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
   EXPECT_EQ(difference().pattern(), v1::Difference::CONSTANT_RATIO);
@@ -184,6 +184,123 @@ TEST_F(SameArithmeticTest, AResumeUnderOtherNumericsIsJudgedByTwins) {
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("(numerics)"));
 }
 
+// The runs do the same arithmetic, and are far from their ends.
+class EarlyVerdictTest : public TestWithComparison {
+ protected:
+  EarlyVerdictTest() { Submit("mesh { shard: 2 }", "steps: 5000"); }
+
+  void Advance() { ASSERT_OK(AdvanceVerdicts(active_, stores_)); }
+
+  const Deviation fault_ = GradientOff(1e-3, /*from=*/7);
+};
+
+TEST_F(EarlyVerdictTest, ADifferenceThatTheReplaysRepeatIsToldWhileTheRunsTrain) {
+  TrainUpTo(9, "c", fault_);
+  TrainUpTo(6, "reference");
+  Advance();
+  EXPECT_THAT(Queued(), IsEmpty());
+  TrainUpTo(7, "reference");
+  Advance();
+  Finish("c/replay", fault_);
+  Finish("c/replay of the reference");
+  EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
+  EXPECT_EQ(Where(), "7 GRADIENT b");
+}
+
+TEST_F(EarlyVerdictTest, ADifferenceThatTheyDoNotRepeatWaitsUntilNoRestartCanUndoIt) {
+  TrainUpTo(9, "c", fault_);
+  TrainUpTo(9, "reference");
+  Advance();
+  Finish("c/replay");
+  Finish("c/replay of the reference");
+  Save("reference", 8);
+  Advance();
+  EXPECT_FALSE(candidate().verdict());
+  Save("c", 7);
+  Advance();
+  EXPECT_EQ(difference().pattern(), v1::Difference::NOT_REPRODUCED);
+}
+
+TEST_F(EarlyVerdictTest, ADifferenceThatARestartUndoesIsForgottenAndALaterOneGetsItsOwnReplays) {
+  TrainUpTo(9, "c", fault_);
+  TrainUpTo(12, "reference");
+  Advance();
+  Finish("c/replay");
+  Finish("c/replay of the reference");
+  const Deviation later = GradientOff(1e-3, /*from=*/11);
+  TrainUpTo(12, "c", later);
+  Advance();
+  Finish("c/replay 2", later);
+  Finish("c/replay 2 of the reference");
+  EXPECT_EQ(Where(), "11 GRADIENT b");
+  EXPECT_FALSE(difference().pattern());
+}
+
+TEST_F(EarlyVerdictTest, AnAuditGetsItsChanceToUndoTheDifference) {
+  Submit("audit { every: 10 }", "steps: 5000");
+  TrainUpTo(9, "c", fault_);
+  TrainUpTo(9, "reference");
+  Advance();
+  EXPECT_THAT(Queued(), IsEmpty());
+}
+
+TEST_F(EarlyVerdictTest, BothReplaysStartFromTheNewestCheckpointBeforeTheStepWhichIsKept) {
+  TrainUpTo(12, "reference");
+  Save("reference", 6);
+  Save("reference", 12);
+  TrainUpTo(4, "c");
+  Save("c", 4);
+  TrainUpTo(12, "c", fault_);
+  Save("c", 7);
+  Save("c", 12);
+  Advance();
+  Finish("c/replay", fault_);
+  for (const char* name : {"c/replay", "c/replay of the reference"}) {
+    EXPECT_EQ(RunNamed(name).probe().start().run(), 1);
+    EXPECT_EQ(RunNamed(name).probe().start().step(), 4);
+  }
+  Finish("c/replay of the reference");
+  Save("c", 13);
+  EXPECT_EQ(stores_.checkpoints().NewestStep(active_.job.id(), 1, 13).value(), 0);
+}
+
+TEST_F(EarlyVerdictTest, ACandidateThatFailsAfterADifferenceIsDiverged) {
+  TrainUpTo(8, "c", fault_);
+  Fail("c", "the loss is not finite");
+  EXPECT_FALSE(candidate().verdict());
+  TrainUpTo(7, "reference");
+  Advance();
+  Finish("c/replay", fault_);
+  Finish("c/replay of the reference");
+  EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
+}
+
+TEST_F(EarlyVerdictTest, OneThatFailsWithNoneIsInconclusiveOnceTheReferenceHasTakenThatStep) {
+  TrainUpTo(8, "reference");
+  TrainUpTo(8, "c");
+  Fail("c", "rank 1 crashed");
+  EXPECT_FALSE(candidate().verdict());
+  TrainUpTo(9, "reference");
+  Advance();
+  EXPECT_EQ(candidate().verdict(), v1::INCONCLUSIVE);
+  EXPECT_THAT(candidate().verdict_reason(), HasSubstr("rank 1 crashed"));
+}
+
+TEST_F(EarlyVerdictTest, TwinsThatAgreeLeaveTheVerdictOpenWhileTheRunsTrain) {
+  Submit("cut { data: 3 }", "steps: 5000");
+  TrainUpTo(2, "reference");
+  TrainUpTo(2, "c", GradientOff(1e-6));
+  Advance();
+  Finish("reference/twin");
+  Finish("c/twin");
+  EXPECT_FALSE(candidate().verdict());
+  Fail("c", "the loss is not finite");
+  TrainUpTo(3, "reference");
+  Advance();
+  EXPECT_EQ(candidate().verdict(), v1::INCONCLUSIVE);
+  EXPECT_EQ(Where(), "1 GRADIENT b");
+}
+
 // The candidate has another cut, and its gradient "b" is off by fp32's rounding.
 class TwinTest : public TestWithComparison {
  protected:
@@ -196,6 +313,11 @@ class TwinTest : public TestWithComparison {
   void FinishTwins(const Deviation& of_candidate) {
     Finish("reference/twin");
     Finish("c/twin", of_candidate);
+  }
+
+  void FinishLateTwins(const Deviation& of_candidate) {
+    Finish("reference/late twin");
+    Finish("c/late twin", of_candidate);
   }
 };
 
@@ -228,6 +350,10 @@ TEST_F(TwinTest, ATwinRepeatsTwentyStepsInFp64OnTheMeshThatTheRunHad) {
 TEST_F(TwinTest, TwinsThatAgreeAreEquivalentAndTheDriftIsShownButNotJudged) {
   RoundDifferently("steps: 30");
   FinishTwins(GradientOff(9e-9));
+  FinishLateTwins(Sound);
+  EXPECT_THAT(candidate().twin().single_steps(), ElementsAre(21, 22, 23, 25, 26, 27, 28, 30));
+  EXPECT_EQ(candidate().smallest_visible_fault(), 1e-8);
+  EXPECT_THAT(candidate().verdict_reason(), HasSubstr("a relative error of 1.0e-08"));
   EXPECT_EQ(candidate().verdict(), v1::EQUIVALENT);
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("round differently (cut)"));
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("over steps 1 to 20."));
@@ -257,7 +383,7 @@ TEST_F(TwinTest, RequireIdenticalTakesNoLess) {
 TEST_F(TwinTest, ATwinThatFailsLeavesTheVerdictOpen) {
   RoundDifferently();
   Finish("reference/twin");
-  FailProbe("c/twin", "out of memory");
+  Fail("c/twin", "out of memory");
   EXPECT_EQ(candidate().verdict(), v1::INCONCLUSIVE);
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("c/twin failed: out of memory"));
 }
@@ -278,10 +404,54 @@ TEST_F(TwinTest, ADifferenceInFp64CountsOnceTheNudgedTwinHasStayedFarCloser) {
   EXPECT_FALSE(difference().pattern());
 }
 
-TEST_F(TwinTest, RoundingThatTrainingAmplifiesLimitsTheVerdictToTheStepsBefore) {
+TEST_F(TwinTest, AFaultThatBeginsLateIsFoundAndReplayedInOneStep) {
+  const Deviation fault = GradientOff(1e-6, /*from=*/55);
+  RoundDifferently("steps: 100");
+  FinishTwins(fault);
+  EXPECT_EQ(RunNamed("c/late twin").probe().start().run(), kReferenceRun);
+  EXPECT_EQ(RunNamed("c/late twin").probe().start().step(), 100);
+  FinishLateTwins(fault);
+  Finish("reference/nudged late twin");
+  EXPECT_THAT(RunNamed("c/replay").probe().single_steps(), ElementsAre(60));
+  Finish("c/replay", fault);
+  Finish("c/replay of the reference");
+  EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
+  EXPECT_EQ(Where(), "60 GRADIENT b");
+}
+
+TEST_F(TwinTest, AJobOfRelease02GetsNoLateTwin) {
+  RoundDifferently("steps: 30");
+  RunNamed("reference").set_numerics("numerics 2, an older release");
+  FinishTwins(Sound);
+  EXPECT_EQ(candidate().verdict(), v1::EQUIVALENT);
+}
+
+TEST_F(TwinTest, WithoutTheReferencesCheckpointTheVerdictSaysThatItCoversNoLateStep) {
+  RoundDifferently("steps: 30");
+  FinishTwins(Sound);
+  Fail("reference/late twin", "a shard is damaged");
+  Fail("c/late twin", "a shard is damaged");
+  EXPECT_EQ(candidate().verdict(), v1::EQUIVALENT);
+  EXPECT_THAT(candidate().verdict_reason(), HasSubstr("No later step was judged"));
+}
+
+TEST_F(TwinTest, ATwinThatFailsAfterItHasDifferedStillShowsTheFault) {
+  RoundDifferently();
+  Finish("reference/twin");
+  TrainUpTo(2, "c/twin", GradientOff(1));
+  Fail("c/twin", "the loss is not finite");
+  while (!Queued().empty()) Finish(Queued()[0]);
+  EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
+}
+
+TEST_F(TwinTest, StepsInWhichTrainingHasAmplifiedRoundingAreTakenAlone) {
   RoundDifferently();
   FinishTwins(GradientOff(2e-8, /*from=*/3));
   Finish("reference/nudged twin", GradientOff(3e-11, /*from=*/3));
+  FinishLateTwins(GradientOff(2e-8, /*from=*/4));
+  Finish("reference/nudged late twin", GradientOff(1e-10));
+  EXPECT_THAT(candidate().twin().single_steps(), ElementsAre(3, 4));
+  EXPECT_NEAR(candidate().smallest_visible_fault(), 1e-7, 1e-9);
   EXPECT_EQ(candidate().verdict(), v1::EQUIVALENT);
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("steps 1 to 2, after which training"));
 }
@@ -290,6 +460,8 @@ TEST_F(TwinTest, RoundingThatIsAmplifiedWithinOneStepIsInconclusive) {
   RoundDifferently();
   FinishTwins(GradientOff(2e-8));
   Finish("reference/nudged twin", GradientOff(3e-11));
+  FinishLateTwins(GradientOff(1e-5));
+  Finish("reference/nudged late twin", GradientOff(1e-6));
   EXPECT_EQ(candidate().verdict(), v1::INCONCLUSIVE);
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("within one step"));
 }
@@ -335,7 +507,7 @@ TEST_F(TwinTest, TheApiShowsProbesApartAndAResumeDropsThem) {
   ClearVerdicts(active_.job);
   EXPECT_EQ(active_.job.runs_size(), 2);
   EXPECT_FALSE(candidate().verdict() || candidate().has_twin() || candidate().has_drift() ||
-               candidate().has_first_difference());
+               candidate().has_first_difference() || candidate().has_smallest_visible_fault());
 }
 
 }  // namespace

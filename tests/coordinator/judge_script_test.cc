@@ -122,7 +122,7 @@ TEST_F(ScriptTest, DropoutAllowsNoVerdictButAConstantRatioIsStillStated) {
 
 TEST_F(ScriptTest, AModelThatDoesNotRunInFp64IsInconclusive) {
   Record("precision: FP64", Sound);
-  FailProbe("reference/twin", "no fp64 kernel");
+  Fail("reference/twin", "no fp64 kernel");
   EXPECT_EQ(candidate().verdict(), v1::INCONCLUSIVE);
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("no fp64 kernel"));
 }

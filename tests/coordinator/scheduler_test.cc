@@ -92,6 +92,35 @@ class SchedulerTest : public testing::Test {
   int turns_ = 0;
 };
 
+TEST_F(SchedulerTest, TheRunsOfAComparisonTakeTurnsAndMakeRoomForProbes) {
+  AddWorkers(1, 2);
+  ActiveJob& active = Submit(2, 0, "a", /*shrinks=*/true);
+  const auto add_run = [&]() -> v1::Run& {
+    v1::Run& run = *active.job.add_runs();
+    *run.mutable_spec() = active.job.runs(0).spec();
+    run.set_state(v1::QUEUED);
+    return run;
+  };
+  // Lets the run that has the slots reach `step`, and returns which has them afterwards.
+  const auto reach = [&](int step) {
+    active.RunOf(active.record.attempts(0)).set_step(step);
+    Reschedule();
+    Settle();
+    return active.record.attempts(0).run();
+  };
+  active.job.mutable_runs(0)->mutable_spec()->set_steps(5000);
+  add_run();
+  EXPECT_EQ(reach(99), 0);
+  EXPECT_EQ(reach(100), 1);
+  EXPECT_EQ(reach(999), 1);
+  // The probe leaves a slot free, and yet no run shrinks into that.
+  v1::Run& probe = add_run();
+  probe.mutable_probe();
+  probe.mutable_spec()->mutable_mesh()->set_shard(1);
+  EXPECT_EQ(reach(999), 2);
+  EXPECT_EQ(active.record.attempts_size(), 1);
+}
+
 TEST_F(SchedulerTest, AHigherPriorityTakesTheSlotsOfTheLastJobsAndNoMore) {
   AddWorkers(1, 4);
   const ActiveJob& first = Submit(2);

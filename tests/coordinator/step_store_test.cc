@@ -31,7 +31,7 @@ class StepStoreTest : public TestWithComparison {
   // The replays fail, so the verdict rests on what the store has kept.
   void Judge() {
     EndRuns();
-    for (const std::string& replay : Queued()) FailProbe(replay, "no worker");
+    for (const std::string& replay : Queued()) Fail(replay, "no worker");
   }
 
   void EndRuns() {

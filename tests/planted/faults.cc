@@ -8,6 +8,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "worker/engine/data/order.h"
@@ -82,7 +84,12 @@ class FaultyReducer final : public Reducer {
   void Accumulate(int round, int unit) override { real_->Accumulate(round, unit); }
   void ReduceAcrossGroups() override { real_->ReduceAcrossGroups(); }
   void AllGatherTotal() override { real_->AllGatherTotal(); }
-  at::Tensor Finish() override { return real_->Finish().mul_(Is("divided_twice") ? 0.5 : 1); }
+  at::Tensor Finish() override {
+    const bool is_off = (Is("off_from_step_12") && now.step >= 12) ||
+                        (Is("off_from_step_45") && now.step >= 45) ||
+                        (Is("differs_and_overflows") && now.step >= 2);
+    return real_->Finish().mul_(Is("divided_twice") ? 0.5 : is_off ? 1.001 : 1);
+  }
 
  private:
   std::unique_ptr<Reducer> real_;
@@ -172,6 +179,10 @@ void RunNode(const Graph& graph, int index, std::span<TileValues> tiles) {
        (Is("bad_device") && now.slot == 1 && now.step >= 5) ||
        (Is("passing_fault") && now.slot == 1 && now.step == 6 && now.passes == 1 && !now.is_retry)))
     FlipBit(result);
+  if (node.module == "model.layers.1.mlp.up_proj" && BaseName(node) == "linear" && now.step == 5) {
+    if (Is("overflows") || Is("differs_and_overflows")) result.variable_data().fill_(INFINITY);
+    if (Is("crashes")) std::_Exit(1);
+  }
   if (Is("wrong_backward") && node.module.starts_with("model.layers.0") &&
       BaseName(node) == "swiglu") {
     result.grad_fn()->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(

@@ -21,8 +21,19 @@ FakeClient::FakeClient(World& world, FakeCoordinator& coordinator, int index)
   spec.set_max_attempts(1 + world.Below(4));
   spec.mutable_mesh()->set_shard(1 + world.Below(4));
   spec.mutable_min_mesh()->set_shard(1 + world.Below(spec.mesh().shard()));
-  if (world.OneIn(6)) {
-    spec.mutable_compare()->add_candidates();
+  if (world.OneIn(4)) {
+    v1::JobSpec& candidate = *spec.mutable_compare()->add_candidates();
+    if (world.OneIn(2))
+      (*candidate.mutable_labels())[kDiffersFrom] = absl::StrCat(1 + world.Below(4));
+    if (world.OneIn(3))
+      (*candidate.mutable_labels())[kOverflowsAt] = absl::StrCat(1 + world.Below(4));
+    spec.mutable_compare()->set_stop_early(world.OneIn(2));
+    // The runs of a comparison take turns only if they are long.
+    if (world.OneIn(60)) {
+      spec.set_steps(205);
+      spec.mutable_mesh()->set_shard(4);
+      spec.mutable_checkpoint()->set_every(50);
+    }
   } else if (world.OneIn(6)) {
     for (const int seed : {1, 2})
       (*spec.mutable_sweep())["seed"].add_values()->set_number_value(seed);

@@ -6,6 +6,20 @@
 #include "common/spec/run_spec.h"
 
 namespace lockstep::simulation {
+namespace {
+
+void Observe(FakeRanks& ranks) {
+  if (!ranks.assignment.observe()) return;
+  v1::Observation& observation = *ranks.queued.add_observations();
+  observation.set_step(*ranks.step);
+  v1::Observation::Subject& subject = *observation.add_subjects();
+  subject.set_phase(*ranks.step == 0 ? v1::INITIAL_STATE : v1::PARAMETER);
+  subject.set_tensor("w");
+  observation.add_fingerprints(ranks.weights);
+  observation.add_norms(1);
+}
+
+}  // namespace
 
 void FakeTraining::Step(const std::string& attempt_id, std::span<FakeWorker> workers) {
   std::vector<FakeRanks*> all;
@@ -27,9 +41,17 @@ void FakeTraining::Step(const std::string& attempt_id, std::span<FakeWorker> wor
 
   FakeRanks& first = **std::ranges::min_element(
       all, {}, [](const FakeRanks* ranks) { return ranks->assignment.ranks(0).rank(); });
-  if (met_.insert(attempt_id).second) first.queued.mutable_ready()->set_steps(spec.steps());
+  if (met_.insert(attempt_id).second) {
+    first.queued.mutable_ready()->set_steps(spec.steps());
+    if (*first.step == 0) Observe(first);
+  }
+  if (*first.step + 1 == StepOfLabel(spec, kOverflowsAt) && *first.step < spec.steps()) {
+    for (FakeRanks* ranks : all) ranks->End(v1::Failure::PERMANENT);
+    return;
+  }
   if (*first.step < spec.steps()) {
-    for (FakeRanks* ranks : all) ranks->weights = Train(ranks->weights, ++*ranks->step);
+    for (FakeRanks* ranks : all) ranks->weights = Train(spec, ranks->weights, ++*ranks->step);
+    Observe(first);
     v1::StepMetrics& metrics = *first.queued.add_metrics();
     metrics.set_step(*first.step);
     // The invariants read each step's weights from this field.
@@ -38,7 +60,8 @@ void FakeTraining::Step(const std::string& attempt_id, std::span<FakeWorker> wor
   if (*first.step == spec.steps()) first.queued.set_fingerprint(first.weights);
   const bool ends = *first.step == spec.steps() || first.assignment.pause();
   for (FakeRanks* ranks : all) {
-    if (ends || *ranks->step % spec.checkpoint().every() == 0) Save(*ranks);
+    const bool is_due = ends || *ranks->step % spec.checkpoint().every() == 0;
+    if (is_due && !ranks->assignment.has_probe()) Save(*ranks);
     if (ends) ranks->End(std::nullopt);
   }
 }
@@ -57,7 +80,7 @@ void FakeTraining::Load(const FakeWorker& worker, FakeRanks& ranks) {
     Require(saved && is_damaged.contains(saved->folder), "a restore point stays");
     if (is_damaged.at(saved->folder)) return ranks.End(v1::Failure::DAMAGED_CHECKPOINT);
     ranks.weights = std::stoull(saved->manifest.shards(0).digest().substr(0, 16), nullptr, 16);
-    ++world_.tally["restores"];
+    ++world_.tally[assignment.has_probe() ? "replays from a checkpoint" : "restores"];
   }
   ranks.step = assignment.start_step();
 }

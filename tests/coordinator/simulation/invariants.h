@@ -27,6 +27,8 @@ class Invariants {
 
  private:
   void CheckCheckpoints(const v1::Job& job, int run);
+  void CheckVerdict(const v1::Run& candidate);
+  void CheckComparison(const v1::Job& job);
   void CheckEvents(const std::string& job_id);
   void CheckTraining(const v1::Job& job, int run);
 

@@ -48,7 +48,7 @@ class Simulation {
     }
     EndFaults();
     for (int round = 0; !AreAllJobsFinal(); ++round) {
-      Require(round < 200, "every job ends once the faults do");
+      Require(round < 2000, "every job ends once the faults do");
       LetAllAct();
       if (round % 4 == 3) PassTime(absl::Seconds(3));
       invariants_.CheckAlways(clients_);

@@ -24,9 +24,9 @@ def test_prometheus_scrapes_the_coordinator_and_a_worker(secured, cli):
     token = secured.user("prometheus", "viewer").token
     cli("teams", "set", "a", "--quota", 1)
     ann = secured.user("ann", team="a")
-    running = ann.submit(
-        tiny_job(steps=ENDLESS, compare={"reference": {"name": NAME}, "candidates": [{}]})
-    )
+    # The candidate is beyond the quota, so it never gets a turn.
+    compare = {"reference": {"name": NAME}, "candidates": [{"mesh": {"shard": 2}}]}
+    running = ann.submit(tiny_job(steps=ENDLESS, compare=compare))
     ann.submit(tiny_job())
     step = cli.await_training(running)["step"]
     assert secured.call("lockstep.v1.JobService/GetJob", "") == "UNAUTHENTICATED"

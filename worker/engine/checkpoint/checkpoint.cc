@@ -51,8 +51,8 @@ absl::StatusOr<v1::Checkpoint::Shard> WriteShard(const std::map<std::string, Ele
 }
 
 absl::Status LoadThrough(ElementReader SavedTensor::* reader, const v1::Checkpoint& manifest,
-                         const std::map<std::string, SavedTensor>& saved, const Model& model,
-                         Session& session) {
+                         const std::map<std::string, SavedTensor>& saved, int tiles,
+                         const Model& model, Session& session) {
   std::map<std::string, int64_t> updates;
   for (const auto& tensor : manifest.tensors()) updates[tensor.name()] = tensor.updates();
 
@@ -70,7 +70,7 @@ absl::Status LoadThrough(ElementReader SavedTensor::* reader, const v1::Checkpoi
     if (!NeedsCheckpoint(state)) {
       start.copies = {reader == &SavedTensor::read ? model.initial[index] : InitialValue(0.0)};
     } else {
-      const int copies = state.role == State::kWritten ? session.options().deal.tiles : 1;
+      const int copies = state.role == State::kWritten ? tiles : 1;
       for (int tile = 0; tile < copies; ++tile)
         RETURN_IF_ERROR(take(NameOfCopy(state, tile), start.copies));
     }
@@ -80,6 +80,16 @@ absl::Status LoadThrough(ElementReader SavedTensor::* reader, const v1::Checkpoi
     starts.push_back(std::move(start));
   }
   return session.Load(starts, {manifest.scaler().exponent(), manifest.scaler().clean_steps()});
+}
+
+// Loads the buffers of the first `tiles` micro-batches.
+absl::Status LoadCheckpoint(const v1::Checkpoint& manifest, ShardOpener open, int tiles,
+                            const Model& model, Session& session) {
+  RETURN_IF_ERROR(CheckManifest(manifest));
+  const std::map<std::string, SavedTensor> saved = OpenCheckpoint(manifest, std::move(open));
+  // The first pass finds out which ranges this rank reads, so that they can be fetched together.
+  RETURN_IF_ERROR(LoadThrough(&SavedTensor::announce, manifest, saved, tiles, model, session));
+  return LoadThrough(&SavedTensor::read, manifest, saved, tiles, model, session);
 }
 
 absl::Status DescribeTensor(const State& state, c10::ScalarType dtype, bool is_exported,
@@ -174,11 +184,12 @@ absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
 
 absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
                      Session& session) {
-  RETURN_IF_ERROR(CheckManifest(manifest));
-  const std::map<std::string, SavedTensor> saved = OpenCheckpoint(manifest, std::move(open));
-  // The first pass finds out which ranges this rank reads, so that they can be fetched together.
-  RETURN_IF_ERROR(LoadThrough(&SavedTensor::announce, manifest, saved, model, session));
-  return LoadThrough(&SavedTensor::read, manifest, saved, model, session);
+  return LoadCheckpoint(manifest, std::move(open), session.options().deal.tiles, model, session);
+}
+
+absl::Status RestoreAcrossCuts(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
+                               Session& session) {
+  return LoadCheckpoint(manifest, std::move(open), /*tiles=*/1, model, session);
 }
 
 }  // namespace lockstep

@@ -26,4 +26,9 @@ absl::Status DescribeTensors(const std::vector<Item>& items, const Model& model,
 absl::Status Restore(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
                      Session& session);
 
+// Loads a checkpoint of any cut, in place of all that the session holds. Every micro-batch gets the
+// first one's buffers.
+absl::Status RestoreAcrossCuts(const v1::Checkpoint& manifest, ShardOpener open, const Model& model,
+                               Session& session);
+
 }  // namespace lockstep

@@ -69,18 +69,14 @@ class Trainer {
         mesh_(mesh),
         setting_(setting),
         session_(session),
-        done_(setting.restore == nullptr ? 0 : setting.restore->step()),
-        feeder_(task, session_.own_tiles(), mesh.device(), done_) {
-    if (setting.observes)
-      observer_.emplace(mesh, session,
-                        StepObserver::Options{spec_.steps(), setting.sketches, setting.probe});
-  }
+        done_(setting.restore == nullptr || TakesSingleSteps() ? 0 : setting.restore->step()) {}
 
   absl::Status Run() {
-    RETURN_IF_ERROR(Load());
+    RETURN_IF_ERROR(Start());
     Clock::time_point last_end = last_save_ = Clock::now();
     const int first_step = done_ + 1;
     while (done_ < spec_.steps()) {
+      if (TakesSingleSteps() && done_ >= first_step) RETURN_IF_ERROR(Load());
       const int step = done_ + 1;
       setting_.activity.Advance(step);
       const auto& profiled = spec_.profile().steps();
@@ -107,20 +103,42 @@ class Trainer {
   }
 
  private:
+  bool IsProbe(v1::Probe::Kind kind) const {
+    return setting_.probe != nullptr && setting_.probe->kind() == kind;
+  }
+
+  bool TakesSingleSteps() const {
+    return setting_.probe != nullptr && !setting_.probe->single_steps().empty();
+  }
+
+  // Gives the session the state from which the next step starts. A probe of single steps calls this
+  // before each, and it then skips the steps in between.
   absl::Status Load() {
-    v1::Report start;
+    if (TakesSingleSteps())
+      done_ = *std::ranges::upper_bound(setting_.probe->single_steps(), done_) - 1;
+    feeder_.emplace(task_, session_.own_tiles(), mesh_.device(), done_);
+    // A new observer names its tensors again, as it must after a gap in the steps.
+    if (setting_.observes)
+      observer_.emplace(mesh_, session_,
+                        StepObserver::Options{spec_.steps(), setting_.sketches, setting_.probe});
     if (setting_.restore != nullptr) {
+      const auto restore = TakesSingleSteps() ? RestoreAcrossCuts : Restore;
       RETURN_IF_ERROR(
-          Within(absl::StrCat("the checkpoint of step ", done_),
-                 Restore(*setting_.restore, setting_.open_shard, task_.model, session_)));
+          Within(absl::StrCat("the checkpoint of step ", setting_.restore->step()),
+                 restore(*setting_.restore, setting_.open_shard, task_.model, session_)));
       bad_losses_ = setting_.restore->scaler().bad_losses();
       if (setting_.restore->has_best_val_loss()) best_val_loss_ = setting_.restore->best_val_loss();
       if (setting_.restore->has_val_loss()) val_loss_ = setting_.restore->val_loss();
     } else {
       RETURN_IF_ERROR(session_.Initialise());
     }
-    if (setting_.probe != nullptr && setting_.probe->kind() == v1::Probe::NUDGED_TWIN)
-      Nudge(session_);
+    if (IsProbe(v1::Probe::NUDGED_TWIN)) Nudge(session_);
+    return absl::OkStatus();
+  }
+
+  absl::Status Start() {
+    RETURN_IF_ERROR(Load());
+    v1::Report start;
     if (observer_ && done_ == 0) *start.add_observations() = observer_->OfInitialState();
     // Form the audit's groups now, since that needs the coordinator, which may be down later.
     if (spec_.has_audit()) RETURN_IF_ERROR(OpenSession(task_, mesh_.Rotated(1)).status());
@@ -223,6 +241,15 @@ class Trainer {
     }
     if (metrics.skipped() || (std::isfinite(metrics.loss()) && std::isfinite(metrics.grad_norm())))
       return absl::OkStatus();
+    // A replay is there to show which operator overflowed.
+    if (IsProbe(v1::Probe::REPLAY) && metrics.step() == spec_.steps()) return absl::OkStatus();
+    if (observer_) {
+      // This step may be the first in which the run differs from the reference.
+      observer_->AfterBackward(metrics);
+      v1::Report report;
+      *report.add_observations() = observer_->EndStep();
+      RETURN_IF_ERROR(ReportFromFirstRank(report).status());
+    }
     // All ranks fail here together. They first finish any checkpoint, which helps to find the
     // cause.
     RETURN_IF_ERROR(AwaitWriters(&BackgroundWriter::AwaitIdle));
@@ -247,7 +274,7 @@ class Trainer {
   absl::StatusOr<v1::StepMetrics> Step(int step) {
     const int64_t rows = spec_.batch_size();
     const TimedScope whole(kCompute, absl::StrCat("step ", step));
-    ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.NextStep());
+    ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_->NextStep());
     Tracer* tracer = observer_ ? observer_->BeginStep(step, tiles) : nullptr;
     std::optional<Auditor> auditor;
     was_audited_ = IsAudited(step);
@@ -295,7 +322,7 @@ class Trainer {
     session_.Eval();
     for (int64_t first = 0; first < samples.size(); first += spec_.batch_size()) {
       const int64_t rows = std::min<int64_t>(spec_.batch_size(), samples.size() - first);
-      ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_.HeldOut(first, rows));
+      ASSIGN_OR_RETURN(std::vector<Tile> tiles, feeder_->HeldOut(first, rows));
       setting_.activity.Advance(metrics.step());
       session_.Forward(metrics.step(), std::move(tiles));
       Loss part = session_.loss();
@@ -358,7 +385,7 @@ class Trainer {
   const TrainerSetting& setting_;
   Session& session_;
   int done_;  // The last finished step.
-  Feeder feeder_;
+  std::optional<Feeder> feeder_;
   std::optional<StepObserver> observer_;
   std::optional<LayerTracker> tracker_;
   std::optional<Profiler> profiler_;
