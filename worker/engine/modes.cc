@@ -7,9 +7,11 @@
 #include <cstdlib>
 #include <iostream>
 #include <mutex>
+#include <ranges>
 #include <set>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/errors.h"
 #include "common/spec/failure.h"
 #include "common/spec/job_plan.h"
@@ -83,6 +85,32 @@ absl::Status VerifyData(const Task& task, std::set<std::string>& decoded,
   return errors.status(kMaxRefusalBytes);
 }
 
+// Whether the run rounds differently from one that it is compared with.
+bool MayNeedTwin(const v1::CheckTask& request, const v1::JobSpec& run) {
+  const v1::JobSpec& reference = request.runs(0);
+  return run.sweep().empty() &&
+         std::ranges::any_of(request.runs() | std::views::drop(1), [&](const v1::JobSpec& other) {
+           return (&run == &reference || &run == &other) &&
+                  !RoundingDifferences(reference, other).empty();
+         });
+}
+
+// Adds the ranks of the task's twin to `plan`, unless the model does not work in fp64. A twin's
+// failure is no fault of the job.
+void EstimateTwin(const Task& task, const Inputs& inputs, v1::RunPlan& plan) {
+  const absl::Cleanup restore = [usual = c10::get_default_dtype()] {
+    c10::set_default_dtype(usual);
+  };
+  c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
+  v1::JobSpec spec = InProbe(task.spec);
+  spec.set_precision(v1::JobSpec::FP64);
+  Catching(0, [&] {
+    ASSIGN_OR_RETURN(const Task twin, PrepareTask(spec, inputs, {TextWork::kCheck}));
+    *plan.mutable_twin_ranks() = Estimate(twin).ranks();
+    return absl::OkStatus();
+  });
+}
+
 // Checks one run of the request, and adds its warnings and its estimate to `plan`.
 absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, const Inputs& inputs,
                          std::set<std::string>& decoded, v1::Plan& plan) {
@@ -101,7 +129,9 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
     const std::string text = ValidUtf8(warning);
     if (std::ranges::count(plan.warnings(), text) == 0) plan.add_warnings(text);
   }
-  if (request.estimate()) *plan.add_runs() = Estimate(task);
+  if (!request.estimate()) return absl::OkStatus();
+  v1::RunPlan& estimate = *plan.add_runs() = Estimate(task);
+  if (MayNeedTwin(request, run)) EstimateTwin(task, inputs, estimate);
   return absl::OkStatus();
 }
 

@@ -72,11 +72,14 @@ def test_a_twin_names_the_steps_that_it_covered(cli):
     job = cli.json("list")["jobs"][0]
     assert (job["verdict"], len(job["runs"])) == ("EQUIVALENT", 3)
     assert {probe["name"] for probe in job["probes"]} == {
-        run["name"] + "/twin" for run in job["runs"]
+        run["name"] + kind for run in job["runs"] for kind in ("/twin", "/late twin")
     }
     sliced, narrow = job["runs"][1:]
     assert 0 < sliced["twin"]["worst_distance"] < 1e-11 < 1e-8 < sliced["drift"] < narrow["drift"]
     assert sliced["first_difference"]["step"] == 1
+    assert sliced["twin"]["single_steps"] == [21, 22, 23, 25, 26, 27, 28, 30]
+    assert sliced["smallest_visible_fault"] == 1e-8
+    assert "could have shown is a relative error of 1.0e-08" in sliced["verdict_reason"]
     assert cli.json("resume", job["id"], "--steps", 32)["verdict"] == "EQUIVALENT"
 
 
@@ -119,8 +122,40 @@ def test_rounding_that_training_amplifies_is_not_taken_for_a_fault(cli, depth, r
     job["compare"] = {"candidates": [{"cut": {"data": 1}}]}
     cli.start("lockstep", "run", cli.write(job), **QUIET).communicate()
     run = cli.json("list")["jobs"][0]["runs"][1]
-    assert run["verdict"] == ("EQUIVALENT" if run["twin"]["steps"] > 0 else "INCONCLUSIVE")
+    has_steps = run["twin"]["steps"] > 0 or "single_steps" in run["twin"]
+    assert run["verdict"] == ("EQUIVALENT" if has_steps else "INCONCLUSIVE")
+    print(run["verdict_reason"])
     assert "amplifies" in run["verdict_reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["llama", "lora", "regnet", "bert"])
+def test_late_twins_run_on_every_axis_and_across_cuts(cli, name):
+    job = job_of(cli, "llama" if name == "lora" else name) | {"steps": 23}
+    if name == "lora":
+        job["model"] = job["model"] | {"lora": {"rank": 2}}
+    meshes = [{"shard": 3}, {"replicate": 2}, {"pipeline": 2}]
+    meshes += {"regnet": [{"spatial": 2}], "bert": []}.get(name, [{"tensor": 2}])
+    job["compare"] = {"candidates": [{"cut": {"data": 3}, "mesh": mesh} for mesh in meshes]}
+    for run in cli.json("run", cli.write(job))["runs"][1:]:
+        assert (run["verdict"], run["twin"]["single_steps"]) == ("EQUIVALENT", [21, 22, 23])
+
+
+def test_the_plan_prices_twins(cli):
+    def activations(length, device):
+        model = {"llama": TINY_LLAMA | {"max_position_embeddings": 1024}}
+        data = {"tokens": "tokens.npy", "sequence_length": length}
+        job = tiny_job(model=model, data=data, device=device, batch_size=2, cut={"data": 1})
+        job["compare"] = {"candidates": [{"cut": {"data": 2}}, {"recompute": True}]}
+        reference, other_cut, same_cut = cli.json("plan", cli.write(job))["runs"]
+        assert "twin_ranks" in other_cut
+        assert "twin_ranks" not in same_cut
+        return [int(reference[key][0]["activation_bytes"]) for key in ("ranks", "twin_ranks")]
+
+    own, twin = activations(900, "cpu")
+    assert twin == pytest.approx(2 * own, rel=0.1)
+    assert activations(900, "cuda")[1] > 3.5 * activations(450, "cuda")[1]
+    assert "its twin in fp64, if a verdict needs one, peaks at" in cli("plan", "job.yaml").stdout
 
 
 @pytest.mark.full

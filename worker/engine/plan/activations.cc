@@ -86,9 +86,14 @@ class Estimator {
     const at::Tensor& key = values_[node.arguments[1].value].toTensor();
     const int64_t wide = Bytes(node.arguments[0].value) / query.size(-2) * key.size(-2);
     const int64_t scores = wide / query.size(-1) * query.size(-2);
-    if (KeepsScores(node, query.size(-2))) return {{}, 3 * scores + 3 * wide, scores, scores};
     const int64_t window = ArgumentNamed(node, "window").constant.toInt();
-    const bool may_repeat_keys = is_on_gpu_ || (window > 0 && window < query.size(-2));
+    const bool is_windowed = window > 0 && window < query.size(-2);
+    // A GPU has no fused kernel for fp64. Only with a window is attention sure to run in blocks.
+    const bool is_unfused = is_on_gpu_ && query.scalar_type() == at::kDouble &&
+                            !(is_windowed && query.size(-2) > kAttentionBlock);
+    if (is_unfused || KeepsScores(node, query.size(-2)))
+      return {{}, 3 * scores + 3 * wide, scores, scores};
+    const bool may_repeat_keys = is_on_gpu_ || is_windowed;
     if (may_repeat_keys && Bytes(node.arguments[1].value) < wide)
       return {{node.arguments[0].value, node.results[0]}, 2 * wide};
     return {{node.arguments[0].value, node.arguments[1].value, node.arguments[2].value,
