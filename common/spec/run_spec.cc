@@ -178,25 +178,6 @@ absl::Status CheckLarc(const v1::Optimizer& optimizer) {
                     CheckNotNegative("optimizer.larc.eps", larc.eps())});
 }
 
-absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
-  Errors errors;
-  if (optimizer.has_adamw()) {
-    errors.Check(CheckAdamW(optimizer.adamw()));
-  } else if (optimizer.has_sgd()) {
-    errors.Check(CheckSgd(optimizer.sgd()));
-  } else {
-    errors.Add("optimizer is missing; give optimizer.adamw or optimizer.sgd");
-  }
-  if (optimizer.has_clip_norm() && !(optimizer.clip_norm() > 0)) {
-    errors.Add("optimizer.clip_norm is ", optimizer.clip_norm(),
-               "; it must be above 0, or left out for no clipping");
-  }
-  if (optimizer.has_larc()) errors.Check(CheckLarc(optimizer));
-  for (int i = 0; i < optimizer.groups_size(); ++i)
-    errors.Check(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
-  return errors.status();
-}
-
 absl::Status CheckMeshSizes(const v1::MeshShape& mesh) {
   Errors errors;
   int room = kMaxRanks;
@@ -372,6 +353,25 @@ void FillDefaults(v1::JobSpec& run) {
   if (!run.cut().has_data() && run.micro_batch_size() > 0) {
     run.mutable_cut()->set_data(MicroBatchCount(run));
   }
+}
+
+absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
+  Errors errors;
+  if (optimizer.has_adamw()) {
+    errors.Check(CheckAdamW(optimizer.adamw()));
+  } else if (optimizer.has_sgd()) {
+    errors.Check(CheckSgd(optimizer.sgd()));
+  } else {
+    errors.Add("optimizer is missing; give optimizer.adamw or optimizer.sgd");
+  }
+  if (optimizer.has_clip_norm() && !(optimizer.clip_norm() > 0)) {
+    errors.Add("optimizer.clip_norm is ", optimizer.clip_norm(),
+               "; it must be above 0, or left out for no clipping");
+  }
+  if (optimizer.has_larc()) errors.Check(CheckLarc(optimizer));
+  for (int i = 0; i < optimizer.groups_size(); ++i)
+    errors.Check(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
+  return errors.status();
 }
 
 absl::Status CheckRun(const v1::JobSpec& run) {

@@ -22,6 +22,9 @@ inline constexpr int kLeastPriority = -1000;
 // depend on more than this run, and the recovery settings, which have the functions below.
 void FillDefaults(v1::JobSpec& run);
 
+// The part of CheckRun that concerns the optimizer, without its schedule.
+absl::Status CheckOptimizer(const v1::Optimizer& optimizer);
+
 // Checks everything about a resolved run that needs no file. InvalidArgument names the field.
 absl::Status CheckRun(const v1::JobSpec& run);
 
