@@ -35,11 +35,18 @@ def _page(index: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]
     return words[:, :2].contiguous().view(torch.uint8), words[:, 2] & (SIZE - 1)
 
 
+@functools.cache
+def _tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the eight signs of each byte, and for each offset the element that each sum gets."""
+    bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device)
+    places = torch.arange(SIZE, device=device)
+    return (1 - 2 * (bits & 1)).double(), (places - places[:, None]) % SIZE
+
+
 def sketch(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the tensor's L2 norm, followed by its 128 signed sums, as doubles on the CPU."""
     values, device = tensor.detach().reshape(-1), tensor.device
-    bits = torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device)
-    signs_of_byte = (1 - 2 * (bits & 1)).double()
+    signs_of_byte, rotations = _tables(device)
     squares = signs_of_byte.new_zeros(())
     by_offset = signs_of_byte.new_zeros(SIZE, SIZE)
     at_once = _BLOCKS_ON_CPU if device.type == "cpu" else _BLOCKS_ELSEWHERE
@@ -52,6 +59,5 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor:
         sign_bytes, offsets = (x[start : start + len(part) // SIZE] for x in _page(page, device))
         signed = signs_of_byte.index_select(0, sign_bytes.view(-1).int()).view(-1).mul_(part)
         by_offset.index_add_(0, offsets, signed.view(-1, SIZE))
-    places = torch.arange(SIZE, device=device)
-    sums = by_offset.gather(1, (places - places[:, None]) % SIZE).sum(0)
+    sums = by_offset.gather(1, rotations).sum(0)
     return torch.cat([squares.sqrt()[None], sums]).cpu()
