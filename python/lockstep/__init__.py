@@ -1,22 +1,24 @@
-"""Lockstep for PyTorch users: `export`, `write_chat`, `Recorder` and `Client`."""
+"""Lockstep for PyTorch users: `export`, `write_chat`, `Recorder`, `counted` and `Client`."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lockstep._counted import counted
     from lockstep._job_file import JobError
     from lockstep.chat import write_chat
     from lockstep.client import Client
     from lockstep.exporter import ExportError, export
     from lockstep.recorder import Recorder
 
-__all__ = ["Client", "ExportError", "JobError", "Recorder", "export", "write_chat"]
+__all__ = ["Client", "ExportError", "JobError", "Recorder", "counted", "export", "write_chat"]
 
 _MODULES = {
     "Client": "client",
     "ExportError": "exporter",
     "JobError": "_job_file",
     "Recorder": "recorder",
+    "counted": "_counted",
     "export": "exporter",
     "write_chat": "chat",
 }
