@@ -39,6 +39,8 @@ struct Arguments {
   std::vector<std::string> states;
   std::vector<std::string> labels;
   std::vector<std::string> data_roots;
+  // The training command of `check`.
+  std::vector<std::string> command;
 
   // The name of a worker, a team or a token.
   std::string name;

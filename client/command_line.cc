@@ -4,6 +4,7 @@
 
 #include "CLI/CLI.hpp"
 #include "client/backup.h"
+#include "client/check_command.h"
 #include "client/cluster_commands.h"
 #include "client/commands.h"
 #include "client/completion.h"
@@ -31,6 +32,7 @@ class CommandLine {
         ->envname("LOCKSTEP_STATE_DIR");
     app_.add_flag("--json", arguments_.json, "Print the result as JSON");
     AddStartingCommands();
+    AddCheckCommand();
     AddJobCommands();
     AddWorkerCommands();
     AddAdminCommands();
@@ -168,6 +170,23 @@ class CommandLine {
     for (CLI::App* parser : {run, resume, fork, plan})
       AddRepeated(parser, "--data-root", arguments_.data_roots,
                   "NAME=DIR: lets a local job read DIR as root://NAME/");
+  }
+
+  void AddCheckCommand() {
+    CLI::App* check =
+        Add("check", CheckCommand, "Run a PyTorch training script for a few steps, and judge it");
+    check->add_option("command", arguments_.command, "After --, the script's usual command")
+        ->required();
+    check->add_option("--steps", arguments_.steps, "The number of steps to judge; by default 8")
+        ->check(CLI::Range(1, kMaxCheckSteps));
+    check->add_option(
+        "--job", arguments_.job_file,
+        "A job file with the optimizer and the batch size that the script should have");
+    check->add_option("--report", arguments_.file, "Also write a report, as one HTML page");
+    check->add_option("--dir", arguments_.folder,
+                      "A folder for temporary files, which all of the script's hosts must share");
+    AddDurationFlag(*check, "--timeout", arguments_.duration,
+                    "The time limit of each step, and of the script's start; by default 30m");
   }
 
   void AddJobCommands() {

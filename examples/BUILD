@@ -27,6 +27,7 @@ filegroup(
     srcs = [
         "draw_patterns.py",
         "prepare.py",
+        "trainer_script.py",
     ] + glob(["*.yaml"]),
     visibility = ["//visibility:public"],
 )

@@ -49,8 +49,7 @@ absl::Status FindFiles(const Locator& locate, JobFile& job) {
 
 absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> settings, JobUse use) {
   JobFile job;
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxJobFileBytes));
-  RETURN_IF_ERROR(Within(path.string(), ParseYaml(text, kPlannedKeys, job.spec)));
+  ASSIGN_OR_RETURN(job.spec, ParseJobFile(path));
   RETURN_IF_ERROR(ApplySettings(settings, job.spec));
   ASSIGN_OR_RETURN(job.plan, Within(path.string(), PlanJob(job.spec)));
   PreparedJob prepared;
@@ -76,6 +75,14 @@ absl::StatusOr<JobFile> Read(const Path& path, std::span<const std::string> sett
 }
 
 }  // namespace
+
+absl::StatusOr<v1::JobSpec> ParseJobFile(const Path& path) {
+  const absl::StatusOr<std::string> text = ReadFile(path, kMaxJobFileBytes);
+  if (!text.ok()) return BadInput(text.status().message());
+  v1::JobSpec spec;
+  RETURN_IF_ERROR(Within(path.string(), ParseYaml(*text, kPlannedKeys, spec)));
+  return spec;
+}
 
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings,
                                     JobUse use) {

@@ -25,6 +25,9 @@ struct JobFile {
   std::set<std::string> made;
 };
 
+// Returns a job as its file states it, with no check but that of its syntax and its keys.
+absl::StatusOr<v1::JobSpec> ParseJobFile(const Path& path);
+
 // Reads a job file, applies the `settings` of --set ("a.b=value"), prepares the job if it needs
 // that, and finds its files. Every error is InvalidArgument, or Cancelled after Ctrl-C.
 absl::StatusOr<JobFile> ReadJobFile(const Path& path, std::span<const std::string> settings,

@@ -1,4 +1,4 @@
-"""Prepares a job for the command line, whose side of this is client/job/preparation.cc.
+"""Prepares a job or checks a script for the command line, whose side is client/job/python.cc.
 
 It reads one JSON object on standard input, and writes one on standard output.
 """
@@ -13,23 +13,34 @@ from pathlib import Path
 from typing import Any
 
 from lockstep._errors import PreparationError
-from lockstep._prepare.job import prepare_job
 
 _VERSION = 1
+
+
+def _prepare(request: dict[str, Any]) -> dict[str, Any]:
+    from lockstep._prepare.job import prepare_job
+
+    prepared = prepare_job(request["job"], Path(request["folder"]), request["use"])
+    return {
+        "job": prepared.job,
+        "locations": {path: str(location) for path, location in prepared.locations.items()},
+        "warnings": prepared.warnings,
+    }
+
+
+def _check(request: dict[str, Any]) -> dict[str, Any]:
+    from lockstep._check.command import answer_check
+
+    return answer_check(request)
 
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     if request["version"] != _VERSION:
         return {"error": "the Python package is of another release than the command line"}
     try:
-        prepared = prepare_job(request["job"], Path(request["folder"]), request["use"])
+        return _check(request) if request["use"] == "checking" else _prepare(request)
     except PreparationError as error:
         return {"error": str(error).encode(errors="replace").decode()}
-    return {
-        "job": prepared.job,
-        "locations": {path: str(location) for path, location in prepared.locations.items()},
-        "warnings": prepared.warnings,
-    }
 
 
 def main() -> None:

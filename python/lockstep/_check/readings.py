@@ -1,0 +1,138 @@
+"""Decides the weight that each micro-batch has in one loss over all of a step's samples.
+
+For a mean, that is its share of the elements. But a script does not say by what its sums should be
+divided, or which of its constants are its recipe. Each answer to that is a *reading* of the loss.
+No reading lets the result depend on how the samples are divided among ranks and micro-batches.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from lockstep._watch.records import MicroBatch, Step, Term
+
+_UNDIVIDED = "nothing"
+_MAIN_FUNCTIONS = ("counted", "cross_entropy", "nll_loss")
+
+
+@dataclass(eq=False)
+class Piece:
+    """A term of one micro-batch."""
+
+    rank: int
+    # The micro-batch's index on its rank, and the term's index in it.
+    index: int
+    place: int
+    micro_batch: MicroBatch
+    term: Term
+
+    def count(self, name: str = "") -> float:
+        counts = self.term.counts
+        return counts.get(name, next(iter(counts.values())))
+
+
+def distinct_ranks(ranks: list[Step]) -> list[int]:
+    """Leaves out the ranks that repeat another's work, as those of tensor parallelism do."""
+    first: dict[Hashable, int] = {}
+    for rank, step in enumerate(ranks):
+        first.setdefault(tuple((m.digest, m.exact_loss) for m in step.micro_batches), rank)
+    return list(first.values())
+
+
+def pieces_of(ranks: list[Step]) -> list[Piece]:
+    return [
+        Piece(rank, index, place, micro_batch, term)
+        for rank in distinct_ranks(ranks)
+        for index, micro_batch in enumerate(ranks[rank].micro_batches)
+        for place, term in enumerate(micro_batch.terms)
+    ]
+
+
+def _is_uniform(values: list[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-6) for value in values)
+
+
+@dataclass(frozen=True)
+class Reading:
+    # If set, the loss is what the script calls backward on, as it has one micro-batch in a step.
+    is_as_written: bool = False
+    # Terms of one function are one part of the loss. With "site" or "place", those that differ in
+    # their line, or in their place in a micro-batch's loss, are parts of their own.
+    split_by: str = ""
+    # What the main part is divided by if it is a sum, and which of its factors are the recipe.
+    count: str = ""
+    factor: str = "own"
+    # Whether the other parts are weighted by the main part's counts, instead of by their own.
+    follows_main: bool = False
+
+    def parts(self, pieces: list[Piece]) -> list[list[Piece]]:
+        """Returns the pieces of each part of the loss, those of the main part first."""
+        parts: dict[Hashable, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            split = {"": None, "site": piece.term.site, "place": piece.place}[self.split_by]
+            parts[piece.term.key, split].append(piece)
+
+        def importance(part: list[Piece]) -> tuple[bool, bool, float]:
+            term = part[0].term
+            size = sum(abs(piece.term.coefficient * piece.term.total) for piece in part)
+            return term.key.startswith(_MAIN_FUNCTIONS), term.kind != "opaque", size
+
+        return sorted(parts.values(), key=importance, reverse=True)
+
+    def weights(self, pieces: list[Piece]) -> dict[Piece, float] | None:
+        """Returns the factor on each piece's sum, or nothing if the reading does not apply."""
+        if self.is_as_written or not pieces:
+            return {piece: piece.term.coefficient for piece in pieces}
+        main, *others = self.parts(pieces)
+        factors = [piece.term.factors.get(self.factor, piece.term.factors["own"]) for piece in main]
+        if not _is_uniform(factors):
+            return None
+        counts = [piece.count(self.count) for piece in main]
+        is_undivided = self.count == _UNDIVIDED and main[0].term.kind == "sum"
+        weight = factors[0] / (1 if is_undivided else sum(counts) or 1)
+        weight = math.copysign(weight, main[0].term.coefficient)
+        weights = dict.fromkeys(main, weight)
+
+        # The other parts keep the total weight that the script gives them beside the main one.
+        written = sum(p.term.coefficient * count for p, count in zip(main, counts, strict=True))
+        averaging = weight * sum(counts) / written if written else weight
+        shares: dict[int, float] = defaultdict(float)
+        for piece, count in zip(main, counts, strict=True):
+            shares[id(piece.micro_batch)] += count
+        for part in others:
+            sizes = [1.0 if piece.term.kind == "sum" else piece.count() for piece in part]
+            total = sum(p.term.coefficient * size for p, size in zip(part, sizes, strict=True))
+            wanted = [shares[id(p.micro_batch)] for p in part] if self.follows_main else sizes
+            for piece, size, share in zip(part, sizes, wanted, strict=True):
+                weights[piece] = averaging * total * share / (sum(wanted) or 1) / size
+        return weights
+
+
+def readings_of(steps: list[list[Piece]]) -> list[tuple[Reading, list[dict[Piece, float]]]]:
+    """Returns the readings that differ, the plainest first, with their weights in each step."""
+    if all(len({id(piece.micro_batch) for piece in pieces}) <= 1 for pieces in steps):
+        readings = [Reading(is_as_written=True)]
+    else:
+        terms = [piece.term for pieces in steps for piece in pieces]
+        counts = dict.fromkeys(["", *(name for term in terms for name in term.counts), _UNDIVIDED])
+        if any(term.key.startswith("counted") for term in terms):
+            counts = {"": None}
+        choices = itertools.product(
+            ("", "site", "place"), counts, ("own", "spelled", "fractions", "weight"), (False, True)
+        )
+        readings = [Reading(False, *choice) for choice in choices]
+    found: dict[Hashable, tuple[Reading, list[dict[Piece, float]]]] = {}
+    for reading in readings:
+        mains = [reading.parts(pieces)[0][0].term for pieces in steps if pieces]
+        is_constant = all(
+            _is_uniform([other.factors["fractions"] for other in mains if other.site == term.site])
+            for term in mains
+        )
+        weights = [reading.weights(pieces) for pieces in steps]
+        applied = [step for step in weights if step is not None]
+        if len(applied) == len(steps) and (is_constant or reading.factor != "fractions"):
+            key = tuple(f"{w[p]:.9g}" for w, ps in zip(applied, steps, strict=True) for p in ps)
+            found.setdefault(key, (reading, applied))
+    return list(found.values())
