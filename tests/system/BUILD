@@ -2,6 +2,10 @@ load(":defs.bzl", "pytest_folder")
 
 # What the tests of each folder use, besides the programs that ship.
 FOLDERS = {
+    "check": [
+        "//examples:jobs",
+        "//python:package",
+    ],
     "classes": [
         "//examples:jobs",
         "//python:package",
