@@ -43,10 +43,10 @@ std::string WrapperPrefix(const Weights& weights, const std::vector<std::string>
   });
 }
 
-// Older files hold these buffers, which follow from the config.
+// Older files and the traces of scripts hold these buffers, which follow from the config.
 bool IsDerived(std::string_view name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with("rotary_emb.inv_freq");
+         name.ends_with("rotary_emb.inv_freq") || name.ends_with("original_inv_freq");
 }
 
 }  // namespace
