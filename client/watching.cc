@@ -30,7 +30,7 @@ Path FolderOfRun(const Arguments& arguments, const v1::JobSpec& run, int64_t run
 absl::Status WriteResults(Connection& connection, const v1::Job& job, const Arguments& arguments) {
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
-    // A script's trace has no weights or losses.
+    // A script's trace has no weights to export.
     const bool has_weights =
         run.state() == v1::SUCCEEDED || (WasStoppedEarly(job, run) && run.checkpoint_step() > 0 &&
                                          (!arguments.best || run.has_best_step()));

@@ -9,8 +9,9 @@ inline constexpr char kVersion[] = "0.2.0";
 inline constexpr int kCheckpointFormatVersion = 1;
 inline constexpr int kAdapterCheckpointFormatVersion = 2;
 
-// The format of the traces that lockstep.Recorder writes.
-inline constexpr int kTraceFormatVersion = 1;
+// The newest format of the traces that lockstep.Recorder writes. Version 2 adds the files of single
+// steps, and the losses.
+inline constexpr int kTraceFormatVersion = 2;
 
 // The newest format of the folders that `lockstep prepare` writes. Version 2 adds the targets.
 inline constexpr int kPreparedFormatVersion = 2;

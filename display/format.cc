@@ -41,7 +41,7 @@ Row RunRow(const v1::Run& run) {
             "",
             succeeded ? "" : v1::State_Name(run.state()),
             absl::StrCat(run.step(), "/", spec.steps()),
-            "",
+            run.latest().has_loss() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
             "",
             "",
             "",
@@ -364,7 +364,9 @@ std::string MetricsCsv(const v1::ListMetricsResponse& list) {
 }
 
 std::string StepText(const v1::StepMetrics& metrics) {
-  if (!metrics.has_loss()) return "read";
+  // Only a step of a script's trace has no gradient norm.
+  if (!metrics.has_grad_norm())
+    return metrics.has_loss() ? absl::StrFormat("loss %.4f  read", metrics.loss()) : "read";
   const double seconds = metrics.step_seconds();
   return absl::StrCat(
       absl::StrFormat("loss %.4f  ", metrics.loss()), metrics.skipped() ? "skipped  " : "",

@@ -154,7 +154,9 @@ struct Curves {
       all->push_back({colour, name});
     for (const v1::StepMetrics& row : list.metrics()) {
       if (row.step() > last_step) break;
-      losses.back().points.emplace_back(row.step(), row.loss());
+      if (row.has_loss()) losses.back().points.emplace_back(row.step(), row.loss());
+      // A script's trace has none of the other numbers.
+      if (!row.has_grad_norm()) continue;
       if (row.has_val_loss()) held_out.back().points.emplace_back(row.step(), row.val_loss());
       if (row.has_val_accuracy())
         accuracies.back().points.emplace_back(row.step(), row.val_accuracy());
@@ -179,7 +181,7 @@ absl::StatusOr<Curves> CurvesOf(ReportSource& source, const v1::Job& job) {
   }
   for (int index = 0; index < job.runs_size(); ++index) {
     const v1::Run& run = job.runs(index);
-    if (run.spec().has_recorded()) continue;
+    if (run.spec().has_recorded() && !run.latest().has_loss()) continue;
     ASSIGN_OR_RETURN(const v1::ListMetricsResponse list, source.Metrics(job.id(), run.name()));
     curves.Add(ColourIndex(job, index), run.name(), list, INT_MAX);
   }

@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "common/formats/manifest.h"
+#include "common/formats/trace_folder.h"
 #include "common/io/json.h"
 #include "common/status.h"
 
@@ -120,6 +121,10 @@ absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder) {
                    IsShardedExport(folder) ? List(folder, IsSharded) : ListWholeWeights(folder));
   if (names.empty()) return BadInput(folder.string(), " has no model.safetensors");
   return names;
+}
+
+absl::StatusOr<std::vector<std::string>> ListFilesOfSteps(const Path& folder) {
+  return List(folder, IsFileOfStep);
 }
 
 std::vector<std::string> ListChatTemplates(const Path& folder) {

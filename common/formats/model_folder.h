@@ -40,6 +40,9 @@ absl::StatusOr<std::vector<std::string>> ListTokenizerFolder(const Path& folder)
 // config is listed too, so that the engine can refuse it.
 absl::StatusOr<std::vector<std::string>> ListWeights(const Path& folder);
 
+// The names of the files of single steps in a script's trace.
+absl::StatusOr<std::vector<std::string>> ListFilesOfSteps(const Path& folder);
+
 // Returns the companion files in the folder's kTemplateFolder, as paths from `folder`.
 std::vector<std::string> ListChatTemplates(const Path& folder);
 

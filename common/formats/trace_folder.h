@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace lockstep {
 
@@ -10,7 +11,16 @@ inline constexpr char kInitialFile[] = "initial.safetensors";
 inline constexpr char kBatchesFile[] = "batches.safetensors";
 inline constexpr char kSketchesFile[] = "sketches.safetensors";
 
-// The path of a trace's file, as `Job.inputs` spells it.
+// Since version 2, a trace has files of single steps. They are members of the trace's folder.
+inline std::string FileOfStep(int step, const char* content) {
+  return "step-" + std::to_string(step) + "-" + content + ".safetensors";
+}
+
+inline bool IsFileOfStep(std::string_view name) {
+  return name.starts_with("step-") && name.ends_with(".safetensors");
+}
+
+// The path of any other of a trace's files, as `Job.inputs` spells it.
 inline std::string FileOfTrace(const std::string& folder, const char* file) {
   return folder + (folder.ends_with('/') ? "" : "/") + file;
 }

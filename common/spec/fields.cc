@@ -152,10 +152,8 @@ std::vector<InputPath> InputPaths(const v1::JobSpec& run) {
   });
   std::vector<InputPath> paths;
   search.Visit(run, "", [&](const FieldValue& value) {
-    if (const auto kind = InputOf(value.field); kind != v1::FieldRole::TRACE_FOLDER) {
-      paths.push_back({value.name, value.Text(), kind});
-      return;
-    }
+    paths.push_back({value.name, value.Text(), InputOf(value.field)});
+    if (paths.back().kind != v1::FieldRole::TRACE_FOLDER) return;
     // PlanJob has made the trace's other two files the run's weights and data.
     for (const char* file : {kTraceFile, kSketchesFile})
       paths.push_back({value.name, FileOfTrace(value.Text(), file)});

@@ -28,7 +28,7 @@ struct InputPath {
   std::string field;
   // The path as `Job.inputs` spells it.
   std::string path;
-  // Never TRACE_FOLDER, because a trace is listed file by file.
+  // A TRACE_FOLDER stands for the files of single steps, of which there may be none.
   v1::FieldRole::Input kind = v1::FieldRole::SINGLE_FILE;
 };
 

@@ -40,6 +40,8 @@ absl::Status JobInputs::AddFiles(const v1::JobSpec& run, const InputPath& input,
     ASSIGN_OR_RETURN(members, ListTokenizerFolder(location));
   } else if (input.kind == v1::FieldRole::ADAPTER_FOLDER) {
     members = {kAdapterFile, kAdapterWeightsFile};
+  } else if (input.kind == v1::FieldRole::TRACE_FOLDER) {
+    ASSIGN_OR_RETURN(members, ListFilesOfSteps(location));
   }
   for (const std::string& member : members) {
     Path file = member.empty() ? location : location / member;

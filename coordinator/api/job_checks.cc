@@ -76,7 +76,7 @@ absl::StatusOr<std::vector<std::string>> JobChecks::CapableWorkers(const Request
   bool needs_later_release = false;
   for (const v1::JobSpec& run : request.check.runs()) {
     roots.merge(DataRoots(run));
-    needs_later_release |= NeedsLaterRelease(run);
+    needs_later_release |= NeedsLaterRelease(run, request.check.inputs());
   }
   std::vector<v1::Worker> workers = cluster_->admin_requests().ListWorkers();
   std::ranges::stable_sort(workers, {}, &v1::Worker::busy_slots);

@@ -40,6 +40,7 @@ absl::Status CheckInputs(const v1::JobSpec& run,
   for (const InputPath& wanted : InputPaths(run)) {
     const bool is_uploaded = std::ranges::count(inputs, wanted.path, &v1::InputFile::path) > 0;
     if (is_uploaded != AsRootPath(wanted.path).has_value()) continue;
+    if (!is_uploaded && wanted.kind == v1::FieldRole::TRACE_FOLDER) continue;
     return BadInput(wanted.field, ": inputs has ", is_uploaded ? "an" : "no",
                     " entry with the path ", wanted.path);
   }

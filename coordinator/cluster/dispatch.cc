@@ -36,7 +36,7 @@ Demand DemandOf(const v1::Job& job, const v1::Run& run) {
     // The runs of a sweep are not compared, so each may go wherever it fits.
     if (other.spec().device() != demand.device || (IsSweep(job) && &other != &run)) continue;
     demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
-    demand.needs_later_release |= NeedsLaterRelease(other.spec());
+    demand.needs_later_release |= NeedsLaterRelease(other.spec(), job.inputs());
     if (!other.numerics().empty()) demand.numerics = other.numerics();
   }
   return demand;

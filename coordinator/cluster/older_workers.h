@@ -16,7 +16,12 @@ inline bool NeedsLaterRelease(const v1::Data& data) {
          std::ranges::any_of(data.crops(), [](const auto& crop) { return crop.has_resize(); });
 }
 
-inline bool NeedsLaterRelease(const v1::JobSpec& run) {
+// `inputs` are those of the run's job.
+inline bool NeedsLaterRelease(const v1::JobSpec& run,
+                              const google::protobuf::RepeatedPtrField<v1::InputFile>& inputs) {
+  // Only a trace of version 2 or later has members.
+  if (run.has_recorded() && std::ranges::count(inputs, run.recorded(), &v1::InputFile::path) > 0)
+    return true;
   return run.model().has_lora() || run.model().has_graph() || run.loss().has_dpo() ||
          run.loss().whole_batch() || run.optimizer().schedule().has_decay_steps() ||
          run.checkpoint().keep_best() || NeedsLaterRelease(run.data()) ||

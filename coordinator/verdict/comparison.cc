@@ -65,6 +65,16 @@ int Comparison::Repeat(const std::string& name, int original, int step, const v1
   return FindOrQueueProbe(active_, name, original, step, probe);
 }
 
+int Comparison::RepeatScript(const char* purpose, v1::Probe::Kind kind, double nudge) {
+  const int steps = candidate().recording().steps_with_weights();
+  v1::Probe probe = ProbeOfKind(kind);
+  probe.set_nudge(nudge);
+  for (int step = 1; step <= steps; ++step) probe.add_single_steps(step);
+  const int index = Repeat(candidate().name() + purpose, kReferenceRun, steps, probe);
+  active_.job.mutable_runs(index)->mutable_spec()->set_recorded(candidate().spec().recorded());
+  return index;
+}
+
 absl::StatusOr<std::optional<v1::Probe::Start>> Comparison::CheckpointBefore(int step) const {
   v1::Probe::Start start;
   for (const int index : {candidate_, kReferenceRun}) {
@@ -177,7 +187,8 @@ absl::StatusOr<v1::Distances> DistancesOf(const v1::Job& job, int candidate, boo
   const bool is_script = job.runs(candidate).spec().has_recorded();
   absl::StatusOr<int> ours = kReferenceRun;
   absl::StatusOr<int> theirs = candidate;
-  if (of_twins) ours = FindRun(job, TwinName(job.runs(kReferenceRun)));
+  const bool has_own_twin = job.runs(candidate).recording().steps_with_weights() > 0;
+  if (of_twins) ours = FindRun(job, TwinName(job.runs(has_own_twin ? candidate : kReferenceRun)));
   if (of_twins && !is_script) theirs = FindRun(job, TwinName(job.runs(candidate)));
   if (!ours.ok() || !theirs.ok()) {
     return absl::FailedPreconditionError(

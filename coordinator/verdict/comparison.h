@@ -51,6 +51,11 @@ class Comparison {
   int Twin(int original);
   int Repeat(const std::string& name, int original, int step, const v1::Probe& probe);
 
+  // Returns the index of a probe of the reference that takes each of the script's first steps from
+  // the script's own weights, and queues it if need be. Its name is the script's and then
+  // `purpose`.
+  int RepeatScript(const char* purpose, v1::Probe::Kind kind, double nudge = 0);
+
   // Returns the newest checkpoint of either run before `step`, if there is one. If the runs first
   // differ in that step, it holds the state of both.
   absl::StatusOr<std::optional<v1::Probe::Start>> CheckpointBefore(int step) const;

@@ -1,21 +1,33 @@
 #include "coordinator/verdict/judge_script.h"
 
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
 #include "common/spec/run_spec.h"
 #include "common/spec/sketched_steps.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "coordinator/verdict/explain.h"
+#include "coordinator/verdict/script_steps.h"
 
 namespace lockstep {
 namespace {
 
-// Readers of the reference's twin and of the script, which stand at the same step.
+// Returns the index of the run in fp64 against which the script is judged.
+int TwinOfScript(Comparison& comparison) {
+  return comparison.candidate().recording().steps_with_weights() > 0
+             ? comparison.RepeatScript("/twin", v1::Probe::TWIN)
+             : comparison.Twin(kReferenceRun);
+}
+
+// Readers of that twin and of the script, which stand at the same step.
 struct ScriptStep {
   ObservationReader twin;
   ObservationReader script;
 };
 
 absl::StatusOr<ScriptStep> ReadScriptStep(Comparison& comparison, int step) {
-  ScriptStep both = {comparison.ReadReference(comparison.Twin(kReferenceRun)),
+  ScriptStep both = {comparison.ReadReference(TwinOfScript(comparison)),
                      comparison.Read(comparison.candidate_index())};
   RETURN_IF_ERROR(both.twin.Seek(step));
   RETURN_IF_ERROR(both.script.Seek(step));
@@ -75,7 +87,8 @@ absl::Status JudgeRandomScript(Comparison& comparison, const std::optional<v1::D
 absl::Status JudgeLowPrecisionScript(Comparison& comparison,
                                      const std::optional<v1::Difference>& first) {
   constexpr char kAdvice[] =
-      "For a verdict, record it with the model and its float inputs in fp64.";
+      "For a verdict, record it in fp64, or in fp32 with this release and no warning from the "
+      "recorder.";
   ASSIGN_OR_RETURN(const ScriptStep at, ReadScriptStep(comparison, 1));
   if (const std::optional<v1::Difference> fault = ScaledOrMissingGradient(at.twin, at.script)) {
     return ReportDivergedScript(
@@ -126,6 +139,116 @@ absl::Status JudgeFp64Script(Comparison& comparison, std::optional<v1::Differenc
                                            *agreement, first);
 }
 
+// Judges each step that the probes took from the script's weights.
+absl::StatusOr<std::vector<ScriptStepResult>> JudgeScriptSteps(Comparison& comparison,
+                                                               int fp32_twin,
+                                                               const std::vector<int>& nudged) {
+  std::vector<ScriptStepResult> results;
+  for (int step = 1; step <= comparison.candidate().recording().steps_with_weights(); ++step) {
+    ASSIGN_OR_RETURN(const ScriptStep at, ReadScriptStep(comparison, step));
+    std::vector others = {comparison.ReadReference(fp32_twin)};
+    for (const int probe : nudged) others.push_back(comparison.ReadReference(probe));
+    for (ObservationReader& other : others) RETURN_IF_ERROR(other.Seek(step));
+    results.push_back(
+        JudgeScriptStep(step, at.twin, others[0], at.script, std::span(others).subspan(1)));
+  }
+  return results;
+}
+
+absl::Status GiveVerdictOfScriptSteps(Comparison& comparison,
+                                      const std::vector<ScriptStepResult>& steps) {
+  constexpr double kGrossError = 0.05;
+  constexpr char kInFp64[] = "record it with the model and its float inputs in fp64.";
+  const v1::Recording recording = comparison.candidate().recording();
+  std::vector<v1::Difference> outliers;
+  std::vector<double> tolerances;
+  v1::Twin twin;
+  twin.set_steps(0);
+  for (const ScriptStepResult& step : steps) {
+    if (step.difference) outliers.push_back(*step.difference);
+    tolerances.push_back(step.tolerance);
+    if (!outliers.empty()) continue;
+    twin.set_steps(twin.steps() + 1);
+    twin.set_worst_distance(std::max(twin.worst_distance(), step.worst_distance));
+  }
+  comparison.SetTwin(twin);
+
+  // A kink that the nudges have missed can spoil one step, though not by much.
+  const bool has_wrong_gradients =
+      outliers.size() > 1 || (outliers.size() == 1 && !(outliers[0].distance() < kGrossError));
+  if (recording.has_update_differs() &&
+      (!has_wrong_gradients || recording.update_differs().step() < outliers[0].step())) {
+    return ReportDivergedScript(comparison,
+                                "The script's weights do not change as the job's optimizer would "
+                                "change them, given the script's own gradients.",
+                                recording.update_differs());
+  }
+  if (has_wrong_gradients) {
+    return ReportDivergedScript(
+        comparison,
+        absl::StrCat("In ", outliers.size(), " of ", Counted(std::ssize(steps), "step"),
+                     ", each taken from its own weights, the script's gradients are further off "
+                     "than rounding in fp32 explains."),
+        outliers[0]);
+  }
+  if (!outliers.empty()) {
+    return comparison.GiveVerdict(
+        v1::INCONCLUSIVE,
+        absl::StrCat("The script's gradients are a little off in one step alone, as a kink such as "
+                     "ReLU's can also cause. For a verdict, ",
+                     kInFp64),
+        outliers[0]);
+  }
+
+  ASSIGN_OR_RETURN(const std::optional<v1::Difference> first,
+                   DifferenceInStep(1, comparison.ReadReference(TwinOfScript(comparison)),
+                                    comparison.Read(comparison.candidate_index()), v1::GRADIENT));
+  // A fault must show in two steps.
+  std::ranges::sort(tolerances);
+  const double fault = tolerances[std::min<size_t>(1, tolerances.size() - 1)];
+  if (!(fault < kGrossError) || !recording.unjudged_update().empty()) {
+    return comparison.GiveVerdict(
+        v1::INCONCLUSIVE,
+        absl::StrCat(
+            "The script shows no fault, but in fp32 ",
+            recording.unjudged_update().empty()
+                ? "the model amplifies rounding enough to hide one"
+                : "its updates cannot be judged, because of " + recording.unjudged_update(),
+            ". For a verdict, ", kInFp64),
+        first);
+  }
+  return comparison.GiveEquivalent(
+      absl::StrFormat("Over steps 1 to %d, each taken from the script's own weights, its gradients "
+                      "are within %.1e of those in fp64, which rounding in fp32 explains. Its "
+                      "updates are those of the job's optimizer.",
+                      twin.steps(), twin.worst_distance()),
+      fault, "in any gradient, if it lasts over those steps", first);
+}
+
+absl::Status JudgeFp32Script(Comparison& comparison) {
+  const int twin = TwinOfScript(comparison);
+  const int fp32_twin = comparison.RepeatScript("/fp32 twin", v1::Probe::FP32_TWIN);
+  std::vector<int> nudged;
+  // The nudged twins are needed only if the gradients seem off without them.
+  while (true) {
+    std::vector<int> probes = {twin, fp32_twin};
+    probes.insert(probes.end(), nudged.begin(), nudged.end());
+    if (std::ranges::any_of(probes, std::bind_front(&Comparison::IsPending, &comparison)))
+      return absl::OkStatus();
+    for (const int probe : probes) {
+      if (!comparison.HasFailed(probe)) continue;
+      return comparison.GiveVerdict(
+          v1::INCONCLUSIVE, comparison.FailureOf(probe) + ". Give a model that runs in fp64.", {});
+    }
+    ASSIGN_OR_RETURN(const auto steps, JudgeScriptSteps(comparison, fp32_twin, nudged));
+    const auto is_off = [](const ScriptStepResult& step) { return step.difference.has_value(); };
+    if (!nudged.empty() || std::ranges::none_of(steps, is_off))
+      return GiveVerdictOfScriptSteps(comparison, steps);
+    nudged = {comparison.RepeatScript("/nudged twin", v1::Probe::NUDGED_TWIN, kKinkNudge),
+              comparison.RepeatScript("/twin nudged back", v1::Probe::NUDGED_TWIN, -kKinkNudge)};
+  }
+}
+
 }  // namespace
 
 absl::Status JudgeScript(Comparison& comparison) {
@@ -133,6 +256,7 @@ absl::Status JudgeScript(Comparison& comparison) {
   if (!comparison.AreBothDone()) return absl::OkStatus();
   const v1::Recording recording = comparison.candidate().recording();
   if (recording.has_replicas_differ()) return ReportUnequalReplicas(comparison);
+  if (recording.steps_with_weights() > 0) return JudgeFp32Script(comparison);
   const int twin = comparison.Twin(kReferenceRun);
   if (comparison.IsPending(twin)) return absl::OkStatus();
   ASSIGN_OR_RETURN(

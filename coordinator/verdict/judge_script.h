@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// Judges a candidate that is the trace of a user's script, against the reference's twin. If the
+// Judges a candidate that is the trace of a user's script, against a twin of the reference. If the
 // verdict needs a probe that has not ended, this queues the probe and returns OK without a verdict.
 absl::Status JudgeScript(Comparison& comparison);
 

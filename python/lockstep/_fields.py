@@ -43,16 +43,14 @@ def variants(spec: JobSpec) -> Iterator[JobSpec]:
 def uploads(spec: JobSpec) -> dict[str, int]:
     """Maps each path that a client must upload to its `FieldRole.Input`.
 
-    That covers all runs of a comparison. A trace is listed file by file, and paths in a data root
-    are left out.
+    That covers all runs of a comparison. The files that every trace has are listed besides its
+    folder, and paths in a data root are left out.
     """
     found: dict[str, int] = {}
     for path, kind in _paths(spec):
         if path.startswith("root://"):
             continue
-        if kind != FieldRole.TRACE_FOLDER:
-            found[path] = kind
-            continue
-        for file in _TRACE_FILES:
+        found[path] = kind
+        for file in _TRACE_FILES if kind == FieldRole.TRACE_FOLDER else ():
             found[f"{path.removesuffix('/')}/{file}"] = FieldRole.SINGLE_FILE
     return found

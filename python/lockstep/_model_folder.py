@@ -114,6 +114,8 @@ def members(kind: str, location: Path, with_weights: bool) -> set[str]:
         return tokenizer_files(location)
     if kind == "ADAPTER_FOLDER":
         return set(ADAPTER_FILES)
+    if kind == "TRACE_FOLDER":
+        return _matching(location, ["step-*.safetensors"])
     if kind == "PREPARED_FOLDER":
         if not (location / "prepared.json").exists():
             raise ValueError(

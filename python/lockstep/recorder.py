@@ -1,10 +1,11 @@
 """Records the first steps of a PyTorch training script, for Lockstep to judge."""
 
 import json
+import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from safetensors.torch import save_file
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep._sketch import sketch
+from lockstep._tensor_file import write_tensors
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MOST_STEPS = 20
+_MOST_STEPS_WITH_WEIGHTS = 8
+_SAMPLE_SIZE = 1024
 _IGNORED_LABEL = -100
 _PADDING = {"input_ids": 0, "labels": _IGNORED_LABEL, "attention_mask": 0}
 _SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
@@ -59,6 +62,57 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 def _plain(name: str) -> str:
     return re.sub(r"(?:_orig_mod|_checkpoint_wrapped_module)\.", "", name)
+
+
+def _state_of(model: torch.nn.Module) -> tuple[Batch, Batch]:
+    """Returns the model's parameters and its buffers, under the names that a job's model has."""
+    adapters = list(getattr(model, "peft_config", {}))
+    if len(adapters) > 1:
+        raise ValueError(f"the model has the adapters {adapters}; record it with only one")
+
+    def renamed(tensors: Iterator[tuple[str, torch.Tensor]]) -> Batch:
+        named = {_plain(name): value for name, value in tensors}
+        if not adapters:
+            return named
+        own = re.escape(adapters[0])
+        inserted = rf"^base_model\.model\.|base_layer\.|modules_to_save\.{own}\."
+        inserted += rf"|(?<=lora_[AB]\.){own}\."
+        # PEFT trains a copy of each of its `modules_to_save`, and leaves the original unused.
+        return {re.sub(inserted, "", k): v for k, v in named.items() if "original_module." not in k}
+
+    return renamed(model.named_parameters()), renamed(model.named_buffers(remove_duplicate=False))
+
+
+def _rounds_products(model: torch.nn.Module) -> bool:
+    """Whether PyTorch may round the fp32 operands of the model's products to TF32 or to bf16."""
+    backends: Any = torch.backends
+    if next(model.parameters()).is_cuda:
+        products, convolutions = backends.cuda.matmul, backends.cudnn.conv
+    else:
+        products, convolutions = backends.mkldnn.matmul, backends.mkldnn.conv
+    convolves = any(isinstance(m, torch.nn.modules.conv._ConvNd) for m in model.modules())
+    settings = [products, convolutions] if convolves else [products]
+    return any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
+
+
+def _sums_loosely(module: torch.nn.Module, output: torch.Tensor) -> bool:
+    """Whether this is a norm in channels-last layout on a CPU.
+
+    Such a kernel adds a channel's elements one by one in fp32. That gives a correct script 100
+    times the error of the reference.
+    """
+    norms = (torch.nn.modules.batchnorm._BatchNorm, torch.nn.GroupNorm)
+    return isinstance(module, norms) and output.is_cpu and not output.is_contiguous()
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns some of a tensor's elements, from the same places in any tensor of its size."""
+    flat = tensor.reshape(-1)
+    if len(flat) <= _SAMPLE_SIZE:
+        return flat.clone()
+    # Multiples of the golden ratio spread evenly, and favour no row or column.
+    fractions = (torch.arange(_SAMPLE_SIZE, dtype=torch.float64) * (5**0.5 - 1) / 2).frac()
+    return flat[(fractions * len(flat)).long()]
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,13 +155,14 @@ class Recorder:
     Create it on every rank, once the model is wrapped and has its optimizer, and call `batch`
     before each training forward. The trace is complete and usable after every step.
 
-    While it records a model in fp64, the script's casts to fp32 give fp64, and torch.compile is
-    bypassed.
+    While it records a model in fp64, the script's casts to fp32 give fp64, the model's fp32 buffers
+    are fp64, and torch.compile is bypassed.
 
     Args:
         folder: The folder to write the trace to. Only rank 0 writes.
-        model: The model, which may be wrapped by DDP, `fully_shard` or `torch.compile`.
-        optimizer: The model's optimizer. Each of its steps ends a step of the trace.
+        model: The model, which may be wrapped by DDP, `fully_shard`, `torch.compile` or PEFT.
+        optimizer: The model's optimizer, which Accelerate may have wrapped. Each of its steps ends
+            a step of the trace.
         steps: The number of steps to record, from 1 to 20. Later steps are left alone.
         scaler: An fp16 script's GradScaler, so that the steps that it skips are left out.
     """
@@ -129,14 +184,22 @@ class Recorder:
                 module.reshard()
         if any("_fsdp_wrapped_module" in name for name, _ in model.named_modules()):
             raise ValueError("FullyShardedDataParallel is not supported; use fully_shard or DDP")
+        while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            scaler, optimizer = scaler or getattr(optimizer, "scaler", None), inner
         self._folder, self._optimizer, self._most_steps = Path(folder), optimizer, steps
         self._writes = not dist.is_initialized() or dist.get_rank() == 0
-        self._parameters = {_plain(name): value for name, value in model.named_parameters()}
+        self._model = model
+        self._parameters, buffers = _state_of(model)
+        self._trained = {name for name, value in self._parameters.items() if value.requires_grad}
         self._dtypes = {value.dtype for value in self._parameters.values()}
         self._is_wide = self._dtypes == {torch.float64}
         self._pending: list[Batch] = []
         self._batches: list[Batch] = []
         self._sketches: dict[str, NDArray[np.float64]] = {}
+        self._samples: Batch = {}
+        self._losses: list[torch.Tensor] = []
+        self._is_plain_fp32 = True
+        self._has_loose_sums = False
         self._random_state = b""
         self._scaler, self._scale, self._is_skipped = scaler, 0.0, False
         self._trace: dict[str, Any] = {
@@ -146,7 +209,12 @@ class Recorder:
             "replicas_differ": None,
             "steps": [],
         }
-        self._write_initial_state(model)
+        # Transformers keeps some buffers in fp32 whatever the dtype of the model. The widened casts
+        # would give their operators a second operand in fp64.
+        self._widened = [b for b in buffers.values() if self._is_wide and b.dtype == torch.float32]
+        for buffer in self._widened:
+            buffer.data = buffer.double()
+        self._write_initial_state(self._parameters | buffers)
 
         self._is_recording = True
         self._widening = ExitStack()
@@ -157,6 +225,7 @@ class Recorder:
         self._hooks = [
             module.register_forward_hook(self._note_output) for module in (wrapped, *leaves)
         ]
+        self._hooks.append(wrapped.register_forward_hook(self._note_loss))
 
     def batch(
         self, tensors: Mapping[str, torch.Tensor] | None = None, /, **named: torch.Tensor
@@ -173,7 +242,7 @@ class Recorder:
             raise ValueError(f"a batch needs tensors with the same number of rows: {rows}")
         scale = self._scaler.get_scale() if self._scaler else 1.0
         if scale < self._scale:
-            self._pending = []
+            self._pending, self._losses = [], []
             self._widening.close()
         self._scale = scale
         if self._is_wide and not self._pending:
@@ -198,27 +267,50 @@ class Recorder:
         }
         if isinstance(output, torch.Tensor) and output.requires_grad:
             self._dtypes.add(output.dtype)
+            self._has_loose_sums |= _sums_loosely(module, output)
         # A data loader draws its random numbers between forwards, so any drawn since `batch` are
         # the model's.
         self._trace["draws_random_numbers"] |= self._random_state != self._current_random_state()
 
-    def _write_initial_state(self, model: torch.nn.Module) -> None:
-        buffers = {
-            _plain(name): value for name, value in model.named_buffers(remove_duplicate=False)
-        }
-        state = {}
-        for name, value in (self._parameters | buffers).items():
-            whole = _whole(value)
-            if self._writes:
-                state[name] = whole.clone(memory_format=torch.contiguous_format)
+    def _note_loss(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or not self._pending:
+            return
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.requires_grad:
+            # The loss's own gradient is the weight that the script gives this micro-batch.
+            value = loss.detach().clone()
+            loss.register_hook(lambda weight: self._losses.append(value * weight))
+
+    def _write_initial_state(self, state: Batch) -> None:
         if self._writes:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / "trace.json").unlink(missing_ok=True)
-            self._save("initial.safetensors", state)
+            for stale in [self._folder / "trace.json", *self._folder.glob("step-*.safetensors")]:
+                stale.unlink(missing_ok=True)
+        self._write_whole("initial.safetensors", state)
         self._observe(0, "INITIAL_STATE", self._parameters)
+        self._write_samples(0)
 
-    def _observe(self, step: int, phase: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        own = {name: sketch(_whole(value)).numpy() for name, value in tensors.items()}
+    def _write_whole(self, name: str, tensors: Batch) -> None:
+        """Writes tensors that may be sharded, and all-gathers one at a time. Collective."""
+        if self._writes:
+            write_tensors(self._folder / name, tensors, map(_whole, tensors.values()))
+            return
+        for tensor in tensors.values():
+            if hasattr(tensor, "full_tensor"):
+                tensor.detach().full_tensor()
+
+    def _write_samples(self, step: int) -> None:
+        if self._writes:
+            write_tensors(self._folder / f"step-{step}-samples.safetensors", self._samples)
+        self._samples = {}
+
+    def _observe(self, step: int, phase: str, tensors: Batch, scale: float = 1) -> None:
+        own = {}
+        for name, value in tensors.items():
+            whole = _whole(value)
+            own[name] = sketch(whole).numpy() / scale
+            if phase != "OPTIMIZER_STATE":
+                self._samples[f"{phase}/{name}"] = _sample(whole) / scale
         self._sketches |= {f"{step}/{phase}/{name}": sums for name, sums in own.items()}
         first, *others = _of_all_ranks(own)
         for name, sums in first.items():
@@ -248,22 +340,30 @@ class Recorder:
         scale = getattr(self._optimizer, "grad_scale", None)
         self._is_skipped = bool(getattr(self._optimizer, "found_inf", False))
         if self._is_skipped:
-            self._pending = []
+            self._pending, self._losses = [], []
             return
         gradients = {
-            name: value.grad if scale is None else value.grad / scale.item()
+            name: value.grad
             for name, value in reversed(self._parameters.items())
             if value.grad is not None
         }
-        self._observe(len(self._trace["steps"]) + 1, "GRADIENT", gradients)
+        self._observe(
+            len(self._trace["steps"]) + 1,
+            "GRADIENT",
+            gradients,
+            1 if scale is None else scale.item(),
+        )
+        self._trained |= gradients.keys()
 
     def _after_update(self) -> None:
         if not self._is_recording or self._is_skipped:
             return
         steps = self._trace["steps"]
-        shares = _of_all_ranks((self._pending, self._trace["draws_random_numbers"]))
-        batches = [batch for pending, _ in shares for batch in pending]
-        self._pending = []
+        losses = [float(_whole(loss)) / self._scale for loss in self._losses]
+        loss = sum(losses) if len(losses) == len(self._pending) else math.nan
+        shares = _of_all_ranks((self._pending, self._trace["draws_random_numbers"], loss))
+        batches = [batch for pending, _, _ in shares for batch in pending]
+        self._pending, self._losses = [], []
         rows = [len(next(iter(batch.values()))) for batch in batches]
         if steps and sum(rows) != sum(steps[0]["rows"]):
             warnings.warn(
@@ -304,31 +404,54 @@ class Recorder:
         steps.append(
             {"lr": float(self._optimizer.param_groups[0]["lr"]), "rows": rows, "targets": targets}
         )
-        self._trace["draws_random_numbers"] = any(draws for _, draws in shares)
+        # DDP and FSDP average the ranks' gradients.
+        if math.isfinite(loss := sum(own for _, _, own in shares) / len(shares)):
+            steps[-1]["loss"] = loss
+        self._trace["draws_random_numbers"] = any(draws for _, draws, _ in shares)
         self._trace["precision"] = next(
             name for dtype, name in _PRECISIONS.items() if dtype in self._dtypes
         )
+        self._record_for_single_steps(step)
         if self._writes:
             self._batches += batches
             self._write_steps()
         if step == self._most_steps:
             self._stop()
 
+    def _record_for_single_steps(self, step: int) -> None:
+        """Writes what lets each step of a script in fp32 be judged alone. Collective."""
+        is_fp32 = self._trace["precision"] == "fp32" and not self._trace["draws_random_numbers"]
+        remedy = ""
+        if self._has_loose_sums:
+            remedy = "use no channels-last layout on a CPU"
+        elif _rounds_products(self._model):
+            remedy = "let no product round its operands to TF32 or bf16"
+        if self._is_plain_fp32 and is_fp32 and remedy:
+            warnings.warn(
+                "the script rounds more than fp32 must, which hides small faults; for a firm "
+                f"verdict, {remedy}",
+                stacklevel=1,
+            )
+        self._is_plain_fp32 = all(_of_all_ranks(self._is_plain_fp32 and is_fp32 and not remedy))
+        most = min(self._most_steps, _MOST_STEPS_WITH_WEIGHTS) if self._is_plain_fp32 else 0
+        self._trace["steps_with_weights"] = min(step, most)
+        self._write_samples(step)
+        if step < most:
+            trained = {k: v for k, v in self._parameters.items() if k in self._trained}
+            self._write_whole(f"step-{step}-weights.safetensors", trained)
+
     def _write_steps(self) -> None:
-        self._save("batches.safetensors", _joined(self._batches))
-        self._save(
-            "sketches.safetensors", {k: torch.from_numpy(v) for k, v in self._sketches.items()}
-        )
+        write_tensors(self._folder / "batches.safetensors", _joined(self._batches))
+        sketches = {name: torch.from_numpy(sums) for name, sums in self._sketches.items()}
+        write_tensors(self._folder / "sketches.safetensors", sketches)
         draft = self._folder / ".draft"
         draft.write_text(json.dumps(self._trace, indent=1) + "\n")
         draft.replace(self._folder / "trace.json")
 
-    def _save(self, name: str, tensors: Batch) -> None:
-        save_file(tensors, self._folder / ".draft")
-        (self._folder / ".draft").replace(self._folder / name)
-
     def _stop(self) -> None:
         self._is_recording = False
-        self._batches, self._sketches = [], {}
+        self._batches, self._sketches, self._samples = [], {}, {}
+        for buffer in self._widened:
+            buffer.data = buffer.float()
         for hook in self._hooks:
             hook.remove()

@@ -105,12 +105,13 @@ TEST(FieldsTest, InputsAreFoundAtAnyDepth) {
     data { text: "a.jsonl" field: "body" }
     recorded: "trace/"
     validation { data { images: "root://pictures/val" } })");
-  EXPECT_THAT(InputsText(run),
-              ElementsAre("model.hugging_face gpt2 MODEL_FOLDER",
-                          "model.weights.from root://shared/w WEIGHTS",
-                          "data.text a.jsonl SINGLE_FILE", "recorded trace/trace.json SINGLE_FILE",
-                          "recorded trace/sketches.safetensors SINGLE_FILE",
-                          "validation.data.images root://pictures/val IMAGE_FOLDER"));
+  EXPECT_THAT(
+      InputsText(run),
+      ElementsAre("model.hugging_face gpt2 MODEL_FOLDER",
+                  "model.weights.from root://shared/w WEIGHTS", "data.text a.jsonl SINGLE_FILE",
+                  "recorded trace/ TRACE_FOLDER", "recorded trace/trace.json SINGLE_FILE",
+                  "recorded trace/sketches.safetensors SINGLE_FILE",
+                  "validation.data.images root://pictures/val IMAGE_FOLDER"));
   EXPECT_THAT(DataRoots(run), ElementsAre("pictures", "shared"));
   EXPECT_THAT(InputsText(Job(kLayersJob)), IsEmpty());
 }

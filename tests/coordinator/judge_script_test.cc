@@ -86,12 +86,71 @@ TEST_F(ScriptTest, RanksThatHoldDifferentValuesDivergeWithoutATwin) {
   EXPECT_THAT(difference().explanation(), HasSubstr("whether the gradients are reduced"));
 }
 
-TEST_F(ScriptTest, InFp32OnlyAGradientThatIsOffByFivePercentInTheFirstThreeStepsCounts) {
+TEST_F(ScriptTest, WithoutItsWeightsOnlyAGradientThatIsOffByFivePercentInTheFirstThreeStepsCounts) {
   EXPECT_EQ(Judge("precision: FP32", GradientOff(0.04)), v1::INCONCLUSIVE);
   EXPECT_THAT(candidate().verdict_reason(), HasSubstr("no gross fault"));
   EXPECT_EQ(Judge("precision: FP32", GradientOff(0.06, /*from=*/3)), v1::DIVERGED);
   EXPECT_EQ(Where(), "3 GRADIENT b");
   EXPECT_EQ(Judge("precision: FP32", GradientOff(0.06, /*from=*/4)), v1::INCONCLUSIVE);
+}
+
+// The trace has the script's weights, and our own gradient "b" is off by 1e-7 in fp32.
+class SingleStepTest : public ScriptTest {
+ protected:
+  v1::Verdict JudgeSteps(const Deviation& script, const std::string& recording = "",
+                         const Deviation& nudged = Sound) {
+    Record("precision: FP32 steps_with_weights: 4 " + recording, script);
+    Finish("c/twin");
+    Finish("c/fp32 twin", GradientOff(1e-7));
+    while (!Queued().empty()) Finish(Queued()[0], nudged);
+    return candidate().verdict();
+  }
+};
+
+TEST_F(SingleStepTest, AnErrorWithinThirtyTimesOursIsEquivalentAndNeedsNoNudge) {
+  EXPECT_EQ(JudgeSteps(GradientOff(2.9e-6)), v1::EQUIVALENT);
+  EXPECT_NEAR(candidate().smallest_visible_fault(), 3e-6, 1e-7);
+  EXPECT_EQ(active_.job.runs_size(), 4);
+  const v1::Run& narrow = RunNamed("c/fp32 twin");
+  EXPECT_EQ(narrow.spec().precision(), v1::JobSpec::FP32);
+  EXPECT_EQ(narrow.spec().recorded(), "trace");
+  EXPECT_THAT(narrow.probe().single_steps(), ElementsAre(1, 2, 3, 4));
+}
+
+TEST_F(SingleStepTest, ASmallFaultMustShowInTwoStepsAndAGrossOneInOne) {
+  EXPECT_EQ(JudgeSteps(GradientOff(3.1e-6, /*from=*/3)), v1::DIVERGED);
+  EXPECT_EQ(Where(), "3 GRADIENT b");
+  EXPECT_EQ(JudgeSteps(GradientOff(0.04, /*from=*/4)), v1::INCONCLUSIVE);
+  EXPECT_EQ(JudgeSteps(GradientOff(0.06, /*from=*/4)), v1::DIVERGED);
+}
+
+TEST_F(SingleStepTest, AKinkThatANudgeCrossesTooIsExcusedInItsOwnStepsOnly) {
+  const Deviation kink = GradientOff(1e-3, /*from=*/3);
+  EXPECT_EQ(JudgeSteps(kink, "", kink), v1::EQUIVALENT);
+  EXPECT_LT(candidate().smallest_visible_fault(), 1e-5);
+  EXPECT_EQ(JudgeSteps(GradientOff(1e-3), "", kink), v1::DIVERGED);
+}
+
+TEST_F(SingleStepTest, TheSmoothEffectOfANudgeExcusesNothing) {
+  Record("precision: FP32 steps_with_weights: 4", GradientOff(1e-5));
+  Finish("c/twin");
+  Finish("c/fp32 twin", GradientOff(1e-7));
+  Finish("c/nudged twin", GradientOff(1e-3));
+  Finish("c/twin nudged back", GradientOff(-1e-3));
+  EXPECT_EQ(candidate().verdict(), v1::DIVERGED);
+}
+
+TEST_F(SingleStepTest, AWrongUpdateIsNamedUnlessAGradientIsWrongFirst) {
+  const std::string update = "update_differs { step: 2 phase: PARAMETER tensor: 'w' }";
+  EXPECT_EQ(JudgeSteps(GradientOff(1e-3, /*from=*/3), update), v1::DIVERGED);
+  EXPECT_EQ(Where(), "2 PARAMETER w");
+  JudgeSteps(GradientOff(1e-3, /*from=*/2), update);
+  EXPECT_EQ(Where(), "2 GRADIENT b");
+}
+
+TEST_F(SingleStepTest, UpdatesThatWereNotJudgedAllowNoEquivalent) {
+  EXPECT_EQ(JudgeSteps(Sound, "unjudged_update: 'optimizer.larc'"), v1::INCONCLUSIVE);
+  EXPECT_THAT(candidate().verdict_reason(), HasSubstr("optimizer.larc"));
 }
 
 TEST_F(ScriptTest, InSixteenBitsItMustBeOffByFortyPercentAndThirtyTimesOurOwnRounding) {

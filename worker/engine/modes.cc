@@ -25,6 +25,7 @@
 #include "worker/engine/failures.h"
 #include "worker/engine/job/load_model.h"
 #include "worker/engine/job/trace_reader.h"
+#include "worker/engine/job/trace_steps.h"
 #include "worker/engine/job/trainer.h"
 #include "worker/engine/job/trial.h"
 #include "worker/engine/job/warnings.h"
@@ -176,10 +177,12 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
   mesh.world();
   const Inputs inputs =
       InputsOf(request.files(), [&](const v1::Failure& failure) { Exit(worker, failure); });
-  const v1::JobSpec run = request.has_restore() ? RunToRestore(spec, request.restore()) : spec;
+  v1::JobSpec run = request.has_restore() ? RunToRestore(spec, request.restore()) : spec;
+  // A probe trains as any run does, and takes only its weights from a trace.
+  if (request.has_probe()) run.clear_recorded();
   ASSIGN_OR_RETURN(const Task task, PrepareTask(run, inputs, {TextWork::kRead}));
   worker.set_checkpoint_bytes(task.CheckpointBytes());
-  if (spec.has_recorded()) {
+  if (run.has_recorded()) {
     ASSIGN_OR_RETURN(const auto reports, ReadTrace(task, inputs));
     for (const v1::Report& report : reports) RETURN_IF_ERROR(worker.Report(report).status());
     return absl::OkStatus();
@@ -193,6 +196,9 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
     return OpenShard(request.restore().shards(index),
                      std::bind_front(&WorkerLink::FetchShard, &worker, index), on_damage);
   };
+  const auto weights_before = [&](int step) {
+    return WeightsBefore(step, task.model, inputs, spec.recorded());
+  };
   return Train(task, mesh,
                {.observes = request.observe(),
                 .sketches = request.sketch(),
@@ -201,6 +207,7 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
                 .writes_durably = request.shares_storage(),
                 .restore = request.has_restore() ? &request.restore() : nullptr,
                 .open_shard = open_shard,
+                .weights_before = weights_before,
                 .report = std::bind_front(&WorkerLink::Report, &worker),
                 .activity = activity,
                 .writer = writer});

@@ -89,7 +89,7 @@ def call(*command, **options):
 def assert_inputs_are_found(python, environment):
     files = ["a.jsonl", "m.pt2", "rows", "trace/trace.json"]
     files += [f"trace/{name}.safetensors" for name in ("initial", "batches", "sketches")]
-    want = {"m": "MODEL_FOLDER", "w": "WEIGHTS", "val": "IMAGE_FOLDER"}
+    want = {"m": "MODEL_FOLDER", "w": "WEIGHTS", "val": "IMAGE_FOLDER", "trace/": "TRACE_FOLDER"}
     want |= dict.fromkeys(files, "SINGLE_FILE")
     assert json.loads(call(python, "-c", UPLOADS, env=environment)) == want
 

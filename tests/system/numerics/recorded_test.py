@@ -13,19 +13,19 @@ from harness import TINY_LLAMA, run_python, sweep
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
 LAST = "lm_head.weight"
-# For each fault of script.py: the model's wrapper; the step, phase, tensor and pattern of the first
-# difference; and the step at which it shows in fp32, if it does.
+# For each fault of script.py: the model's wrapper, and the step, phase, tensor and pattern of the
+# first difference.
 FAULTS = {
-    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None, 1),
-    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None, 1),
-    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD", 0),
-    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None, None),
-    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO", 1),
-    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None, 1),
-    "never_syncs": ("ddp", 1, "GRADIENT", LAST, "ONE_SHARD", 1),
-    "never_clears": ("fsdp", 2, "GRADIENT", LAST, None, 2),
-    "scaled_rate": ("ddp", 1, "PARAMETER", "model.embed_tokens.weight", None, 2),
-    "left_out": ("fsdp", 1, "PARAMETER", "model.layers.0.mlp.down_proj.weight", None, 2),
+    "mean_of_means": ("fsdp", 1, "GRADIENT", LAST, None),
+    "local_norm": ("fsdp", 1, "GRADIENT", LAST, None),
+    "own_seeds": ("ddp", 0, "INITIAL_STATE", "model.embed_tokens.weight", "ONE_SHARD"),
+    "sum_in_bf16": ("ddp", 1, "GRADIENT", LAST, None),
+    "divided_twice": ("fsdp", 1, "GRADIENT", LAST, "CONSTANT_RATIO"),
+    "last_micro_batch_only": ("ddp", 1, "GRADIENT", LAST, None),
+    "never_syncs": ("ddp", 1, "GRADIENT", LAST, "ONE_SHARD"),
+    "never_clears": ("fsdp", 2, "GRADIENT", LAST, None),
+    "scaled_rate": ("ddp", 1, "PARAMETER", "model.embed_tokens.weight", None),
+    "left_out": ("fsdp", 1, "PARAMETER", "model.layers.0.mlp.down_proj.weight", None),
 }
 SOUND = [
     "ddp-fp64-clipped",
@@ -35,8 +35,8 @@ SOUND = [
     "fsdp-fp32-clipped",
     "ddp-bf16-sound",
 ]
-QUICK_SOUND = [SOUND[0], "fsdp-fp64-recompute"]
-QUICK = [("mean_of_means", "fp64"), ("never_syncs", "fp32")]
+QUICK_SOUND = [SOUND[0], "fsdp-fp32-clipped"]
+QUICK = [("mean_of_means", "fp32"), ("never_syncs", "fp32")]
 CASES = [
     pytest.param(fault, dtype, marks=[] if (fault, dtype) in QUICK else [pytest.mark.full])
     for fault in FAULTS
@@ -73,33 +73,67 @@ def job_for(traces, variant, **changes):
 
 
 @pytest.mark.parametrize("variant", sweep(SOUND, QUICK_SOUND))
-def test_a_correct_script_is_equivalent_in_fp64_and_never_diverged(cli, traces, variant):
-    is_wide = "fp64" in variant
-    run = cli.run(job_for(traces, variant), code=0 if is_wide else 1)["runs"][1]
+def test_a_correct_script_is_equivalent_unless_it_computes_in_16_bits(cli, traces, variant):
+    job = cli.run(job_for(traces, variant), code=1 if "bf16" in variant else 0)
+    reference, run = job["runs"]
     assert run["first_difference"]["step"] == 1
-    if is_wide:
-        assert (run["verdict"], run["twin"]["steps"]) == ("EQUIVALENT", 4)
-        assert run["twin"]["worst_distance"] < 1e-10
-    else:
+    assert "warnings" not in job
+    assert run["latest"]["loss"] == pytest.approx(reference["latest"]["loss"], rel=1e-3)
+    if "bf16" in variant:
         assert run["verdict"] == "INCONCLUSIVE"
         assert "no gross fault" in run["verdict_reason"]
         assert "in fp64" in run["verdict_reason"]
+        return
+    assert (run["verdict"], run["twin"]["steps"]) == ("EQUIVALENT", 4)
+    assert run["twin"]["worst_distance"] < (1e-10 if "fp64" in variant else 1e-6)
+    assert run["twin"]["worst_distance"] < run["smallest_visible_fault"] < 3e-5
+    print(variant, run["verdict_reason"])
+    cli("report", job["id"], "--out", "report.html")
+    page = (cli.folder / "report.html").read_text()
+    assert page[page.index("<h2>Training") :].split("</svg>")[0].count('class="line"') == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("axis", ["shard", "replicate", "tensor", "pipeline"])
+def test_the_reference_of_a_script_may_be_on_any_mesh_of_a_cluster(cli, traces, axis):
+    cli.start_coordinator()
+    cli.start_worker("one", 1)
+    cli.start_worker("two", 1)
+    for variant, code in [("fsdp-fp32-clipped", 0), ("ddp-fp32-sum_in_bf16", 1)]:
+        job = job_for(traces, variant)
+        job["compare"]["reference"] = {"mesh": {axis: 2}}
+        done = cli.run(job, code=code)
+        assert done["verdict"] == ("DIVERGED" if code else "EQUIVALENT")
+        assert {probe["mesh"][axis] for probe in done["probes"]} == {2}
+
+
+@pytest.mark.full
+def test_a_trace_of_version_1_in_fp32_shows_only_gross_faults(cli, traces):
+    for variant, verdict, step in [
+        ("fsdp-fp32-clipped", "INCONCLUSIVE", 1),
+        ("ddp-fp32-sum_in_bf16", "INCONCLUSIVE", 1),
+        ("fsdp-fp32-mean_of_means", "DIVERGED", 1),
+        ("ddp-fp32-scaled_rate", "DIVERGED", 2),
+    ]:
+        old = cli.folder / variant
+        shutil.copytree(traces / variant, old, ignore=shutil.ignore_patterns("step-*"))
+        trace = json.loads((old / "trace.json").read_text()) | {"format_version": 1}
+        del trace["steps_with_weights"]
+        (old / "trace.json").write_text(json.dumps(trace))
+        job = job_for(traces, variant, compare={"candidates": [{"recorded": variant}]})
+        run = cli.run(job, code=1)["runs"][1]
+        assert (run["verdict"], run["first_difference"]["step"]) == (verdict, step)
 
 
 @pytest.mark.parametrize(("fault", "dtype"), CASES)
 def test_a_fault_in_a_script_is_found(cli, traces, fault, dtype):
-    wrapper, step, phase, tensor, pattern, gross_step = FAULTS[fault]
+    wrapper, step, phase, tensor, pattern = FAULTS[fault]
     run = cli.run(job_for(traces, f"{wrapper}-{dtype}-{fault}"), code=1)["runs"][1]
-    if dtype == "fp32" and gross_step is None:
-        assert run["verdict"] == "INCONCLUSIVE"
-        return
     found = run["first_difference"]
     assert run["verdict"] == "DIVERGED"
-    if dtype == "fp32" and gross_step > step:
-        assert (found["step"], found["phase"]) == (gross_step, "GRADIENT")
-    else:
-        assert (found["step"], found["phase"], found["tensor"]) == (step, phase, tensor)
-    assert found.get("pattern") == pattern
+    assert (found["step"], found["phase"], found["tensor"]) == (step, phase, tensor)
+    is_by_samples = (dtype, phase) == ("fp32", "PARAMETER")
+    assert found.get("pattern") == ("WRONG_UPDATE" if is_by_samples else pattern)
     assert fault != "mean_of_means" or "may be a mean of means" in found["explanation"]
     assert ("rate is 2 times the job's" in found["explanation"]) == (fault == "scaled_rate")
 
@@ -124,11 +158,16 @@ def test_a_job_that_does_not_fit_the_trace_is_refused(cli, traces):
     shutil.copytree(traces / SOUND[0], cli.folder / "copy")
     trace = json.loads((cli.folder / "copy/trace.json").read_text())
     for changes, cause in [
-        ({"format_version": 2}, "upgrade Lockstep"),
+        ({"format_version": 3}, "upgrade Lockstep"),
         ({"steps": [1] * 4}, "is not as"),
     ]:
         (cli.folder / "copy/trace.json").write_text(json.dumps(trace | changes))
         assert cause in cli.refusal(job | {"compare": {"candidates": [{"recorded": "copy/"}]}})
+    lost = shutil.ignore_patterns("step-2-weights*")
+    shutil.copytree(traces / QUICK_SOUND[1], cli.folder / "part", ignore=lost)
+    assert "step-2-weights" in cli.refusal(
+        job | {"compare": {"candidates": [{"recorded": "part"}]}}
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -66,8 +66,13 @@ absl::StatusOr<std::vector<bool>> UseGivenWeights(const v1::Model::Weights& spec
     }
   }
   ASSIGN_OR_RETURN(const Weights weights, OpenWeightsFor(inputs, spec.from(), model));
+  // The trace of a script that uses PEFT has the adapter too.
+  const bool has_adapter =
+      spec.all_buffers() &&
+      std::ranges::any_of(weights, [](const auto& entry) { return entry.first.ends_with(kLoraA); });
   const Unmatched unmatched =
-      UseWeights(weights, AdapterMatrices(model), spec.all_buffers(), model);
+      UseWeights(weights, has_adapter ? std::vector<bool>(state.size()) : AdapterMatrices(model),
+                 spec.all_buffers(), model);
   std::vector<bool> given(state.size(), true);
   std::vector<std::string> missing;
   for (const int index : unmatched.missing) {
@@ -232,7 +237,7 @@ absl::Status UseInitialWeights(const v1::Model& spec, const Inputs& inputs, Mode
   if (StartsFromFolder(spec) && std::ranges::count(given, false) > 0) {
     RETURN_IF_ERROR(Within("model.hugging_face", UseFolderWeights(spec, inputs, given, model)));
   }
-  if (spec.has_lora()) {
+  if (model.adapter && !model.extents.contains(model.adapter->layers.at(0).a)) {
     ASSIGN_OR_RETURN(const LoraSettings lora, ReadLoraSettings(spec.lora(), inputs));
     RETURN_IF_ERROR(Within("model.lora.from", UseAdapterWeights(lora, model)));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
@@ -10,21 +11,12 @@
 #include "common/formats/trace_folder.h"
 #include "common/status.h"
 #include "common/version.h"
+#include "worker/engine/job/trace_steps.h"
 #include "worker/engine/job/warnings.h"
+#include "worker/engine/tuning/peft.h"
 
 namespace lockstep {
 namespace {
-
-// Translates the script's "NAME" or "NAME@SLOT", which may use any name of a tied weight, to the
-// model's first name for it.
-std::string OwnName(const Graph& graph, const std::string& name) {
-  const std::string tensor = name.substr(0, name.find('@'));
-  for (const State& state : graph.state) {
-    if (std::ranges::count(state.aliases, tensor) > 0)
-      return state.name + name.substr(tensor.size());
-  }
-  return name;
-}
 
 absl::Status CheckStep(const Task& task, int step, const std::vector<int64_t>& rows, bool syncs) {
   const int64_t samples = std::accumulate(rows.begin(), rows.end(), int64_t{0});
@@ -47,6 +39,11 @@ absl::Status CheckStep(const Task& task, int step, const std::vector<int64_t>& r
 absl::Status ReadSketches(const Task& task, const std::map<std::string, Array>& arrays, int step,
                           v1::Observation& observation) {
   observation.set_step(step);
+  // No run observes the frozen weights of a model with an adapter.
+  std::set<std::string_view> unobserved;
+  for (const State& state : task.model.graph.state) {
+    if (!NeedsCheckpoint(state)) unobserved.insert(state.name);
+  }
   for (const v1::Phase phase :
        {v1::INITIAL_STATE, v1::GRADIENT, v1::PARAMETER, v1::OPTIMIZER_STATE}) {
     const std::string prefix = absl::StrCat(step, "/", v1::Phase_Name(phase), "/");
@@ -55,11 +52,13 @@ absl::Status ReadSketches(const Task& task, const std::map<std::string, Array>& 
       const auto& [key, array] = *next;
       if (array.stored.dtype != "F64" || array.stored.elements() != 1 + kSketchSize)
         return BadInput(key, " is no sketch; record the script again");
+      const std::string name = OwnName(task.model.graph, key.substr(prefix.size()));
+      if (phase != v1::GRADIENT && unobserved.contains(name)) continue;
       ASSIGN_OR_RETURN(const at::Tensor values, array.Read(0, 1 + kSketchSize));
       const double* numbers = values.const_data_ptr<double>();
       v1::Observation::Subject& subject = *observation.add_subjects();
       subject.set_phase(phase);
-      subject.set_tensor(OwnName(task.model.graph, key.substr(prefix.size())));
+      subject.set_tensor(name);
       observation.add_fingerprints(0);
       observation.add_norms(numbers[0]);
       observation.add_sketches()->mutable_sums()->Assign(numbers + 1, numbers + 1 + kSketchSize);
@@ -91,12 +90,38 @@ absl::StatusOr<v1::Recording> ReadFacts(const Task& task, const Json& trace) {
   return facts;
 }
 
+absl::Status CheckAdapter(const Task& task, const std::map<std::string, Array>& sketches) {
+  const bool has_adapter = std::ranges::any_of(
+      sketches, [](const auto& entry) { return entry.first.ends_with(kLoraA); });
+  // An exported model may have such layers of its own.
+  const bool takes_adapter = std::ranges::any_of(
+      task.model.graph.state, [](const State& state) { return state.name.ends_with(kLoraA); });
+  if (has_adapter == takes_adapter) return absl::OkStatus();
+  return BadInput(has_adapter
+                      ? "its model has a LoRA adapter; give the job the same one in model.lora"
+                      : "its model has no LoRA adapter; remove model.lora");
+}
+
+// Adds what lets each step be judged alone, if the trace has that.
+absl::Status ReadSingleSteps(const Task& task, const Json& trace, const Inputs& inputs,
+                             v1::Recording& facts) {
+  const int steps = std::min(trace.value("steps_with_weights", 0), task.spec.steps());
+  if (steps <= 0 || !facts.randomness().empty()) return absl::OkStatus();
+  facts.set_steps_with_weights(steps);
+  for (int step = 2; step <= steps; ++step)
+    RETURN_IF_ERROR(WeightsBefore(step, task.model, inputs, task.spec.recorded()).status());
+  return CheckUpdates(task, inputs, facts);
+}
+
 absl::StatusOr<std::vector<v1::Report>> Read(const Task& task, const Json& trace,
-                                             const std::map<std::string, Array>& sketches) {
-  if (trace.at("format_version") != kTraceFormatVersion) {
-    return BadInput("it has format version ", trace.at("format_version").dump(),
-                    ", and this release reads version ", kTraceFormatVersion, "; upgrade Lockstep");
+                                             const std::map<std::string, Array>& sketches,
+                                             const Inputs& inputs) {
+  if (const int version = trace.at("format_version");
+      version < 1 || version > kTraceFormatVersion) {
+    return BadInput("it has format version ", version, ", and this release reads versions 1 to ",
+                    kTraceFormatVersion, "; upgrade Lockstep");
   }
+  RETURN_IF_ERROR(CheckAdapter(task, sketches));
   const Json& steps = trace.at("steps");
   if (std::ssize(steps) < task.spec.steps())
     return BadInput("it has ", steps.size(), " steps, but steps is ", task.spec.steps());
@@ -116,7 +141,9 @@ absl::StatusOr<std::vector<v1::Report>> Read(const Task& task, const Json& trace
     metrics.set_step(step);
     metrics.set_samples(task.spec.batch_size());
     metrics.set_lr(entry.at("lr").get<double>());
+    if (entry.contains("loss")) metrics.set_loss(entry.at("loss").get<double>());
   }
+  RETURN_IF_ERROR(ReadSingleSteps(task, trace, inputs, *ready.mutable_recording()));
   return reports;
 }
 
@@ -129,7 +156,7 @@ absl::StatusOr<std::vector<v1::Report>> ReadTrace(const Task& task, const Inputs
   ASSIGN_OR_RETURN(const InputFile sums, inputs.Open(FileOfTrace(folder, kSketchesFile)));
   ASSIGN_OR_RETURN(const auto sketches, OpenSafetensors(sums));
   try {
-    return Within("recorded: " + folder, Read(task, trace, sketches));
+    return Within("recorded: " + folder, Read(task, trace, sketches, inputs));
   } catch (const Json::exception& error) {
     return BadInput(file.name, " is not as lockstep.Recorder writes it: ", error.what());
   }

@@ -30,12 +30,17 @@ constexpr auto kDefaultSavePeriod = std::chrono::minutes(10);
 
 // Perturbs a twin's start by changing the last three bits of each nonzero fp64 weight. The change
 // is a function of the highest bits of the fraction, which even bf16 has, so equal weights stay
-// equal.
-void Nudge(const Session& session) {
+// equal. With a `fraction`, the change has that relative size instead.
+void Nudge(const Session& session, double fraction) {
   for (const at::Tensor& shard : session.LocalParameters()) {
     if (shard.scalar_type() != at::kDouble) continue;
     const at::Tensor bits = shard.view(at::kLong);
-    bits.bitwise_xor_(bits.bitwise_right_shift(45).bitwise_and(6).bitwise_or(1).mul(shard.ne(0)));
+    const at::Tensor high = bits.bitwise_right_shift(45);
+    if (fraction == 0) {
+      bits.bitwise_xor_(high.bitwise_and(6).bitwise_or(1).mul(shard.ne(0)));
+    } else {
+      shard.add_(shard.mul(high.bitwise_and(2).sub(1)).mul(fraction));
+    }
   }
 }
 
@@ -129,10 +134,14 @@ class Trainer {
       bad_losses_ = setting_.restore->scaler().bad_losses();
       if (setting_.restore->has_best_val_loss()) best_val_loss_ = setting_.restore->best_val_loss();
       if (setting_.restore->has_val_loss()) val_loss_ = setting_.restore->val_loss();
-    } else {
+    } else if (done_ == 0) {
       RETURN_IF_ERROR(session_.Initialise());
+    } else {
+      // The buffers and the optimizer's state go on from the step before.
+      ASSIGN_OR_RETURN(const auto weights, setting_.weights_before(done_ + 1));
+      for (const auto& [index, value] : weights) RETURN_IF_ERROR(session_.Overwrite(index, value));
     }
-    if (IsProbe(v1::Probe::NUDGED_TWIN)) Nudge(session_);
+    if (IsProbe(v1::Probe::NUDGED_TWIN)) Nudge(session_, setting_.probe->nudge());
     return absl::OkStatus();
   }
 

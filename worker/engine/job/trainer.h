@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "absl/status/status.h"
 #include "common/io/file.h"
@@ -28,6 +29,8 @@ struct TrainerSetting {
   // The checkpoint from which to resume, if any.
   const v1::Checkpoint* restore = nullptr;
   ShardOpener open_shard;
+  // For a probe of a script's steps: returns the parameters' values before a step, by index.
+  std::function<absl::StatusOr<std::map<int, InitialValue>>(int step)> weights_before = nullptr;
   // Sends a report to the worker, from any thread. Rank 0 reports each step, and every rank reports
   // its shards of each checkpoint. The result is true if the run should save and stop.
   std::function<absl::StatusOr<bool>(const v1::Report&)> report;

@@ -68,6 +68,10 @@ class Session {
   absl::Status Initialise();
   // Gives the model and the optimizer any other state. `starts` are by index.
   absl::Status Load(const std::vector<Start>& starts, const Scaler& scaler);
+  // Gives one of the model's tensors another value, and leaves the optimizer's state as it is.
+  absl::Status Overwrite(int index, const InitialValue& value) {
+    return state_.Load(index, {value});
+  }
 
   // A session starts in training mode. In eval mode a forward uses the first micro-batch's buffers,
   // changes nothing, needs no backward, and accepts micro-batches with no rows.
