@@ -10,6 +10,9 @@ from lockstep._check.readings import Piece
 from lockstep._watch.records import Step
 
 _FP32_EPSILON = torch.finfo(torch.float32).eps
+# A step in which the reference's own rounding crosses a kink gets a smaller margin, so that a deep
+# network, which crosses one in most steps, can still be judged.
+_LARGEST_AT_KINK = 0.03
 
 
 @dataclass
@@ -25,6 +28,7 @@ class StepDistances:
 
     def __init__(self, number: int, step: Step, weights: dict[Piece, float], previous: Step | None):
         self.number, self.step, self.weights, self._previous = number, step, weights, previous
+        self._is_precise = torch.finfo(step.traits.precision).eps <= _FP32_EPSILON
         changed = {name for update in step.updates for name in update.changes}
         self.rows = [row for row, name in enumerate(step.names) if name in changed]
         self.names = [step.names[row] for row in self.rows]
@@ -45,7 +49,11 @@ class StepDistances:
         # A script that rounds as the reference does differs from it only by the order of its sums.
         self.tight = MARGIN * epsilon * (addends / self.scale).clamp(min=1)
         typical = self.rounding.median() if self.rows else 0.0
-        self.loose = torch.maximum(self.tight, MARGIN * self.rounding.clamp(min=typical))
+        noise = self.rounding.clamp(min=typical)
+        loose = MARGIN * noise
+        if step.traits.has_kinks and self._is_precise:
+            loose = torch.minimum(loose, (3 * noise).clamp(min=_LARGEST_AT_KINK))
+        self.loose = torch.maximum(self.tight, loose)
 
     def _sum(self, kind: str) -> torch.Tensor:
         tables = (w * getattr(piece.term, kind)[self.rows] for piece, w in self.weights.items())
@@ -74,8 +82,7 @@ class StepDistances:
             for piece, weight in self.weights.items()
         )
         has_enough = sum(self.step.sizes[row] for row in self.rows) >= 8 * len(self.weights)
-        is_precise = torch.finfo(self.step.traits.precision).eps <= _FP32_EPSILON
-        return beyond_tight if is_other and has_enough and is_precise else beyond_loose
+        return beyond_tight if is_other and has_enough and self._is_precise else beyond_loose
 
     @property
     def is_right(self) -> bool:

@@ -8,6 +8,7 @@ from lockstep._check.distances import StepDistances
 from lockstep._check.finding import Finding, counted
 from lockstep._check.readings import Piece, Reading, pieces_of, readings_of
 from lockstep._watch.records import Step
+from lockstep._watch.widening import SIXTEEN_BITS
 
 # A kink changes a step's gradient by less than this, and a verdict must see faults of this size.
 LARGEST_EXCUSED = 0.05
@@ -101,6 +102,32 @@ def _rounds_alike(steps: list[list[Step]]) -> bool:
     batches = [batch for ranks in steps for step in ranks for batch in step.micro_batches]
     is_eager = not traits.is_compiled and not traits.is_tensor_parallel
     return is_eager and all(batch.loss == batch.rounded_loss for batch in batches)
+
+
+def _has_clear_cause(at: StepDistances) -> bool:
+    is_narrow = at.step.gradients.fitting_type in SIXTEEN_BITS - {at.step.traits.precision}
+    is_finite = bool(at.script.isfinite().all())
+    return at.fit is not None or bool(missing_tensors(at)) or is_narrow or not is_finite
+
+
+def _kinks(judged: list[StepDistances], steps: list[list[Step]]) -> list[StepDistances]:
+    """Returns the wrong steps that rounding at a kink explains.
+
+    A script that rounds otherwise than the reference can fall on the other side of a kink in any
+    step. But it does not do so in most steps, unless the reference's own rounding does too.
+    """
+    if _rounds_alike(steps) or not any(ranks[0].traits.has_kinks for ranks in steps):
+        return []
+    small = [
+        at
+        for at in judged
+        if not at.is_right
+        and not _has_clear_cause(at)
+        and at.overall(at.script) <= LARGEST_EXCUSED
+        and at.from_exact.max() <= 5 * LARGEST_EXCUSED
+    ]
+    are_common = any(at.overall(at.rounded) > 3e-5 for at in judged)
+    return small if are_common or len(small) < max(4, 0.75 * len(judged)) else []
 
 
 def _qualified(finding: Finding, at: StepDistances, ranks: list[Step], reading: Reading) -> Finding:
@@ -213,29 +240,25 @@ def judge_gradients(steps: list[list[Step]]) -> GradientVerdict:
         reason = "The gradient is not finite even in fp64. Look at the data and the learning rate."
         verdict.findings.append(Finding(reason, False, number, "GRADIENT", "", ""))
 
-    # A script that rounds otherwise than the reference can fall on the other side of a kink in any
-    # step. Unless the error has a clear cause, it must show in several.
-    may_kink = not _rounds_alike(steps) and any(ranks[0].traits.has_kinks for ranks in steps)
-    needed = max(2, math.ceil(0.75 * len(judged))) if may_kink else 2
     wrong = [at for at in judged if not at.is_right]
-    for at in wrong:
+    kinks = _kinks(judged, steps)
+    faulty = [at for at in wrong if at not in kinks]
+    for at in faulty:
         finding = _finding(at, steps, verdict.reading)
-        is_clear = at.fit is not None or missing_tensors(at) or not at.script.isfinite().all()
-        if is_clear or len(wrong) >= needed:
-            ranks = steps[at.number - 1]
-            verdict.findings.append(_qualified(finding, at, ranks, verdict.reading))
-        elif at.overall(at.script) > LARGEST_EXCUSED or not may_kink:
-            reason = (
-                f"Only {len(wrong)} of {len(judged)} steps are off, which rounding at a kink, such "
-                "as ReLU's, can cause. Give more --steps."
-            )
-            verdict.findings.append(_doubt(finding, reason))
+        if _has_clear_cause(at) or len(faulty) > 1:
+            finding = _qualified(finding, at, steps[at.number - 1], verdict.reading)
         else:
-            verdict.assumptions.append(
-                f"Step {at.number} is off by {at.overall(at.script):.0e}, which is put down to "
-                "rounding at a kink, such as ReLU's."
+            finding = _doubt(
+                finding, "Only one step is off, which rounding can cause. Give more --steps."
             )
+        verdict.findings.append(finding)
+    if kinks:
+        verdict.assumptions.append(
+            f"In {counted(len(kinks), 'step')} it is off by up to "
+            f"{max(at.overall(at.script) for at in kinks):.0e}, which is put down to rounding at a "
+            "kink, such as ReLU's."
+        )
+    # A fault that lasts would have shown in the two steps that are known best.
     bounds = sorted(at.bound() for at in judged if at.is_right)
-    if bounds:
-        verdict.smallest_visible_fault = bounds[min(needed, len(bounds)) - 1]
+    verdict.smallest_visible_fault = max(bounds[:2], default=math.inf)
     return verdict

@@ -77,7 +77,7 @@ def judge(steps: list[list[Step]], recipe: Recipe | None) -> Judgement:
     if not judgement.findings and gradients.smallest_visible_fault > LARGEST_EXCUSED:
         reason = (
             "Rounding is so large here that it could hide a fault of "
-            f"{LARGEST_EXCUSED:.0%}. Try a larger batch, trained weights, or the model in fp64."
+            f"{LARGEST_EXCUSED:.0%}. Try more --steps, trained weights, or the model in fp64."
         )
         judgement.findings.append(doubt(reason))
     return judgement

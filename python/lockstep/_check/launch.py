@@ -152,6 +152,8 @@ def launch(command: Command, settings: Settings) -> Run:
     finally:
         _stop(process, settings)
         guard.remove_new_files()
+        # A progress bar leaves its line open.
+        print(file=sys.stderr)
     run.steps = _read_steps(settings)
     shutil.rmtree(settings.run_folder, ignore_errors=True)
     return run

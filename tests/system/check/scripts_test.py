@@ -1,6 +1,5 @@
 """`lockstep check` on correct and on faulty scripts of each framework."""
 
-import json
 import sys
 
 import pytest
@@ -12,6 +11,11 @@ QUICK_FAULTY = ["2 loop resnet fsdp2 mean_of_means late"]
 LIFTED = {"autocast", "bf16", "dropout", "fp16", "policy", "pure"}
 # These add up their gradients in 16 bits.
 NARROW_SUMS = {"policy", "pure"}
+# Transformers, and releases of its time for the libraries that its Trainer imports.
+OLD_RELEASES = (
+    "transformers==4.45.2 accelerate==0.34.2 datasets==3.0.2 huggingface_hub==0.26.5 peft==0.13.2 "
+    "tokenizers==0.20.3"
+)
 
 
 @pytest.mark.parametrize("case", sweep(CORRECT, QUICK_CORRECT))
@@ -39,10 +43,11 @@ def test_a_fault_is_found_with_its_step_and_cause(cli, case):
 @pytest.mark.full
 def test_transformers_took_a_mean_of_means_before_4_46(cli):
     old = cli.folder / "old"
-    pins = ["transformers==4.45.2", "tokenizers==0.20.3", "huggingface_hub==0.26.5"]
-    run_python("-m", "pip", "install", "--no-deps", "--target", old, *pins, "accelerate==0.34.2")
+    install = ["-m", "pip", "install", "--target", old]
+    run_python(*install, "--no-deps", *OLD_RELEASES.split())
+    run_python(*install, "aiohttp", "requests")
     command = [sys.executable, ROOT / "examples/trainer_script.py"]
     assert check(cli, command)["verdict"] == "EQUIVALENT"
     cli.env["PYTHONPATH"] += f":{old}"
     found = check(cli, command, code=1)["runs"][1]["first_difference"]
-    assert (found["step"], found["pattern"]) == (1, "MEAN_OF_MEANS"), json.dumps(found)
+    assert (found["step"], found["pattern"]) == (1, "MEAN_OF_MEANS")
