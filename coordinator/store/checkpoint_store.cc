@@ -61,11 +61,10 @@ absl::StatusOr<std::vector<std::string>> CheckpointStore::Add(Database& transact
           " ORDER BY step >= ?6 OR step % ?5 = 0 DESC, step DESC LIMIT ?3)"
           " DELETE FROM checkpoints WHERE job = ?1 AND run = ?2 AND step != ?4"
           " AND (SELECT count(*) FROM kept) = ?3 AND step NOT IN kept"
-          " AND step NOT IN (SELECT max(step) FROM checkpoints JOIN json_each(?7) ON step < value"
-          " WHERE job = ?1 AND run = ?2 AND NOT damaged GROUP BY value)"
+          " AND NOT instr(?7, ',' || step || ',')"
           " AND (NOT damaged OR step < (SELECT min(step) FROM kept)) RETURNING folder",
           {job, run, keep.count, keep.best_step, keep.period, step,
-           "[" + absl::StrJoin(keep.replayed, ",") + "]"}));
+           "," + absl::StrJoin(keep.replayed, ",") + ","}));
   dropped.insert(dropped.end(), older.begin(), older.end());
   return RealFolders(std::move(dropped));
 }

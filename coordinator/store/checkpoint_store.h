@@ -36,9 +36,9 @@ class CheckpointStore {
   static void PrepareParts(std::string_view job, int run, const v1::Report& report,
                            RowWrites& writes);
 
-  // Which of a run's undamaged checkpoints stay: `count` of them, and that of `best_step`. The
-  // newest comes first, then those whose step `period` divides, and among equals the newer. So does
-  // the newest one before each step of `replayed`.
+  // Which of a run's undamaged checkpoints stay: `count` of them, and those of `best_step` and of
+  // the steps in `replayed`. The newest comes first, then those whose step `period` divides, and
+  // among equals the newer.
   struct Retention {
     int count = 1;
     int best_step = 0;

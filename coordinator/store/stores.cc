@@ -94,12 +94,14 @@ absl::StatusOr<UnusedFiles> Stores::CommitCheckpoint(ActiveJob& active, int run,
     if (active.job.runs(candidate).verdict()) continue;
     ASSIGN_OR_RETURN(const std::optional<int> step,
                      steps_.FirstDifference(active.job.id(), candidate, /*in_batch=*/false));
-    if (step) retention.replayed.push_back(*step);
+    if (!step) continue;
+    ASSIGN_OR_RETURN(const int before, checkpoints_.NewestStep(active.job.id(), run, *step));
+    retention.replayed.push_back(before);
   }
   for (const v1::Run& probe : active.job.runs()) {
     const v1::Probe::Start& start = probe.probe().start();
     if (start.step() > 0 && start.run() == run && !IsFinal(probe.state()))
-      retention.replayed.push_back(start.step() + 1);
+      retention.replayed.push_back(start.step());
   }
   UnusedFiles unused;
   const auto commit = [&](Database& transaction) {
