@@ -26,10 +26,13 @@ int ColourIndex(const v1::Job& job, int run) {
   return run + (IsSweep(job) || job.has_origin() ? 1 : 0);
 }
 
+// `lockstep check` gives its result as a job that was never submitted, and that ran on no mesh.
+bool IsCheck(const v1::Job& job) { return job.id().empty(); }
+
 std::string Sentence(const v1::Job& job) {
   if (!job.error().empty()) return job.error();
   const v1::Run& worst = *std::ranges::max_element(job.runs(), {}, &v1::Run::verdict);
-  int covered = INT_MAX;
+  int covered = IsCheck(job) ? worst.step() : INT_MAX;
   double fault = 0;
   for (const v1::Run& run : job.runs()) {
     const v1::Twin& twin = run.twin();
@@ -47,6 +50,7 @@ std::string Sentence(const v1::Job& job) {
           "the runs differ by rounding alone, as far as step ", covered, " shows in fp64.",
           fault > 0 ? absl::StrFormat(" A fault of %.1e would have shown.", fault) : "");
     case v1::INCONCLUSIVE:
+      if (IsCheck(job)) return "the script could not be judged, for the reason below.";
       if (worst.first_difference().pattern())
         return absl::StrCat(worst.name(), " cannot be judged. ",
                             worst.first_difference().explanation());
@@ -67,12 +71,13 @@ std::string Heading(const v1::Job& job) {
   const std::string title = job.name().empty() ? job.id() : job.name();
   const std::string outcome =
       job.verdict() ? v1::Verdict_Name(job.verdict()) : v1::State_Name(job.state());
-  std::string html = absl::StrCat(
-      Element("title", absl::StrCat(title, ": ", outcome)), Element("h1", title),
-      Element("p", absl::StrCat(job.id(), " · seed ", job.seed(), " · ", job.runs(0).numerics()),
-              "quiet"),
-      R"(<p id="verdict" class=")", outcome, R"(">)", Element("b", outcome + ": "),
-      Element("span", Sentence(job)), "</p>");
+  const std::string subtitle =
+      IsCheck(job) ? absl::StrCat("lockstep check · ", job.runs(0).step(), " steps")
+                   : absl::StrCat(job.id(), " · seed ", job.seed(), " · ", job.runs(0).numerics());
+  std::string html =
+      absl::StrCat(Element("title", absl::StrCat(title, ": ", outcome)), Element("h1", title),
+                   Element("p", subtitle, "quiet"), R"(<p id="verdict" class=")", outcome, R"(">)",
+                   Element("b", outcome + ": "), Element("span", Sentence(job)), "</p>");
   if (job.has_origin()) html += Element("p", "This job is " + OriginText(job.origin()) + ".");
   for (const std::string& warning : job.warnings())
     html += Element("p", "Warning: " + warning, "quiet");
@@ -137,11 +142,15 @@ absl::StatusOr<std::string> Candidate(ReportSource& source, const v1::Job& job,
     html +=
         HeatMap(title, table, of_twins == is_of_twins ? run.first_difference() : v1::Difference());
   }
-  if (run.verdict() == v1::EQUIVALENT)
-    html += Element("p",
-                    "A twin cannot see a fault that exists only in low precision, or only in steps "
-                    "that it did not take.",
-                    "quiet");
+  if (run.verdict() == v1::EQUIVALENT) {
+    html +=
+        Element("p",
+                IsCheck(job) ? "A check cannot see a fault in the model's own code, or one that "
+                               "begins after its last step."
+                             : "A twin cannot see a fault that exists only in low precision, or "
+                               "only in steps that it did not take.",
+                "quiet");
+  }
   return html;
 }
 
@@ -162,7 +171,8 @@ struct Curves {
         accuracies.back().points.emplace_back(row.step(), row.val_accuracy());
       rates.back().points.emplace_back(row.step(), row.lr());
       norms.back().points.emplace_back(row.step(), row.grad_norm());
-      times.back().points.emplace_back(row.step(), 1e3 * row.step_seconds());
+      if (row.step_seconds() > 0)
+        times.back().points.emplace_back(row.step(), 1e3 * row.step_seconds());
     }
   }
 
@@ -271,10 +281,10 @@ absl::StatusOr<std::string> Charts(ReportSource& source, const v1::Job& job, con
   };
   std::string charts = chart("Gradient norm", curves.norms);
   if (!IsSweep(job)) {
-    charts = absl::StrCat(chart("Loss", curves.losses), charts,
-                          chart("Validation loss", curves.held_out),
-                          chart("Validation accuracy", curves.accuracies),
-                          job.has_origin() ? chart("Learning rate", curves.rates) : "");
+    charts = absl::StrCat(
+        chart("Loss", curves.losses), charts, chart("Validation loss", curves.held_out),
+        chart("Validation accuracy", curves.accuracies),
+        job.has_origin() || IsCheck(job) ? chart("Learning rate", curves.rates) : "");
   }
   return absl::StrCat("<h2>Training</h2><p>", curves.keys, R"(</p><div class="charts">)", charts,
                       chart("Step time, ms", curves.times),
@@ -317,10 +327,10 @@ std::string Meshes(const v1::Job& job) {
 
 absl::StatusOr<std::string> ReportPage(ReportSource& source, const v1::Job& job, bool is_served) {
   ASSIGN_OR_RETURN(const Curves curves, CurvesOf(source, job));
-  std::string html =
-      absl::StrCat(kPageHead, is_served && !IsFinal(job.state()) ? kRefresh : "", Heading(job),
-                   is_served ? "<p>" + Link("..", "All jobs") + "</p>" : "",
-                   IsSweep(job) ? SweepOpening(job, curves) : "", RunsTable(job));
+  std::string html = absl::StrCat(
+      kPageHead, is_served && !IsFinal(job.state()) ? kRefresh : "", Heading(job),
+      is_served ? "<p>" + Link("..", "All jobs") + "</p>" : "",
+      IsSweep(job) ? SweepOpening(job, curves) : "", IsCheck(job) ? "" : RunsTable(job));
   std::vector<const v1::Run*> candidates;
   for (const v1::Run& run : job.runs()) {
     if (run.verdict()) candidates.push_back(&run);
@@ -331,7 +341,7 @@ absl::StatusOr<std::string> ReportPage(ReportSource& source, const v1::Job& job,
     html += section;
   }
   ASSIGN_OR_RETURN(const std::string charts, Charts(source, job, curves));
-  return absl::StrCat(html, charts, Meshes(job), "\n</html>\n");
+  return absl::StrCat(html, charts, IsCheck(job) ? "" : Meshes(job), "\n</html>\n");
 }
 
 }  // namespace lockstep

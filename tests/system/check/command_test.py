@@ -68,6 +68,7 @@ def test_a_lifted_run_leaves_the_checkpoints_and_gives_text_and_a_report(cli):
     page = (cli.folder / "report.html").read_text()
     assert "The loss is a mean of means" in page
     assert "train.py &lt;b&gt;" in page
+    assert not re.search("seed|Mesh|Step time", page)
     assert len(re.findall("<polyline|<path", page.split(">Loss<")[1].split("</svg>")[0])) >= 2
 
 
