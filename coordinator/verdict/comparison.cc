@@ -174,7 +174,7 @@ absl::Status Comparison::GiveVerdictOfAgreement(
     absl::StrAppend(
         &reason, "over steps 1 to ", twin.steps(),
         agreement.is_chaotic ? ", after which training amplifies even that rounding." : ".",
-        twin.single_steps().empty() ? "" : " So they do " + singles + ".");
+        twin.single_steps().empty() ? "" : " They also agree " + singles + ".");
   }
   return GiveEquivalent(absl::StrCat(reason, note), agreement.tolerance,
                         "in any tensor of those steps", first_difference);

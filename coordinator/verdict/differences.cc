@@ -159,6 +159,26 @@ absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(ObservationRe
   return std::nullopt;
 }
 
+absl::StatusOr<std::optional<v1::Difference>> FirstSuddenDifference(ObservationReader reference,
+                                                                    ObservationReader script,
+                                                                    int judged) {
+  constexpr double kClose = 1e-4, kGross = 0.05;
+  double before = INFINITY;
+  for (int step = judged; step <= kTwinSteps; ++step) {
+    RETURN_IF_ERROR(SeekAll(step, {&reference, &script}));
+    if (reference.ended() || script.ended()) break;
+    double worst = 0;
+    for (const Key& key : KeysOf(reference, script)) {
+      if (key.first != v1::GRADIENT) continue;
+      const double distance = Distance(reference, script, key);
+      if (before < kClose && distance > kGross) return DifferenceAt(step, reference, script, key);
+      worst = std::max(worst, distance);
+    }
+    before = worst;
+  }
+  return std::nullopt;
+}
+
 std::optional<v1::Difference> ScaledOrMissingGradient(const ObservationReader& reference,
                                                       const ObservationReader& script) {
   const bool is_scaled =

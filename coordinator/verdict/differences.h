@@ -63,6 +63,12 @@ absl::StatusOr<std::optional<v1::Difference>> FirstGrossDifference(ObservationRe
                                                                    ObservationReader script,
                                                                    double floor);
 
+// Finds a gradient of a script that is grossly off in a step after `judged`, although all were
+// close in the step before. Rounding seldom grows so fast.
+absl::StatusOr<std::optional<v1::Difference>> FirstSuddenDifference(ObservationReader reference,
+                                                                    ObservationReader script,
+                                                                    int judged);
+
 // Finds a fault in a script's gradients that no precision explains: they are all scaled by about a
 // third or more, or a large one is missing. Both readers must stand at step 1.
 std::optional<v1::Difference> ScaledOrMissingGradient(const ObservationReader& reference,

@@ -90,7 +90,7 @@ void AddExplanation(Difference& difference, std::string_view sentence,
 std::string RatioText(double ratio) {
   return absl::StrFormat(
       "Every gradient is %.4g times the reference's, which suggests a wrong divisor, such as the "
-      "number of ranks or of micro-batches.",
+      "number of ranks or of micro-batches, or other clipping.",
       ratio);
 }
 

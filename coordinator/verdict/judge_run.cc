@@ -132,16 +132,17 @@ absl::StatusOr<bool> TryToExplain(Comparison& comparison, const DivergedPair& pa
 }
 
 // Gives the verdict DIVERGED once the difference is explained. `reason` says why that is a fault,
-// and is used unless the job itself asks for the difference.
+// and is used unless the job itself asks for the difference. `note` follows either.
 absl::Status ReportDivergedRun(Comparison& comparison, const DivergedPair& pair,
-                               const std::string& reason, v1::Difference difference) {
+                               const std::string& reason, v1::Difference difference,
+                               std::string_view note = "") {
   ASSIGN_OR_RETURN(const bool is_explained, TryToExplain(comparison, pair, difference));
   if (!is_explained) return absl::OkStatus();
   const std::vector<std::string> causes =
       CausesInJob(comparison.reference(), comparison.candidate(), difference);
   // A difference that a replay does not repeat is a device's fault, whatever the job asks for.
   if (causes.empty() || difference.pattern() == v1::Difference::NOT_REPRODUCED)
-    return comparison.GiveVerdict(v1::DIVERGED, reason, difference);
+    return comparison.GiveVerdict(v1::DIVERGED, absl::StrCat(reason, note), difference);
   if (!difference.pattern()) {
     difference.set_pattern(v1::Difference::BY_CONSTRUCTION);
     // There is no fault to look for, so only a named operator is worth a sentence.
@@ -149,7 +150,7 @@ absl::Status ReportDivergedRun(Comparison& comparison, const DivergedPair& pair,
   }
   return comparison.GiveVerdict(v1::DIVERGED,
                                 absl::StrCat("The job asks for runs that differ by construction (",
-                                             absl::StrJoin(causes, ", "), ")."),
+                                             absl::StrJoin(causes, ", "), ").", note),
                                 difference);
 }
 
@@ -160,11 +161,31 @@ absl::Status ReportDivergedTwins(Comparison& comparison, int ours, int theirs,
   return ReportDivergedRun(
       comparison,
       {ours, theirs, has_same_cut ? ExpectedMatch::kTiles : ExpectedMatch::kWholeTensors},
-      absl::StrCat(why, ", but they differ in fp64 too, where rounding does not show.",
-                   comparison.run(theirs).probe().has_start()
-                       ? " Of the later steps only some were tried, so the fault may begin earlier."
-                       : ""),
-      difference);
+      why + ", but they differ in fp64 too, where rounding does not show.", difference,
+      comparison.run(theirs).probe().has_start()
+          ? " Of the later steps only some were tried, so the difference may begin earlier."
+          : "");
+}
+
+// Twins that agree clear a candidate that has not failed, unless the job asks for a difference that
+// may act only in the steps that they did not take.
+absl::Status ReportAgreeingTwins(Comparison& comparison, const std::string& why,
+                                 const Agreement& agreement, const v1::Difference& bits,
+                                 std::string_view note = "") {
+  if (comparison.candidate().state() == v1::FAILED) return comparison.GiveVerdictOfFailure(bits);
+  const v1::JobSpec& ours = comparison.reference().spec();
+  const std::vector<std::string> fields = TaskDifferences(ours, comparison.candidate().spec());
+  if (fields.empty() || agreement.twin.steps() == ours.steps())
+    return comparison.GiveVerdictOfAgreement(why, agreement, bits, note);
+  comparison.SetTwin(agreement.twin);
+  return comparison.GiveVerdict(
+      v1::INCONCLUSIVE,
+      absl::StrCat(why, ", and the job also asks for runs that differ by construction (",
+                   absl::StrJoin(fields, ", "),
+                   "). That does not show in the steps that the twins took, but it may in the "
+                   "others. Let the runs differ in only one of the two ways.",
+                   note),
+      bits);
 }
 
 // Returns a few evenly spaced steps after `covered`, of which the last is `last`.
@@ -182,31 +203,37 @@ std::vector<int> StepsAfter(int covered, int last) {
 // Rounding then has no time to grow, and no other checkpoint has to be kept.
 absl::Status JudgeByLateTwins(Comparison& comparison, const std::string& why,
                               const v1::Difference& bits, const Agreement& early) {
+  const int length = comparison.reference().spec().steps();
+  const bool has_failed = comparison.candidate().state() == v1::FAILED;
   const std::vector<int> steps =
-      StepsAfter(early.twin.steps(), comparison.reference().spec().steps());
+      StepsAfter(early.twin.steps(),
+                 has_failed ? std::min(length, comparison.candidate().step() + 1) : length);
   // Probes run under their job's numerics, and workers of release 0.2 cannot take single steps.
   if (steps.empty() || IsOfRelease02(comparison.reference().numerics()) ||
       IsOfRelease02(comparison.candidate().numerics()))
-    return comparison.GiveVerdictOfAgreement(why, early, bits);
+    return ReportAgreeingTwins(comparison, why, early, bits);
+  if (comparison.reference().state() != v1::SUCCEEDED) return absl::OkStatus();
 
   const auto late_twin = [&](int original, const char* purpose, v1::Probe::Kind kind) {
     v1::Probe probe;
     probe.set_kind(kind);
     probe.mutable_start()->set_run(kReferenceRun);
-    probe.mutable_start()->set_step(steps.back());
+    probe.mutable_start()->set_step(length);
     probe.mutable_single_steps()->Assign(steps.begin(), steps.end());
     return comparison.Repeat(comparison.run(original).name() + purpose, original, steps.back(),
                              probe);
   };
   const auto leave_out = [&](int failed) {
-    return comparison.GiveVerdictOfAgreement(
-        why, early, bits, " No later step was judged, as " + comparison.FailureOf(failed) + ".");
+    return ReportAgreeingTwins(
+        comparison, why, early, bits,
+        " No later step was judged, as " + comparison.FailureOf(failed) + ".");
   };
   const int ours = late_twin(kReferenceRun, "/late twin", v1::Probe::TWIN);
   const int theirs = late_twin(comparison.candidate_index(), "/late twin", v1::Probe::TWIN);
   if (comparison.IsPending(ours) || comparison.IsPending(theirs)) return absl::OkStatus();
   if (comparison.HasFailed(ours)) return leave_out(ours);
   if (comparison.HasFailed(theirs)) {
+    if (has_failed) return comparison.GiveVerdictOfFailure(bits);
     return comparison.GiveVerdict(
         v1::INCONCLUSIVE,
         why + ", and " + comparison.FailureOf(theirs) + ". The reference's did not fail.", bits);
@@ -225,7 +252,7 @@ absl::Status JudgeByLateTwins(Comparison& comparison, const std::string& why,
   }
   return agreement.difference
              ? ReportDivergedTwins(comparison, ours, theirs, why, *agreement.difference)
-             : comparison.GiveVerdictOfAgreement(why, agreement, bits);
+             : ReportAgreeingTwins(comparison, why, agreement, bits);
 }
 
 // The twins cover only some steps, but the runs' batches can be compared at every step.
@@ -261,9 +288,9 @@ absl::Status JudgeByTwins(Comparison& comparison, const std::string& why,
   }
 
   if (!AreAllStepsCompared(comparison)) return absl::OkStatus();
-  if (comparison.candidate().state() == v1::FAILED) return comparison.GiveVerdictOfFailure(bits);
   if (agreement && !comparison.HasFailed(theirs))
     return JudgeByLateTwins(comparison, why, bits, *agreement);
+  if (comparison.candidate().state() == v1::FAILED) return comparison.GiveVerdictOfFailure(bits);
   return comparison.GiveVerdict(
       v1::INCONCLUSIVE,
       why + ", and " + comparison.FailureOf(comparison.HasFailed(ours) ? ours : theirs) +

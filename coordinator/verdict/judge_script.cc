@@ -217,6 +217,19 @@ absl::Status GiveVerdictOfScriptSteps(Comparison& comparison,
             ". For a verdict, ", kInFp64),
         first);
   }
+  ASSIGN_OR_RETURN(
+      const std::optional<v1::Difference> sudden,
+      FirstSuddenDifference(comparison.ReadReference(kReferenceRun),
+                            comparison.Read(comparison.candidate_index()), twin.steps()));
+  if (sudden) {
+    return comparison.GiveVerdict(
+        v1::INCONCLUSIVE,
+        absl::StrCat("The script is right in the ", Counted(twin.steps(), "step"),
+                     " for which the trace has its weights, but its gradients leave the "
+                     "reference's abruptly in step ",
+                     sudden->step(), ". For a verdict on that step, ", kInFp64),
+        sudden);
+  }
   return comparison.GiveEquivalent(
       absl::StrFormat("Over steps 1 to %d, each taken from the script's own weights, its gradients "
                       "are within %.1e of those in fp64, which rounding in fp32 explains. Its "

@@ -149,3 +149,34 @@ def test_a_fault_is_found_where_training_has_amplified_rounding_far_beyond_it(cl
     assert sound["twin"]["steps"] < 11 < sound["twin"]["single_steps"][-1]
     assert wrong["verdict"] == "DIVERGED"
     assert wrong["first_difference"]["step"] in (12, 13)
+
+
+@pytest.mark.full
+def test_a_difference_that_the_job_asks_for_between_the_twins_steps_is_no_agreement(cli):
+    def thawing(step):
+        return {"adamw": {"lr": 1e-3}, "groups": [{"match": ["*.mlp.*"], "frozen_steps": step}]}
+
+    candidate = {"cut": {"data": 2}, "optimizer": thawing(32)}
+    job = tiny_job(steps=60, cut={"data": 1}, optimizer=thawing(30))
+    run = cli.json("run", cli.write(job | {"compare": {"candidates": [candidate]}}), code=1)
+    assert run["verdict"] == "INCONCLUSIVE"
+    assert "by construction (optimizer)" in run["runs"][1]["verdict_reason"]
+
+
+@pytest.mark.full
+def test_a_candidate_that_overflows_after_the_twins_gets_late_twins(cli):
+    def thawing(scale):
+        group = {"match": ["*.mlp.*"], "frozen_steps": 30, "lr_scale": scale}
+        return {"adamw": {"lr": 1e-3}, "groups": [group]}
+
+    other_cut = {"cut": {"data": 2}}
+    candidates = [other_cut | {"name": "huge", "optimizer": thawing(1e30)}, other_cut]
+    job = tiny_job(steps=60, cut={"data": 1}, optimizer=thawing(1))
+    done = cli.json("run", cli.write(job | {"compare": {"candidates": candidates}}), code=1)
+    _, huge, sound = done["runs"]
+    assert (huge["state"], huge["verdict"], sound["verdict"]) == (
+        "FAILED",
+        "DIVERGED",
+        "EQUIVALENT",
+    )
+    assert huge["first_difference"]["step"] in (31, 32)

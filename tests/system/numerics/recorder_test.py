@@ -60,6 +60,22 @@ def test_the_python_client_uploads_the_files_of_single_steps(cli, stubs, monkeyp
 
 
 @pytest.mark.full
+def test_a_fault_after_the_steps_with_weights_is_no_agreement(cli):
+    model = llama(cli)
+    optimizer = torch.optim.AdamW(model.parameters())
+    recorder = lockstep.Recorder(cli.folder / "trace", model.train(), optimizer, steps=12)
+    for step in range(1, 13):
+        ids = IDS[step % 8]
+        recorder.batch(input_ids=ids, labels=ids)
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        if step < 10:
+            optimizer.zero_grad()
+    run = cli.run(LLAMA_JOB | {"steps": 12}, code=1)["runs"][1]
+    assert (run["verdict"], run["first_difference"]["step"]) == ("INCONCLUSIVE", 11)
+
+
+@pytest.mark.full
 def test_the_optimizer_of_trainer(cli):
     class Recorded(transformers.Trainer):
         recorder = None
