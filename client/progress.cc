@@ -90,9 +90,12 @@ void Progress::ShowRun(const v1::Job& job, const v1::Run& run, bool job_is_idle,
     told.attempts = run.attempts();
     told.step = std::min(told.step, run.step());
     told.waiting_reason.clear();
-    PrintLine(absl::StrCat(run.name(), run.attempts() == 1 ? ": started on " : ": restarted on ",
-                           v1::Device_Name(run.spec().device()), ", ", MeshText(run.mesh()), ", ",
-                           CutText(run.spec().cut())));
+    // A run that has only made room for another run of its comparison has no interruption.
+    const char* verb = run.attempts() == 1          ? ": started on "
+                       : run.interruption().empty() ? ": goes on with "
+                                                    : ": restarted on ";
+    PrintLine(absl::StrCat(run.name(), verb, v1::Device_Name(run.spec().device()), ", ",
+                           MeshText(run.mesh()), ", ", CutText(run.spec().cut())));
   }
   const int steps = run.spec().steps();
   const bool due = run.step() - told.step >= (steps + kLinesPerRun - 1) / kLinesPerRun ||

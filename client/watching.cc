@@ -1,5 +1,6 @@
 #include "client/watching.h"
 
+#include <iostream>
 #include <optional>
 
 #include "client/profile.h"
@@ -34,6 +35,9 @@ absl::Status WriteResults(Connection& connection, const v1::Job& job, const Argu
     const bool has_weights =
         run.state() == v1::SUCCEEDED || (WasStoppedEarly(job, run) && run.checkpoint_step() > 0 &&
                                          (!arguments.best || run.has_best_step()));
+    if (run.state() == v1::FAILED)
+      std::cerr << "--out leaves out " << run.name()
+                << ", which failed; `lockstep metrics` has its steps\n";
     if (!SavesCheckpoints(run) || !has_weights) continue;
     const Path folder = FolderOfRun(arguments, run.spec(), job.runs_size());
     ExportOptions options = OptionsOfOut(arguments);
