@@ -455,3 +455,7 @@ class Recorder:
             buffer.data = buffer.float()
         for hook in self._hooks:
             hook.remove()
+        # A thread of Gloo may still have to free our last tensors, for which it needs Python. It
+        # aborts the process if the script exits first.
+        if dist.is_initialized():
+            dist.barrier()
