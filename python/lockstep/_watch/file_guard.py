@@ -99,14 +99,33 @@ class FileGuard:
             guard(os, name, self._remove)
         # These libraries open their files in native code.
         when_imported("torch.serialization", self._guard_torch)
+        when_imported("torch.jit", self._guard_torchscript)
+        when_imported("torch.export", self._guard_torch)
         when_imported("safetensors", self._guard_safetensors)
+        when_imported("sqlite3.dbapi2", lambda module: wrap(module, "connect", self._connect))
+
+    def _save(self, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(obj, self._to_write(f, False), *args, **kwargs)
+
+    def _load(self, original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self._to_read(f), *args, **kwargs)
 
     def _guard_torch(self, module: ModuleType) -> None:
-        def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(obj, self._to_write(f, False), *args, **kwargs)
+        wrap(module, "save", self._save)
+        wrap(module, "load", self._load)
 
-        wrap(module, "save", save)
-        wrap(module, "load", lambda load, f, *a, **k: load(self._to_read(f), *a, **k))
+    def _guard_torchscript(self, module: ModuleType) -> None:
+        for kind in (module.ScriptModule, module.RecursiveScriptModule):
+            wrap(kind, "save", self._save)
+        wrap(module, "load", self._load)
+
+    def _connect(self, original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+        name = os.fsdecode(database)
+        if name in ("", ":memory:") or name.startswith("file:"):
+            return original(database, *args, **kwargs)
+        for suffix in ("-journal", "-wal", "-shm"):
+            self._creates(_resolved(name, follows_link=True) + suffix)
+        return original(self._to_write(name, True), *args, **kwargs)
 
     def _guard_safetensors(self, module: ModuleType) -> None:
         def save(original: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:

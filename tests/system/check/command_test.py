@@ -72,6 +72,31 @@ def test_a_lifted_run_leaves_the_checkpoints_and_gives_text_and_a_report(cli):
     assert len(re.findall("<polyline|<path", page.split(">Loss<")[1].split("</svg>")[0])) >= 2
 
 
+@pytest.mark.full
+def test_writers_in_native_code_leave_the_users_files(cli):
+    source = """
+        import sqlite3, torch
+        net, x = torch.nn.Linear(2, 1), torch.ones(3, 2)
+        torch.jit.script(net).save("scripted.pt")
+        torch.jit.save(torch.jit.trace(net, x), "traced.pt")
+        torch.export.save(torch.export.export(net, (x,)), "exported.pt2")
+        assert torch.jit.load("traced.pt")(x).equal(torch.export.load("exported.pt2").module()(x))
+        databases = [sqlite3.connect(name) for name in ("old.db", "new.db", ":memory:")]
+        for database in databases:
+            database.executescript("PRAGMA journal_mode = WAL; CREATE TABLE runs (loss)")
+        optimizer = torch.optim.SGD(net.parameters())
+        net(x).mean().backward()
+        optimizer.step()
+    """
+    command = write_script(cli, source)
+    files = [cli.folder / name for name in ("scripted.pt", "traced.pt", "exported.pt2", "old.db")]
+    for file in files:
+        file.touch()
+    assert check(cli, command, "--steps=1")["verdict"] == "EQUIVALENT"
+    assert [file.stat().st_size for file in files] == [0] * 4
+    assert list(cli.folder.glob("*.db*")) == [cli.folder / "old.db"]
+
+
 @pytest.mark.parametrize("word", sweep(list(OTHER_RECIPES), []))
 def test_a_script_is_held_to_the_jobs_recipe(cli, word):
     changes, step, explanation = OTHER_RECIPES[word]
