@@ -1,6 +1,7 @@
 """Says, of a step whose gradients are wrong, what to look for in the script."""
 
 import math
+import re
 from collections import defaultdict
 
 import torch
@@ -63,7 +64,16 @@ def _constant_ratio(ratio: float, at: StepDistances, ranks: list[Step], main: li
         )
     start = f"Every gradient is {ratio:.6g} times the reference's"
     if meaning := meaning_of_ratio(ratio, ranks):
-        return "CONSTANT_RATIO", f"{start}, as if {meaning}."
+        # Trainer leaves the division to any model whose `forward` takes `**kwargs`.
+        is_of_transformers = re.search(
+            r" at (modeling_\w+|loss_utils)\.py:", main[0].term.description
+        )
+        remedy = (
+            " Under Transformers' Trainer, set `trainer.model_accepts_loss_kwargs = False`."
+            if is_of_transformers and main[0].term.kind == "mean" and ratio > 1
+            else ""
+        )
+        return "CONSTANT_RATIO", f"{start}, as if {meaning}.{remedy}"
     count = sum(piece.count() for piece in main)
     unit = next(iter(main[0].term.counts))
     batches = len({id(piece.micro_batch) for piece in main})
@@ -89,6 +99,8 @@ def _mean_of_means(
         besides = (
             f" Besides, it is off by a factor of {size:.4g}, as if {meaning}." if meaning else ""
         )
+        if any(count != round(count) for count in counts):
+            besides += " A target that has a weight counts as that weight."
         return "MEAN_OF_MEANS", _MEAN_OF_MEANS.format("micro-batch", _range_of(counts)) + besides
     for noun, place in (("rank", "rank"), ("round of accumulation", "index")):
         groups: dict[int, list[Piece]] = defaultdict(list)
@@ -109,12 +121,16 @@ def _place(piece: Piece, ranks: list[Step]) -> str:
     return f"micro-batch {piece.index + 1}" + (f" of rank {piece.rank}" if len(ranks) > 1 else "")
 
 
+def _not_cleared(at: StepDistances) -> Cause:
+    return "NOT_CLEARED", (
+        f"The gradients still hold those of step {at.number - 1}. Call `zero_grad` on every "
+        "optimizer before the first backward of each of its steps."
+    )
+
+
 def _cause_by_fit(fit: Fit, at: StepDistances, ranks: list[Step], reading: Reading) -> Cause:
     if abs(fit.leftover) > 1e-4:
-        return "NOT_CLEARED", (
-            f"The gradients still hold those of step {at.number - 1}. Call `zero_grad` on every "
-            "optimizer after each of its steps."
-        )
+        return _not_cleared(at)
     main, *others = reading.parts(list(at.weights))
     ratios = {piece: fit.weights[piece] / weight for piece, weight in at.weights.items() if weight}
     of_main = [ratios[piece] for piece in main if piece in ratios and piece.count() > 0]
@@ -177,6 +193,15 @@ def _cause_without_fit(at: StepDistances, steps: list[list[Step]]) -> Cause:
         return "NARROW_SUM", (
             "The error has the size of rounding to 16 bits. Look at the type in which gradients "
             "are reduced and accumulated, such as a compression hook or FSDP's `reduce_dtype`."
+        )
+    # A kink in this step spoils every fit, but is small beside a gross fault.
+    error = at.script - at.exact
+    if at.previous is not None and (error - at.previous).norm() < 0.05 * error.norm():
+        return _not_cleared(at)
+    if (at.script - at.ratio() * at.exact).norm() < 0.05 * error.norm():
+        return "CONSTANT_RATIO", (
+            f"Every gradient is about {at.ratio():.2g} times the reference's. Look at what the "
+            "loss is divided by."
         )
     wrong = counted(int(at.wrong.sum()), "gradient")
     suspect = (

@@ -1,6 +1,7 @@
 """Judges what becomes of the gradients between the first clip and the optimizer."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -42,7 +43,9 @@ def _judge_step(number: int, step: Step, stray: list[Clip]) -> Finding | None:
     for update in step.updates:
         clips += update.clips
         is_misplaced = not clips and bool(stray)
-        expected = _clipped(step, stray[:1] if is_misplaced else clips)
+        is_exhausted = bool(clips) and all(clip.is_exhausted for clip in clips)
+        meant = [replace(clip, names=step.names) for clip in clips[:1]] if is_exhausted else clips
+        expected = _clipped(step, stray[:1] if is_misplaced else meant)
         if expected is None:
             reason = "It clips in several ways in a row, which cannot be followed. Keep one."
             return Finding(reason, False, number, "NORM", "", "")
@@ -61,6 +64,9 @@ def _judge_step(number: int, step: Step, stray: list[Clip]) -> Finding | None:
                 "The script calls a clip, but not between the step's last backward and the "
                 "optimizer's step, where it would act. Move it there."
                 if is_misplaced
+                else "The clip gets a generator of parameters that is used up. Call "
+                "`parameters()` again in each step, or keep a list."
+                if is_exhausted
                 else "They are not scaled by the limit over the norm of all of them. Look for a "
                 "norm of one rank's shards, as `torch.nn.utils.clip_grad_norm_` gives under FSDP1, "
                 "and for code that changes the gradients after the clip."

@@ -27,12 +27,16 @@ class StepDistances:
     """All vectors have an entry for each tensor that an optimizer changed in the step."""
 
     def __init__(self, number: int, step: Step, weights: dict[Piece, float], previous: Step | None):
-        self.number, self.step, self.weights, self._previous = number, step, weights, previous
+        self.number, self.step, self.weights = number, step, weights
         self._is_precise = torch.finfo(step.traits.precision).eps <= _FP32_EPSILON
         changed = {name for update in step.updates for name in update.changes}
         self.rows = [row for row, name in enumerate(step.names) if name in changed]
         self.names = [step.names[row] for row in self.rows]
         self.script = step.gradients.sketches[self.rows]
+        # The script's gradients of the step before.
+        self.previous = None
+        if previous is not None and previous.names == step.names:
+            self.previous = previous.gradients.sketches[self.rows]
         self.exact = self._sum("exact")
         self.rounded = self._sum("rounded")
         norms = self.exact.norm(dim=1)
@@ -116,8 +120,8 @@ class StepDistances:
             return (table[chosen] / self.loose[chosen, None] / self.scale[chosen, None]).flatten()
 
         columns = [column(w * getattr(p.term, kind)[self.rows]) for p, w in self.weights.items()]
-        if self._previous is not None and self._previous.names == self.step.names:
-            columns.append(column(self._previous.gradients.sketches[self.rows]))
+        if self.previous is not None:
+            columns.append(column(self.previous))
         error = column(self.script - getattr(self, kind))
         if not columns or not torch.cat([error, *columns]).isfinite().all():
             return None

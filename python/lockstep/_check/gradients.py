@@ -7,6 +7,8 @@ from lockstep._check.causes import cause_of, forward_differs, meaning_of_ratio, 
 from lockstep._check.distances import StepDistances
 from lockstep._check.finding import Finding, counted
 from lockstep._check.readings import Piece, Reading, pieces_of, readings_of
+from lockstep._check.term_weights import judge_term_weights, total_weight
+from lockstep._errors import listed
 from lockstep._watch.records import Step
 from lockstep._watch.widening import SIXTEEN_BITS
 
@@ -27,6 +29,7 @@ class GradientVerdict:
     own_clip: float | None
     findings: list[Finding] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     smallest_visible_fault: float = math.inf
 
 
@@ -63,7 +66,14 @@ def _with_own_clip(
 
 
 def _best_reading(steps: list[list[Step]]) -> GradientVerdict:
-    """Returns the plainest reading among those under which the most steps are right."""
+    """Returns the plainest reading among those under which the most steps are right. One under
+    which the first error is that of a known slip comes before the others."""
+
+    def merit(verdict: GradientVerdict) -> tuple[int, bool]:
+        wrong = [at for at in verdict.steps if not at.is_right]
+        is_known = any(meaning_of_ratio(at.ratio(), steps[at.number - 1]) for at in wrong[:1])
+        return -len(wrong), is_known
+
     verdicts = []
     for reading, weights in readings_of([pieces_of(ranks) for ranks in steps]):
         verdicts.append(GradientVerdict(reading, _measure(steps, weights), None))
@@ -71,7 +81,7 @@ def _best_reading(steps: list[list[Step]]) -> GradientVerdict:
             return verdicts[-1]
     if not any(update.clips for ranks in steps for update in ranks[0].updates):
         verdicts += filter(None, [_with_own_clip(steps, v.steps, v.reading) for v in verdicts])
-    return max(verdicts, key=lambda verdict: sum(at.is_right for at in verdict.steps))
+    return max(verdicts, key=merit)
 
 
 def _finding(at: StepDistances, steps: list[list[Step]], reading: Reading) -> Finding:
@@ -144,7 +154,8 @@ def _qualified(finding: Finding, at: StepDistances, ranks: list[Step], reading: 
         return _doubt(
             finding,
             "The model gives another loss when it is called again just before the optimizer's "
-            "step. Keep its weights as they are until then, and its state in buffers.",
+            "step. Keep its weights as they are until then, and its state in buffers. To log the "
+            "loss over all ranks, reduce a copy of it.",
         )
     if finding.pattern == "CONSTANT_RATIO" and not reading.is_as_written:
         main = reading.parts(list(at.weights))[0][0].term
@@ -183,14 +194,21 @@ def _assumptions(verdict: GradientVerdict, steps: list[list[Step]]) -> list[str]
         main, *others = reading.parts(list(at.weights))
         term = main[0].term
         unit = reading.count if reading.count in term.counts else next(iter(term.counts))
+        if term.counts.get(unit.removeprefix("unmasked ")) == term.counts[unit]:
+            unit = unit.removeprefix("unmasked ")
         how = "summed" if reading.count == "nothing" else f"averaged over a step's {unit}"
-        factor = term.factors.get(reading.factor, term.factors["own"])
-        times = f", times {factor:.6g}" if factor != 1 and reading.factor != "weight" else ""
+        factor = main[0].factor(reading.factor)
+        times = f", times {factor:.6g}" if factor != 1 else ""
         notes.append(f"The loss is taken to be {term.description}, {how}{times}.")
         if others:
-            names = ", ".join(dict.fromkeys(part[0].term.description for part in others))
-            notes.append(f"Its further terms keep their total weight, and stay apart for each "
-                         f"micro-batch: {names}.")  # fmt: skip
+            terms = (
+                f"{total_weight(part, at.weights):.4g} times {part[0].term.description}"
+                for part in others
+            )
+            notes.append(
+                "Its further terms keep their total weight, and stay apart for each micro-batch: "
+                f"{listed(dict.fromkeys(terms))}."
+            )
     if verdict.own_clip is not None:
         notes.append(f"The script seems to clip to a norm of {verdict.own_clip:g} by itself.")
     if any(ranks[0].traits.has_batch_norm for ranks in steps) and not reading.is_as_written:
@@ -241,6 +259,9 @@ def judge_gradients(steps: list[list[Step]]) -> GradientVerdict:
         verdict.findings.append(Finding(reason, False, number, "GRADIENT", "", ""))
 
     wrong = [at for at in judged if not at.is_right]
+    if verdict.steps[0].is_right and verdict.steps[0].weights:
+        findings, verdict.warnings = judge_term_weights(verdict.reading, verdict.steps[0].weights)
+        verdict.findings += findings
     kinks = _kinks(judged, steps)
     faulty = [at for at in wrong if at not in kinks]
     for at in faulty:

@@ -72,7 +72,7 @@ def judge(steps: list[list[Step]], recipe: Recipe | None) -> Judgement:
         gradients,
         [*filter(None, findings), *updates.findings],
         gradients.assumptions + (updates.assumptions if recipe is None else []),
-        _repeated_samples(steps) + _idle_divisor(gradients),
+        gradients.warnings + _repeated_samples(steps) + _idle_divisor(gradients),
     )
     if not judgement.findings and gradients.smallest_visible_fault > LARGEST_EXCUSED:
         reason = (

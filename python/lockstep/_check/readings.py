@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep._watch.records import MicroBatch, Step, Term
 
@@ -32,6 +32,14 @@ class Piece:
         counts = self.term.counts
         return counts.get(name, next(iter(counts.values())))
 
+    @property
+    def size(self) -> float:
+        """What the script's reduction has divided the term's sum by."""
+        return 1.0 if self.term.kind == "sum" else self.count()
+
+    def factor(self, name: str) -> float:
+        return self.term.factors.get(name, self.term.factors["own"])
+
 
 def distinct_ranks(ranks: list[Step]) -> list[int]:
     """Leaves out the ranks that repeat another's work, as those of tensor parallelism do."""
@@ -50,6 +58,10 @@ def pieces_of(ranks: list[Step]) -> list[Piece]:
     ]
 
 
+def _micro_batches(pieces: list[Piece]) -> set[int]:
+    return {id(piece.micro_batch) for piece in pieces}
+
+
 def _is_uniform(values: list[float]) -> bool:
     return all(math.isclose(value, values[0], rel_tol=1e-6) for value in values)
 
@@ -66,6 +78,9 @@ class Reading:
     factor: str = "own"
     # Whether the other parts are weighted by the main part's counts, instead of by their own.
     follows_main: bool = False
+    # Whether the main part's mean also counts the micro-batches that have only other parts, as when
+    # tasks take turns.
+    spans_step: bool = False
 
     def parts(self, pieces: list[Piece]) -> list[list[Piece]]:
         """Returns the pieces of each part of the loss, those of the main part first."""
@@ -86,43 +101,56 @@ class Reading:
         if self.is_as_written or not pieces:
             return {piece: piece.term.coefficient for piece in pieces}
         main, *others = self.parts(pieces)
-        factors = [piece.term.factors.get(self.factor, piece.term.factors["own"]) for piece in main]
-        if not _is_uniform(factors):
+        factors = [piece.factor(self.factor) for piece in main]
+        if not _is_uniform(factors) and not self._may_vary(main):
             return None
         counts = [piece.count(self.count) for piece in main]
         is_undivided = self.count == _UNDIVIDED and main[0].term.kind == "sum"
-        weight = factors[0] / (1 if is_undivided else sum(counts) or 1)
-        weight = math.copysign(weight, main[0].term.coefficient)
-        weights = dict.fromkeys(main, weight)
+        weight = 1 / (1 if is_undivided else sum(counts) or 1)
+        if self.spans_step:
+            weight *= len(_micro_batches(main)) / len(_micro_batches(pieces))
+        weights = {
+            piece: math.copysign(weight * factor, main[0].term.coefficient)
+            for piece, factor in zip(main, factors, strict=True)
+        }
 
         # The other parts keep the total weight that the script gives them beside the main one.
         written = sum(p.term.coefficient * count for p, count in zip(main, counts, strict=True))
-        averaging = weight * sum(counts) / written if written else weight
+        right = sum(weights[piece] * count for piece, count in zip(main, counts, strict=True))
+        averaging = right / written if written else weights[main[0]]
         shares: dict[int, float] = defaultdict(float)
         for piece, count in zip(main, counts, strict=True):
             shares[id(piece.micro_batch)] += count
         for part in others:
-            sizes = [1.0 if piece.term.kind == "sum" else piece.count() for piece in part]
-            total = sum(p.term.coefficient * size for p, size in zip(part, sizes, strict=True))
+            sizes = [piece.size for piece in part]
+            total = sum(piece.term.coefficient * piece.size for piece in part)
             wanted = [shares[id(p.micro_batch)] for p in part] if self.follows_main else sizes
+            if self._may_vary(part):
+                wanted = [w * p.factor(self.factor) for w, p in zip(wanted, part, strict=True)]
             for piece, size, share in zip(part, sizes, wanted, strict=True):
                 weights[piece] = averaging * total * share / (sum(wanted) or 1) / size
         return weights
 
+    def _may_vary(self, part: list[Piece]) -> bool:
+        """Whether the part may have another weight in each micro-batch, as under mixup. A sum's
+        multiplier may be the inverse of its count, so the counts must then be equal."""
+        is_mean = part[0].term.kind == "mean"
+        return self.factor == "multipliers" and (is_mean or _is_uniform([p.count() for p in part]))
+
 
 def readings_of(steps: list[list[Piece]]) -> list[tuple[Reading, list[dict[Piece, float]]]]:
     """Returns the readings that differ, the plainest first, with their weights in each step."""
-    if all(len({id(piece.micro_batch) for piece in pieces}) <= 1 for pieces in steps):
+    if all(len(_micro_batches(pieces)) <= 1 for pieces in steps):
         readings = [Reading(is_as_written=True)]
     else:
         terms = [piece.term for pieces in steps for piece in pieces]
         counts = dict.fromkeys(["", *(name for term in terms for name in term.counts), _UNDIVIDED])
         if any(term.key.startswith("counted") for term in terms):
             counts = {"": None}
-        choices = itertools.product(
-            ("", "site", "place"), counts, ("own", "spelled", "fractions", "weight"), (False, True)
-        )
+        factors = ("own", "spelled", "fractions", "weight", "multipliers")
+        choices = itertools.product(("", "site", "place"), counts, factors, (False, True))
         readings = [Reading(False, *choice) for choice in choices]
+        readings += [replace(reading, spans_step=True) for reading in readings]
     found: dict[Hashable, tuple[Reading, list[dict[Piece, float]]]] = {}
     for reading in readings:
         mains = [reading.parts(pieces)[0][0].term for pieces in steps if pieces]

@@ -121,6 +121,7 @@ class _Hooks:
         bound = inspect.signature(original).bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
+        is_iterator = isinstance(given.get("parameters"), Iterator)
         if "self" in given:
             tensors = list(given["self"].parameters())
         else:
@@ -131,7 +132,7 @@ class _Hooks:
         order = float(given.get("norm_type", 2)) if "max_norm" in given else None
         if limit != math.inf:
             with self._watching():
-                self._watcher.before_clip(tensors, limit, order)
+                self._watcher.before_clip(tensors, limit, order, is_iterator)
         with self._tape.paused():
             return original(*bound.args, **bound.kwargs)
 

@@ -40,7 +40,8 @@ class Term:
     counts: dict[str, float]
     # The factors on the term that may be the user's recipe. "own" has the literal multipliers on
     # its line, "spelled" those on any line, and "fractions" also the numbers that can be no count.
-    # "weight" is its factor in a sum of several terms.
+    # In a sum of several terms, "weight" is its factor, and "multipliers" is that without any
+    # divisor, but with the literal multipliers of the whole sum.
     factors: dict[str, float]
     # The term as a sum, which for a mean is the mean times its count, and its factor in the loss.
     total: float
@@ -86,6 +87,8 @@ class Clip:
     limit: float
     # The norm's order, or None if each element is clipped.
     order: float | None
+    # Whether it was given an iterator that had nothing left.
+    is_exhausted: bool
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """What a call depends on besides its arguments, and where in the user's source it stands."""
 
 import contextlib
+import functools
+import itertools
 import linecache
 import os
 import random
@@ -8,6 +10,7 @@ import re
 import sys
 import traceback
 from dataclasses import dataclass
+from types import CodeType
 
 import torch
 
@@ -44,9 +47,18 @@ class Origin:
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+@functools.cache
+def _position(code: CodeType, offset: int) -> object:
+    """The offset of a call changes when Python specialises it, but its columns do not."""
+    if sys.version_info < (3, 11):
+        return offset
+    return next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
+
+
 def hash_of_stack() -> int:
-    """Equal for two calls that were reached through the same lines, as those of one loop are."""
-    return hash(tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None)))
+    """Equal for two calls that were reached through the same calls, as those of one loop are."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return hash(tuple((f.f_code, _position(f.f_code, f.f_lasti)) for f in frames))
 
 
 class RandomState:

@@ -38,6 +38,8 @@ class Scalar:
     counts: dict[str, float] = field(default_factory=dict)
     # A Python number that multiplies or divides its input.
     number: float | None = None
+    # A constant of any type, such as a tensor without a gradient, that multiplies its input.
+    multiplier: float = 1.0
     feeds_samples: bool = False
 
 
@@ -97,6 +99,9 @@ class TermFinder(TorchFunctionMode):
             made.inputs = scalars
             numbers = [arg for arg in args[:2] if type(arg) in (int, float)]
             made.number = numbers[0] if numbers and name in _MULTIPLICATIONS + _DIVISIONS else None
+            if name in _MULTIPLICATIONS and len(inputs) == 1:
+                constants = [arg for arg in args[:2] if arg is not inputs[0]]
+                made.multiplier = float(constants[0]) if constants and result.numel() == 1 else 1.0
             return result
         for scalar in scalars:
             scalar.feeds_samples |= name != "counted"
@@ -240,5 +245,11 @@ def find_terms(loss: Scalar) -> list[FoundTerm]:
             factors = _constant_factors(term, paths[term], below)
             if join is not None:
                 factors["weight"] = float(cotangents[term].sum() / cotangents[join].sum())
+                outside, inside = (
+                    (path := paths[term])[: path.index(join)],
+                    path[path.index(join) :],
+                )
+                factors["multipliers"] = _constant_factors(term, outside, below)["spelled"]
+                factors["multipliers"] *= math.prod(scalar.multiplier for scalar in inside)
             found.append(FoundTerm(term, cotangents[term], factors))
     return found

@@ -87,11 +87,13 @@ class Watcher:
             self._tape.take_dropped_forwards([])
             self._clips, self._gradients = [], None
 
-    def before_clip(self, tensors: list[torch.Tensor], limit: float, order: float | None) -> None:
+    def before_clip(
+        self, tensors: list[torch.Tensor], limit: float, order: float | None, is_iterator: bool
+    ) -> None:
         if self._backwards and self._gradients is None:
             self._observe_gradients(2.0 if order is None else order, 1.0)
         names = [weight.name for weight in self._weights.held_as(tensors)] if self._weights else []
-        self._clips.append(Clip(names, limit, order))
+        self._clips.append(Clip(names, limit, order, is_iterator and not tensors))
 
     def before_update(self, optimizer: Any) -> UpdateObserver | None:
         """Returns nothing if there is nothing to judge."""

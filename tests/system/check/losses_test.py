@@ -139,6 +139,20 @@ CASES = {
         "INCONCLUSIVE",
         "",
     ),
+    "a second forward for the accuracy": (
+        "",
+        f"[{MEAN}, net(x).argmax(1)][0] * share",
+        "",
+        "EQUIVALENT",
+        "",
+    ),
+    "a clip of a generator that is used up": (
+        "once = net.parameters()",
+        f"{MEAN} * share",
+        "nn.utils.clip_grad_norm_(once, 0.05)",
+        "DIVERGED",
+        "used up",
+    ),
     "a resumed optimizer": (
         "for p in net.parameters():\n"
         "    moments = {name: torch.rand_like(p) for name in ('exp_avg', 'exp_avg_sq')}\n"
@@ -165,6 +179,47 @@ def test_a_way_to_write_a_step(cli, name):
     script = check(cli, command, code=int(verdict != "EQUIVALENT"))["runs"][1]
     assert script["verdict"] == verdict
     assert words in script["verdict_reason"] + str(script.get("first_difference"))
+
+
+# Each step has `n` equal micro-batches, whose loss has the two terms `a` and `b`.
+EVEN_LOOP = """
+    n, half, most = {batches}, 0.5, 0.7
+    for step in range(20):
+        for k in range(n):
+            x, y = torch.randn(4, 5), torch.randint(4, (4,))
+            z, mix = net(x), torch.rand(())
+            a = F.cross_entropy(z, y)
+            b = F.mse_loss(z, x[:, :4])
+            ({loss}).backward()
+        opt.step()
+        opt.zero_grad()
+"""
+# By the number of micro-batches and the loss: the verdict, and words of the result.
+TWO_TERMS = {
+    (2, "(half * a + half * b) / n"): ("EQUIVALENT", "0.5 times mse_loss"),
+    (4, "most * a / n + b / n"): ("EQUIVALENT", "1 times mse_loss"),
+    (4, "(mix * a + (1 - mix) * F.cross_entropy(z, y.flip(0))) / n"): ("EQUIVALENT", ""),
+    (4, "(a + (step * n + k) / 100 * b) / n"): ("EQUIVALENT", ""),
+    (4, "(a if k % 2 else b) / n"): ("EQUIVALENT", ""),
+    (4, "F.cross_entropy(z, y, reduction='sum') / 16 + most * b"): ("EQUIVALENT", "should it be"),
+    (2, "half * a + half * b"): ("INCONCLUSIVE", "stands for the division by 2"),
+    (2, "half * a / n + half * b"): ("INCONCLUSIVE", "has the weight 1 "),
+    (4, "a / n + b"): ("DIVERGED", "has the weight 4 "),
+    (4, "most * a + (1 - most) * b"): ("DIVERGED", "is 4 times"),
+    (4, "(most * a + (1 - most) * b) / n / n"): ("DIVERGED", "divided twice"),
+    (4, "mix * a + (1 - mix) * b"): ("DIVERGED", "is 4 times"),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("batches", "loss"), TWO_TERMS)
+def test_the_weights_of_two_terms(cli, batches, loss):
+    verdict, words = TWO_TERMS[batches, loss]
+    command = write_script(cli, START, EVEN_LOOP.format(batches=batches, loss=loss))
+    job = check(cli, command, code=int(verdict != "EQUIVALENT"))
+    assert job["verdict"] == verdict
+    assert words in str(job)
+    assert ("warnings" in job) == (words == "should it be")
 
 
 @pytest.mark.full

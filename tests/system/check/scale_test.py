@@ -79,3 +79,6 @@ def test_the_kinks_of_a_resnet_are_told_from_a_fault(cli, mode):
     faulty = write_script(cli, RESNET.replace("optimizer.zero_grad()", "pass"))
     found = check(cli, [*faulty, mode], "--steps=4", code=1)["runs"][1]["first_difference"]
     assert (found["step"], found["pattern"]) == (2, "NOT_CLEARED")
+    faulty = write_script(cli, RESNET.replace("(loss / 2)", "loss"))
+    found = check(cli, [*faulty, mode], "--steps=4", code=1)["runs"][1]["first_difference"]
+    assert (found["step"], found["pattern"]) == (1, "CONSTANT_RATIO")

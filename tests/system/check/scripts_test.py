@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from check_cases import CORRECT, FAULTY, check, command_of
+from check_cases import CORRECT, FAULTY, check, command_of, write_script
 from harness import ROOT, run_python, sweep
 
 QUICK_CORRECT = ["2 loop decoder fsdp1 orig recompute frozen", "1 loop resnet sgd"]
@@ -51,3 +51,23 @@ def test_transformers_took_a_mean_of_means_before_4_46(cli):
     cli.env["PYTHONPATH"] += f":{old}"
     found = check(cli, command, code=1)["runs"][1]["first_difference"]
     assert (found["step"], found["pattern"]) == (1, "MEAN_OF_MEANS")
+
+
+@pytest.mark.full
+def test_trainer_does_not_divide_the_loss_of_a_classifier(cli):
+    """A fault of the pinned Transformers. The verdict's remedy must mend it."""
+    source = """
+        import torch, transformers
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        config = transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+        rows = [{"input_ids": ids, "labels": ids[0] % 2} for ids in torch.randint(9, (99, 5))]
+        settings = transformers.TrainingArguments(gradient_accumulation_steps=2, use_cpu=True)
+        model = transformers.BertForSequenceClassification(config)
+        trainer = transformers.Trainer(model, settings, train_dataset=rows)
+    """
+    job = check(cli, write_script(cli, source, "trainer.train()"), "--steps=3", code=1)
+    found = job["runs"][1]["first_difference"]
+    assert (found["pattern"], found["ratio"]) == ("CONSTANT_RATIO", pytest.approx(2))
+    remedy = found["explanation"].split("`")[-2]
+    mended = write_script(cli, source, remedy, "trainer.train()")
+    assert check(cli, mended, "--steps=3")["verdict"] == "EQUIVALENT"

@@ -12,7 +12,7 @@ import networks
 import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
@@ -79,7 +79,7 @@ def wrap(model):
             model, init_sync=not has("own_seeds"), find_unused_parameters=has("unused")
         )
         if has("compresses"):
-            model.register_comm_hook(None, bf16_compress_hook)
+            model.register_comm_hook(None, fp16_compress_hook)
     if has("compile") or has("inductor"):
         model = torch.compile(model, backend="inductor" if has("inductor") else "aot_eager")
     return model
