@@ -67,9 +67,9 @@ def _judge_step(number: int, step: Step, stray: list[Clip]) -> Finding | None:
                 else "The clip gets a generator of parameters that is used up. Call "
                 "`parameters()` again in each step, or keep a list."
                 if is_exhausted
-                else "They are not scaled by the limit over the norm of all of them. Look for a "
-                "norm of one rank's shards, as `torch.nn.utils.clip_grad_norm_` gives under FSDP1, "
-                "and for code that changes the gradients after the clip."
+                else "They are not scaled by the limit over the norm of all of them. Look for code "
+                "that changes the gradients after the clip, and for a norm of one rank's shards, "
+                "as `torch.nn.utils.clip_grad_norm_` gives under FSDP1."
             )
             ratio, distance = (float(given.norm()) / size, apart / size) if size else (None, None)
             return Finding(

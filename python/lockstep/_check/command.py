@@ -44,6 +44,9 @@ def _run_lifted(
             own.findings.append(doubt(f"{cause} Check it with settings for fp32."))
             cause = ""
         return own, cause
+    # Noise that is not dropout, such as a VAE's, is still drawn.
+    if any(traits.draws_random_numbers for traits in traits_of(lifted)):
+        lifts = lifts.replace("dropout", "any dropout")
     note = f"It was judged with {lifts} lifted."
     if own.steps:
         note += " " + add_own_run(lifted, own)

@@ -32,6 +32,7 @@ class StepDistances:
         changed = {name for update in step.updates for name in update.changes}
         self.rows = [row for row, name in enumerate(step.names) if name in changed]
         self.names = [step.names[row] for row in self.rows]
+        self._sizes = torch.tensor(step.sizes, dtype=torch.float64)[self.rows]
         self.script = step.gradients.sketches[self.rows]
         # The script's gradients of the step before.
         self.previous = None
@@ -49,6 +50,11 @@ class StepDistances:
         addends = sum(
             (abs(w) * p.term.exact[self.rows].norm(dim=1) for p, w in weights.items()), 0 * norms
         )
+        if self.rows and any(len(batch.terms) > 1 for batch in step.micro_batches):
+            # A term can cancel exactly in the reference, which takes it alone, and still leave its
+            # rounding in the script. Its size is judged by the elements of the other tensors.
+            roots = self._sizes.clamp(min=1).sqrt()
+            addends = addends.clamp(min=(norms / roots).max() * roots.clamp(max=10))
         epsilon = max(_FP32_EPSILON, torch.finfo(step.traits.weights_type).eps)
         # A script that rounds as the reference does differs from it only by the order of its sums.
         self.tight = MARGIN * epsilon * (addends / self.scale).clamp(min=1)
@@ -85,7 +91,7 @@ class StepDistances:
             abs(fit.weights[piece] - weight) > 1e-4 * abs(weight)
             for piece, weight in self.weights.items()
         )
-        has_enough = sum(self.step.sizes[row] for row in self.rows) >= 8 * len(self.weights)
+        has_enough = self._sizes[beyond_tight].sum() >= 8 * len(self.weights)
         return beyond_tight if is_other and has_enough and self._is_precise else beyond_loose
 
     @property
@@ -123,7 +129,9 @@ class StepDistances:
         if self.previous is not None:
             columns.append(column(self.previous))
         error = column(self.script - getattr(self, kind))
-        if not columns or not torch.cat([error, *columns]).isfinite().all():
+        # With no more equations than unknowns, some weights always fit.
+        is_determined = 0 < len(columns) < self._sizes[chosen].sum()
+        if not is_determined or not torch.cat([error, *columns]).isfinite().all():
             return None
         matrix = torch.stack(columns, dim=1)
         # Among solutions that fit alike, this one is the closest to the right weights.

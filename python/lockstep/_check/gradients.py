@@ -7,9 +7,9 @@ from lockstep._check.causes import cause_of, forward_differs, meaning_of_ratio, 
 from lockstep._check.distances import StepDistances
 from lockstep._check.finding import Finding, counted
 from lockstep._check.readings import Piece, Reading, pieces_of, readings_of
-from lockstep._check.term_weights import judge_term_weights, total_weight
+from lockstep._check.term_weights import find_added_means, judge_term_weights, total_weight
 from lockstep._errors import listed
-from lockstep._watch.records import Step
+from lockstep._watch.records import MicroBatch, Step
 from lockstep._watch.widening import SIXTEEN_BITS
 
 # A kink changes a step's gradient by less than this, and a verdict must see faults of this size.
@@ -75,7 +75,7 @@ def _best_reading(steps: list[list[Step]]) -> GradientVerdict:
         return -len(wrong), is_known
 
     verdicts = []
-    for reading, weights in readings_of([pieces_of(ranks) for ranks in steps]):
+    for reading, weights in readings_of([pieces_of(ranks) for ranks in steps], len(steps[0])):
         verdicts.append(GradientVerdict(reading, _measure(steps, weights), None))
         if all(at.is_right for at in verdicts[-1].steps):
             return verdicts[-1]
@@ -189,7 +189,7 @@ def _assumptions(verdict: GradientVerdict, steps: list[list[Step]]) -> list[str]
     reading, at = verdict.reading, verdict.steps[0]
     notes = []
     if reading.is_as_written:
-        notes.append("A step has one micro-batch, so its loss is taken as the script wrote it.")
+        notes.append("A step has one backward, so its loss is taken as the script wrote it.")
     elif at.weights:
         main, *others = reading.parts(list(at.weights))
         term = main[0].term
@@ -227,6 +227,25 @@ def _without_warm_up(steps: list[list[Step]]) -> GradientVerdict | None:
     return verdict if verdict.steps[0].is_right else None
 
 
+def _attacks(step: Step) -> list[MicroBatch]:
+    """Returns the backward calls that seem to be made for the gradient of an input."""
+    attacks = [batch for batch in step.micro_batches if batch.reaches_input]
+    return attacks if len(attacks) < len(step.micro_batches) else []
+
+
+def _without_attacks(steps: list[list[Step]]) -> GradientVerdict | None:
+    """Adversarial training clears the gradients that its attacks leave in the weights."""
+    if not _attacks(steps[0][0]):
+        return None
+
+    def without(step: Step) -> Step:
+        return replace(step, micro_batches=[m for m in step.micro_batches if not m.reaches_input])
+
+    verdict = _best_reading([list(map(without, ranks)) for ranks in steps])
+    verdict.assumptions.append("Backward calls that give an input's gradient are left out.")
+    return verdict if verdict.steps[0].is_right else None
+
+
 def _dropped_forwards(steps: list[list[Step]]) -> Finding | None:
     lines = [[line for step in ranks for line in step.dropped_forwards] for ranks in steps]
     numbers = [number for number, dropped in enumerate(lines, 1) if dropped]
@@ -246,7 +265,12 @@ def _dropped_forwards(steps: list[list[Step]]) -> Finding | None:
 
 
 def judge_gradients(steps: list[list[Step]]) -> GradientVerdict:
-    verdict = _without_warm_up(steps) or _best_reading(steps)
+    verdict = _without_warm_up(steps) or _without_attacks(steps) or _best_reading(steps)
+    if _attacks(steps[0][0]) and any(p.micro_batch.reaches_input for p in verdict.steps[0].weights):
+        verdict.warnings.append(
+            "a backward that gives an input's gradient also adds to the weights' gradients; if it "
+            "is an attack, call zero_grad after it"
+        )
     verdict.assumptions += _assumptions(verdict, steps)
     verdict.findings += filter(None, [_dropped_forwards(steps)])
     if doubt := _unseen_loss(verdict):
@@ -260,8 +284,12 @@ def judge_gradients(steps: list[list[Step]]) -> GradientVerdict:
 
     wrong = [at for at in judged if not at.is_right]
     if verdict.steps[0].is_right and verdict.steps[0].weights:
-        findings, verdict.warnings = judge_term_weights(verdict.reading, verdict.steps[0].weights)
+        findings, warnings = judge_term_weights(verdict.reading, verdict.steps[0].weights)
         verdict.findings += findings
+        verdict.warnings += warnings
+    verdict.findings += filter(
+        None, (find_added_means(at.number, list(at.weights)) for at in judged)
+    )
     kinks = _kinks(judged, steps)
     faulty = [at for at in wrong if at not in kinks]
     for at in faulty:

@@ -138,7 +138,28 @@ class Reading:
         return self.factor == "multipliers" and (is_mean or _is_uniform([p.count() for p in part]))
 
 
-def readings_of(steps: list[list[Piece]]) -> list[tuple[Reading, list[dict[Piece, float]]]]:
+def _may_be_recipe(reading: Reading, steps: list[list[Piece]], ranks: int) -> bool:
+    """A factor that is not a literal must be constant, and must not look like a slip."""
+    if reading.factor not in ("fractions", "line"):
+        return True
+    mains = [reading.parts(pieces)[0][0] for pieces in steps if pieces]
+    for piece in mains:
+        alike = [other for other in mains if other.term.site == piece.term.site]
+        if not _is_uniform([other.factor(reading.factor) for other in alike]):
+            return False
+    if reading.factor == "fractions":
+        return True
+    batches = max((1 + piece.index for pieces in steps for piece in pieces), default=1)
+    return not any(
+        math.isclose(piece.factor("line"), slip * piece.factor("spelled"))
+        for piece in mains
+        for slip in (batches, ranks, batches * ranks)
+    )
+
+
+def readings_of(
+    steps: list[list[Piece]], ranks: int
+) -> list[tuple[Reading, list[dict[Piece, float]]]]:
     """Returns the readings that differ, the plainest first, with their weights in each step."""
     if all(len(_micro_batches(pieces)) <= 1 for pieces in steps):
         readings = [Reading(is_as_written=True)]
@@ -147,20 +168,15 @@ def readings_of(steps: list[list[Piece]]) -> list[tuple[Reading, list[dict[Piece
         counts = dict.fromkeys(["", *(name for term in terms for name in term.counts), _UNDIVIDED])
         if any(term.key.startswith("counted") for term in terms):
             counts = {"": None}
-        factors = ("own", "spelled", "fractions", "weight", "multipliers")
+        factors = ("own", "spelled", "fractions", "weight", "multipliers", "line")
         choices = itertools.product(("", "site", "place"), counts, factors, (False, True))
         readings = [Reading(False, *choice) for choice in choices]
         readings += [replace(reading, spans_step=True) for reading in readings]
     found: dict[Hashable, tuple[Reading, list[dict[Piece, float]]]] = {}
     for reading in readings:
-        mains = [reading.parts(pieces)[0][0].term for pieces in steps if pieces]
-        is_constant = all(
-            _is_uniform([other.factors["fractions"] for other in mains if other.site == term.site])
-            for term in mains
-        )
         weights = [reading.weights(pieces) for pieces in steps]
         applied = [step for step in weights if step is not None]
-        if len(applied) == len(steps) and (is_constant or reading.factor != "fractions"):
+        if len(applied) == len(steps) and _may_be_recipe(reading, steps, ranks):
             key = tuple(f"{w[p]:.9g}" for w, ps in zip(applied, steps, strict=True) for p in ps)
             found.setdefault(key, (reading, applied))
     return list(found.values())

@@ -5,6 +5,8 @@ of a loss that changes with that number.
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Hashable
 
 from lockstep._check.finding import Finding
 from lockstep._check.readings import Piece, Reading
@@ -74,3 +76,24 @@ def judge_term_weights(
         else:
             warnings.append(f"{growth}; should it be divided by the {batches} micro-batches?")
     return findings, warnings
+
+
+def find_added_means(step: int, pieces: list[Piece]) -> Finding | None:
+    """Finds a loop that adds up the mean losses of its micro-batches for a single backward."""
+    loops: dict[Hashable, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        term = piece.term
+        if term.kind == "mean":
+            loops[id(piece.micro_batch), term.key, term.description, term.site].append(piece)
+    for loop in loops.values():
+        counts = [piece.count() for piece in loop]
+        weights = [piece.term.coefficient * piece.count() for piece in loop]
+        if min(counts) < max(counts) and all(_are_equal(w, weights[0]) for w in weights):
+            explanation = (
+                f"The means of {loop[0].term.description} get the same weight, although they have "
+                f"{min(counts):.6g} to {max(counts):.6g} targets. If they are micro-batches, weigh "
+                "each by its targets. If they are separate tasks, give each a line of its own."
+            )
+            reason = "One backward takes the losses of several calls of the model."
+            return Finding(reason, False, step, "LOSS", "", explanation, "MEAN_OF_MEANS")
+    return None

@@ -40,6 +40,7 @@ class Term:
     counts: dict[str, float]
     # The factors on the term that may be the user's recipe. "own" has the literal multipliers on
     # its line, "spelled" those on any line, and "fractions" also the numbers that can be no count.
+    # "line" is "spelled" with any number that enlarges a mean on its own line.
     # In a sum of several terms, "weight" is its factor, and "multipliers" is that without any
     # divisor, but with the literal multipliers of the whole sum.
     factors: dict[str, float]
@@ -64,6 +65,8 @@ class MicroBatch:
     terms: list[Term]
     # The line at which the loss relates samples to one another, if it does.
     relates_samples: str
+    # Whether the backward also gives an input its gradient, as an adversarial attack's does.
+    reaches_input: bool
 
 
 @dataclass

@@ -279,4 +279,5 @@ def compute_reference(
         rounded_loss=rounded_loss / scale,
         terms=[term for term in terms if term.coefficient != 0],
         relates_samples=relates_samples,
+        reaches_input=any(isinstance(o, Constant) and o.requires_grad for o in backward.operands()),
     )

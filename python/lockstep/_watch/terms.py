@@ -194,7 +194,7 @@ def _constant_factors(
     term: Scalar, path: list[Scalar], below: dict[Scalar, list[Scalar]]
 ) -> dict[str, float]:
     """Each of the products takes more of the Python numbers on the way for the user's recipe."""
-    factors = {"own": 1.0, "spelled": 1.0, "fractions": 1.0}
+    factors = {"own": 1.0, "spelled": 1.0, "line": 1.0, "fractions": 1.0}
     for scalar in path:
         if not scalar.number:
             continue
@@ -205,6 +205,8 @@ def _constant_factors(
         is_own = is_spelled and not divides and scalar.origin == term.origin
         factors["own"] *= factor if is_own else 1
         factors["spelled"] *= factor if is_spelled else 1
+        is_weight = factor > 1 and term.kind == "mean" and scalar.origin == term.origin
+        factors["line"] *= factor if is_spelled or is_weight else 1
         factors["fractions"] *= factor if is_spelled or not _is_whole(factor) else 1
     return factors
 

@@ -183,7 +183,7 @@ def test_a_way_to_write_a_step(cli, name):
 
 # Each step has `n` equal micro-batches, whose loss has the two terms `a` and `b`.
 EVEN_LOOP = """
-    n, half, most = {batches}, 0.5, 0.7
+    n, half, most, ten = {batches}, 0.5, 0.7, 10
     for step in range(20):
         for k in range(n):
             x, y = torch.randn(4, 5), torch.randint(4, (4,))
@@ -202,6 +202,8 @@ TWO_TERMS = {
     (4, "(a + (step * n + k) / 100 * b) / n"): ("EQUIVALENT", ""),
     (4, "(a if k % 2 else b) / n"): ("EQUIVALENT", ""),
     (4, "F.cross_entropy(z, y, reduction='sum') / 16 + most * b"): ("EQUIVALENT", "should it be"),
+    (4, "ten * z.abs().mean() / n"): ("EQUIVALENT", "times 10"),
+    (4, "n * z.abs().mean() / n"): ("DIVERGED", "is 4 times"),
     (2, "half * a + half * b"): ("INCONCLUSIVE", "stands for the division by 2"),
     (2, "half * a / n + half * b"): ("INCONCLUSIVE", "has the weight 1 "),
     (4, "a / n + b"): ("DIVERGED", "has the weight 4 "),
@@ -220,6 +222,59 @@ def test_the_weights_of_two_terms(cli, batches, loss):
     assert job["verdict"] == verdict
     assert words in str(job)
     assert ("warnings" in job) == (words == "should it be")
+
+
+@pytest.mark.full
+def test_rounding_in_a_tensor_of_one_element_is_no_fault(cli):
+    """The bias cancels in a reward model's main term, and any error in it has weights that fit."""
+    source = """
+        net[2] = nn.Linear(9, 1)
+        opt = torch.optim.AdamW(net.parameters(), 1e-2)
+        while True:
+            for x in torch.randn(3, 4, 5):
+                better, worse = net(x), net(x.flip(1))
+                loss = -F.logsigmoid(better - worse).mean() + 0.01 * (better + worse).pow(2).mean()
+                (loss / 3).backward()
+            opt.step()
+            opt.zero_grad()
+    """
+    assert check(cli, write_script(cli, START, source), "--steps=40")["verdict"] == "EQUIVALENT"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("weight", "verdict"), [("n / 8", "EQUIVALENT"), ("0.5", "INCONCLUSIVE")])
+def test_one_backward_for_all_micro_batches(cli, weight, verdict):
+    source = f"""
+        while True:
+            total = 0
+            for n in (3, 5):
+                mean = F.cross_entropy(net(torch.randn(n, 5)), torch.randint(4, (n,)))
+                total = total + {weight} * mean
+            total.backward()
+            opt.step()
+            opt.zero_grad()
+    """
+    job = check(cli, write_script(cli, START, source), code=int(verdict != "EQUIVALENT"))
+    assert job["verdict"] == verdict
+    assert ("3 to 5 targets" in str(job)) == (verdict == "INCONCLUSIVE")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("clears", [True, False])
+def test_the_backward_of_an_adversarial_attack(cli, clears):
+    source = f"""
+        while True:
+            x, y = torch.randn(4, 5, requires_grad=True), torch.randint(4, (4,))
+            F.cross_entropy(net(x), y).backward()
+            if {clears}:
+                opt.zero_grad()
+            F.cross_entropy(net(x.detach() + 0.1 * x.grad.sign()), y).backward()
+            opt.step()
+            opt.zero_grad()
+    """
+    job = check(cli, write_script(cli, START, source))
+    assert job["verdict"] == "EQUIVALENT"
+    assert ("call zero_grad after it" in str(job.get("warnings"))) == (not clears)
 
 
 @pytest.mark.full
