@@ -28,6 +28,8 @@ world = int(os.environ.get("WORLD_SIZE", 1))
 slices = 2 if has("tp") else 1
 rank, ranks = int(os.environ.get("RANK", 0)) // slices, world // slices
 accumulation = 1 if has("once") else 3
+# oneDNN has no LSTM in bf16 for a processor without AVX-512.
+torch.backends.mkldnn.enabled = not (name == "lstm" and has("autocast"))
 LIMIT = 0.05
 
 
