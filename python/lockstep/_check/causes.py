@@ -8,7 +8,7 @@ import torch
 
 from lockstep._check.distances import Fit, StepDistances
 from lockstep._check.finding import MARGIN, counted
-from lockstep._check.readings import Piece, Reading
+from lockstep._check.readings import Piece, Reading, count_micro_batches
 from lockstep._errors import listed
 from lockstep._watch.records import Step
 from lockstep._watch.widening import SIXTEEN_BITS
@@ -76,7 +76,7 @@ def _constant_ratio(ratio: float, at: StepDistances, ranks: list[Step], main: li
         return "CONSTANT_RATIO", f"{start}, as if {meaning}.{remedy}"
     count = sum(piece.count() for piece in main)
     unit = next(iter(main[0].term.counts))
-    batches = len({id(piece.micro_batch) for piece in main})
+    batches = count_micro_batches(main)
     return "CONSTANT_RATIO", (
         f"{start}, as if the loss were divided by {count / ratio:.6g}, although the step has "
         f"{count:.6g} {unit} in {counted(batches, 'micro-batch', 'micro-batches')}. Look at what "

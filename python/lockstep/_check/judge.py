@@ -48,8 +48,7 @@ def _idle_divisor(gradients: GradientVerdict) -> list[str]:
     pieces = list(gradients.steps[0].weights)
     if not gradients.reading.is_as_written or len(pieces) != 1 or pieces[0].term.kind != "mean":
         return []
-    term = pieces[0].term
-    divisor = abs(term.factors["fractions"] / (term.coefficient * pieces[0].count()))
+    divisor = abs(pieces[0].factor("fractions") / pieces[0].written_weight)
     if divisor < 1.5:
         return []
     return [f"the loss is divided by {divisor:.3g}, but a step has one micro-batch; is that meant?"]

@@ -37,6 +37,11 @@ class Piece:
         """What the script's reduction has divided the term's sum by."""
         return 1.0 if self.term.kind == "sum" else self.count()
 
+    @property
+    def written_weight(self) -> float:
+        """The script's factor on the result of its reduction, be that a mean or a sum."""
+        return self.term.coefficient * self.size
+
     def factor(self, name: str) -> float:
         return self.term.factors.get(name, self.term.factors["own"])
 
@@ -58,8 +63,8 @@ def pieces_of(ranks: list[Step]) -> list[Piece]:
     ]
 
 
-def _micro_batches(pieces: list[Piece]) -> set[int]:
-    return {id(piece.micro_batch) for piece in pieces}
+def count_micro_batches(pieces: list[Piece]) -> int:
+    return len({id(piece.micro_batch) for piece in pieces})
 
 
 def _is_uniform(values: list[float]) -> bool:
@@ -108,7 +113,7 @@ class Reading:
         is_undivided = self.count == _UNDIVIDED and main[0].term.kind == "sum"
         weight = 1 / (1 if is_undivided else sum(counts) or 1)
         if self.spans_step:
-            weight *= len(_micro_batches(main)) / len(_micro_batches(pieces))
+            weight *= count_micro_batches(main) / count_micro_batches(pieces)
         weights = {
             piece: math.copysign(weight * factor, main[0].term.coefficient)
             for piece, factor in zip(main, factors, strict=True)
@@ -123,7 +128,7 @@ class Reading:
             shares[id(piece.micro_batch)] += count
         for part in others:
             sizes = [piece.size for piece in part]
-            total = sum(piece.term.coefficient * piece.size for piece in part)
+            total = sum(piece.written_weight for piece in part)
             wanted = [shares[id(p.micro_batch)] for p in part] if self.follows_main else sizes
             if self._may_vary(part):
                 wanted = [w * p.factor(self.factor) for w, p in zip(wanted, part, strict=True)]
@@ -161,7 +166,7 @@ def readings_of(
     steps: list[list[Piece]], ranks: int
 ) -> list[tuple[Reading, list[dict[Piece, float]]]]:
     """Returns the readings that differ, the plainest first, with their weights in each step."""
-    if all(len(_micro_batches(pieces)) <= 1 for pieces in steps):
+    if all(count_micro_batches(pieces) <= 1 for pieces in steps):
         readings = [Reading(is_as_written=True)]
     else:
         terms = [piece.term for pieces in steps for piece in pieces]

@@ -27,7 +27,7 @@ def _are_equal(one: float, other: float) -> bool:
 
 def _is_divided_by(divisor: float, factor: str, part: list[Piece]) -> bool:
     """Whether that divisor and that factor are all that the script applies to the part."""
-    return all(_are_equal(p.term.coefficient * p.size * divisor, p.factor(factor)) for p in part)
+    return all(_are_equal(p.written_weight * divisor, p.factor(factor)) for p in part)
 
 
 def _finding(reason: str, is_certain: bool, fact: str = "") -> Finding:
@@ -61,10 +61,9 @@ def judge_term_weights(
 
     findings, warnings = [], []
     for part in (part for part in others if _grows(part, weights, batches)):
-        written = part[0].term.coefficient * part[0].size
         growth = (
             f"{part[0].term.description} has the weight {total_weight(part, weights):.4g} in the "
-            f"step's loss, and only {written:.4g} in a micro-batch's"
+            f"step's loss, and only {part[0].written_weight:.4g} in a micro-batch's"
         )
         # A factor that is not written out may hold the division already.
         if _is_divided_by(1, "spelled", part):
@@ -87,7 +86,7 @@ def find_added_means(step: int, pieces: list[Piece]) -> Finding | None:
             loops[id(piece.micro_batch), term.key, term.description, term.site].append(piece)
     for loop in loops.values():
         counts = [piece.count() for piece in loop]
-        weights = [piece.term.coefficient * piece.count() for piece in loop]
+        weights = [piece.written_weight for piece in loop]
         if min(counts) < max(counts) and all(_are_equal(w, weights[0]) for w in weights):
             explanation = (
                 f"The means of {loop[0].term.description} get the same weight, although they have "
