@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "common/elementary.h"
 #include "common/errors.h"
 #include "common/spec/ranges.h"
 
@@ -62,7 +63,7 @@ double LearningRate(const v1::Optimizer& optimizer, int64_t step, int64_t steps)
   const double progress = std::min(1.0, (done - start) / std::max(1.0, total - start));
   const double share = schedule.decay() == Schedule::LINEAR
                            ? 1 - progress
-                           : 0.5 * (1 + std::cos(std::numbers::pi * progress));
+                           : 0.5 * (1 + Cos(std::numbers::pi * progress));
   return peak * (share * (1 - schedule.min_lr_ratio()) + schedule.min_lr_ratio());
 }
 
