@@ -7,6 +7,15 @@ the names in the anonymous namespaces of one folder must differ.
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
+# For a library with numeric loops. These let the compiler vectorise, and change no result.
+LOOP_COPTS = [
+    "-O3",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fopenmp-simd",
+]
+
 def _unit(ctx):
     out = ctx.actions.declare_file(ctx.label.name + ".cc")
     line = '#include "{}/{}"  // NOLINT(bugprone-suspicious-include)\n'

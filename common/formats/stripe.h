@@ -16,12 +16,14 @@ struct Stripe {
     int64_t length = 0;
   };
 
+  // Returns where the slice's element `index` lies in the tensor.
+  int64_t InTensor(int64_t index) const { return index / width * period + begin + index % width; }
+
   // Returns where the elements [first, first + count) of the slice lie in the tensor.
   std::vector<Span> Spans(int64_t first, int64_t count) const {
     std::vector<Span> spans;
     for (int64_t at = first; at < first + count; at += spans.back().length) {
-      spans.push_back({at, at / width * period + begin + at % width,
-                       std::min(width - at % width, first + count - at)});
+      spans.push_back({at, InTensor(at), std::min(width - at % width, first + count - at)});
     }
     return spans;
   }

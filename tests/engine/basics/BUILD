@@ -16,7 +16,6 @@ unity_test(
         "//worker/engine/kernels",
         "//worker/engine/kernels:deterministic",
         "//worker/engine/kernels:formulas",
-        "//worker/engine/kernels:product",
         "//worker/engine/schedule",
         "//worker/engine/text",
         "@env//:absl",

@@ -1,6 +1,6 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//tools:cuda.bzl", "linked_if_cuda")
-load("//tools:unity.bzl", "unity_library")
+load("//tools:unity.bzl", "LOOP_COPTS", "unity_library")
 
 package(default_visibility = ["//worker/engine:internal"])
 
@@ -10,23 +10,15 @@ unity_library(
     srcs = [
         "fused.cc",
         "kernels.cc",
-    ] + select({
-        # A wheel holds its MKL within LibTorch.
-        "//tools:wheel": [],
-        "//conditions:default": ["blas.cc"],
-    }),
+    ],
     hdrs = [
         "fused.h",
         "kernels.h",
     ],
-    linkopts = select({
-        "//tools:wheel": [],
-        "//conditions:default": ["-lmkl_intel_lp64"],
-    }),
     deps = [
         ":cpu_loops",
         ":kernels_if_cuda",
-        ":product",
+        ":parallel",
         ":registry",
         "//common/formats",
         "@env//:torch",
@@ -57,15 +49,10 @@ unity_library(
     ],
     hdrs = [
         "cpu_loops.h",
+        "lanes.h",
         "vectorised.h",
     ],
-    copts = [
-        "-O3",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        "-fno-strict-aliasing",
-        "-fopenmp-simd",
-    ],
+    copts = LOOP_COPTS,
     deps = [":formulas"],
 )
 
@@ -77,18 +64,18 @@ cc_library(
 )
 
 cc_library(
+    name = "parallel",
+    hdrs = ["parallel.h"],
+    deps = ["@env//:torch"],
+)
+
+cc_library(
     name = "registry",
     hdrs = ["registry.h"],
     deps = [
         ":formulas",
         "@env//:torch",
     ],
-)
-
-cc_library(
-    name = "product",
-    srcs = ["product.cc"],
-    hdrs = ["product.h"],
 )
 
 linked_if_cuda(

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "worker/engine/kernels/exact_sum.h"
+#include "worker/engine/kernels/lanes.h"
 #include "worker/engine/kernels/vectorised.h"
 
 namespace lockstep {
@@ -13,46 +14,47 @@ namespace {
 constexpr int64_t kGroups = 64;
 constexpr int64_t kChunk = 4 * kGroups;
 
-VECTORISED void DrawWords(RandomKey key, uint64_t first_group, RandomWords* words) {
-  for (int64_t i = 0; i < kGroups; ++i) words[i] = Philox(key, first_group + i);
-}
-
+// Draws the four elements of each of `groups`, which are at most kGroups.
 template <Distribution::Kind kKind, typename Real>
-VECTORISED void DrawValues(const RandomWords* words, Distribution of, Real* out) {
-  for (int64_t i = 0; i < kGroups; ++i) {
-    out[4 * i] = static_cast<Real>(Draw<kKind>(of, words[i].w0, words[i].w1, false));
-    out[4 * i + 1] = static_cast<Real>(Draw<kKind>(of, words[i].w0, words[i].w1, true));
-    out[4 * i + 2] = static_cast<Real>(Draw<kKind>(of, words[i].w2, words[i].w3, false));
-    out[4 * i + 3] = static_cast<Real>(Draw<kKind>(of, words[i].w2, words[i].w3, true));
-  }
+void DrawGroups(RandomKey key, uint64_t first, int64_t groups, Distribution of, Real* out) {
+  Vectorised([=] {
+    std::array<std::array<uint32_t, kGroups>, 4> words;
+#pragma omp simd
+    for (int64_t i = 0; i < groups; ++i) {
+      const RandomWords drawn = Philox(key, first + i);
+      words[0][i] = drawn.w0;
+      words[1][i] = drawn.w1;
+      words[2][i] = drawn.w2;
+      words[3][i] = drawn.w3;
+    }
+    // For a Bernoulli value, this comparison of integers equals the one that Draw makes in fp64.
+    const auto limit = static_cast<int32_t>(std::ceil(std::clamp(of.a, 0.0, 1.0) * 0x1p24));
+    const auto value = [&](uint32_t even, uint32_t odd, bool is_odd) {
+      if constexpr (kKind == Distribution::kBernoulli)
+        return static_cast<int32_t>((is_odd ? odd : even) >> 8) < limit ? static_cast<Real>(of.b)
+                                                                        : 0;
+      return static_cast<Real>(Draw<kKind>(of, even, odd, is_odd));
+    };
+    for (int64_t i = 0; i < groups; ++i) {
+      out[4 * i] = value(words[0][i], words[1][i], false);
+      out[4 * i + 1] = value(words[0][i], words[1][i], true);
+      out[4 * i + 2] = value(words[2][i], words[3][i], false);
+      out[4 * i + 3] = value(words[2][i], words[3][i], true);
+    }
+  });
 }
 
 template <typename Real>
-VECTORISED double SquaresOfBlock(const Real* values) {
-  std::array<double, kLanes> lanes = {};
-  for (int64_t row = 0; row < kBlock; row += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const double value = values[row + lane];
-      lanes[lane] += value * value;
-    }
-  }
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-  }
-  return lanes[0];
-}
-
-template <typename Bits>
-VECTORISED uint64_t SumOfHashes(const Bits* values, int64_t size, int64_t first) {
-  uint64_t sum = 0;
-  for (int64_t i = 0; i < size; ++i) sum += HashElement(first + i, values[i]);
-  return sum;
+double SquaresOfBlock(const Real* values) {
+  return Vectorised([=] {
+    return SumByLanes<double>(kBlock, [=](int64_t i) { return double{values[i]} * values[i]; });
+  });
 }
 
 // Adds elements [begin, end) of a block to a sketch. `values` points to element `begin`. `sums` is
 // twice as long as a sketch, so that no index has to wrap around.
 template <typename Real>
-VECTORISED void SketchBlock(const Real* values, int64_t block, int begin, int end, double* sums) {
+void SketchBlock(const Real* values, int64_t block, int begin, int end, double* sums) {
   double* const turned = sums + SketchWord(block, 2) % kSketchSize;
   for (int word = 0; word < 2; ++word) {
     const uint64_t signs = SketchWord(block, word);
@@ -70,15 +72,13 @@ template <typename Real>
 void CpuLoops::FillRandom(Real* out, int64_t size, int64_t first, RandomKey key,
                           Distribution of) const {
   constexpr std::array kDrawers = {
-      DrawValues<Distribution::kUniform, Real>, DrawValues<Distribution::kNormal, Real>,
-      DrawValues<Distribution::kBernoulli, Real>, DrawValues<Distribution::kIntegers, Real>};
-  std::array<RandomWords, kGroups> words;
+      DrawGroups<Distribution::kUniform, Real>, DrawGroups<Distribution::kNormal, Real>,
+      DrawGroups<Distribution::kBernoulli, Real>, DrawGroups<Distribution::kIntegers, Real>};
   std::array<Real, kChunk> values;
   for (int64_t done = 0; done < size;) {
     const int64_t skipped = (first + done) % 4;
     const int64_t count = std::min(kChunk - skipped, size - done);
-    DrawWords(key, (first + done) / 4, words.data());
-    kDrawers.at(of.kind)(words.data(), of, values.data());
+    kDrawers.at(of.kind)(key, (first + done) / 4, (skipped + count + 3) / 4, of, values.data());
     std::copy_n(values.begin() + skipped, count, out + done);
     done += count;
   }
@@ -105,7 +105,12 @@ void CpuLoops::Roots(const int64_t* words, int64_t sums, double* roots) const {
 
 template <typename Bits>
 void CpuLoops::Fingerprint(const Bits* values, int64_t size, int64_t first, uint64_t* sum) const {
-  *sum += SumOfHashes(values, size, first);
+  *sum += Vectorised([=] {
+    uint64_t hashes = 0;
+    uint64_t salt = SaltOf(first);
+    for (int64_t i = 0; i < size; ++i, salt += kSaltStep) hashes += MixBits(values[i] ^ salt);
+    return hashes;
+  });
 }
 
 template <typename Real>
@@ -114,7 +119,9 @@ void CpuLoops::Sketch(const Real* values, int64_t size, int64_t first, double* s
   for (int64_t done = 0; done < size;) {
     const int begin = (first + done) % kSketchSize;
     const int count = std::min<int64_t>(kSketchSize - begin, size - done);
-    SketchBlock(values + done, (first + done) / kSketchSize, begin, begin + count, rounds.data());
+    Vectorised([=, own = rounds.data()] {
+      SketchBlock(values + done, (first + done) / kSketchSize, begin, begin + count, own);
+    });
     done += count;
   }
   for (int i = 0; i < kSketchSize; ++i) sums[i] += rounds[i] + rounds[kSketchSize + i];

@@ -117,13 +117,21 @@ LOCKSTEP_FORMULA double Draw(const Distribution& of, uint32_t even, uint32_t odd
   }
 }
 
-// Returns the term that an element adds to a fingerprint. For a given index, different bits give
-// different terms, so a change to a single element always shows. The mixing is that of SplitMix64.
-LOCKSTEP_FORMULA uint64_t HashElement(uint64_t index, uint64_t bits) {
-  uint64_t x = bits ^ ((index + 1) * 0x9E3779B97F4A7C15);
+inline constexpr uint64_t kSaltStep = 0x9E3779B97F4A7C15;
+
+LOCKSTEP_FORMULA uint64_t SaltOf(uint64_t index) { return (index + 1) * kSaltStep; }
+
+// The mixing of SplitMix64.
+LOCKSTEP_FORMULA uint64_t MixBits(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
   return x ^ (x >> 31);
+}
+
+// Returns the term that an element adds to a fingerprint. For a given index, different bits give
+// different terms, so a change to a single element always shows.
+LOCKSTEP_FORMULA uint64_t HashElement(uint64_t index, uint64_t bits) {
+  return MixBits(bits ^ SaltOf(index));
 }
 
 // A sketch is a random projection of a tensor onto this many sums, from which the distance between

@@ -1,7 +1,6 @@
 #include "worker/engine/kernels/fused.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -11,6 +10,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "worker/engine/kernels/parallel.h"
 #include "worker/engine/kernels/registry.h"
 
 namespace lockstep {
@@ -25,8 +25,8 @@ void RunRows(const Tensor& like, int64_t rows, const RowKernel& kernel) {
   if (const GpuKernels* gpu = GpuKernelsOf(like.device().type()))
     return gpu->RunRows(kernel, rows, like.size(-1));
   TORCH_CHECK(like.is_cpu(), "this build has no kernels for ", like.device());
-  at::parallel_for(0, rows, 8,
-                   [&](int64_t begin, int64_t end) { RunRowsOnCpu(kernel, begin, end); });
+  InParallel(rows, like.numel() / rows,
+             [&](int64_t begin, int64_t end) { RunRowsOnCpu(kernel, begin, end); });
 }
 
 template <typename Real = float>

@@ -5,11 +5,13 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <vector>
 
 #include "worker/engine/kernels/cpu_loops.h"
 #include "worker/engine/kernels/exact_sum.h"
+#include "worker/engine/kernels/parallel.h"
 #include "worker/engine/kernels/registry.h"
 
 namespace lockstep {
@@ -92,7 +94,9 @@ void FillReals(const at::Tensor& out, int64_t first, RandomKey key, Distribution
   }
   WithReals(out, [&](auto* values) {
     ForEachRange(stripes, 0, 0, out.numel(), [&](int64_t at, int64_t index, int64_t count) {
-      CpuLoops().FillRandom(values + at, count, first + index, key, of);
+      InParallel(count, 1, [&](int64_t begin, int64_t end) {
+        CpuLoops().FillRandom(values + at + begin, end - begin, first + index + begin, key, of);
+      });
     });
   });
 }
@@ -100,9 +104,14 @@ void FillReals(const at::Tensor& out, int64_t first, RandomKey key, Distribution
 void AddFingerprintOnCpu(const Portion& portion, uint64_t* sum) {
   const auto add = [&]<typename Bits>(Bits) {
     const auto* values = static_cast<const Bits*>(portion.values.const_data_ptr());
-    for (const Stripe::Span span : SpansOf(portion))
-      CpuLoops().Fingerprint(values + (span.in_slice - portion.first), span.length, span.in_tensor,
-                             sum);
+    for (const Stripe::Span span : SpansOf(portion)) {
+      InParallel(span.length, 1, [&](int64_t begin, int64_t end) {
+        uint64_t own = 0;
+        CpuLoops().Fingerprint(values + (span.in_slice - portion.first) + begin, end - begin,
+                               span.in_tensor + begin, &own);
+        std::atomic_ref(*sum) += own;
+      });
+    }
   };
   const int64_t bytes = portion.values.element_size();
   if (bytes == 1) add(uint8_t{});
@@ -114,7 +123,10 @@ void AddFingerprintOnCpu(const Portion& portion, uint64_t* sum) {
 void AddSquaresOnCpu(const at::Tensor& reals, int64_t* words) {
   std::vector<double> sums((reals.numel() + kBlock - 1) / kBlock);
   WithReals(reals, [&](const auto* values) {
-    CpuLoops().BlockSquares(values, reals.numel(), sums.data());
+    InParallel(std::ssize(sums), kBlock, [&](int64_t begin, int64_t end) {
+      CpuLoops().BlockSquares(values + begin * kBlock,
+                              std::min(end * kBlock, reals.numel()) - begin * kBlock, &sums[begin]);
+    });
   });
   CpuLoops().AddExactly(sums.data(), std::ssize(sums), words);
 }

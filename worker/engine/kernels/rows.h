@@ -41,13 +41,11 @@ LOCKSTEP_FORMULA float Exponential(float x) {
   const float halvings = shifted - kRounder;
   // ln 2 is split into two parts, so that the product with the first part is exact.
   const float rest = x - halvings * 0.693359375F + halvings * 2.12194440e-4F;
-  float series = 1.0F / 5040;
-  series = series * rest + 1.0F / 720;
-  series = series * rest + 1.0F / 120;
-  series = series * rest + 1.0F / 24;
-  series = series * rest + 1.0F / 6;
-  series = series * rest + 0.5F;
-  series = series * (rest * rest) + rest + 1;
+  // Summing Taylor's series in pairs makes fewer operations wait for one another.
+  const float square = rest * rest;
+  const float higher =
+      (rest * (1.0F / 120) + 1.0F / 24) + square * (rest * (1.0F / 5040) + 1.0F / 720);
+  const float series = (square * (rest * (1.0F / 6) + 0.5F) + rest + square * square * higher) + 1;
   return x < -87 ? 0 : series * BitsAs<float>((BitsAs<uint32_t>(shifted) + 127) << 23);
 }
 

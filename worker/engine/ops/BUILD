@@ -9,6 +9,7 @@ unity_library(
         "//common",
         "//worker/engine/kernels",
         "//worker/engine/mesh",
+        "//worker/engine/portable",
         "@env//:absl",
         "@env//:torch",
     ],

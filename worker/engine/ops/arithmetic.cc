@@ -5,6 +5,8 @@
 #include <cmath>
 #include <map>
 
+#include "common/elementary.h"
+
 namespace lockstep {
 namespace {
 
@@ -19,6 +21,16 @@ struct SizeFunction {
   Number (*compute)(Number, Number, Number);
 };
 
+// It is exact for integers, and does not depend on the processor's own functions.
+Number PowerOf(Number base, Number exponent) {
+  if (exponent == 0.5) return std::sqrt(static_cast<double>(base));
+  if (exponent < 0 || exponent > 64 || std::floor(exponent) != exponent)
+    return Pow(static_cast<double>(base), static_cast<double>(exponent));
+  Number power = 1;
+  for (int i = 0; i < exponent; ++i) power *= base;
+  return power;
+}
+
 #define FORMULA(expression)                                                             \
   []([[maybe_unused]] Number a, [[maybe_unused]] Number b, [[maybe_unused]] Number c) { \
     return static_cast<Number>(expression);                                             \
@@ -30,7 +42,7 @@ const std::map<std::string_view, SizeFunction> kFunctions = {
     {"_operator.mul", {2, SizeFunction::kAsOperands, FORMULA(a * b)}},
     {"_operator.floordiv", {2, SizeFunction::kAsOperands, FORMULA(std::floor(a / b))}},
     {"_operator.mod", {2, SizeFunction::kAsOperands, FORMULA(a - b * std::floor(a / b))}},
-    {"_operator.pow", {2, SizeFunction::kAsOperands, FORMULA(std::pow(a, b))}},
+    {"_operator.pow", {2, SizeFunction::kAsOperands, FORMULA(PowerOf(a, b))}},
     {"_operator.neg", {1, SizeFunction::kAsOperands, FORMULA(-a)}},
     {"_operator.pos", {1, SizeFunction::kAsOperands, FORMULA(a)}},
     {"_operator.truediv",

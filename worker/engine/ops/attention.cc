@@ -12,8 +12,14 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include <cmath>
+
+#include "worker/engine/mesh/random.h"
+#include "worker/engine/ops/operators.h"
 #include "worker/engine/ops/unfused_attention.h"
 #include "worker/engine/ops/values.h"
+#include "worker/engine/portable/attention.h"
+#include "worker/engine/portable/scope.h"
 
 namespace lockstep {
 namespace {
@@ -117,23 +123,57 @@ Tensor DocumentsOf(const Tensor& query, const Tensor& borders) {
       .view({query.size(0), -1});
 }
 
+// Our kernel gives a mask no gradient, and broadcasts keys and values only over heads.
+bool FitOwnKernel(const Heads& in, const OptionalTensor& mask) {
+  return in.query.dim() == 4 && in.key.dim() == 4 && in.value.dim() == 4 && in.key.numel() > 0 &&
+         in.key.sizes().slice(0, 2) == in.value.sizes().slice(0, 2) &&
+         in.key.size(0) == in.query.size(0) && in.query.size(1) % in.key.size(1) == 0 &&
+         !(mask && mask->requires_grad());
+}
+
+Tensor ByOwnKernel(const Heads& in, AttentionSettings settings, const ScoreChanges& changes,
+                   at::IntArrayRef place) {
+  settings.softcap = changes.softcap.value_or(0);
+  if (changes.dropout_p != 0) {
+    const RandomRows rows =
+        RandomRowsAt({in.query.size(0), in.query.size(1), in.query.size(2), in.key.size(2)}, place);
+    settings.dropout_key = rows.key;
+    settings.dropout_indices = rows.indices;
+    settings.dropout_factors = DropoutFactors(changes.dropout_p);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return PortableAttention(in.query, in.key, in.value, changes.sinks, settings);
+}
+
 Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, OptionalTensor mask,
                  double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa,
                  bool train, at::IntArrayRef place, const OptionalTensor& borders,
                  std::optional<double> softcap, const OptionalTensor& sinks, int64_t window) {
   const ScoreChanges changes = {train ? dropout_p : 0, softcap, sinks};
-  const bool is_unfused = changes.any();
+  const bool is_portable = PortableScope::IsOn();
+  const bool is_unfused = changes.any() || is_portable;
   const OptionalTensor is_real = borders ? std::exchange(mask, std::nullopt) : std::nullopt;
   is_causal = is_causal && !mask;
   Heads in = {query, key, value};
-  if (query.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA)) {
+  const at::DeviceType device = query.device().type();
+  if ((query.is_cuda() || is_portable) && at::autocast::is_autocast_enabled(device)) {
     for (Tensor* heads : {&in.query, &in.key, &in.value})
-      *heads =
-          at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), *heads, at::kCUDA);
+      *heads = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), *heads, device);
   }
   const bool is_flash = !is_unfused && !mask && FitFlash(in, is_causal);
   const int64_t length = query.size(-2);
   if (!is_causal || window >= length) window = 0;
+  if (is_portable && FitOwnKernel(in, mask)) {
+    const Tensor result =
+        ByOwnKernel(in,
+                    {.scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
+                     .is_causal = is_causal,
+                     .window = window,
+                     .mask = mask.value_or(Tensor()),
+                     .borders = borders.value_or(Tensor())},
+                    changes, place);
+    return is_real ? result.where(*is_real, 0) : result;
+  }
   const bool is_fused = is_flash || (!is_unfused && window == 0 && query.is_cpu());
   if (enable_gqa && !is_fused && key.size(-3) != query.size(-3)) {
     // Of CUDA's other kernels only the unfused one, whose memory is quadratic, takes shared heads.
@@ -151,8 +191,8 @@ Tensor Attention(const Tensor& query, const Tensor& key, const Tensor& value, Op
   } else {
     const Band band = {borders ? DocumentsOf(query, *borders) : Tensor(), window};
     const bool needs_mask = is_causal && (borders || is_unfused || window > 0);
-    if (needs_mask && changes.dropout_p == 0 && length > kAttentionBlock && query.dim() == 4 &&
-        key.size(2) == length) {
+    if (needs_mask && !is_portable && changes.dropout_p == 0 && length > kAttentionBlock &&
+        query.dim() == 4 && key.size(2) == length) {
       result = InBlocks(in, band, scale, changes);
       return is_real ? result.where(*is_real, 0) : result;
     }

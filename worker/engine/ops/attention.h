@@ -14,8 +14,8 @@
 //   those, attention is causal within each document, and the mask only says which queries give
 //   zeros. A `softcap` c turns each score s into c tanh(s / c). `sinks` has a score for each head,
 //   which joins the softmax and has no value. With those, and with dropout so that our random
-//   numbers reach the weights, it runs as separate products. Causal attention with a `window` lets
-//   each query see that many keys.
+//   numbers reach the weights, it runs as separate products, unless the arithmetic is portable.
+//   Causal attention with a `window` lets each query see that many keys.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -27,7 +27,8 @@ namespace lockstep {
 // Causal attention that no fused kernel covers takes this many queries at a time.
 inline constexpr int64_t kAttentionBlock = 256;
 
-// Whether a node of lockstep::attention keeps its length × length scores for the backward.
+// Whether a node of lockstep::attention keeps its length × length scores for the backward,
+// under vendor arithmetic.
 bool KeepsScores(const Node& attention, int64_t length);
 
 // Counts the documents of a micro-batch whose inputs are in the host's memory. The first two may be

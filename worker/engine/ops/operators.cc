@@ -26,14 +26,15 @@ enum PlaceField : uint8_t {
   kPlaceFields,
 };
 
-// With `by_channel`, only dims 0 and 1 of `like` get values of their own.
-at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
-                    at::IntArrayRef place) {
-  constexpr size_t kCutFields = 4;
-  std::vector<int64_t> shape = like.sizes().vec();
-  for (size_t dim = 2; by_channel && dim < shape.size(); ++dim) shape[dim] = 1;
-  at::Tensor drawn = at::empty(shape, like.options());
+// The arguments with which FillRandom draws a micro-batch's slice of a random tensor.
+struct RandomSlice {
+  RandomKey key;
+  int64_t start;
+  std::vector<Stripe> stripes;
+};
 
+RandomSlice SliceAt(std::vector<int64_t> shape, bool by_channel, at::IntArrayRef place) {
+  constexpr size_t kCutFields = 4;
   // Each sharded dim, from the innermost on, maps the elements into a tensor that is whole there.
   std::map<int64_t, at::IntArrayRef, std::greater<>> cuts;
   for (size_t at = kPlaceFields; at < place.size(); at += kCutFields) {
@@ -65,7 +66,17 @@ at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
           {row * place.at(kBatchRowsField), row * place.at(kFirstRowField), row * rows});
     }
   }
-  FillRandom(drawn.view(-1), start, key, of, stripes);
+  return {key, start, stripes};
+}
+
+// With `by_channel`, only dims 0 and 1 of `like` get values of their own.
+at::Tensor DrawLike(const at::Tensor& like, bool by_channel, Distribution of,
+                    at::IntArrayRef place) {
+  std::vector<int64_t> shape = like.sizes().vec();
+  for (size_t dim = 2; by_channel && dim < shape.size(); ++dim) shape[dim] = 1;
+  at::Tensor drawn = at::empty(shape, like.options());
+  const RandomSlice slice = SliceAt(shape, by_channel, place);
+  FillRandom(drawn.view(-1), slice.start, slice.key, of, slice.stripes);
   return drawn;
 }
 
@@ -80,6 +91,20 @@ at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channe
                    at::IntArrayRef place) {
   const Distribution factors = DropoutFactors(p);
   return !train || p == 0 ? input : input.mul(DrawLike(input, by_channel, factors, place));
+}
+
+RandomRows RandomRowsAt(at::IntArrayRef shape, at::IntArrayRef place) {
+  const RandomSlice slice = SliceAt(shape.vec(), /*by_channel=*/false, place);
+  std::vector<int64_t> of_rows = shape.vec();
+  of_rows.back() = 1;
+  const at::Tensor indices = at::empty(of_rows, at::kLong);
+  int64_t first = 0;
+  for (int64_t& index : std::span(indices.data_ptr<int64_t>(), indices.numel())) {
+    index = std::exchange(first, first + shape.back());
+    for (const Stripe& stripe : slice.stripes) index = stripe.InTensor(index);
+    index += slice.start;
+  }
+  return {slice.key, indices};
 }
 
 std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,

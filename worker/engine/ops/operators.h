@@ -21,6 +21,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "worker/engine/kernels/formulas.h"
+
 namespace lockstep {
 
 // Returns the `place` of a random operator in a step, for the micro-batch with these rows of the
@@ -33,6 +35,15 @@ std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row,
 // RandomPlace takes the rows to be outermost in the operator's tensor. This corrects a `place` for
 // a tensor whose rows lie elsewhere; see RowPlace in node.h.
 void PlaceRows(int64_t dim, int64_t repeats, int64_t batch_rows, std::vector<int64_t>& place);
+
+struct RandomRows {
+  RandomKey key;
+  // For each line along the last dim, the index of its first element in the random tensor.
+  at::Tensor indices;
+};
+
+// Lets a kernel draw what lockstep::dropout would for a tensor that is not cut along its last dim.
+RandomRows RandomRowsAt(at::IntArrayRef shape, at::IntArrayRef place);
 
 // Computes lockstep::dropout.
 at::Tensor Dropout(const at::Tensor& input, double p, bool train, bool by_channel,

@@ -1,0 +1,16 @@
+// Which operators portable arithmetic covers.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "absl/functional/function_ref.h"
+
+namespace lockstep {
+
+// Returns the argument at an index of an operator's schema, or null if it is not known yet.
+using ArgumentAt = absl::FunctionRef<const c10::IValue*(size_t)>;
+
+// Whether the operator and its backward can run on floats in a PortableScope.
+bool IsCovered(const c10::OperatorHandle& op, ArgumentAt argument);
+
+}  // namespace lockstep
