@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import initialization
 
 from lockstep._export import weightless
+from lockstep._transformers.constants import RoundedOnce
 
 Rule = dict[str, Any]
 
@@ -129,6 +130,7 @@ def initialise(model: Any) -> dict[str, Rule]:
         _untied(model),
         torch.random.fork_rng(devices=[]),
         mock.patch.dict(initialization.TORCH_INIT_FUNCTIONS, trunc_normal_=writes.truncated_normal),
+        RoundedOnce(),
         writes,
     ):
         torch.default_generator.manual_seed(0)

@@ -15,6 +15,7 @@ from lockstep._export import weightless
 from lockstep._transformers import files
 from lockstep._transformers import request as requests
 from lockstep._transformers.config import make_config, use_labels
+from lockstep._transformers.constants import RoundedOnce
 from lockstep._transformers.request import GraphRequest
 
 _FACTORIES = {
@@ -49,7 +50,7 @@ def _instantiate(config: Any, task: str) -> Any:
             f"Transformers has no class of {config.model_type} for {task.lower()}; {advice}"
         )
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), RoundedOnce():
             return factory.from_config(
                 copy.deepcopy(config),
                 dtype=torch.float32,

@@ -1,10 +1,11 @@
-load("//tools:unity.bzl", "unity_library")
+load("//tools:unity.bzl", "LOOP_COPTS", "unity_library")
 
 package(default_visibility = ["//worker/engine:internal"])
 
 # The samples of a step: their order, and their tokens or pixels.
 unity_library(
     name = "data",
+    copts = LOOP_COPTS,
     deps = [
         "//common",
         "//common/formats",
@@ -15,6 +16,8 @@ unity_library(
         "//worker/engine/files",
         "//worker/engine/graph",
         "//worker/engine/kernels",
+        "//worker/engine/kernels:cpu_loops",
+        "//worker/engine/portable",
         "//worker/engine/text",
         "@env//:absl",
         "@env//:images",

@@ -1,14 +1,14 @@
 #include "worker/engine/data/augment.h"
 
-#include <ATen/ops/_upsample_bicubic2d_aa.h>
-#include <ATen/ops/_upsample_bilinear2d_aa.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/conv2d.h>
-#include <ATen/ops/replication_pad2d.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+
+#include "common/elementary.h"
+#include "worker/engine/data/resize.h"
+#include "worker/engine/portable/scope.h"
 
 namespace lockstep {
 namespace {
@@ -44,7 +44,7 @@ at::Tensor Region(const at::Tensor& image, const v1::Data::Crop& crop, Draws& dr
   for (int i = 0; i < kTries; ++i) {
     const double area = static_cast<double>(image.size(1) * image.size(2)) *
                         draws.Between(crop.scale(0), crop.scale(1));
-    const double aspect = std::pow(4.0 / 3, draws.Between(-1, 1));
+    const double aspect = Pow(4.0 / 3, draws.Between(-1, 1));
     const int64_t height = std::llround(std::sqrt(area / aspect));
     const int64_t width = std::llround(std::sqrt(area * aspect));
     if (std::min(height, width) < 1 || height > image.size(1) || width > image.size(2)) continue;
@@ -62,10 +62,8 @@ at::Tensor Resized(const at::Tensor& image, const v1::Data::Resize& resize) {
     return resize.square() ? resize.size() : resize.size() * length / side;
   };
   const std::array size = {scaled(image.size(1)), scaled(image.size(2))};
-  const at::Tensor batch = image.unsqueeze(0);
-  return resize.filter() == v1::Data::Resize::BICUBIC
-             ? at::_upsample_bicubic2d_aa(batch, size, /*align_corners=*/false)[0]
-             : at::_upsample_bilinear2d_aa(batch, size, /*align_corners=*/false)[0];
+  const bool is_bicubic = resize.filter() == v1::Data::Resize::BICUBIC;
+  return ResizeImage(image, size, is_bicubic ? ResizeFilter::kBicubic : ResizeFilter::kBilinear);
 }
 
 // Returns a crop before its augmentation, on a scale from 0 to 1.
@@ -75,8 +73,7 @@ at::Tensor PlainCrop(const at::Tensor& image, const v1::Data::Crop& crop, Draws&
                               : Region(image, crop, draws);
   at::Tensor x = part.to(at::kFloat).contiguous().div_(255);
   if (crop.has_resize()) return x;
-  return at::_upsample_bilinear2d_aa(x.unsqueeze(0), {crop.size(), crop.size()},
-                                     /*align_corners=*/false)[0];
+  return ResizeImage(x, {crop.size(), crop.size()}, ResizeFilter::kBilinear);
 }
 
 at::Tensor Grey(const at::Tensor& x) {
@@ -93,7 +90,8 @@ at::Tensor TurnHue(const at::Tensor& x, double share) {
   const at::Tensor chroma = value.sub(x.amin(0, /*keepdim=*/true));
   const at::Tensor leaning = x.roll(-1, 0).sub(x.roll(1, 0)).gather(0, largest);
   const at::Tensor sixths = leaning.div(chroma.clamp_min(1e-12)).add(largest, 2).add(6 * share);
-  const at::Tensor k = sixths.add(at::arange(5, 0, -2, x.options()).view({3, 1, 1})).remainder(6);
+  const at::Tensor turned = sixths.add(at::arange(5, 0, -2, x.options()).view({3, 1, 1}));
+  const at::Tensor k = turned.sub(turned.div(6).floor(), 6);
   return value.sub(chroma.mul(k.minimum(k.neg().add(4)).clamp(0, 1)));
 }
 
@@ -114,19 +112,26 @@ at::Tensor Jitter(at::Tensor x, const v1::Data::Augment::ColorJitter& spec, Draw
 }
 
 // A Gaussian blur whose kernel extends to three standard deviations. The edge pixels are repeated.
-at::Tensor Blur(const at::Tensor& x, double sigma) {
+at::Tensor Blur(at::Tensor x, double sigma) {
   const auto reach = static_cast<int64_t>(std::ceil(3 * sigma));
   const at::Tensor kernel =
       at::arange(-reach, reach + 1, x.options()).div(sigma).square().mul(-0.5).softmax(0);
-  const at::Tensor planes = at::replication_pad2d(x.unsqueeze(1), {reach, reach, reach, reach});
-  return at::conv2d(at::conv2d(planes, kernel.view({1, 1, 1, -1})), kernel.view({1, 1, -1, 1}))
-      .squeeze(1);
+  for (const int64_t dim : {2, 1}) {
+    const int64_t size = x.size(dim);
+    const at::Tensor padded =
+        x.index_select(dim, at::arange(-reach, size + reach).clamp(0, size - 1));
+    x = x.new_zeros(x.sizes());
+    for (int64_t tap = 0; tap <= 2 * reach; ++tap)
+      x.add_(padded.narrow(dim, tap, size), kernel[tap].item());
+  }
+  return x;
 }
 
 }  // namespace
 
 at::Tensor MakeCrop(const at::Tensor& image, const v1::Data& spec, const v1::Data::Crop& crop,
                     RandomKey key, int number) {
+  const PortableScope portable;
   Draws draws(key, number);
   at::Tensor x = PlainCrop(image, crop, draws);
 

@@ -19,6 +19,7 @@ unity_library(
         "//worker/engine/kernels",
         "//worker/engine/mesh",
         "//worker/engine/ops",
+        "//worker/engine/portable",
         "@env//:absl",
         "@env//:protobuf",
         "@env//:torch",

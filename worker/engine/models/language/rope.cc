@@ -6,6 +6,9 @@
 #include <cmath>
 #include <numbers>
 
+#include "common/elementary.h"
+#include "worker/engine/portable/scope.h"
+
 namespace lockstep {
 namespace {
 
@@ -48,7 +51,7 @@ Rope ScaleAsYarn(Settings& settings, Settings& rope, const at::Tensor& frequenci
                                               : rope.Number("factor", 1, 1);
   const auto pairs = static_cast<double>(frequencies.numel());
   const auto index_with = [&](double turns) {
-    return pairs * std::log(length / (2 * std::numbers::pi * turns)) / std::log(theta);
+    return pairs * Log(length / (2 * std::numbers::pi * turns)) / Log(theta);
   };
   const bool rounds = rope.Flag("truncate", true);
   const double fast = index_with(given("beta_fast", 32));
@@ -60,9 +63,7 @@ Rope ScaleAsYarn(Settings& settings, Settings& rope, const at::Tensor& frequenci
                                  .div(last == first ? 0.001 : last - first)
                                  .clamp(0, 1);
 
-  const auto gain = [&](double weight) {
-    return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
-  };
+  const auto gain = [&](double weight) { return 1 + 0.1 * weight * Log(std::max(factor, 1.0)); };
   const double own = given("mscale", 0);
   const double common = given("mscale_all_dim", 0);
   const double usual = own != 0 && common != 0 ? gain(own) / gain(common) : gain(1);
@@ -73,6 +74,8 @@ Rope ScaleAsYarn(Settings& settings, Settings& rope, const at::Tensor& frequenci
 }  // namespace
 
 Rope ReadRope(Settings& settings, int64_t head_size, int64_t max_positions, at::ScalarType dtype) {
+  // The frequencies are computed before a run's arithmetic is chosen, so they must suit either.
+  const PortableScope portable;
   settings.Has("rope_parameters");
   const std::string key = settings.Get("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   const Json& given = settings.Get(key);
