@@ -100,6 +100,7 @@ absl::StatusOr<v1::Job> CheckAndSubmit(const JobFile& job, const Service& servic
   if (checked.ok()) {
     *request.mutable_warnings() = checked->warnings();
     *request.mutable_checkpoint_bytes() = checked->checkpoint_bytes();
+    *request.mutable_arithmetic() = checked->arithmetic();
   } else {
     request.mutable_warnings()->Add(job.inputs.warnings().begin(), job.inputs.warnings().end());
   }

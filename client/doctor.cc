@@ -120,7 +120,7 @@ class Doctor {
     if (by_numerics.size() > 1) {
       Say(Grade::kWarn, "workers",
           absl::StrCat("they have ", by_numerics.size(),
-                       " different numerics, and no job spans two"));
+                       " different numerics, and a job with vendor arithmetic cannot span two"));
     }
     if (facts.caller().role() == v1::Token::VIEWER) {
       Say(Grade::kWarn, "reach", "not checked, as a viewer cannot submit the test job");

@@ -4,6 +4,7 @@
 #include <format>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -72,6 +73,27 @@ std::string SplitNote(const v1::Run& run) {
                       ", communication ", MillisecondsText(split.communication()), ", data ",
                       MillisecondsText(split.data()), ", waiting ",
                       MillisecondsText(split.waiting()), "\n");
+}
+
+std::string ArithmeticText(const v1::JobSpec& run) {
+  return absl::AsciiStrToLower(v1::JobSpec::Arithmetic_Name(run.arithmetic())) + " arithmetic";
+}
+
+// Has one line for the job if its runs agree, and else one for each run that has started.
+std::string ArithmeticNotes(const v1::Job& job) {
+  std::set<std::string> kinds;
+  std::string notes;
+  for (const v1::Run& run : job.runs()) {
+    if (!run.spec().arithmetic() || run.has_recording()) continue;
+    kinds.insert(ArithmeticText(run.spec()));
+    absl::StrAppend(&notes, run.name(), " has ", ArithmeticText(run.spec()), "\n");
+  }
+  return kinds.size() == 1 ? absl::StrCat("the job has ", *kinds.begin(), "\n") : notes;
+}
+
+std::string ArithmeticNote(const v1::RunPlan& run) {
+  const std::string& why = run.why_not_portable();
+  return absl::StrCat("  ", ArithmeticText(run.spec()), why.empty() ? "" : ", as ", why, "\n");
 }
 
 std::string CutNotes(const v1::RunPlan& run) {
@@ -222,6 +244,7 @@ std::string JobText(const v1::Job& job) {
   std::vector<Row> rows = {{"RUN", "MESH", "SHARDING", "TILES", "STATE", "STEP", "LOSS", "VAL LOSS",
                             "VAL ACCURACY", "STEP TIME", "MEMORY", "FINGERPRINT", "VERDICT"}};
   std::string notes = job.has_origin() ? "this job is " + OriginText(job.origin()) + "\n" : "";
+  notes += ArithmeticNotes(job);
   for (const v1::Run& run : job.runs()) {
     rows.push_back(RunRow(run));
     notes += SplitNote(run) + VerdictNotes(run);
@@ -273,7 +296,8 @@ std::string PlanText(const v1::Plan& plan) {
         run.trainable_parameters(), run.units_size(), spec.steps(), spec.batch_size(),
         1.0 * spec.steps() * spec.batch_size() / static_cast<double>(run.samples()), run.samples(),
         BytesText(run.checkpoint_bytes()),
-        SourcesText(run) + CutNotes(run) + RanksTable(run) + GradientsNote(run) + TwinNote(run)));
+        ArithmeticNote(run) + SourcesText(run) + CutNotes(run) + RanksTable(run) +
+            GradientsNote(run) + TwinNote(run)));
   }
   return absl::StrJoin(runs, "\n");
 }

@@ -120,6 +120,7 @@ absl::StatusOr<v1::RankTask> Attempt::PrepareTask() {
   task.set_attempt_id(assignment_.attempt_id());
   *task.mutable_spec() = assignment_.spec();
   task.set_address(assignment_.address());
+  task.set_cores(context_.slot_cores);
   *task.mutable_ranks_by_worker() = assignment_.ranks_by_worker();
   task.set_observe(assignment_.observe());
   task.set_sketch(assignment_.sketch());

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdlib>
@@ -24,7 +25,8 @@ std::string DefaultName(const Path& state) {
   return absl::StrCat(host.data(), "-", DigestOf(state.string()).substr(0, 4));
 }
 
-absl::Status DescribeDevices(const WorkerOptions& options, v1::Worker& worker) {
+absl::Status DescribeDevices(const WorkerOptions& options, Host& host) {
+  v1::Worker& worker = host.worker;
   ASSIGN_OR_RETURN(const v1::HostDevices devices, AskForDevices());
   const int gpus = devices.gpu_numerics_size();
   if (options.device == "cpu" || (options.device.empty() && gpus == 0)) {
@@ -32,6 +34,8 @@ absl::Status DescribeDevices(const WorkerOptions& options, v1::Worker& worker) {
     worker.set_device(v1::CPU);
     worker.set_slots(options.slots.value_or(1));
     worker.set_numerics(devices.cpu_numerics());
+    worker.set_portable_numerics(devices.portable_numerics());
+    host.slot_cores = std::max(devices.cores() / worker.slots(), 1);
     return absl::OkStatus();
   }
   if (gpus == 0) return BadInput("the device is cuda, but ", devices.why_no_gpu());
@@ -83,7 +87,7 @@ absl::StatusOr<Host> SurveyHost(const WorkerOptions& options) {
   }
   for (const std::string& flag : options.data_roots)
     RETURN_IF_ERROR(Within("--data-root " + flag, AddDataRoot(flag, host)));
-  RETURN_IF_ERROR(DescribeDevices(options, worker));
+  RETURN_IF_ERROR(DescribeDevices(options, host));
   return host;
 }
 

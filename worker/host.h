@@ -14,6 +14,8 @@ struct Host {
   v1::Worker worker;
   // The folder of each data root by its name, with symbolic links resolved.
   std::map<std::string, Path> data_roots;
+  // A CPU slot's share of the cores.
+  int slot_cores = 1;
 };
 
 // Finds the host's devices and checks the flags against them. With --interface it also sets NCCL's

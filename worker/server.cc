@@ -120,8 +120,8 @@ absl::Status ServeWorker(const WorkerOptions& options) {
     ASSIGN_OR_RETURN(const auto coordinator, OpenChannel(options.access, *lease));
     ASSIGN_OR_RETURN(const auto transfers, OpenChannel(options.access, *lease));
     const WorkerContext context = {
-        worker.name(), worker.numerics(), rank_program, state / "attempts",
-        cache,         host.data_roots,   coordinator,  transfers};
+        worker.name(),   worker.numerics(), rank_program, state / "attempts", cache,
+        host.data_roots, coordinator,       transfers,    host.slot_cores};
     absl::Status end = HoldLease(context, worker, is_connected);
     if (end.ok() || IsRefusal(end)) return end;
     if (!absl::IsAlreadyExists(end)) name_deadline = absl::InfiniteFuture();

@@ -22,6 +22,8 @@ struct WorkerContext {
   std::shared_ptr<grpc::Channel> coordinator;
   // A second connection to the coordinator, for files, so that no heartbeat queues behind one.
   std::shared_ptr<grpc::Channel> transfers;
+  // As in Host.
+  int slot_cores = 1;
 };
 
 }  // namespace lockstep

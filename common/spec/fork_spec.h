@@ -1,6 +1,7 @@
 // The spec of a fork, as far as both the client and the coordinator work it out.
 #pragma once
 
+#include "common/spec/arithmetic.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
@@ -18,7 +19,8 @@ inline v1::JobSpec BaseOfFork(const v1::Job& job, int run) {
 
 // Returns the fork's spec in the form that PlanJob takes. A resolved run states some things twice,
 // such as `cut.data` and `micro_batch_size`, so this drops the one that the fork has not changed.
-// It also drops the parent's `data.offset`, as a fork gets its own.
+// It also drops the parent's `data.offset`, as a fork gets its own. A fork keeps its parent's
+// arithmetic, unless it names another or its device rules that out.
 inline v1::JobSpec WithoutStaleFields(v1::JobSpec fork, const v1::JobSpec& parent) {
   if (fork.data().offset() == parent.data().offset() && parent.data().has_offset())
     fork.mutable_data()->clear_offset();
@@ -32,6 +34,9 @@ inline v1::JobSpec WithoutStaleFields(v1::JobSpec fork, const v1::JobSpec& paren
   } else if (fork.has_micro_batch_size() || fork.sweep().contains("micro_batch_size")) {
     fork.mutable_cut()->clear_data();
   }
+  if (!fork.arithmetic() && parent.arithmetic()) fork.set_arithmetic(parent.arithmetic());
+  if (IsPortable(fork) && IsPortable(parent) && !SettingAgainstPortable(fork).empty())
+    fork.set_arithmetic(v1::JobSpec::VENDOR);
   return fork;
 }
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "common/errors.h"
 #include "common/formats/trace_folder.h"
+#include "common/spec/arithmetic.h"
 #include "common/spec/fields.h"
 #include "common/spec/run_spec.h"
 #include "common/spec/sweep.h"
@@ -212,7 +213,9 @@ void AddWarnings(const std::vector<v1::JobSpec>& runs, const v1::Compare& compar
                  std::vector<std::string>& warnings) {
   for (size_t i = 1; i < runs.size() && !compare.candidates().empty(); ++i) {
     const auto task = TaskDifferences(runs[0], runs[i]);
-    const auto rounding = RoundingDifferences(runs[0], runs[i]);
+    std::vector<std::string> rounding = RoundingDifferences(runs[0], runs[i]);
+    // What a default arithmetic will be is not known yet.
+    if (!runs[0].arithmetic() && !runs[i].arithmetic()) std::erase(rounding, "threads");
     if (!task.empty()) {
       warnings.push_back(absl::StrCat(runs[i].name(),
                                       " differs from the reference by construction (",
@@ -273,6 +276,7 @@ std::vector<std::string> TaskDifferences(const v1::JobSpec& a, const v1::JobSpec
 
 std::vector<std::string> RoundingDifferences(const v1::JobSpec& a, const v1::JobSpec& b) {
   std::vector<std::string> fields = DifferingFields(v1::FieldRole::ROUNDING, a, b);
+  if (IsPortable(a) && IsPortable(b)) std::erase(fields, "threads");
   // The backend chooses the order of a native sum, so even two native runs may round differently.
   if (a.reduction() == v1::JobSpec::NATIVE && b.reduction() == v1::JobSpec::NATIVE)
     fields.emplace_back("reduction");

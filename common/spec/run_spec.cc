@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/errors.h"
 #include "common/proto_time.h"
+#include "common/spec/arithmetic.h"
 #include "common/spec/names.h"
 #include "common/spec/schedule.h"
 #include "common/spec/tuning_spec.h"
@@ -330,7 +331,7 @@ void FillDefaults(v1::JobSpec& run) {
   if (!run.sharding()) run.set_sharding(v1::JobSpec::PARAMETERS);
   if (!run.precision()) run.set_precision(v1::JobSpec::FP32);
   if (!run.reduction()) run.set_reduction(v1::JobSpec::ORDERED);
-  if (!run.has_threads()) run.set_threads(1);
+  if (run.arithmetic()) SetArithmetic(run.arithmetic(), run);
   if (!run.data().has_shuffle()) run.mutable_data()->set_shuffle(true);
   if (run.model().has_llama() || run.model().has_gpt2()) {
     run.mutable_model()->set_init(v1::Model::RANDOM);
@@ -388,7 +389,9 @@ absl::Status CheckRun(const v1::JobSpec& run) {
   errors.Check(CheckLength(run));
   errors.Check(CheckSchedule(run.optimizer().schedule(), run.steps()));
   errors.Check(CheckBatchMeshAndCut(run));
-  errors.Check(CheckRange("threads", run.threads(), 1, kMaxThreads));
+  if (run.has_threads()) errors.Check(CheckRange("threads", run.threads(), 1, kMaxThreads));
+  if (const std::string setting = SettingAgainstPortable(run); IsPortable(run) && !setting.empty())
+    errors.Add("arithmetic: portable does not work with ", setting, "; remove one of the two");
   errors.Check(CheckRange("bucket_size", run.bucket_size(), 0, INT32_MAX));
   errors.Check(CheckRecovery(run));
   errors.Check(CheckInputPaths(run));

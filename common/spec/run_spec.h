@@ -18,8 +18,9 @@ namespace lockstep {
 
 inline constexpr int kLeastPriority = -1000;
 
-// Fills in the run's defaults. It leaves out the seed, the device and the default `cut.data`, which
-// depend on more than this run, and the recovery settings, which have the functions below.
+// Fills in the run's defaults. It leaves out the seed, the device, the arithmetic with its threads,
+// and `cut.data`, which depend on more than this spec. The recovery settings have the functions
+// below.
 void FillDefaults(v1::JobSpec& run);
 
 // The part of CheckRun that concerns the optimizer, without its schedule.

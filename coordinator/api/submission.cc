@@ -100,6 +100,7 @@ absl::Status CheckNewJob(const v1::Job& job, const JobChecks::Request& check,
     if (plan.ok()) {
       request.mutable_warnings()->MergeFrom(plan->warnings());
       *request.mutable_checkpoint_bytes() = plan->checkpoint_bytes();
+      *request.mutable_arithmetic() = plan->arithmetic();
     } else {
       if (!is_wanted()) return absl::CancelledError("the call was cancelled");
       request.add_warnings(UncheckedWarning(plan.status()));

@@ -159,7 +159,10 @@ absl::StatusOr<v1::Job> AdmitNewJob(const v1::CreateJobRequest& request, int sta
   *job.mutable_inputs() = request.inputs();
   *job.mutable_create_time() = google::protobuf::util::TimeUtil::GetCurrentTime();
   for (const v1::JobSpec& spec : plan.runs) {
+    const int index = job.runs_size();
     v1::Run& run = *job.add_runs();
+    run.set_allows_portable(index < request.arithmetic_size() &&
+                            request.arithmetic(index) == v1::JobSpec::PORTABLE);
     run.set_name(spec.name());
     run.set_state(v1::QUEUED);
     run.set_step(0);
@@ -177,6 +180,7 @@ bool IsRepeat(const v1::CreateJobRequest& request, const v1::Job& job) {
   first.set_is_checked(request.is_checked());
   *first.mutable_warnings() = request.warnings();
   *first.mutable_checkpoint_bytes() = request.checkpoint_bytes();
+  *first.mutable_arithmetic() = request.arithmetic();
   first.set_worker(job.worker());
   if (job.team() != TeamOf(request) || job.has_origin()) return false;
   first.set_team(request.team());

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/proto_time.h"
+#include "common/spec/arithmetic.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
@@ -20,13 +21,43 @@ int BlockOf(const v1::MeshShape& mesh) {
   return mesh.tensor() > 1 ? mesh.tensor() * mesh.spatial() : 1;
 }
 
+// Whether the run has portable arithmetic, or will have on a worker that offers it.
+bool MayBePortable(const v1::Run& run) {
+  return run.spec().arithmetic() ? IsPortable(run.spec()) : run.allows_portable();
+}
+
+// Gives the job's runs the device and the arithmetic that they have left to the first placement. A
+// run that no check has found to be portable leaves its arithmetic to its ranks, if they can
+// choose.
+void FillInDefaults(const v1::Worker& worker, v1::Run& placed, v1::Job& job) {
+  if (!placed.spec().device()) {
+    for (v1::Run& run : *job.mutable_runs()) {
+      if (!run.spec().device()) run.mutable_spec()->set_device(worker.device());
+    }
+  }
+  const bool has_portable = !worker.portable_numerics().empty();
+  for (v1::Run& run : *job.mutable_runs()) {
+    v1::JobSpec& spec = *run.mutable_spec();
+    if (spec.arithmetic() || spec.device() != worker.device() || (IsSweep(job) && &run != &placed))
+      continue;
+    if (!has_portable) SetArithmetic(v1::JobSpec::VENDOR, spec);
+    if (has_portable && run.allows_portable()) SetArithmetic(v1::JobSpec::PORTABLE, spec);
+  }
+}
+
 }  // namespace
+
+const std::string& NumericsOf(const v1::JobSpec& run, const v1::Worker& worker) {
+  return IsPortable(run) ? worker.portable_numerics() : worker.numerics();
+}
 
 Demand DemandOf(const v1::Job& job, const v1::Run& run) {
   Demand demand;
   demand.ranks = RankCount(run.spec().mesh());
   demand.block = BlockOf(run.spec().mesh());
   demand.device = run.spec().device();
+  demand.is_portable = MayBePortable(run);
+  demand.needs_portable = IsPortable(run.spec());
   demand.data_roots = DataRoots(run.spec());
   demand.workers.insert(job.rank_workers().begin(), job.rank_workers().end());
   demand.has_one_rank_a_worker = !demand.workers.empty();
@@ -35,9 +66,13 @@ Demand DemandOf(const v1::Job& job, const v1::Run& run) {
   for (const v1::Run& other : job.runs()) {
     // The runs of a sweep are not compared, so each may go wherever it fits.
     if (other.spec().device() != demand.device || (IsSweep(job) && &other != &run)) continue;
-    demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
     demand.needs_later_release |= NeedsLaterRelease(other.spec(), job.inputs());
-    if (!other.numerics().empty()) demand.numerics = other.numerics();
+    // A run whose ranks have yet to choose its arithmetic must suit the others of either kind.
+    const bool is_open = !run.spec().arithmetic() && !run.allows_portable();
+    if (!is_open && MayBePortable(other) != demand.is_portable) continue;
+    demand.largest_ranks = std::max(demand.largest_ranks, RankCount(other.spec().mesh()));
+    if (other.numerics().empty()) continue;
+    (IsPortable(other.spec()) ? demand.portable_numerics : demand.numerics) = other.numerics();
   }
   return demand;
 }
@@ -62,16 +97,13 @@ void AddAttempt(ActiveJob& active, int index, const std::string& id, int step,
   v1::Job& job = active.job;
   v1::Run& run = *job.mutable_runs(index);
   const v1::Worker& first = workers[dispatch.placement.slots[0].worker].worker;
-  if (!run.spec().device()) {
-    for (v1::Run& other : *job.mutable_runs()) {
-      if (!other.spec().device()) other.mutable_spec()->set_device(first.device());
-    }
-  }
+  FillInDefaults(first, run, job);
+  const std::string& numerics = NumericsOf(run.spec(), first);
   // A run has a checkpoint but no numerics only after a resume or a fork that allowed other
   // numerics.
   if (run.numerics().empty() && step > 0 && !run.has_probe()) {
     job.add_warnings(absl::StrCat("after step ", step, ", run ", run.name(),
-                                  " was allowed other numerics, and has: ", first.numerics()));
+                                  " was allowed other numerics, and has: ", numerics));
   }
   const std::string split =
       absl::StrCat("the workers have too few slots each to hold the tensor axis of run ",
@@ -82,7 +114,7 @@ void AddAttempt(ActiveJob& active, int index, const std::string& id, int step,
   job.set_state(v1::RUNNING);
   run.set_state(v1::RUNNING);
   run.set_attempts(run.attempts() + 1);
-  run.set_numerics(first.numerics());
+  run.set_numerics(numerics);
   run.set_step(step);
   run.set_checkpoint_step(step);
   *run.mutable_mesh() = dispatch.mesh;

@@ -15,6 +15,9 @@ struct Dispatch {
   Placement placement;
 };
 
+// Returns the numerics identity that a run has on this worker.
+const std::string& NumericsOf(const v1::JobSpec& run, const v1::Worker& worker);
+
 // Returns what a run needs of the workers on the mesh that it asks for.
 Demand DemandOf(const v1::Job& job, const v1::Run& run);
 

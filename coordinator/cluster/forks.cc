@@ -236,7 +236,8 @@ absl::StatusOr<Fork> AdmitFork(const v1::ForkJobRequest& request, const v1::Job&
   for (v1::Run& own : *job.mutable_runs()) {
     own.set_step(step);
     own.set_checkpoint_step(step);
-    if (!request.allow_other_numerics() && own.spec().device() == before.device())
+    if (!request.allow_other_numerics() && own.spec().device() == before.device() &&
+        own.spec().arithmetic() == before.arithmetic())
       own.set_numerics(parent.runs(run).numerics());
     PlaceInData(parent, before, *own.mutable_spec(), job);
     fork.starts.push_back(StartOf(saved, parent, before, job, own));

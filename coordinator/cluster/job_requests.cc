@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "coordinator/cluster/admission.h"
 #include "coordinator/cluster/attempts.h"
+#include "coordinator/cluster/dispatch.h"
 #include "coordinator/cluster/judging.h"
 #include "coordinator/cluster/reconcile.h"
 
@@ -128,10 +129,11 @@ absl::Status JobRequests::CheckConfinement(const v1::Job& job) {
         absl::StrCat("no worker named ", job.worker(), " is connected"));
   }
   for (const v1::Run& run : job.runs()) {
-    if (run.numerics().empty() || run.numerics() == lease->worker.numerics()) continue;
+    const std::string& offered = NumericsOf(run.spec(), lease->worker);
+    if (run.numerics().empty() || run.numerics() == offered) continue;
     return absl::FailedPreconditionError(absl::StrCat(
         "the job was trained under the numerics \"", run.numerics(), "\", and this worker has \"",
-        lease->worker.numerics(), "\"; to go on with other bits, give --allow-other-numerics"));
+        offered, "\"; to go on with other bits, give --allow-other-numerics"));
   }
   return absl::OkStatus();
 }

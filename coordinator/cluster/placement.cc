@@ -47,6 +47,18 @@ bool IsAllowed(const Demand& demand, const v1::Worker& worker) {
          });
 }
 
+bool HasNumerics(const Demand& demand, const v1::Worker& worker) {
+  return (demand.numerics.empty() || worker.numerics() == demand.numerics) &&
+         (demand.portable_numerics.empty() ||
+          worker.portable_numerics() == demand.portable_numerics) &&
+         !(demand.needs_portable && worker.portable_numerics().empty());
+}
+
+// Returns the identity to which the job's attempts so far have bound the run, or "" if none.
+const std::string& BoundNumerics(const Demand& demand) {
+  return demand.numerics.empty() ? demand.portable_numerics : demand.numerics;
+}
+
 // Returns how many of a worker's `slots` the run can use.
 int Usable(const Demand& demand, size_t slots, int block) {
   const int most = demand.has_one_rank_a_worker ? 1 : INT32_MAX;
@@ -88,8 +100,10 @@ Supply SupplyFor(const Demand& demand, std::span<const WorkerView> workers) {
     supply.slots += Usable(demand, worker.slots(), 1);
     supply.withheld_slots +=
         worker.draining() || worker.cordoned() ? worker.slots() : worker.quarantined_slots_size();
-    if (!demand.numerics.empty() && worker.numerics() != demand.numerics) continue;
-    Pool& pool = supply.pools[{worker.numerics(), IsLoopback(worker.address())}];
+    if (!HasNumerics(demand, worker)) continue;
+    const bool is_portable = demand.is_portable && !worker.portable_numerics().empty();
+    Pool& pool = supply.pools[{is_portable ? worker.portable_numerics() : worker.numerics(),
+                               IsLoopback(worker.address())}];
     pool.members.push_back(i);
     pool.slots += Usable(demand, worker.slots(), 1);
     pool.free += Usable(demand, workers[i].free_slots.size(), 1);
@@ -110,10 +124,11 @@ std::string WhyNever(const Demand& demand, const Supply& supply) {
       "; the connected workers", with_roots, " have ", supply.slots);
   if (supply.slots < demand.largest_ranks)
     return supply.has_older_workers ? need + ", and those of release 0.2 cannot run it" : need;
-  if (!demand.numerics.empty() && supply.pools.empty()) {
-    return absl::StrCat("no worker has the job's numerics (", demand.numerics,
+  if (!BoundNumerics(demand).empty() && supply.pools.empty()) {
+    return absl::StrCat("no worker has the job's numerics (", BoundNumerics(demand),
                         "); connect one, or cancel it and resume with --allow-other-numerics");
   }
+  if (supply.pools.empty()) return "no worker has portable arithmetic; upgrade the workers";
   return need +
          ", but their numerics differ, or only some have a loopback address "
          "(see `lockstep workers` and lockstep-worker's --address)";
@@ -130,7 +145,8 @@ int Capacity(const Demand& demand, std::span<const WorkerView> workers) {
 Placement Place(const Demand& demand, std::span<const WorkerView> workers) {
   Supply supply = SupplyFor(demand, workers);
   // Once the job's numerics are fixed, the size of its other runs does not matter here.
-  const int least = demand.numerics.empty() ? demand.largest_ranks : demand.ranks;
+  const bool is_bound = !(demand.is_portable ? BoundNumerics(demand) : demand.numerics).empty();
+  const int least = is_bound ? demand.ranks : demand.largest_ranks;
   const auto is_too_small = [&](const auto& entry) { return entry.second.slots < least; };
   if (std::ranges::all_of(supply.pools, is_too_small)) return {{}, WhyNever(demand, supply)};
   std::erase_if(supply.pools, is_too_small);

@@ -27,8 +27,14 @@ struct Demand {
   int largest_ranks = 1;
   // Unspecified means CUDA if any allowed worker has it, and otherwise CPU.
   v1::Device device = v1::DEVICE_UNSPECIFIED;
-  // The numerics identity that the workers must have. Empty allows any.
+  // The identities that the workers must have for vendor and for portable arithmetic. Empty allows
+  // any.
   std::string numerics = {};
+  std::string portable_numerics = {};
+  // Whether the run may span different processors, on workers that have portable arithmetic.
+  bool is_portable = false;
+  // Whether workers that lack it are ruled out.
+  bool needs_portable = false;
   // The names of the allowed workers. Empty allows all.
   std::set<std::string> workers = {};
   bool has_one_rank_a_worker = false;

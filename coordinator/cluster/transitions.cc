@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/spec/arithmetic.h"
 #include "common/spec/failure.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/job_state.h"
 #include "common/spec/run_spec.h"
 #include "common/text.h"
+#include "coordinator/cluster/dispatch.h"
 #include "google/protobuf/util/time_util.h"
 
 namespace lockstep {
@@ -128,6 +130,10 @@ void ApplyProgress(ActiveJob& active, v1::AttemptRecord& attempt, const v1::Repo
     attempt.set_ready(true);
     run.mutable_spec()->set_steps(report.ready().steps());
     run.set_most_stages(report.ready().most_stages());
+    if (!run.spec().arithmetic() && report.ready().arithmetic()) {
+      SetArithmetic(report.ready().arithmetic(), *run.mutable_spec());
+      run.set_numerics(NumericsOf(run.spec(), attempt.parts(0).worker()));
+    }
     if (report.ready().has_recording()) *run.mutable_recording() = report.ready().recording();
     const std::string& dependence = report.ready().cut_dependence();
     // The job has this warning already if a worker checked it at its submission.

@@ -68,8 +68,9 @@ TEST(FieldsTest, EffectsAreThoseOfTheRelease) {
   EXPECT_THAT(NamesWithEffect(Role::TASK),
               ElementsAre("seed", "model", "data", "steps", "epochs", "batch_size", "loss",
                           "optimizer", "batch_norm", "broadcast_buffers"));
-  EXPECT_THAT(NamesWithEffect(Role::ROUNDING),
-              ElementsAre("cut", "precision", "threads", "device", "recorded", "reduction"));
+  EXPECT_THAT(
+      NamesWithEffect(Role::ROUNDING),
+      ElementsAre("cut", "precision", "arithmetic", "threads", "device", "recorded", "reduction"));
   EXPECT_THAT(NamesWithEffect(Role::MEASUREMENT), ElementsAre("validation", "audit", "profile"));
   EXPECT_THAT(NamesWithEffect(Role::SHORTHAND), ElementsAre("micro_batch_size"));
 }

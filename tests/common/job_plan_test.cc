@@ -1,5 +1,6 @@
 #include "common/spec/job_plan.h"
 
+#include "common/spec/fork_spec.h"
 #include "common/spec/run_spec.h"
 #include "google/protobuf/util/json_util.h"
 #include "tests/common/jobs.h"
@@ -62,9 +63,12 @@ TEST(JobPlanTest, DifferencesAreSortedIntoTaskAndRounding) {
 }
 
 TEST(JobPlanTest, WarnsOfWhatCannotWorkAsAsked) {
-  EXPECT_THAT(PlanOf("compare { candidates { threads: 2 } require: IDENTICAL }").warnings,
+  EXPECT_THAT(PlanOf("arithmetic: VENDOR compare { candidates { threads: 2 } require: IDENTICAL }")
+                  .warnings,
               ElementsAre(HasSubstr("rounds differently from the reference (threads)")));
   EXPECT_THAT(PlanOf("compare { candidates { threads: 2 } }").warnings, IsEmpty());
+  const auto portable = PlanOf("arithmetic: PORTABLE compare { candidates { threads: 2 } }").runs;
+  EXPECT_THAT(RoundingDifferences(portable[0], portable[1]), IsEmpty());
   EXPECT_THAT(PlanOf("audit { every: 1 }").warnings, ElementsAre(HasSubstr("no second device")));
   EXPECT_THAT(PlanOf("audit { every: 1 } mesh { shard: 2 }").warnings, IsEmpty());
 }
@@ -214,6 +218,15 @@ TEST(JobPlanTest, NoStepMayStartBeforeTheFirstSample) {
   const v1::JobSpec job = Job(kLanguageJob, "data { offset: -16 }");
   EXPECT_THAT(PlanJob(job, /*start_step=*/1).status(), IsRefused("give at least -8"));
   EXPECT_EQ(PlanJob(job, /*start_step=*/2).status(), absl::OkStatus());
+}
+
+TEST(JobPlanTest, AForkOntoAGpuGivesUpPortableArithmetic) {
+  const v1::JobSpec parent = PlanOf("arithmetic: PORTABLE").runs[0];
+  v1::JobSpec fork = parent;
+  fork.clear_arithmetic();
+  EXPECT_EQ(WithoutStaleFields(fork, parent).arithmetic(), v1::JobSpec::PORTABLE);
+  fork.set_device(v1::CUDA);
+  EXPECT_EQ(WithoutStaleFields(fork, parent).arithmetic(), v1::JobSpec::VENDOR);
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ TEST(RunSpecTest, FillsInTheDocumentedDefaults) {
     optimizer { adamw { lr: 1e-3 betas: [0.9, 0.999] eps: 1e-8 weight_decay: 1e-2 } }
     cut { data: 1 tensor: 1 spatial: 1 }
     mesh { pipeline: 1 replicate: 1 shard: 1 tensor: 1 spatial: 1 }
-    sharding: PARAMETERS precision: FP32 reduction: ORDERED threads: 1
+    sharding: PARAMETERS precision: FP32 reduction: ORDERED
     broadcast_buffers: false reshard_after_forward: true prefetch: true)")));
   EXPECT_EQ(ProtoText(Resolved(kLayersJob, "optimizer { larc {} }").optimizer()),
             ProtoText(Proto<v1::Optimizer>(

@@ -55,6 +55,18 @@ TEST(PlacementTest, KeepsEachTensorGroupOnOneWorker) {
   EXPECT_TRUE(split.splits_blocks);
 }
 
+TEST(PlacementTest, APortableRunSpansProcessorsButNotVersions) {
+  std::vector workers = {Worker(1, {0}, "old"), Worker(1, {0}, "amd"), Worker(1, {0}, "newer"),
+                         Worker(1, {0}, "intel")};
+  Demand demand = {.ranks = 2, .largest_ranks = 2, .is_portable = true, .needs_portable = true};
+  EXPECT_THAT(Place(demand, workers).reason, HasSubstr("no worker has portable arithmetic"));
+  for (const size_t index : {1, 3}) workers[index].worker.set_portable_numerics("7");
+  workers[2].worker.set_portable_numerics("8");
+  EXPECT_THAT(WorkersOf(Place(demand, workers)), ElementsAre(1, 3));
+  demand.portable_numerics = "9";
+  EXPECT_THAT(Place(demand, workers).reason, HasSubstr("the job's numerics (9)"));
+}
+
 TEST(PlacementTest, UsesOnlyWorkersWithTheDataRoots) {
   std::vector workers = {Worker(1, {0}), Worker(2, {0, 1})};
   const Demand demand = {.data_roots = {"corpus"}};

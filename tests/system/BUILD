@@ -19,6 +19,7 @@ FOLDERS = {
     ],
     # No other target may read the documentation, so that a change of it reruns only this one.
     "docs": [
+        "//:README.md",
         "//:docs",
         "//examples:jobs",
     ],
@@ -35,6 +36,10 @@ FOLDERS = {
         "//python:package",
         "//tests/nccl_rules:dist",
         "//tests/planted:dist",
+    ],
+    "portable": [
+        "//python:package",
+        "//tests/portable:libportable.so",
     ],
     "recovery": [
         "//bench:seaweed.py",

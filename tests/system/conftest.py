@@ -17,7 +17,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--record-pins",
         action="store_true",
-        help="add the bits that numerics/pins.json lacks; those that it has are never replaced",
+        help="add the bits that the pins in numerics/ lack; a pin is never replaced",
     )
 
 

@@ -35,6 +35,7 @@ unity_library(
         "//worker/engine/device",
         "//worker/engine/job",
         "//worker/engine/plan",
+        "//worker/engine/portable",
         "@env//:absl",
         "@env//:grpc",
         "@env//:torch",

@@ -1,5 +1,6 @@
 #include "worker/engine/modes.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/DefaultDtype.h>
 #include <unistd.h>
 
@@ -13,6 +14,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/errors.h"
+#include "common/spec/arithmetic.h"
 #include "common/spec/failure.h"
 #include "common/spec/job_plan.h"
 #include "common/spec/local_file.h"
@@ -30,6 +32,7 @@
 #include "worker/engine/job/trial.h"
 #include "worker/engine/job/warnings.h"
 #include "worker/engine/plan/estimate.h"
+#include "worker/engine/portable/scope.h"
 #include "worker/engine/worker_link.h"
 
 namespace lockstep {
@@ -121,6 +124,7 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
   std::vector<std::string> warnings = task.model.warnings;
   RETURN_IF_ERROR(VerifyData(task, decoded, warnings));
   plan.add_checkpoint_bytes(task.CheckpointBytes());
+  plan.add_arithmetic(task.spec.arithmetic());
   if (run.has_recorded()) return ReadTrace(task, inputs).status();
   RETURN_IF_ERROR(TryFirstStep(task));
   if (run.sweep().empty() && run.cut().data() != request.runs(0).cut().data() &&
@@ -150,7 +154,7 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
 absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& activity,
                      BackgroundWriter& writer, std::optional<Process>& process) {
   const v1::JobSpec& spec = request.spec();
-  const at::Device device = OpenDevice(spec.device(), request.slot(), spec.threads());
+  const at::Device device = OpenDevice(spec.device(), request.slot(), std::max(spec.threads(), 1));
   // Operators that are given no dtype follow the job's precision too.
   if (spec.precision() == v1::JobSpec::FP64)
     c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
@@ -186,6 +190,12 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
     ASSIGN_OR_RETURN(const auto reports, ReadTrace(task, inputs));
     for (const v1::Report& report : reports) RETURN_IF_ERROR(worker.Report(report).status());
     return absl::OkStatus();
+  }
+  if (!task.spec.has_threads()) at::set_num_threads(std::max(request.cores(), 1));
+  const PortableScope arithmetic(IsPortable(task.spec));
+  if (device.is_cpu()) {
+    std::cerr << absl::StrCat(IsPortable(task.spec) ? "portable" : "vendor", " arithmetic on ",
+                              Counted(at::get_num_threads(), "thread"), "\n");
   }
   const auto open_shard = [&](int index) {
     const auto on_damage = [&](const absl::Status& damage) {

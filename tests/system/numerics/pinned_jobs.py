@@ -6,6 +6,7 @@ A change to a job or to its inputs changes its bits, so add a new job instead.
 """
 
 import hashlib
+import json
 import math
 
 import lockstep
@@ -18,7 +19,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.models import VisionTransformer
 
-JOBS = {}
+PORTABLE_JOBS, VENDOR_JOBS = {}, {}
 
 LLAMA = {
     "vocab_size": 101,
@@ -35,7 +36,12 @@ SGD = {"sgd": {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.001}}
 
 
 def pinned(make):
-    JOBS[make.__name__] = make
+    PORTABLE_JOBS[make.__name__] = make
+    return make
+
+
+def pinned_by_processor(make):
+    VENDOR_JOBS[make.__name__] = make
     return make
 
 
@@ -132,14 +138,13 @@ def llama_in_tensor_slices(folder):
 
 
 @pinned
-def llama_in_fp64_on_two_threads(folder):
+def llama_in_fp64(folder):
     optimizer = {"sgd": {"lr": 0.1, "momentum": 0.9, "nesterov": True}, "clip_norm": 0.5}
     return job(
         model={"llama": LLAMA},
         data=tokens(folder),
         optimizer=optimizer | {"schedule": {"decay": "linear"}},
         precision="fp64",
-        threads=2,
     )
 
 
@@ -186,7 +191,7 @@ def gpt2_on_text_in_a_pipeline(folder):
     )
 
 
-@pinned
+@pinned_by_processor
 def gpt2_in_fp16(folder):
     return job(
         model={"gpt2": GPT2},
@@ -271,7 +276,64 @@ def vit_archive(folder):
     )
 
 
+def photos(folder, crops):
+    for index in range(8):
+        path = folder / f"photos/{index % 2}/{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(integers(path.name, 256, 28, 36, 3).byte().numpy()).save(path)
+    jitter = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.05}
+    augment = {"flip": 0.5, "color_jitter": jitter, "grayscale": 0.2, "blur": {"p": 0.5}}
+    return {"images": "photos", "crops": crops, "augment": augment}
+
+
+def fresh_class(folder, **config):
+    (folder / "model").mkdir()
+    (folder / "model/config.json").write_text(json.dumps(config))
+    return {"hugging_face": "model", "init": "RANDOM"}
+
+
 @pinned
+def llama_that_is_large_enough_for_threads(folder):
+    sizes = {"hidden_size": 128, "intermediate_size": 264, "num_hidden_layers": 1}
+    rope = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    return job(
+        model={"llama": LLAMA | sizes | {"attention_dropout": 0.1, "rope_scaling": rope}},
+        data=tokens(folder) | {"sequence_length": 150},
+        optimizer=ADAMW,
+        steps=2,
+        batch_size=2,
+        cut={"data": 1},
+    )
+
+
+@pinned
+def class_of_gemma2_with_windows_and_soft_caps(folder):
+    config = LLAMA | {"model_type": "gemma2", "head_dim": 64, "sliding_window": 5}
+    return job(model=fresh_class(folder, **config), data=tokens(folder), optimizer=ADAMW)
+
+
+@pinned
+def class_of_vit_on_resized_and_augmented_images(folder):
+    config = {
+        name: LLAMA[name] for name in LLAMA if name not in ("vocab_size", "num_key_value_heads")
+    }
+    model = fresh_class(folder, model_type="vit", image_size=24, patch_size=8, **config)
+    data = photos(folder, [{"size": 24, "scale": [0.4, 1]}]) | {"mean": [0.5] * 3, "std": [0.3] * 3}
+    resized = {"size": 24, "resize": {"size": 26, "filter": "BICUBIC"}}
+    return job(
+        model=model,
+        data=data,
+        validation={"data": {"images": "photos", "crops": [resized]}, "every": 2},
+        optimizer=ADAMW,
+    )
+
+
+@pinned_by_processor
+def llama_with_vendor_arithmetic(folder):
+    return llama_in_tensor_slices(folder) | {"arithmetic": "vendor", "threads": 2}
+
+
+@pinned_by_processor
 def regnet_with_batch_norm_for_each_micro_batch_in_bf16(folder):
     return job(
         model={"regnet": REGNET, "head": {"classifier": {"classes": 5}}},
@@ -283,20 +345,14 @@ def regnet_with_batch_norm_for_each_micro_batch_in_bf16(folder):
     )
 
 
-@pinned
+@pinned_by_processor
 def swav_on_images_with_synchronised_batch_norm_and_larc(folder):
-    for index in range(8):
-        path = folder / f"photos/{index % 2}/{index}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(integers(path.name, 256, 28, 36, 3).byte().numpy()).save(path)
     head = {"widths": [16, 8], "batch_norm": True, "dropout": 0.1, "prototypes": [10]}
     crops = [{"size": 24, "count": 2, "scale": [0.4, 1]}, {"size": 16, "scale": [0.1, 0.4]}]
-    jitter = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.05}
-    augment = {"flip": 0.5, "color_jitter": jitter, "grayscale": 0.2, "blur": {"p": 0.5}}
     groups = [{"match": ["head.prototypes.*"], "frozen_steps": 1}]
     return job(
         model={"regnet": REGNET, "head": {"swav": head}},
-        data={"images": "photos", "crops": crops, "augment": augment},
+        data=photos(folder, crops),
         loss={"swav": {"queue_length": 12, "queue_start": 1}},
         optimizer=SGD | {"larc": {"trust_coefficient": 0.01}, "groups": groups},
         batch_norm={"sync": True},
@@ -314,18 +370,18 @@ def contrastive(loss, **fields):
     )
 
 
-@pinned
+@pinned_by_processor
 def simclr_with_batch_norm_in_groups_and_clipped_larc(folder):
     optimizer = SGD | {"larc": {"clip": True}, "clip_norm": 1}
     return contrastive("simclr", optimizer=optimizer, batch_norm={"sync": True, "group_size": 2})
 
 
-@pinned
+@pinned_by_processor
 def barlow_twins(folder):
     return contrastive("barlow_twins", optimizer=ADAMW)
 
 
-@pinned
+@pinned_by_processor
 def layers_in_slabs_and_slices(folder):
     layers = [
         convolution(2, 2, 6, padding_mode="circular"),
@@ -349,7 +405,7 @@ def layers_in_slabs_and_slices(folder):
     )
 
 
-@pinned
+@pinned_by_processor
 def layers_with_a_gradient_penalty(folder):
     layers = [
         convolution(3, 1, 4),

@@ -86,7 +86,7 @@ def test_a_twin_names_the_steps_that_it_covered(cli):
 @pytest.mark.full
 def test_a_resume_under_other_numerics_is_judged_by_twins(cli):
     cli.programs = BIN
-    job = cli.run(tiny_job(compare={"candidates": [{"mesh": {"shard": 2}}]}))
+    job = cli.run(tiny_job(arithmetic="vendor", compare={"candidates": [{"mesh": {"shard": 2}}]}))
     # Only the candidate is computed again, as only its checkpoint is lost.
     for shard in max(
         (cli.folder / "state/coordinator/shards").iterdir(), key=lambda p: len(list(p.iterdir()))

@@ -111,7 +111,7 @@ def test_a_comparison_is_extended_and_judged_again(cli):
 
 def test_a_resume_that_cannot_work_says_why(cli):
     optimizer = {"adamw": {}, "schedule": {"decay": "linear"}}
-    job = cli.run(tiny_job(mesh={"shard": 2}, optimizer=optimizer))
+    job = cli.run(tiny_job(mesh={"shard": 2}, optimizer=optimizer, arithmetic="vendor"))
     for flags, cause in [
         ([], "give a larger total with --steps"),
         (["--steps", 2], "has a checkpoint of step 3"),

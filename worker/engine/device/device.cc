@@ -5,6 +5,7 @@
 #include <ATen/Version.h>
 #include <torch/headeronly/version.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <set>
@@ -32,6 +33,16 @@ int64_t StatusBytes(std::string_view key) {
   return 1024 * std::strtoll(ProcField("/proc/self/status", key).c_str(), nullptr, 10);
 }
 
+// LibTorch counts the physical cores that the process may run on, unless OMP_NUM_THREADS says
+// otherwise. A container's quota of processor time may allow fewer.
+int UsableCores() {
+  double quota = 0;
+  double period = 0;
+  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;
+  const int cores = at::get_num_threads();
+  return period > 0 ? std::clamp(static_cast<int>(quota / period), 1, cores) : cores;
+}
+
 std::string CpuNumerics() {
   // MKL chooses its kernels by the processor's vendor as well as by its instruction set.
   std::string text =
@@ -56,6 +67,8 @@ v1::HostDevices DescribeDevices() {
       absl::StrCat("numerics ", kNumericsVersion, ", LibTorch " TORCH_VERSION ", ");
   v1::HostDevices devices;
   devices.set_cpu_numerics(software + CpuNumerics());
+  devices.set_portable_numerics(absl::StrCat("numerics ", kNumericsVersion, ", portable"));
+  devices.set_cores(UsableCores());
   devices.set_gpu_software(HostGpus()->DescribeSoftware());
   const absl::StatusOr<std::vector<std::string>> gpus = HostGpus()->Describe();
   if (!gpus.ok()) {

@@ -8,6 +8,7 @@ unity_library(
     deps = [
         "//worker/engine/mesh",
         "//worker/engine/ops",
+        "//worker/engine/portable",
         "@env//:absl",
         "@env//:torch",
     ],

@@ -26,6 +26,7 @@ unity_library(
         "//worker/engine/optim",
         "//worker/engine/partition",
         "//worker/engine/passes",
+        "//worker/engine/portable",
         "//worker/engine/schedule",
         "//worker/engine/train",
         "//worker/engine/tuning",

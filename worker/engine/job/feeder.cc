@@ -19,8 +19,7 @@ Feeder::Tiles Feeder::NextStep() {
     coming_.push_back(
         std::async(ahead > 0 ? std::launch::async : std::launch::deferred,
                    [this, &spec, first = started_ * spec.batch_size() + spec.data().offset()] {
-                     // A new thread would use all cores, and the bits of some kernels
-                     // follow their number.
+                     // A new thread would use all cores.
                      at::internal::lazy_init_num_threads();
                      // Pinning makes a context on the thread's device.
                      const c10::DeviceGuard guard(device_);

@@ -4,12 +4,14 @@
 
 #include "absl/strings/str_join.h"
 #include "common/errors.h"
+#include "common/spec/arithmetic.h"
 #include "common/spec/data_spec.h"
 #include "common/spec/run_spec.h"
 #include "common/spec/vision_spec.h"
 #include "common/status.h"
 #include "worker/engine/data/table.h"
 #include "worker/engine/graph/gpu_limits.h"
+#include "worker/engine/graph/portability.h"
 #include "worker/engine/job/finish_model.h"
 #include "worker/engine/job/load_model.h"
 #include "worker/engine/job/warnings.h"
@@ -236,6 +238,24 @@ absl::Status LayOut(Task& task) {
   return absl::OkStatus();
 }
 
+// This looks at the graph before it is partitioned, so the choice is the same for every mesh and
+// cut.
+absl::Status ChooseArithmetic(Task& task) {
+  if (task.spec.arithmetic() == v1::JobSpec::VENDOR) return absl::OkStatus();
+  std::string& why = task.why_not_portable;
+  if (const std::string setting = SettingAgainstPortable(task.spec); !setting.empty()) {
+    why = "it has " + setting;
+  } else if (const std::string node =
+                 WhatIsNotPortable(task.model.graph, task.model.recorded_shapes);
+             !node.empty()) {
+    why = node + " has no portable kernel";
+  }
+  if (IsPortable(task.spec) && !why.empty())
+    return BadInput("arithmetic is portable, but ", why, "; give `arithmetic: vendor`");
+  SetArithmetic(why.empty() ? v1::JobSpec::PORTABLE : v1::JobSpec::VENDOR, task.spec);
+  return absl::OkStatus();
+}
+
 absl::Status CheckGpuLimits(const Task& task) {
   if (task.spec.device() != v1::CUDA) return absl::OkStatus();
   if (const std::string what = WhyNotOnGpu(task.model.graph); !what.empty())
@@ -318,6 +338,7 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
   if (knows_steps && spec.optimizer().schedule().has_decay_steps())
     RETURN_IF_ERROR(CheckSchedule(spec.optimizer().schedule(), task.spec.steps()));
   RETURN_IF_ERROR(FinishModel(task));
+  RETURN_IF_ERROR(ChooseArithmetic(task));
   RETURN_IF_ERROR(LayOut(task));
   RETURN_IF_ERROR(AllErrors({CheckBatchNorms(task), CheckGpuLimits(task)}));
   AddWarnings(task, knows_steps);

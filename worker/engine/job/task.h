@@ -32,7 +32,8 @@ struct Task {
   // The size of a checkpoint in which every trainable parameter has optimizer state.
   int64_t CheckpointBytes() const;
 
-  v1::JobSpec spec;  // `steps` is set, even if the job gave `epochs`.
+  v1::JobSpec spec;  // `arithmetic` is set, and so is `steps` even if the job gave `epochs`.
+  std::string why_not_portable;  // As in RunPlan.
   Deal deal;
   ModelCut cut;
   std::optional<at::ScalarType> autocast;

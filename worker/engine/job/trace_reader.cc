@@ -128,6 +128,7 @@ absl::StatusOr<std::vector<v1::Report>> Read(const Task& task, const Json& trace
   std::vector<v1::Report> reports(task.spec.steps() + 1);
   v1::Readiness& ready = *reports[0].mutable_ready();
   ready.set_steps(task.spec.steps());
+  ready.set_arithmetic(task.spec.arithmetic());
   ASSIGN_OR_RETURN(*ready.mutable_recording(), ReadFacts(task, trace));
   RETURN_IF_ERROR(ReadSketches(task, sketches, 0, *reports[0].add_observations()));
   for (int step = 1; step <= task.spec.steps(); ++step) {

@@ -154,6 +154,7 @@ class Trainer {
     // This barrier keeps the step deadline from starting until the slowest rank has loaded.
     AnyRank(std::array{false});
     start.mutable_ready()->set_steps(spec_.steps());
+    start.mutable_ready()->set_arithmetic(spec_.arithmetic());
     start.mutable_ready()->set_most_stages(MostStages(session_.graph()));
     start.mutable_ready()->set_cut_dependence(CutDependence(task_));
     return ReportFromFirstRank(start).status();

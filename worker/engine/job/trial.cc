@@ -5,8 +5,10 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/spec/arithmetic.h"
 #include "common/status.h"
 #include "worker/engine/partition/stages.h"
+#include "worker/engine/portable/scope.h"
 
 namespace lockstep {
 namespace {
@@ -65,6 +67,7 @@ absl::Status TryRows(const Task& task, int64_t first, int64_t rows) {
     return BadInput(task.model.field(), ": step 1 would fail: ", cause.substr(0, cause.find('\n')));
   };
   try {
+    const PortableScope arithmetic(IsPortable(task.spec));
     RunWholeBatch(graph, {.seed = task.spec.seed(), .step = 1, .rows = rows}, values);
     const at::Tensor loss = values[graph.loss].toTensor();
     if (loss.requires_grad()) torch::autograd::backward({loss});

@@ -28,9 +28,10 @@ struct Cost {
 
 class Estimator {
  public:
-  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast, bool is_on_gpu)
+  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast, Kernels kernels)
       : has_autocast_(has_autocast),
-        is_on_gpu_(is_on_gpu),
+        is_on_gpu_(kernels == Kernels::kGpu),
+        is_portable_(kernels == Kernels::kPortable),
         graph_(graph),
         flow_(flow),
         values_(std::move(values)),
@@ -91,9 +92,9 @@ class Estimator {
     // A GPU has no fused kernel for fp64. Only with a window is attention sure to run in blocks.
     const bool is_unfused = is_on_gpu_ && query.scalar_type() == at::kDouble &&
                             !(is_windowed && query.size(-2) > kAttentionBlock);
-    if (is_unfused || KeepsScores(node, query.size(-2)))
+    if (is_unfused || (!is_portable_ && KeepsScores(node, query.size(-2))))
       return {{}, 3 * scores + 3 * wide, scores, scores};
-    const bool may_repeat_keys = is_on_gpu_ || is_windowed;
+    const bool may_repeat_keys = is_on_gpu_ || (is_windowed && !is_portable_);
     if (may_repeat_keys && Bytes(node.arguments[1].value) < wide)
       return {{node.arguments[0].value, node.results[0]}, 2 * wide};
     return {{node.arguments[0].value, node.arguments[1].value, node.arguments[2].value,
@@ -241,6 +242,7 @@ class Estimator {
 
   bool has_autocast_;
   bool is_on_gpu_;
+  bool is_portable_;
   const Graph& graph_;
   const Flow& flow_;
   Values values_;
@@ -283,8 +285,8 @@ Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& 
 
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
                                             const Values& shapes, bool has_autocast,
-                                            bool is_on_gpu) {
-  return Estimator(graph, flow, shapes, has_autocast, is_on_gpu).Run();
+                                            Kernels kernels) {
+  return Estimator(graph, flow, shapes, has_autocast, kernels).Run();
 }
 
 }  // namespace lockstep

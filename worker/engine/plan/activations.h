@@ -24,9 +24,11 @@ struct UnitMemory {
 // autocast would give one. `narrow` lists the parameters that are all-gathered in 16 bits.
 Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& narrow);
 
+enum class Kernels : uint8_t { kCpuVendor, kPortable, kGpu };
+
 // Returns an estimate for each unit. With `has_autocast`, `shapes` must come from UnderAutocast.
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
                                             const Values& shapes, bool has_autocast,
-                                            bool is_on_gpu = false);
+                                            Kernels kernels = Kernels::kCpuVendor);
 
 }  // namespace lockstep

@@ -72,6 +72,7 @@ v1::RunPlan Estimate(const Task& task) {
   const Graph& graph = task.model.graph;
   v1::RunPlan plan;
   *plan.mutable_spec() = task.spec;
+  plan.set_why_not_portable(task.why_not_portable);
   plan.set_samples(task.samples.size());
   for (const v1::SourcePlan& source : task.samples.sources()) *plan.add_sources() = source;
   plan.set_checkpoint_bytes(task.CheckpointBytes());

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "common/spec/arithmetic.h"
 #include "worker/engine/mesh/axes.h"
 #include "worker/engine/optim/optimizer.h"
 #include "worker/engine/state/parameters.h"
@@ -272,7 +273,9 @@ TileCosts::TileCosts(const Task& task, Part rank_part)
   }
   if (task.autocast) part.shapes = UnderAutocast(part.graph, std::move(part.shapes), narrow);
   memory = EstimateActivations(part.graph, flow, part.shapes, task.autocast.has_value(),
-                               task.spec.device() == v1::CUDA);
+                               task.spec.device() == v1::CUDA ? Kernels::kGpu
+                               : IsPortable(task.spec)        ? Kernels::kPortable
+                                                              : Kernels::kCpuVendor);
 }
 
 int64_t SubtreesOfAllGroups(const Deal& deal) {

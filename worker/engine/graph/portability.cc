@@ -1,0 +1,53 @@
+#include "worker/engine/graph/portability.h"
+
+#include <algorithm>
+
+#include "worker/engine/portable/coverage.h"
+
+namespace lockstep {
+namespace {
+
+// We take only the convolution that cuts an image into patches, as a ViT's does. On overlapping
+// windows, oneDNN is much faster than our product.
+bool CutsIntoPatches(const Node& convolution, const RecordedShapes& shapes) {
+  const ValueId weight = convolution.arguments[1].value;
+  const auto tiles_dim = [&](int64_t dim) {
+    return SettingAt(convolution, "stride", dim) == shapes.FixedSize(weight, 2 + dim);
+  };
+  return shapes.DimsOf(weight) == 4 && tiles_dim(0) && tiles_dim(1);
+}
+
+bool IsPortableNode(const Node& node, const RecordedShapes& shapes) {
+  std::vector<ValueId> values = ValuesOf(node);
+  values.insert(values.end(), node.results.begin(), node.results.end());
+  const auto is_complex = [&](ValueId id) { return c10::isComplexType(shapes.TypeOf(id)); };
+  if (std::ranges::any_of(values, is_complex)) return false;
+  // Every operator is exact on integers. In a built-in model, no result has a record to show that.
+  const auto is_floating = [&](ValueId id) { return shapes.IsFloating(id); };
+  const auto has_record = [&](ValueId id) { return shapes.Find(id) != nullptr; };
+  if (std::ranges::none_of(values, is_floating) && !node.results.empty() &&
+      std::ranges::all_of(node.results, has_record))
+    return true;
+  if (node.op.Is(OperatorTraits::Kind::kConvolution) && !CutsIntoPatches(node, shapes))
+    return false;
+  return IsCovered(node.op, [&](size_t index) {
+    const Argument& argument = node.arguments[index];
+    return argument.kind == Argument::kConstant ? &argument.constant : nullptr;
+  });
+}
+
+}  // namespace
+
+std::string WhatIsNotPortable(const Graph& graph, const RecordedShapes& recorded) {
+  RecordedShapes shapes = recorded;
+  for (const State& state : graph.state) {
+    RecordedShapes::Shape shape = {state.dtype};
+    for (const int64_t size : state.shape) shape.dims.push_back({size});
+    shapes.Record(state.value, std::move(shape));
+  }
+  const auto found = std::ranges::find_if_not(
+      graph.nodes, [&](const Node& node) { return IsPortableNode(node, shapes); });
+  return found == graph.nodes.end() ? "" : Describe(*found);
+}
+
+}  // namespace lockstep
