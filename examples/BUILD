@@ -27,6 +27,7 @@ filegroup(
     srcs = [
         "draw_patterns.py",
         "prepare.py",
+        "quickstart.txt",
         "trainer_script.py",
     ] + glob(["*.yaml"]),
     visibility = ["//visibility:public"],

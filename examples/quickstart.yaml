@@ -1,4 +1,4 @@
-# Trains a small Llama on a page of the docs three times, and compares the runs: on one rank, with
+# Trains a small Llama on a page of text three times, and compares the runs: on one rank, with
 # FSDP on three ranks, and with hybrid sharding on four. docs/concepts.md explains why they agree.
 name: quickstart
 seed: 7
@@ -12,7 +12,7 @@ model:
     num_key_value_heads: 2
     attention_dropout: 0.1
     tie_word_embeddings: true
-data: {text: ../docs/architecture.md, tokenizer: bytes, sequence_length: 64}
+data: {text: quickstart.txt, tokenizer: bytes, sequence_length: 64}
 steps: 60
 batch_size: 12
 optimizer:

@@ -10,6 +10,8 @@ from harness import ROOT, assert_same_exports, read_metrics
 def test_quickstart(cli):
     result = cli("run", ROOT / "examples/quickstart.yaml", "--out", "out", "--set", "device=cpu")
     assert result.stdout.count("IDENTICAL") == 3
+    (promised,) = re.findall(r"fingerprint `(\w{16})`", (ROOT / "README.md").read_text())
+    assert result.stdout.count(promised) == 3
     assert "tokens/s" in result.stderr
     assert "\r" not in result.stderr
     losses = read_metrics(cli.folder / "out/reference")["loss"]
