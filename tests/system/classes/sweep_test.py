@@ -39,6 +39,8 @@ REFUSED = {
 UNBUILT = {"gemma3n", "gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"}
 # These match too, but get the warning that their result may depend on cut.data.
 WARNED_OF = {"deepseek_v4", "jetmoe", "prophetnet"}
+# The first three rotate with complex numbers, and the last has a convolution in groups.
+NOT_PORTABLE = {"deepseek_v2", "llama4", "llama4_text", "zaya"}
 TRAINED = [name for name in small_models.ALL if name not in REFUSED]
 
 
@@ -51,6 +53,7 @@ def test_trains_as_in_transformers(cli, model_type):
     result = cli.run(job)
 
     assert_same_exports(cli, result)
+    assert (result["runs"][0]["spec"]["arithmetic"] == "VENDOR") == (model_type in NOT_PORTABLE)
     warnings = [text for text in result.get("warnings", []) if "no gradient" not in text]
     assert ["cut.data" in text for text in warnings] == [True] * (model_type in WARNED_OF), warnings
     out = cli.folder / "out/reference"

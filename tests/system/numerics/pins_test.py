@@ -60,7 +60,8 @@ def cluster(request, tmp_path_factory):
         client.start_coordinator()
         client.start_worker("one", 2)
         if client.processor:
-            has_avx2 = "GenuineIntel AVX2" in client.workers()["one"]["numerics"]
+            # The identity's vendor comes from /proc, which QEMU leaves as it is.
+            has_avx2 = " AVX2" in client.workers()["one"]["numerics"]
             assert has_avx2 == (request.param == "haswell")
         yield client
 

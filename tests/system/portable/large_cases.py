@@ -86,6 +86,10 @@ def large_cases():
             lambda x, weight, bias: functional.conv2d(x, weight, bias, stride=(4, 5)),
             [numbers(3, 3, 34, 41), numbers(21, 3, 4, 5), numbers(21)],
         ),
+        "filters by channel": (
+            lambda x, weight, bias: functional.conv1d(x, weight, bias, 2, 3, 3, groups=67),
+            [numbers(3, 200, 67).mT, numbers(67, 1, 4), numbers(67)],
+        ),
         "embedding": (functional.embedding, [ids, numbers(601, 67)]),
         "index": (lambda rows, x: (x[rows], x.index_select(0, rows[0])), [ids, numbers(601, 67)]),
         "gather": (lambda rows, x: x.gather(0, rows[:, :1].expand(9, 67)), [ids, numbers(601, 67)]),

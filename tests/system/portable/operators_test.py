@@ -10,11 +10,12 @@ TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.bfloat16: 2e-2}
 
 
 def is_refused_in_a_graph(name, named):
-    """These are the arguments that HasCoveredArguments rules out."""
+    """These are the arguments that HasCoveredArguments and IsPortableConvolution rule out."""
     return (
         "rounding_mode" in named
         or "decimals" in named
         or named.get("groups", 1) != 1
+        or name.endswith("conv1d")
         or named.get("ord", 2) != 2
         or (name == "index_add" and named.get("alpha", 1) != 1)
         # It becomes a node of its own.

@@ -7,14 +7,16 @@
 namespace lockstep {
 namespace {
 
-// We take only the convolution that cuts an image into patches, as a ViT's does. On overlapping
-// windows, oneDNN is much faster than our product.
-bool CutsIntoPatches(const Node& convolution, const RecordedShapes& shapes) {
+// A 2-D convolution must cut its input into patches, as a ViT's does. On overlapping windows,
+// oneDNN is much faster than our product.
+bool IsPortableConvolution(const Node& convolution, const RecordedShapes& shapes) {
   const ValueId weight = convolution.arguments[1].value;
-  const auto tiles_dim = [&](int64_t dim) {
-    return SettingAt(convolution, "stride", dim) == shapes.FixedSize(weight, 2 + dim);
-  };
-  return shapes.DimsOf(weight) == 4 && tiles_dim(0) && tiles_dim(1);
+  const auto size = [&](size_t dim) { return shapes.FixedSize(weight, dim); };
+  const std::optional<int64_t> groups = SettingAt(convolution, "groups", 0);
+  if (shapes.DimsOf(weight) == 3) return groups == size(0) && size(1) == 1;
+  return shapes.DimsOf(weight) == 4 && groups == 1 &&
+         SettingAt(convolution, "stride", 0) == size(2) &&
+         SettingAt(convolution, "stride", 1) == size(3);
 }
 
 bool IsPortableNode(const Node& node, const RecordedShapes& shapes) {
@@ -25,10 +27,9 @@ bool IsPortableNode(const Node& node, const RecordedShapes& shapes) {
   // Every operator is exact on integers. In a built-in model, no result has a record to show that.
   const auto is_floating = [&](ValueId id) { return shapes.IsFloating(id); };
   const auto has_record = [&](ValueId id) { return shapes.Find(id) != nullptr; };
-  if (std::ranges::none_of(values, is_floating) && !node.results.empty() &&
-      std::ranges::all_of(node.results, has_record))
+  if (std::ranges::none_of(values, is_floating) && std::ranges::all_of(node.results, has_record))
     return true;
-  if (node.op.Is(OperatorTraits::Kind::kConvolution) && !CutsIntoPatches(node, shapes))
+  if (node.op.Is(OperatorTraits::Kind::kConvolution) && !IsPortableConvolution(node, shapes))
     return false;
   return IsCovered(node.op, [&](size_t index) {
     const Argument& argument = node.arguments[index];

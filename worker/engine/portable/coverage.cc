@@ -40,7 +40,8 @@ constexpr std::string_view kExact =
     "logical_not logical_or lt max min ne nonzero nonzero_static searchsorted topk "
     // Arithmetic.
     "abs add ceil cumsum div floor hardtanh "
-    "hardtanh_backward leaky_relu leaky_relu_backward mul neg nextafter nll_loss_backward "
+    "hardtanh_backward leaky_relu leaky_relu_backward mul nan_to_num neg nextafter "
+    "nll_loss_backward "
     "nll_loss_forward nll_loss2d_backward nll_loss2d_forward reciprocal relu round rsub sgn sign "
     "sub "
     "threshold_backward trunc";
@@ -49,8 +50,9 @@ constexpr std::string_view kExact =
 // kernel in LibTorch is not meant.
 constexpr std::string_view kComposite =
     "_safe_softmax arange binary_cross_entropy_with_logits mean sort sum var "
-    "argsort broadcast_tensors broadcast_to chunk clip concat concatenate contiguous conv2d "
-    "cross_entropy_loss diff einsum expand_as flatten isfinite item layer_norm linear log_sigmoid "
+    "argsort broadcast_tensors broadcast_to chunk clip concat concatenate contiguous conv1d conv2d "
+    "cosine_similarity cross_entropy_loss diff einsum expand_as flatten isfinite item l1_loss "
+    "layer_norm linear log_sigmoid "
     "log_softmax mT matmul movedim multiply narrow nll_loss nll_loss2d nll_loss_nd numpy_T outer "
     "pad "
     "relu6 repeat_interleave reshape reshape_as rms_norm softmax square swapaxes sym_numel "
@@ -94,8 +96,7 @@ bool HasCoveredArguments(const c10::OperatorHandle& op, ArgumentAt argument) {
     const bool is_none = is(std::mem_fn(&c10::IValue::isNone));
     const auto is_two = [](const c10::IValue& given) { return given.toScalar().equal(2); };
     if (name == "decimals" || (name == "rounding_mode" && !is_none) ||
-        (name == "groups" && !is(IsOne)) || (name == "ord" && !is(is_two)) ||
-        (name == "mode" && !is_text("constant")) ||
+        (name == "ord" && !is(is_two)) || (name == "mode" && !is_text("constant")) ||
         (name == "transposed" && !is([](const c10::IValue& given) { return given == false; })) ||
         (name == "padding" && declared[index].type()->kind() == c10::StringType::Kind) ||
         (name == "alpha" && op.operator_name().name.starts_with("aten::index_add") && !is(IsOne)))

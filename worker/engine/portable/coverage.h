@@ -10,7 +10,8 @@ namespace lockstep {
 // Returns the argument at an index of an operator's schema, or null if it is not known yet.
 using ArgumentAt = absl::FunctionRef<const c10::IValue*(size_t)>;
 
-// Whether the operator and its backward can run on floats in a PortableScope.
+// Whether the operator and its backward can run on floats in a PortableScope. For a convolution
+// that also depends on its weight; see convolution.cc.
 bool IsCovered(const c10::OperatorHandle& op, ArgumentAt argument);
 
 }  // namespace lockstep
