@@ -24,6 +24,17 @@ unity_library(
     ],
 )
 
+cc_binary(
+    name = "product",
+    srcs = ["product.cc"],
+    copts = ["-O3"],
+    deps = [
+        "//worker/engine/portable",
+        "//worker/engine/portable/loops",
+        "@env//:torch",
+    ],
+)
+
 filegroup(
     name = "scale",
     srcs = [

@@ -1,5 +1,6 @@
 """The rows of the table on CPU, each with its target."""
 
+import json
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -20,13 +21,14 @@ from contest import (
     wall_seconds,
     with_range,
 )
-from launch import WARM_UP_STEPS, Timing, time_lockstep, time_pytorch
-from workloads import MODEL, RANKS, Workload, prepare, write_job
+from launch import HERE, WARM_UP_STEPS, Failure, Timing, output_of, time_lockstep, time_pytorch
+from workloads import BATCH, LENGTH, MODEL, RANKS, Workload, prepare, write_job
 
 PEERS = {"shard": "FSDP2", "replicate": "DDP", "tensor": "DTensor", "pipeline": "1F1B"}
 SHARDED = {"shard": RANKS}
 MICRO_BATCHES = 4
 GROWTH = 10
+LONG = 4096
 
 
 def milliseconds(runs: list[Timing]) -> str:
@@ -34,10 +36,14 @@ def milliseconds(runs: list[Timing]) -> str:
 
 
 def speed(model: str, axis: str, contest: Contest, target: float) -> Line:
+    return throughput(f"{model}, `{axis}: {RANKS}` against {PEERS[axis]}", contest, target)
+
+
+def throughput(work: str, contest: Contest, target: float) -> Line:
     faster, *slower = first_round_order(contest)
     gains = contest.gains(faster)
     return Line(
-        f"{model}, `{axis}: {RANKS}` against {PEERS[axis]}",
+        work,
         milliseconds(contest.ours),
         f"{milliseconds(contest.theirs[faster])} {faster}"
         + "".join(f" ({milliseconds(contest.theirs[mode])} {mode})" for mode in slower),
@@ -58,6 +64,96 @@ def main_contest(settings: Settings, axis: str) -> Contest:
 
 def main_model(axis: str, target: float, settings: Settings) -> Iterator[Line]:
     yield speed("Llama", axis, main_contest(settings, axis), target)
+
+
+@cache
+def default_contest(settings: Settings) -> Contest:
+    job = write_job(workloads.llama, settings.folder, "default", steps=settings.steps, threads=None)
+    return hold(settings, job, ROUNDING)
+
+
+def default(settings: Settings) -> Iterator[Line]:
+    work = "Llama with no `mesh` or `threads` against one process on all cores"
+    yield throughput(work, default_contest(settings), 1.25)
+
+
+def best(settings: Settings) -> Iterator[Line]:
+    """Each side's fastest set-up. Those of the pipeline are left out, as it is slower on both."""
+    target = 1.25
+    contests = {
+        (f"`{axis}: {RANKS}`", PEERS[axis]): main_contest(settings, axis)
+        for axis in ("shard", "replicate", "tensor")
+    } | {("no mesh", "one process"): default_contest(settings)}
+    ours, mesh = min((step_seconds(one.ours), mesh) for (mesh, _), one in contests.items())
+    theirs, peer = min(
+        (step_seconds(one.theirs[mode]), f"{peer}, {mode}")
+        for (_, peer), one in contests.items()
+        for mode in first_round_order(one)[:1]
+    )
+    yield Line(
+        "Llama, our best mesh against PyTorch's best",
+        f"{1000 * ours:.0f} ms {mesh}",
+        f"{1000 * theirs:.0f} ms {peer}",
+        f"{theirs / ours:.2f}× the throughput",
+        f"at least {target}×",
+        theirs / ours >= target,
+    )
+
+
+def long_rows(settings: Settings) -> Iterator[Line]:
+    """The sides draw different masks, so with dropout their losses agree only roughly."""
+    _, base = prepare(workloads.llama, settings.folder)
+    for dropout, tolerance in ((0.0, ROUNDING), (0.1, 0.02)):
+        job = write_job(
+            workloads.llama,
+            settings.folder,
+            f"long-{dropout}",
+            model=base["model"] | {"config": {"attention_dropout": dropout}},
+            data=base["data"] | {"sequence_length": LONG},
+            batch_size=RANKS,
+            steps=WARM_UP_STEPS + 2,
+            mesh={"replicate": RANKS},
+        )
+        name = f"Llama at {LONG:,} tokens, attention dropout {dropout:g}"
+        yield speed(name, "replicate", hold(settings, job, tolerance), 1.3)
+
+
+def bf16(settings: Settings) -> Iterator[Line]:
+    limit = 1.3
+    jobs = [
+        sharded_job(settings, workloads.llama, name, precision=name) for name in ("bf16", "fp32")
+    ]
+    narrow, wide = in_turns(settings, jobs)
+    check_losses(narrow[0], wide[0], 0.01, "its run in fp32")
+    costs = step_ratios(narrow, wide)
+    yield Line(
+        f"Llama in bf16 against fp32, `shard: {RANKS}`",
+        milliseconds(narrow),
+        f"{milliseconds(wide)} fp32",
+        f"{with_range(costs)} the time",
+        f"at most {limit}×",
+        median(costs) <= limit,
+    )
+
+
+def product(_: Settings) -> Iterator[Line]:
+    """The products of each kind of linear layer, for the tokens of one rank."""
+    program, target = HERE.parent / "bazel-bin/bench/product", 0.85
+    if not program.is_file():
+        raise Failure(f"{program} is missing; build //bench:product")
+    width, inner = MODEL["hidden_size"], MODEL["intermediate_size"]
+    layers = (width, width, width, inner, inner, width, width, MODEL["vocab_size"])
+    for line in output_of(program, *map(str, (BATCH * LENGTH // RANKS, *layers))).splitlines():
+        rates = json.loads(line)
+        share, gain = rates["ours"] / rates["peak"], rates["ours"] / rates["mkl"]
+        yield Line(
+            f"Matrix product, {rates['product']}",
+            f"{rates['ours']:.0f} GFLOP/s",
+            f"{rates['mkl']:.0f} MKL, {rates['peak']:.0f} FMA peak",
+            f"{share:.0%} of the peak, {gain:.2f}× MKL",
+            f"at least {target:.0%} and 1×",
+            share >= target and gain >= 1,
+        )
 
 
 def sharded_job(settings: Settings, workload: Workload, name: str, **changes: Any) -> Path:
@@ -204,8 +300,24 @@ def growth(settings: Settings) -> Iterator[Line]:
 
 
 ROWS: dict[str, Callable[[Settings], Iterator[Line]]] = {
-    "shard": partial(main_model, "shard", 1.6),
+    "shard": partial(main_model, "shard", 1.8),
     "replicate": partial(main_model, "replicate", 1.25),
     "tensor": partial(main_model, "tensor", 1.25),
     "pipeline": partial(main_model, "pipeline", 1.25),
-} | {row.__name__: row for row in (distilgpt2, regnet, vit, memory, start, reduction, growth)}
+} | {
+    row.__name__: row
+    for row in (
+        default,
+        best,
+        long_rows,
+        bf16,
+        product,
+        distilgpt2,
+        regnet,
+        vit,
+        memory,
+        start,
+        reduction,
+        growth,
+    )
+}

@@ -72,7 +72,7 @@ def time_pytorch(job: Path, mode: str) -> Timing:
         # Use the processor's vector instructions without a trial program for each set of them.
         "TORCHINDUCTOR_VEC_ISA_OK": "1",
     }
-    ranks = prod(json.loads(job.read_text())["mesh"].values())
+    ranks = prod(json.loads(job.read_text()).get("mesh", {}).values())
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     start = time.monotonic()
     printed = output_of(

@@ -69,7 +69,7 @@ def fused_adamw(model: torch.nn.Module, settings: dict[str, Any]) -> torch.optim
 
 def main(job_file: Path, mode: str) -> None:
     job = json.loads(job_file.read_text())
-    torch.set_num_threads(job["threads"])
+    torch.set_num_threads(job.get("threads", len(os.sched_getaffinity(0))))
     device = join(job["device"])
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(job["seed"] + rank)
@@ -77,7 +77,7 @@ def main(job_file: Path, mode: str) -> None:
     network.model.to(device)
     if mode == "compiled":
         network.compile()
-    (axis,) = job["mesh"]
+    (axis,) = job.get("mesh", {"replicate": 1})
     spread = WAYS[axis](network, init_device_mesh(device.type, (ranks,)), job)
     # This frees the layers of other pipeline stages.
     network.blocks = network.units = []

@@ -45,10 +45,14 @@ def prepare(workload: Workload, root: Path) -> tuple[Path, Job]:
 
 
 def write_job(workload: Workload, root: Path, name: str, **changes: Any) -> Path:
-    """Writes a job file that is complete, so that `lockstep run` repeats what was timed."""
+    """Writes a job file that is complete, so that `lockstep run` repeats what was timed.
+
+    A change to None removes the field.
+    """
     folder, job = prepare(workload, root)
     path = folder / f"{name}.json"
-    path.write_text(json.dumps(job | changes, indent=2))
+    fields = {name: value for name, value in (job | changes).items() if value is not None}
+    path.write_text(json.dumps(fields, indent=2))
     return path
 
 
