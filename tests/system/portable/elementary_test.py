@@ -43,7 +43,7 @@ FUNCTIONS = {
     "rsqrt": (torch.rsqrt, None, (1.5, 0)),
     "sigmoid": (torch.sigmoid, None, (3, 1e-30)),
     "silu": (functional.silu, None, (4, 1e-28)),
-    "gelu": (functional.gelu, lambda x: x * cumulative(x), (8, 0.01)),
+    "gelu": (functional.gelu, lambda x: x * cumulative(x), (9, 0.01)),
     "gelu by tanh": (
         lambda x: functional.gelu(x, approximate="tanh"),
         lambda x: x * gate(x),

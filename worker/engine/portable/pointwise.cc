@@ -76,7 +76,8 @@ Tensor Extreme(const Tensor& a, const Tensor& b) {
     return kIsMaximum ? at::maximum(a, b) : at::minimum(a, b);
   }
   return MapElements(
-      dtype, [](auto x, auto y) { return (kIsMaximum ? y > x : y < x) || y != y ? y : x; }, a, b);
+      dtype, [](auto x, auto y) { return (kIsMaximum ? y > x : y < x) || std::isnan(y) ? y : x; },
+      a, b);
 }
 
 Tensor Interpolate(const Tensor& start, const Tensor& end, const Tensor& weight) {

@@ -52,7 +52,8 @@ struct Lookahead {
   void FetchSome() {
     for (int64_t count = pace; count > 0 && rows > 0; --count) {
       __builtin_prefetch(row + offset, 0, 2);
-      if ((offset += 64) < row_bytes) continue;
+      offset += 64;
+      if (offset < row_bytes) continue;
       row += stride_bytes;
       offset = 0;
       --rows;
