@@ -92,6 +92,8 @@ std::string ArithmeticNotes(const v1::Job& job) {
 }
 
 std::string ArithmeticNote(const v1::RunPlan& run) {
+  if (run.spec().arithmetic() == v1::JobSpec::PORTABLE && !run.spec().device())
+    return "  portable arithmetic, unless it gets a GPU\n";
   const std::string& why = run.why_not_portable();
   return absl::StrCat("  ", ArithmeticText(run.spec()), why.empty() ? "" : ", as ", why, "\n");
 }

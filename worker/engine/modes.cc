@@ -89,13 +89,19 @@ absl::Status VerifyData(const Task& task, std::set<std::string>& decoded,
   return errors.status(kMaxRefusalBytes);
 }
 
-// Whether the run rounds differently from one that it is compared with.
-bool MayNeedTwin(const v1::CheckTask& request, const v1::JobSpec& run) {
+// Whether the run rounds differently from one that it is compared with. `usual` is the default
+// arithmetic, if that is known.
+bool MayNeedTwin(const v1::CheckTask& request, const v1::JobSpec& run,
+                 v1::JobSpec::Arithmetic usual) {
+  const auto resolved = [&](v1::JobSpec spec) {
+    if (!spec.arithmetic()) spec.set_arithmetic(usual);
+    return spec;
+  };
   const v1::JobSpec& reference = request.runs(0);
   return run.sweep().empty() &&
          std::ranges::any_of(request.runs() | std::views::drop(1), [&](const v1::JobSpec& other) {
            return (&run == &reference || &run == &other) &&
-                  !RoundingDifferences(reference, other).empty();
+                  !RoundingDifferences(resolved(reference), resolved(other)).empty();
          });
 }
 
@@ -136,7 +142,9 @@ absl::Status CheckOneRun(const v1::CheckTask& request, const v1::JobSpec& run, c
   }
   if (!request.estimate()) return absl::OkStatus();
   v1::RunPlan& estimate = *plan.add_runs() = Estimate(task);
-  if (MayNeedTwin(request, run)) EstimateTwin(task, inputs, estimate);
+  if (MayNeedTwin(request, run,
+                  run.arithmetic() ? v1::JobSpec::ARITHMETIC_UNSPECIFIED : task.spec.arithmetic()))
+    EstimateTwin(task, inputs, estimate);
   return absl::OkStatus();
 }
 

@@ -18,6 +18,10 @@ REGNET = tiny_job(
 def test_plan_names_the_arithmetic_and_what_rules_out_the_portable_one(cli, forked_ranks):
     assert "  portable arithmetic\n" in cli("plan", cli.write(tiny_job())).stdout
     assert "  vendor arithmetic\n" in cli("plan", cli.write(tiny_job(arithmetic="vendor"))).stdout
+    assert "unless it gets a GPU" in cli("plan", cli.write(tiny_job(device=None))).stdout
+    for arithmetic, needs_twin in ((None, False), ("vendor", True)):
+        job = tiny_job(arithmetic=arithmetic, compare={"candidates": [{"threads": 2}]})
+        assert ("twin_ranks" in cli.json("plan", cli.write(job))["runs"][1]) == needs_twin
     causes = {
         "lockstep::conv2d in ": REGNET,
         "precision: fp16": tiny_job(precision="fp16"),

@@ -252,7 +252,9 @@ absl::Status ChooseArithmetic(Task& task) {
   }
   if (IsPortable(task.spec) && !why.empty())
     return BadInput("arithmetic is portable, but ", why, "; give `arithmetic: vendor`");
-  SetArithmetic(why.empty() ? v1::JobSpec::PORTABLE : v1::JobSpec::VENDOR, task.spec);
+  // A plan must not fix the device, which the coordinator may yet choose.
+  if (why.empty()) task.spec.set_arithmetic(v1::JobSpec::PORTABLE);
+  if (!why.empty()) SetArithmetic(v1::JobSpec::VENDOR, task.spec);
   return absl::OkStatus();
 }
 
