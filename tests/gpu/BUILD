@@ -5,7 +5,12 @@ pytest_folder(
     name = "gpu_test",
     data = glob(
         ["*.py"],
-        exclude = ["examples_test.py"],  # All of its cases are for .ci/full.
+        # All of their cases are for .ci/full.
+        exclude = [
+            "examples_test.py",
+            "scripts_test.py",
+            "sizes_test.py",
+        ],
     ) + [
         "//bench:scripts",
         "//python:package",

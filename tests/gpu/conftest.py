@@ -75,7 +75,10 @@ class GpuCli(Cli):
         return read_metrics(self.folder)
 
     def assert_follows_cpu(self, job, done, tolerance):
-        """Checks that the first run of `done` has nearly the losses that `job` has on a CPU."""
+        """Checks the first run of `done` against `job` on a CPU: each loss and the first gradient.
+
+        An untrained model's loss hardly depends on its layers, but the gradient's norm does.
+        """
         if not self.has_values:
             return
         local = GpuCli(self.folder)
@@ -84,8 +87,11 @@ class GpuCli(Cli):
         there = local.json(
             "run", local.write(alone | {"device": "cpu", "cut": done["runs"][0]["spec"]["cut"]})
         )
-        assert self.metrics(done)["loss"] == pytest.approx(
-            local.metrics(there)["loss"], rel=tolerance
+        found, wanted = self.metrics(done), local.metrics(there)
+        assert found["loss"] == pytest.approx(wanted["loss"], rel=tolerance)
+        # Under fp16, a step that overflows has no norm.
+        assert found["grad_norm"][0] == pytest.approx(
+            wanted["grad_norm"][0], rel=tolerance, nan_ok=True
         )
 
 

@@ -75,7 +75,7 @@ FOLDERS = {
 
 filegroup(
     name = "support",
-    srcs = glob(["support/*.py"]),
+    srcs = glob(["support/**/*.py"]),
     visibility = [
         "//tests:__subpackages__",
         "//tools/thin:__pkg__",

@@ -19,7 +19,7 @@ if has("lora"):
     model = peft.get_peft_model(model, lora)
 settings = {
     "output_dir": "out",
-    "use_cpu": True,
+    "use_cpu": not has("cuda"),
     "report_to": [],
     "disable_tqdm": True,
     "max_steps": 30,

@@ -22,8 +22,13 @@ from torch.utils.data import default_collate
 
 name, *words = sys.argv[1:]
 has = words.__contains__
+device = "cuda" if has("cuda") else "cpu"
 if "RANK" in os.environ:
-    dist.init_process_group("gloo")
+    # NCCL lets ranks share a GPU only if it takes them for separate hosts.
+    os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo"}
+    if has("cuda"):
+        torch.cuda.set_device(0)
+    dist.init_process_group("nccl" if has("cuda") else "gloo")
 world = int(os.environ.get("WORLD_SIZE", 1))
 slices = 2 if has("tp") else 1
 rank, ranks = int(os.environ.get("RANK", 0)) // slices, world // slices
@@ -59,20 +64,20 @@ def wrap(model):
     narrow |= {"reduce_dtype": torch.bfloat16} if has("reduces_in_bf16") else {}
     mesh = None
     if has("tp"):
-        mesh = init_device_mesh("cpu", (ranks, slices), mesh_dim_names=("data", "tensor"))
+        mesh = init_device_mesh(device, (ranks, slices), mesh_dim_names=("data", "tensor"))
         shard_tensors(model, mesh["tensor"])
         mesh = mesh["data"]
     if has("fsdp2"):
-        mesh = mesh or init_device_mesh("cpu", (ranks,))
+        mesh = mesh or init_device_mesh(device, (ranks,))
         if has("hybrid"):
-            mesh = init_device_mesh("cpu", (2, ranks // 2), mesh_dim_names=("replicas", "shards"))
+            mesh = init_device_mesh(device, (2, ranks // 2), mesh_dim_names=("replicas", "shards"))
         for module in (*networks.blocks_of(model), model):
             fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(**narrow))
     if has("fsdp1"):
         model = fsdp.FullyShardedDataParallel(
             model,
             auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({type(networks.blocks_of(model)[0])}),
-            device_id=torch.device("cpu"),
+            device_id=torch.device(device),
             use_orig_params=has("orig"),
             mixed_precision=fsdp.MixedPrecision(**narrow) if narrow else None,
         )
@@ -105,7 +110,9 @@ def make_model():
                 ),
                 block.forward,
             )
-    return model.to(torch.bfloat16 if has("pure") else torch.float64 if has("fp64") else None)
+    return model.to(
+        device, torch.bfloat16 if has("pure") else torch.float64 if has("fp64") else None
+    )
 
 
 def make_optimizers(model):
@@ -143,7 +150,9 @@ def micro_batches(step):
         if has("no_targets") and index == 1:
             batch["labels"].fill_(-100)
         dtype = torch.bfloat16 if has("pure") else torch.float64 if has("fp64") else torch.float32
-        batches.append({k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.items()})
+        batches.append(
+            {k: v.to(device, dtype if v.is_floating_point() else None) for k, v in batch.items()}
+        )
     return batches
 
 
@@ -155,6 +164,7 @@ def share_of(batch, batches):
     if has("mean_of_means") or has("short_step"):
         return 1 / accumulation
     if world > 1 and not has("counts_own_rank"):
+        total = total.to(device)
         dist.all_reduce(total)
         total = total / slices / (1 if has("divides_twice") else ranks)
     return networks.count_targets(batch) / total * (accumulation if has("undivided") else 1)
@@ -184,7 +194,7 @@ def accumulate(model, batches, scaler):
         waits = (has("no_sync") or has("never_syncs")) and not is_last
         dtype = torch.float16 if has("fp16") else torch.bfloat16
         with model.no_sync() if waits else contextlib.nullcontext():
-            with torch.autocast("cpu", dtype, enabled=has("autocast") or has("fp16")):
+            with torch.autocast(device, dtype, enabled=has("autocast") or has("fp16")):
                 loss = networks.mean_loss(name, model.module if has("bypasses") else model, batch)
             loss = scaler.scale(loss * share_of(batch, batches))
             if is_last or not has("one_backward"):
@@ -203,7 +213,7 @@ def train():
     model = wrap(model)
     optimizers = optimizers or make_optimizers(model)
     schedules = [torch.optim.lr_scheduler.LambdaLR(o, lambda s: 1 - s / 100) for o in optimizers]
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled=has("fp16"))
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**20, enabled=has("fp16"))
     if has("warms_up"):
         networks.mean_loss(name, model, micro_batches(0)[0]).backward()
         model.zero_grad()
@@ -234,6 +244,6 @@ with contextlib.ExitStack() as stack:
     if has("loss_parallel"):
         stack.enter_context(tp.loss_parallel())
     if has("steps_under_autocast"):
-        stack.enter_context(torch.autocast("cpu"))
+        stack.enter_context(torch.autocast(device))
         has = [*words, "autocast"].__contains__
     train()
