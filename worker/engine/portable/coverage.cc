@@ -25,39 +25,32 @@ constexpr std::string_view kExact =
     "new_ones new_zeros ones ones_like resize resize_as scalar_tensor set zero zeros zeros_like "
     // Views.
     "_reshape_alias _unsafe_view alias as_strided detach diagonal expand permute select slice "
-    "split "
-    "split_with_sizes squeeze t transpose unbind unfold unsafe_split unsqueeze view "
+    "split split_with_sizes squeeze t transpose unbind unfold unsafe_split unsqueeze view "
     // Rearranging and indexing.
     "_index_put_impl cat col2im constant_pad_nd diagonal_backward embedding "
     "embedding_dense_backward flip gather im2col index index_add index_copy index_fill index_put "
     "index_select masked_fill masked_scatter masked_scatter_backward masked_select repeat roll "
     "scatter scatter_add select_backward select_scatter slice_backward slice_scatter stack tril "
-    "triu "
-    "unfold_backward where "
+    "triu unfold_backward where "
     // Comparing.
     "_assert_async _assert_tensor_metadata all amax amin any argmax argmin bucketize clamp "
     "clamp_max clamp_min eq equal ge gt is_same_size isinf isnan isneginf isposinf le logical_and "
     "logical_not logical_or lt max min ne nonzero nonzero_static searchsorted topk "
     // Arithmetic.
-    "abs add ceil cumsum div floor hardtanh "
-    "hardtanh_backward leaky_relu leaky_relu_backward mul nan_to_num neg nextafter "
-    "nll_loss_backward "
-    "nll_loss_forward nll_loss2d_backward nll_loss2d_forward reciprocal relu round rsub sgn sign "
-    "sub "
-    "threshold_backward trunc";
+    "abs add ceil cumsum div floor hardtanh hardtanh_backward leaky_relu leaky_relu_backward mul "
+    "nan_to_num neg nextafter nll_loss2d_backward nll_loss2d_forward nll_loss_backward "
+    "nll_loss_forward reciprocal relu round rsub sgn sign sub threshold_backward trunc";
 
 // LibTorch defines these by other operators, all of which are covered. An overload that has a CPU
 // kernel in LibTorch is not meant.
 constexpr std::string_view kComposite =
-    "_safe_softmax arange binary_cross_entropy_with_logits mean sort sum var "
-    "argsort broadcast_tensors broadcast_to chunk clip concat concatenate contiguous conv1d conv2d "
-    "cosine_similarity cross_entropy_loss diff einsum expand_as flatten isfinite item l1_loss "
-    "layer_norm linear log_sigmoid "
-    "log_softmax mT matmul movedim multiply narrow nll_loss nll_loss2d nll_loss_nd numpy_T outer "
-    "pad "
-    "relu6 repeat_interleave reshape reshape_as rms_norm softmax square swapaxes sym_numel "
-    "sym_size "
-    "take_along_dim tensor_split tile to true_divide type_as unflatten view_as";
+    "_safe_softmax arange argsort binary_cross_entropy_with_logits broadcast_tensors broadcast_to "
+    "chunk clip concat concatenate contiguous conv1d conv2d cosine_similarity cross_entropy_loss "
+    "diff einsum expand_as flatten isfinite item l1_loss layer_norm linear log_sigmoid log_softmax "
+    "mT matmul mean movedim multiply narrow nll_loss nll_loss2d nll_loss_nd numpy_T outer pad "
+    "relu6 repeat_interleave reshape reshape_as rms_norm softmax sort square sum swapaxes "
+    "sym_numel sym_size take_along_dim tensor_split tile to true_divide type_as unflatten var "
+    "view_as";
 
 // Those of our own operators that call only covered ones.
 constexpr std::string_view kOurs =
