@@ -80,6 +80,17 @@ Bands<Real> PackTransposed(const HeadsView<const Real>& view, const Document& do
                    scratch.Take(RoundUp(size, kBand) * document.keys));
 }
 
+// Copies one head's keys or values. Among those of the other heads, they would use only a few sets
+// of the caches.
+template <typename Real>
+const Real* PackRows(const HeadsView<const Real>& view, const Document& document, int64_t head,
+                     int64_t size, Scratch<Real>& scratch) {
+  Real* rows = scratch.Take(document.keys * size);
+  for (int64_t key = 0; key < document.keys; ++key)
+    std::copy_n(Start(view, document, head, key), size, rows + key * size);
+  return rows;
+}
+
 // Calls `visit` with each tile that the queries of `tile` can see, and with its number.
 template <typename Real, typename Visit>
 void ForEachTile(ScoreTile<Real> tile, Visit visit) {
@@ -92,11 +103,10 @@ void ForEachTile(ScoreTile<Real> tile, Visit visit) {
 
 // Writes a tile's scores, before causality and the window hide any.
 template <typename Real>
-void Score(const ScoreTile<Real>& tile, const QueryBlock<Real>& query, Real* scores, Real* slopes,
-           Real* spare) {
+void Score(const ScoreTile<Real>& tile, const QueryBlock<Real>& query, const Real* keys,
+           Real* scores, Real* slopes, Real* spare) {
   const AttentionProblem<Real>& problem = tile.problem;
-  tile.MultiplyInto(scores, Start(problem.key, tile.document, tile.head / problem.group),
-                    problem.key.token_stride, query.columns, problem.key_size);
+  tile.MultiplyInto(scores, keys, query.columns, problem.key_size);
   if (problem.softcap != 0) tile.Cap(scores, slopes);
   if (problem.mask.data != nullptr) tile.AddMask(scores, spare);
 }
@@ -109,6 +119,7 @@ class AttentionForward {
       : problem_(problem),
         query_(problem.key_size, scratch),
         output_(problem.value_size, scratch),
+        keys_(PackRows(problem.key, document, head / problem.group, problem.key_size, scratch)),
         values_(PackTransposed(problem.value, document, head / problem.group, problem.value_size,
                                scratch)),
         factors_(scratch.Take(kTileSize)),
@@ -143,11 +154,12 @@ class AttentionForward {
  private:
   void FindPeaks(const ScoreTile<Real>& tile, int64_t index) {
     Real* scores = scores_ + index * kTileSize;
-    Score(tile, query_, scores, spare_, spare_);
-    tile.ForEach([=, peaks = peaks_.data(), hide = tile.Hider()](int64_t at, int64_t column,
-                                                                 int32_t distance) {
-      const Real score = scores[at] = hide(scores[at], distance);
-      peaks[column] = score > peaks[column] ? score : peaks[column];
+    Score(tile, query_, keys_, scores, spare_, spare_);
+    tile.WithHider([&](auto hide) {
+      tile.ForEach([=, peaks = peaks_.data()](int64_t at, int64_t column, int32_t distance) {
+        const Real score = scores[at] = hide(scores[at], distance);
+        peaks[column] = score > peaks[column] ? score : peaks[column];
+      });
     });
   }
 
@@ -167,6 +179,7 @@ class AttentionForward {
 
   const AttentionProblem<Real>& problem_;
   QueryBlock<Real> query_, output_;
+  const Real* keys_;
   Bands<Real> values_;
   Real *factors_, *spare_, *scores_;
   alignas(64) PerQuery<Real> peaks_ = {};
@@ -185,7 +198,10 @@ class AttentionBackward {
         query_(problem.key_size, scratch),
         of_query_(problem.key_size, scratch),
         of_output_(problem.value_size, scratch),
-        keys_(PackTransposed(problem.key, document, shared_head, problem.key_size, scratch)),
+        keys_(PackRows(problem.key, document, shared_head, problem.key_size, scratch)),
+        values_(PackRows(problem.value, document, shared_head, problem.value_size, scratch)),
+        transposed_keys_(
+            PackTransposed(problem.key, document, shared_head, problem.key_size, scratch)),
         of_keys_(scratch.Take(document.keys * query_.padded)),
         of_values_(scratch.Take(document.keys * of_output_.padded)),
         weights_(scratch.Take(kTileSize)),
@@ -241,9 +257,8 @@ class AttentionBackward {
 
  private:
   void AddTile(const ScoreTile<Real>& tile) {
-    Score(tile, query_, weights_, slopes_, spare_);
-    tile.MultiplyInto(of_scores_, Start(problem_.value, tile.document, tile.head / problem_.group),
-                      problem_.value.token_stride, of_output_.columns, problem_.value_size);
+    Score(tile, query_, keys_, weights_, slopes_, spare_);
+    tile.MultiplyInto(of_scores_, values_, of_output_.columns, problem_.value_size);
     if (problem_.dropout_indices.data != nullptr) {
       tile.DrawFactors(factors_, spare_);
       Differentiate(tile, [factors = factors_](int64_t at) { return factors[at]; });
@@ -257,26 +272,29 @@ class AttentionBackward {
     }
     tile.AddOverQueries(weights_, of_output_.rows, of_output_.padded, of_values_);
     tile.AddOverQueries(of_scores_, query_.rows, query_.padded, of_keys_);
-    tile.AddOverKeys(of_scores_, keys_, problem_.key_size, of_query_.columns);
+    tile.AddOverKeys(of_scores_, transposed_keys_, problem_.key_size, of_query_.columns);
   }
 
   // Turns the scores into the weights after dropout, and those weights' gradients into the scores'.
   template <typename Factor>
   void Differentiate(const ScoreTile<Real>& tile, Factor factor_at) const {
-    tile.ForEach([=, weights = weights_, of_scores = of_scores_, peaks = peaks_.data(),
-                  reciprocals = reciprocals_.data(), means = means_.data(),
-                  hide = tile.Hider()](int64_t at, int64_t column, int32_t distance) {
-      const Real weight =
-          Exponential(hide(weights[at] - peaks[column], distance)) * reciprocals[column];
-      weights[at] = weight * factor_at(at);
-      of_scores[at] = weight * (of_scores[at] * factor_at(at) - means[column]);
+    tile.WithHider([&](auto hide) {
+      tile.ForEach([=, weights = weights_, of_scores = of_scores_, peaks = peaks_.data(),
+                    reciprocals = reciprocals_.data(),
+                    means = means_.data()](int64_t at, int64_t column, int32_t distance) {
+        const Real weight =
+            Exponential(hide(weights[at] - peaks[column], distance)) * reciprocals[column];
+        weights[at] = weight * factor_at(at);
+        of_scores[at] = weight * (of_scores[at] * factor_at(at) - means[column]);
+      });
     });
   }
 
   const AttentionProblem<Real>& problem_;
   const AttentionGradients<Real>& gradients_;
   QueryBlock<Real> query_, of_query_, of_output_;
-  Bands<Real> keys_;
+  const Real *keys_, *values_;
+  Bands<Real> transposed_keys_;
   Real *of_keys_, *of_values_, *weights_, *of_scores_, *factors_, *slopes_, *spare_;
   alignas(64) PerQuery<Real> peaks_ = {};
   alignas(64) PerQuery<Real> reciprocals_ = {};
@@ -296,7 +314,7 @@ void RunBlocks(const AttentionProblem<Real>& problem, const Document& document, 
 int64_t AttentionScratchSize(int64_t keys, int64_t key_size, int64_t value_size) {
   // The longest vector, with its padding to whole panels or bands.
   const int64_t size = RoundUp(std::max(key_size, value_size) + kBand, kCell);
-  const int64_t for_each_key = std::max(size + kTileQueries, 3 * size);
+  const int64_t for_each_key = std::max(2 * size + kTileQueries, 5 * size);
   return RoundUp(keys, kTileKeys) * for_each_key + 6 * kTileQueries * size + 5 * kTileSize;
 }
 

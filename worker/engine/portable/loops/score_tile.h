@@ -14,7 +14,7 @@
 namespace lockstep {
 
 inline constexpr int64_t kTileQueries = 64;
-inline constexpr int64_t kTileKeys = 128;
+inline constexpr int64_t kTileKeys = 96;
 inline constexpr int64_t kTileSize = kTileKeys * kTileQueries;
 // A cell is this many keys by as many queries. Cells that are wholly masked by causality or by the
 // window are skipped.
@@ -67,11 +67,10 @@ struct ScoreTile {
 
   // Writes the dot products of the document's `rows`, which are its keys or values, with the
   // `columns` of the queries.
-  void MultiplyInto(Real* tile, const Real* rows, int64_t stride, const Real* columns,
-                    int64_t size) const {
+  void MultiplyInto(Real* tile, const Real* rows, const Real* columns, int64_t size) const {
     ByQueries([&](TokenSpan k, TokenSpan q) {
       MultiplyPanels<Real>({k.size(), q.size() / kPanel<Real>, size,
-                            Bands<Real>::RowMajor(rows + k.begin * stride, stride),
+                            Bands<Real>::RowMajor(rows + k.begin * size, size),
                             Panels<Real>::RowMajor(columns + q.begin - queries.begin, kTileQueries),
                             tile + At(k.begin, q.begin), kTileQueries});
     });
@@ -133,15 +132,19 @@ struct ScoreTile {
     ForEach([=](int64_t at, int64_t, int32_t) { scores[at] += spare[at]; });
   }
 
-  // Returns a function that replaces a score by -∞ if causality or the window hides its key.
-  auto Hider() const {
+  // Calls `use` with a function that replaces a score by -∞ if causality or the window hides its
+  // key. Most tiles of a long document have no such key, and get a function that does nothing.
+  template <typename Use>
+  void WithHider(Use use) const {
     constexpr int32_t kFar = std::numeric_limits<int32_t>::max();
     const int32_t least = problem.is_causal ? 0 : -kFar;
     const int32_t limit = problem.window > 0 ? static_cast<int32_t>(problem.window) : kFar;
-    return [=](Real score, int32_t distance) {
+    if (queries.begin - (keys.end - 1) >= least && queries.end - 1 - keys.begin < limit)
+      return use([](Real score, int32_t) { return score; });
+    use([=](Real score, int32_t distance) {
       return (distance >= least) & (distance < limit) ? score
                                                       : -std::numeric_limits<Real>::infinity();
-    };
+    });
   }
 
   // Writes the dropout's factors. `spare` has room for a tile.
