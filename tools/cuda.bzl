@@ -32,7 +32,7 @@ def linked_if_cuda(name, library):
     )
 
 def cuda_library(name, src, hdrs):
-    """Compiles one .cu file with nvcc, without fused multiply-adds, as .bazelrc does for C++.
+    """Compiles one .cu file with nvcc, which adds no fused multiply-add, as in .bazelrc.
 
     Args:
       name: The library.

@@ -11,7 +11,7 @@
 namespace lockstep {
 
 // Part of the numerics identity. Raise it with every change to the bits that a job gives.
-inline constexpr int kNumericsVersion = 7;
+inline constexpr int kNumericsVersion = 8;
 
 // Describes this host's CPU and each of its GPUs by their numerics identities. Devices with the
 // same identity give the same bits.

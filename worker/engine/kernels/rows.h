@@ -37,15 +37,16 @@ LOCKSTEP_FORMULA void Store(float value, Bf16& place) {
 LOCKSTEP_FORMULA float Exponential(float x) {
   // Adding this constant rounds a float to an integer, and leaves that integer in the lowest bits.
   constexpr float kRounder = 0x1.8p23F;
-  const float shifted = x * 1.44269504F + kRounder;
+  const float shifted = std::fma(x, 1.44269504F, kRounder);
   const float halvings = shifted - kRounder;
   // ln 2 is split into two parts, so that the product with the first part is exact.
-  const float rest = x - halvings * 0.693359375F + halvings * 2.12194440e-4F;
-  // Summing Taylor's series in pairs makes fewer operations wait for one another.
+  const float rest = std::fma(halvings, 2.12194440e-4F, std::fma(halvings, -0.693359375F, x));
+  // This minimax polynomial has a relative error below 4e-9. Summing its terms in pairs makes fewer
+  // operations wait for one another.
   const float square = rest * rest;
-  const float higher =
-      (rest * (1.0F / 120) + 1.0F / 24) + square * (rest * (1.0F / 5040) + 1.0F / 720);
-  const float series = (square * (rest * (1.0F / 6) + 0.5F) + rest + square * square * higher) + 1;
+  const float lower = std::fma(rest, 0.166665211F, 0.49999994F);
+  const float higher = std::fma(square, 0.00138145674F, std::fma(rest, 0.008368738F, 0.041668389F));
+  const float series = std::fma(square, std::fma(square, higher, lower), rest) + 1;
   return x < -87 ? 0 : series * BitsAs<float>((BitsAs<uint32_t>(shifted) + 127) << 23);
 }
 

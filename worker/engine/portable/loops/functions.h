@@ -39,7 +39,7 @@ inline Gaussian<float> GaussianAt(float x) {
 #pragma GCC unroll 8
   for (const float coefficient : {-0.158950567F, 0.308866888F, -0.22046338F, 0.212002471F,
                                   0.0285013132F, 0.104901463F, 0.0983507708F, 0.099807553F})
-    series = series * t + coefficient;
+    series = std::fma(series, t, coefficient);
   const float tail = series * t * bell;
   return {x < 0 ? tail : 1 - tail, static_cast<float>(kGaussianPeak) * bell};
 }
