@@ -1,4 +1,8 @@
-"""Calls the engine's portable kernels from Python."""
+"""Calls the engine's portable kernels from Python.
+
+The library defines the same operators as the exporter in `lockstep._transformers`, so this folder's
+tests cannot share a process with tests that export a model.
+"""
 
 import torch
 from harness import BUILT
