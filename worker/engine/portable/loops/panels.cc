@@ -36,16 +36,20 @@ void MultiplyInRegisters(const PanelProduct<Real>& product, const Real* left, co
   const int64_t across = product.left.depth_stride;
   const int64_t next_row = product.right.row_stride;
   const int64_t next_panel = product.right.panel_stride;
+  const int64_t stretch = product.ahead.empty() ? product.depth : kFetchInterval / kPanels;
+  for (int64_t rest = product.depth; rest > 0; rest -= stretch) {
+    for (Lookahead& block : product.ahead) block.FetchSome();
 #pragma GCC unroll 4
-  for (int64_t k = product.depth; k > 0; --k, left += across, right += next_row) {
-    Vector row[kVectors];
+    for (int64_t k = std::min(rest, stretch); k > 0; --k, left += across, right += next_row) {
+      Vector row[kVectors];
 #pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j)
-      std::memcpy(&row[j], right + j / kInPanel * next_panel + j % kInPanel * kWidth, kBytes);
+      for (int j = 0; j < kVectors; ++j)
+        std::memcpy(&row[j], right + j / kInPanel * next_panel + j % kInPanel * kWidth, kBytes);
 #pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) MultiplyAdd(left[i * down], row[j], sums[i][j]);
+        for (int j = 0; j < kVectors; ++j) MultiplyAdd(left[i * down], row[j], sums[i][j]);
+      }
     }
   }
 #pragma GCC unroll 6
@@ -71,9 +75,6 @@ void MultiplyBand(const PanelProduct<Real>& whole, const Real* left, Real* resul
     if (first == end) return end;
     run([=, product = whole] {
       for (int64_t panel = first; panel < end; panel += kPanels) {
-        for (int i = 0; i < kPanels; ++i) {
-          for (Lookahead& block : product.ahead) block.FetchSome();
-        }
         MultiplyInRegisters<kBytes, kRows, kPanels>(
             product, left, product.right.data + panel * product.right.panel_stride,
             result + panel * kPanel<Real>);

@@ -47,6 +47,10 @@ enum class Chain : uint8_t {
   kContinues,  // It starts from the result's element, and replaces it.
 };
 
+// A product calls Lookahead::FetchSome whenever a band has taken this many rows of panels. Rarer
+// and larger bursts of prefetches stall the FMA units.
+inline constexpr int64_t kFetchInterval = 128;
+
 // A block of memory that is needed next. A product fetches it into the cache, a little at a time.
 struct Lookahead {
   void FetchSome() {
@@ -64,7 +68,7 @@ struct Lookahead {
   int64_t rows = 0;
   int64_t row_bytes = 0;
   int64_t stride_bytes = 0;
-  // The cache lines to fetch for each panel of a band.
+  // The cache lines that each call fetches.
   int64_t pace = 0;
   int64_t offset = 0;
 };
