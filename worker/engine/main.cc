@@ -14,6 +14,10 @@ namespace {
 
 int Main(std::string_view mode) {
   absl::InitializeLog();
+  if (const absl::Status status = CheckThreadsVariable(); !status.ok()) {
+    std::cerr << status.message() << '\n';
+    return 2;
+  }
   v1::CheckTask check;
   v1::TokeniseTask tokenise;
   v1::RankTask train;

@@ -61,6 +61,13 @@ def test_a_portable_job_takes_the_cores_of_its_slot(cli):
         assert line in cli("logs", cli.run(tiny_job(**changes))["id"]).stdout
 
 
+@pytest.mark.parametrize("text", ["", "1.5", "two"])
+def test_a_count_of_threads_that_is_no_number_is_refused(cli, text):
+    cli.env["OMP_NUM_THREADS"] = text
+    error = cli("run", cli.write(tiny_job()), code=3, timeout=120).stderr
+    assert f'OMP_NUM_THREADS is "{text}"; set it to a whole number' in error
+
+
 def test_a_portable_job_spans_two_kinds_of_host_and_survives_the_loss_of_one(cli):
     cli.start_coordinator()
     native = cli.start_worker("native", 1)

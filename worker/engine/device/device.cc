@@ -11,6 +11,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "worker/engine/device/allocator.h"
@@ -61,6 +62,19 @@ std::string CpuNumerics() {
 }
 
 }  // namespace
+
+absl::Status CheckThreadsVariable() {
+  const char* text = std::getenv("OMP_NUM_THREADS");
+  if (text == nullptr) return absl::OkStatus();
+  // OpenMP takes a count for each level of nesting.
+  for (const std::string_view part : absl::StrSplit(text, ',')) {
+    if (int count = 0; !absl::SimpleAtoi(part, &count)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "OMP_NUM_THREADS is \"", text, "\"; set it to a whole number of threads, or unset it"));
+    }
+  }
+  return absl::OkStatus();
+}
 
 v1::HostDevices DescribeDevices() {
   const std::string software =
