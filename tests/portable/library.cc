@@ -11,8 +11,11 @@ namespace {
 
 // Whether an overload of the operator is covered, with some arguments that the lists allow.
 bool CoversAnyOverload(const std::string& name) {
-  const std::map<std::string, c10::IValue> usual = {
-      {"alpha", 1}, {"mode", "constant"}, {"ord", 2}, {"transposed", false}};
+  const std::map<std::string, c10::IValue> usual = {{"alpha", 1},
+                                                    {"mode", "constant"},
+                                                    {"ord", 2},
+                                                    {"scale_grad_by_freq", false},
+                                                    {"transposed", false}};
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   static const std::vector<c10::OperatorName> kAll = dispatcher.getAllOpNames();
   return std::ranges::any_of(kAll, [&](const c10::OperatorName& overload) {

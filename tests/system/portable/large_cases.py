@@ -93,6 +93,16 @@ def large_cases():
         "embedding": (functional.embedding, [ids, numbers(601, 67)]),
         "index": (lambda rows, x: (x[rows], x.index_select(0, rows[0])), [ids, numbers(601, 67)]),
         "gather": (lambda rows, x: x.gather(0, rows[:, :1].expand(9, 67)), [ids, numbers(601, 67)]),
+        "index_add": (
+            lambda rows, x, y: x.index_add(0, rows[0], y),
+            [ids, numbers(601, 67), numbers(301, 67)],
+        ),
+        "scatter_add": (
+            lambda rows, x, y: x.scatter_add(0, rows, y),
+            [ids, numbers(601, 301), numbers(9, 301)],
+        ),
+        "leaky_relu": (lambda x: functional.leaky_relu(x, 0.3), [wide]),
+        "windows": (lambda x: (x.unfold(1, 7, 2), functional.unfold(x[None], 3)), [wide]),
         "cross_entropy": (
             lambda y, x: functional.cross_entropy(
                 x, y.flatten() % 13, ignore_index=3, label_smoothing=0.1

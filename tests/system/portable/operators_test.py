@@ -10,13 +10,14 @@ TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.bfloat16: 2e-2}
 
 
 def is_refused_in_a_graph(name, named):
-    """These are the arguments that HasCoveredArguments and IsPortableConvolution rule out."""
+    """These are the arguments that ArgumentOffThePath and IsPortableConvolution rule out."""
     return (
         "rounding_mode" in named
         or "decimals" in named
         or named.get("groups", 1) != 1
         or name.endswith("conv1d")
         or named.get("ord", 2) != 2
+        or named.get("scale_grad_by_freq", False)
         or (name == "index_add" and named.get("alpha", 1) != 1)
         # It becomes a node of its own.
         or named.get("max_norm") is not None
@@ -79,6 +80,7 @@ def test_a_part_of_a_product_has_the_bits_of_the_whole():
         ("aten::sum.IntList_out", lambda x: torch.sum(x, 0, out=x.new_empty(0))),
         ("aten::addcdiv_", lambda x: x.addcdiv_(x.clone(), x.clone())),
         ("aten::linspace", lambda x: torch.linspace(0, 1, 9)),
+        ("aten::embedding", lambda x: torch.embedding(x, x[0].long() * 0, scale_grad_by_freq=True)),
         ("a norm of the order 3", lambda x: torch.linalg.vector_norm(x, 3)),
     ],
 )

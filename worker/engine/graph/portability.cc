@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "worker/engine/portable/coverage.h"
 
 namespace lockstep {
@@ -19,6 +20,13 @@ bool IsPortableConvolution(const Node& convolution, const RecordedShapes& shapes
          SettingAt(convolution, "stride", 1) == size(3);
 }
 
+auto ConstantsOf(const Node& node) {
+  return [&node](size_t index) {
+    const Argument& argument = node.arguments[index];
+    return argument.kind == Argument::kConstant ? &argument.constant : nullptr;
+  };
+}
+
 bool IsPortableNode(const Node& node, const RecordedShapes& shapes) {
   std::vector<ValueId> values = ValuesOf(node);
   values.insert(values.end(), node.results.begin(), node.results.end());
@@ -31,10 +39,7 @@ bool IsPortableNode(const Node& node, const RecordedShapes& shapes) {
     return true;
   if (node.op.Is(OperatorTraits::Kind::kConvolution) && !IsPortableConvolution(node, shapes))
     return false;
-  return IsCovered(node.op, [&](size_t index) {
-    const Argument& argument = node.arguments[index];
-    return argument.kind == Argument::kConstant ? &argument.constant : nullptr;
-  });
+  return IsCovered(node.op, ConstantsOf(node));
 }
 
 }  // namespace
@@ -48,7 +53,10 @@ std::string WhatIsNotPortable(const Graph& graph, const RecordedShapes& recorded
   }
   const auto found = std::ranges::find_if_not(
       graph.nodes, [&](const Node& node) { return IsPortableNode(node, shapes); });
-  return found == graph.nodes.end() ? "" : Describe(*found);
+  if (found == graph.nodes.end()) return "";
+  const std::string_view argument = UncoveredArgument(found->op, ConstantsOf(*found));
+  return argument.empty() ? Describe(*found)
+                          : absl::StrCat(Describe(*found), ", with this `", argument, "`,");
 }
 
 }  // namespace lockstep

@@ -76,8 +76,8 @@ std::optional<c10::OperatorHandle> OwnFormOf(const c10::OperatorHandle& op) {
 
 bool IsOne(const c10::IValue& value) { return value.isScalar() && value.toScalar().equal(1); }
 
-// Rules out the arguments with which an operator takes another path.
-bool HasCoveredArguments(const c10::OperatorHandle& op, ArgumentAt argument) {
+// Names the first argument that sends an operator down a path that is not portable, or returns "".
+std::string_view ArgumentOffThePath(const c10::OperatorHandle& op, ArgumentAt argument) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
   for (size_t index = 0; index < declared.size(); ++index) {
     const std::string& name = declared[index].name();
@@ -87,15 +87,20 @@ bool HasCoveredArguments(const c10::OperatorHandle& op, ArgumentAt argument) {
       return is([&](const c10::IValue& given) { return given == text; });
     };
     const bool is_none = is(std::mem_fn(&c10::IValue::isNone));
+    const bool is_false = is([](const c10::IValue& given) { return given == false; });
     const auto is_two = [](const c10::IValue& given) { return given.toScalar().equal(2); };
     if (name == "decimals" || (name == "rounding_mode" && !is_none) ||
         (name == "ord" && !is(is_two)) || (name == "mode" && !is_text("constant")) ||
-        (name == "transposed" && !is([](const c10::IValue& given) { return given == false; })) ||
+        ((name == "transposed" || name == "scale_grad_by_freq") && !is_false) ||
         (name == "padding" && declared[index].type()->kind() == c10::StringType::Kind) ||
         (name == "alpha" && op.operator_name().name.starts_with("aten::index_add") && !is(IsOne)))
-      return false;
+      return name;
   }
-  return true;
+  return "";
+}
+
+bool HasCoveredForm(const c10::OperatorHandle& op) {
+  return IsListed<kExact>(op) || IsListed<kComposite>(op) || OwnFormOf(op);
 }
 
 bool HasFloats(std::span<const c10::IValue> values) {
@@ -132,7 +137,7 @@ void Screen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
                        stack);
   };
   if (IsListed<kExact>(op) &&
-      HasCoveredArguments(op, [&](size_t index) { return &arguments[index]; })) {
+      ArgumentOffThePath(op, [&](size_t index) { return &arguments[index]; }).empty()) {
     ApplyAlpha(op, arguments);
     return run();
   }
@@ -161,8 +166,11 @@ TORCH_LIBRARY_IMPL(_, PORTABLE_KEY, library) {
 
 bool IsCovered(const c10::OperatorHandle& op, ArgumentAt argument) {
   if (IsListed<kOurs>(op, "lockstep::")) return true;
-  return (IsListed<kExact>(op) || IsListed<kComposite>(op) || OwnFormOf(op)) &&
-         HasCoveredArguments(op, argument);
+  return HasCoveredForm(op) && ArgumentOffThePath(op, argument).empty();
+}
+
+std::string_view UncoveredArgument(const c10::OperatorHandle& op, ArgumentAt argument) {
+  return HasCoveredForm(op) ? ArgumentOffThePath(op, argument) : "";
 }
 
 }  // namespace lockstep
