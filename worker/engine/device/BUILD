@@ -15,6 +15,7 @@ unity_library(
     deps = [
         ":gpus_if_cuda",  # keep
         ":gpus_interface",  # keep
+        "//common",
         "//proto:rank",
         "@env//:absl",
         "@env//:mimalloc",

@@ -14,6 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/status.h"
 #include "worker/engine/device/allocator.h"
 #include "worker/engine/device/gpus.h"
 
@@ -69,8 +70,8 @@ absl::Status CheckThreadsVariable() {
   // OpenMP takes a count for each level of nesting.
   for (const std::string_view part : absl::StrSplit(text, ',')) {
     if (int count = 0; !absl::SimpleAtoi(part, &count)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "OMP_NUM_THREADS is \"", text, "\"; set it to a whole number of threads, or unset it"));
+      return BadInput("OMP_NUM_THREADS is \"", text,
+                      "\"; set it to a whole number of threads, or unset it");
     }
   }
   return absl::OkStatus();

@@ -14,8 +14,8 @@ namespace lockstep {
 // Part of the numerics identity. Raise it with every change to the bits that a job gives.
 inline constexpr int kNumericsVersion = 8;
 
-// Refuses an OMP_NUM_THREADS that is not a number, on which LLVM's OpenMP runtime hangs or runs out
-// of memory. Call it before the first use of LibTorch.
+// Returns an error if OMP_NUM_THREADS is set and is not a whole number. With such a value, LLVM's
+// OpenMP runtime hangs or runs out of memory, so call this before the first use of LibTorch.
 absl::Status CheckThreadsVariable();
 
 // Describes this host's CPU and each of its GPUs by their numerics identities. Devices with the
