@@ -10,7 +10,7 @@ TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.bfloat16: 2e-2}
 
 
 def is_refused_in_a_graph(name, named):
-    """These are the arguments that ArgumentOffThePath and IsPortableConvolution rule out."""
+    """These are the arguments that FirstUnportableArgument and IsPortableConvolution rule out."""
     return (
         "rounding_mode" in named
         or "decimals" in named

@@ -76,8 +76,8 @@ std::optional<c10::OperatorHandle> OwnFormOf(const c10::OperatorHandle& op) {
 
 bool IsOne(const c10::IValue& value) { return value.isScalar() && value.toScalar().equal(1); }
 
-// Names the first argument that sends an operator down a path that is not portable, or returns "".
-std::string_view ArgumentOffThePath(const c10::OperatorHandle& op, ArgumentAt argument) {
+// Names the first argument whose value needs a kernel that is not portable, or returns "".
+std::string_view FirstUnportableArgument(const c10::OperatorHandle& op, ArgumentAt argument) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
   for (size_t index = 0; index < declared.size(); ++index) {
     const std::string& name = declared[index].name();
@@ -87,11 +87,11 @@ std::string_view ArgumentOffThePath(const c10::OperatorHandle& op, ArgumentAt ar
       return is([&](const c10::IValue& given) { return given == text; });
     };
     const bool is_none = is(std::mem_fn(&c10::IValue::isNone));
-    const bool is_false = is([](const c10::IValue& given) { return given == false; });
+    const auto is_false = [](const c10::IValue& given) { return given == false; };
     const auto is_two = [](const c10::IValue& given) { return given.toScalar().equal(2); };
     if (name == "decimals" || (name == "rounding_mode" && !is_none) ||
         (name == "ord" && !is(is_two)) || (name == "mode" && !is_text("constant")) ||
-        ((name == "transposed" || name == "scale_grad_by_freq") && !is_false) ||
+        ((name == "transposed" || name == "scale_grad_by_freq") && !is(is_false)) ||
         (name == "padding" && declared[index].type()->kind() == c10::StringType::Kind) ||
         (name == "alpha" && op.operator_name().name.starts_with("aten::index_add") && !is(IsOne)))
       return name;
@@ -99,6 +99,7 @@ std::string_view ArgumentOffThePath(const c10::OperatorHandle& op, ArgumentAt ar
   return "";
 }
 
+// Whether the operator is covered for at least some values of its arguments.
 bool HasCoveredForm(const c10::OperatorHandle& op) {
   return IsListed<kExact>(op) || IsListed<kComposite>(op) || OwnFormOf(op);
 }
@@ -137,7 +138,7 @@ void Screen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
                        stack);
   };
   if (IsListed<kExact>(op) &&
-      ArgumentOffThePath(op, [&](size_t index) { return &arguments[index]; }).empty()) {
+      FirstUnportableArgument(op, [&](size_t index) { return &arguments[index]; }).empty()) {
     ApplyAlpha(op, arguments);
     return run();
   }
@@ -166,11 +167,11 @@ TORCH_LIBRARY_IMPL(_, PORTABLE_KEY, library) {
 
 bool IsCovered(const c10::OperatorHandle& op, ArgumentAt argument) {
   if (IsListed<kOurs>(op, "lockstep::")) return true;
-  return HasCoveredForm(op) && ArgumentOffThePath(op, argument).empty();
+  return HasCoveredForm(op) && FirstUnportableArgument(op, argument).empty();
 }
 
 std::string_view UncoveredArgument(const c10::OperatorHandle& op, ArgumentAt argument) {
-  return HasCoveredForm(op) ? ArgumentOffThePath(op, argument) : "";
+  return HasCoveredForm(op) ? FirstUnportableArgument(op, argument) : "";
 }
 
 }  // namespace lockstep

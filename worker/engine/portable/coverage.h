@@ -14,8 +14,8 @@ using ArgumentAt = absl::FunctionRef<const c10::IValue*(size_t)>;
 // that also depends on its weight; see convolution.cc.
 bool IsCovered(const c10::OperatorHandle& op, ArgumentAt argument);
 
-// Names the argument whose value keeps an otherwise covered operator from being covered, or returns
-// "".
+// If the operator is covered only for other values of one of its arguments, such as the `mode` of
+// `pad`, returns that argument's name. Otherwise returns "".
 std::string_view UncoveredArgument(const c10::OperatorHandle& op, ArgumentAt argument);
 
 }  // namespace lockstep
