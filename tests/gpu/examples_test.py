@@ -20,8 +20,8 @@ NAMES = sorted(
 def example(cli, name):
     """The job, with what it reads beside it."""
     text = (ROOT / f"examples/{name}.yaml").read_text().replace("../docs", str(ROOT / "docs"))
-    for script in (ROOT / "examples").glob("*.py"):
-        shutil.copy(script, cli.folder)
+    for file in (*(ROOT / "examples").glob("*.py"), ROOT / "examples/quickstart.txt"):
+        shutil.copy(file, cli.folder)
     if name in PRETRAINED:
         run_python(cli.folder / "prepare.py", name)
     if name == "swav":
