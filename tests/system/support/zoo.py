@@ -261,7 +261,8 @@ class Awkward(nn.Module):
         second = self.layers[1](x)
         half.mul_(2)
         with torch.autocast("cpu", enabled=False):
-            hidden = self.layers[2](self.layers[0](first + second)) * self.scale + row
+            wide = (first + second).to(x.dtype)
+            hidden = self.layers[2](self.layers[0](wide)) * self.scale + row
         return functional.smooth_l1_loss(hidden.reshape(x.shape[0] * 2, -1), target.view(-1, 2))
 
 
