@@ -11,6 +11,7 @@
 #include "client/job/python.h"
 #include "client/watching.h"
 #include "common/errors.h"
+#include "common/spec/optimizer_spec.h"
 #include "common/spec/run_spec.h"
 #include "common/spec/schedule.h"
 #include "common/status.h"
@@ -71,6 +72,10 @@ absl::StatusOr<Json> RecipeOf(v1::JobSpec job, int steps) {
   FillDefaults(job);
   const v1::Optimizer& optimizer = job.optimizer();
   const v1::Optimizer::Schedule& schedule = optimizer.schedule();
+  if (optimizer.has_muon()) {
+    return BadInput("optimizer.muon: a check judges updates element by element, and Muon mixes ",
+                    "them; check the script without --job");
+  }
   RETURN_IF_ERROR(AllErrors({CheckOptimizer(optimizer), CheckSchedule(schedule, job.steps())}));
   if (optimizer.has_larc()) return BadInput("a script cannot be held to optimizer.larc; remove it");
   if (schedule.decay() > v1::Optimizer::Schedule::CONSTANT && !schedule.has_total_steps() &&

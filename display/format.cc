@@ -28,7 +28,7 @@ namespace {
 std::string VerdictText(v1::Verdict verdict) { return verdict ? v1::Verdict_Name(verdict) : ""; }
 
 std::string ShardingText(const v1::JobSpec& spec) {
-  if (spec.mesh().shard() == 1) return "";
+  if (spec.mesh().shard() == 1 && ExpertRanks(spec.mesh()) == 1) return "";
   return absl::AsciiStrToLower(v1::JobSpec::Sharding_Name(spec.sharding()));
 }
 
@@ -54,7 +54,8 @@ Row RunRow(const v1::Run& run) {
       run.name(),
       MeshText(MeshOf(run)),
       ShardingText(spec),
-      absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial()),
+      absl::StrCat(spec.cut().data() * spec.cut().tensor() * spec.cut().spatial() *
+                   ContextSlices(spec.cut())),
       succeeded ? "" : v1::State_Name(run.state()),
       spec.has_steps() ? absl::StrCat(run.step(), "/", spec.steps()) : "0",
       run.has_latest() ? absl::StrFormat("%.6f", run.latest().loss()) : "",
@@ -107,6 +108,14 @@ std::string CutNotes(const v1::RunPlan& run) {
   }
   if (run.couples_tiles())
     notes += "  operators couple the micro-batches, so all forwards run before the backwards\n";
+  if (run.expert_layers() > 0) {
+    absl::StrAppend(&notes, "  routing is assumed to be even in all ", run.expert_layers(),
+                    " layers of experts; a rank whose experts get more tokens needs more memory ",
+                    "and time\n");
+  }
+  if (run.counts_loads_first())
+    notes +=
+        "  each forward runs twice, as the balancing loss needs the loads of the whole batch\n";
   int64_t pool = 0;
   for (const v1::RankPlan& rank : run.ranks()) pool = std::max(pool, rank.graph_pool_bytes());
   if (pool > 0)
@@ -376,7 +385,10 @@ std::string LogText(const v1::LogLine& line) {
 std::string MetricsCsv(const v1::ListMetricsResponse& list) {
   std::string csv =
       "step,loss,grad_norm,lr,val_loss,step_seconds,tokens,loss_scale,skipped,val_accuracy,"
-      "targets\n";
+      "targets";
+  const bool has_experts =
+      std::ranges::any_of(list.metrics(), &v1::StepMetrics::has_expert_imbalance);
+  csv += has_experts ? ",expert_imbalance\n" : "\n";
   for (const v1::StepMetrics& row : list.metrics()) {
     absl::StrAppend(&csv, row.step(), ",", Exact(row.has_loss(), row.loss()), ",",
                     Exact(row.has_grad_norm(), row.grad_norm()), ",", Exact(row.has_lr(), row.lr()),
@@ -384,7 +396,8 @@ std::string MetricsCsv(const v1::ListMetricsResponse& list) {
                     Exact(true, row.step_seconds()), ",", row.tokens(), ",",
                     Exact(row.has_loss_scale(), row.loss_scale()), ",", row.skipped() ? 1 : 0, ",",
                     Exact(row.has_val_accuracy(), row.val_accuracy()), ",",
-                    Exact(row.has_targets(), row.targets()), "\n");
+                    Exact(row.has_targets(), row.targets()), has_experts ? "," : "",
+                    Exact(row.has_expert_imbalance(), row.expert_imbalance()), "\n");
   }
   return csv;
 }

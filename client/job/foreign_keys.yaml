@@ -29,7 +29,7 @@
 - names: [max_grad_norm]
   advice: use optimizer.clip_norm
 - names: [optim, optim_args, adafactor]
-  advice: use optimizer.adamw or optimizer.sgd; Lockstep has no other
+  advice: use optimizer.adamw, optimizer.sgd or optimizer.muon; Lockstep has no other
 - names: [optim_target_modules]
   advice: use optimizer.groups for the settings of some parameters
 - names: [lr_scheduler_type, lr_scheduler]
@@ -75,6 +75,10 @@
   advice: use mesh; Lockstep starts the ranks
 - names: [tp_size]
   advice: use mesh.tensor
+- names: [cp_size, sp_size, context_parallel_size, sequence_parallel_degree]
+  advice: use mesh.context
+- names: [ep_size, expert_parallel_size, expert_model_parallel_size]
+  advice: use mesh.expert
 - names: [ddp_bucket_cap_mb]
   advice: use bucket_size, which counts elements
 - names: [ddp_broadcast_buffers]

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/spec/arithmetic.h"
+#include "common/spec/run_spec.h"
 #include "lockstep/v1/job.pb.h"
 
 namespace lockstep {
@@ -34,6 +35,8 @@ inline v1::JobSpec WithoutStaleFields(v1::JobSpec fork, const v1::JobSpec& paren
   } else if (fork.has_micro_batch_size() || fork.sweep().contains("micro_batch_size")) {
     fork.mutable_cut()->clear_data();
   }
+  // A fork keeps its parent's cut, whose default must not follow the fork's mesh.
+  if (!fork.cut().has_context()) fork.mutable_cut()->set_context(ContextSlices(parent.cut()));
   if (!fork.arithmetic() && parent.arithmetic()) fork.set_arithmetic(parent.arithmetic());
   if (IsPortable(fork) && IsPortable(parent) && !SettingAgainstPortable(fork).empty())
     fork.set_arithmetic(v1::JobSpec::VENDOR);

@@ -180,8 +180,7 @@ absl::Status CheckEachRun(const std::vector<v1::JobSpec>& runs, int start_step) 
 void ResolveDataCut(std::span<v1::JobSpec> runs) {
   int64_t tiles = 1;
   for (const v1::JobSpec& run : runs) {
-    const int64_t ranks = std::clamp<int64_t>(int64_t{run.mesh().replicate()} * run.mesh().shard(),
-                                              0, std::abs(run.batch_size()));
+    const int64_t ranks = std::clamp<int64_t>(DataRanks(run.mesh()), 0, std::abs(run.batch_size()));
     tiles = std::max(tiles, std::min<int64_t>(ranks * run.mesh().pipeline(), run.batch_size()));
   }
   for (v1::JobSpec& run : runs) {

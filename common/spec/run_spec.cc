@@ -10,6 +10,7 @@
 #include "common/proto_time.h"
 #include "common/spec/arithmetic.h"
 #include "common/spec/names.h"
+#include "common/spec/optimizer_spec.h"
 #include "common/spec/schedule.h"
 #include "common/spec/tuning_spec.h"
 #include "common/spec/vision_spec.h"
@@ -129,56 +130,6 @@ absl::Status CheckBatchSize(const v1::JobSpec& run) {
   return CheckRange("batch_size", run.batch_size(), 1, kMaxBatchSize);
 }
 
-absl::Status CheckAdamW(const v1::Optimizer::AdamW& adamw) {
-  Errors errors;
-  errors.Check(CheckNotNegative("optimizer.adamw.lr", adamw.lr()));
-  errors.Check(CheckNotNegative("optimizer.adamw.eps", adamw.eps()));
-  errors.Check(CheckNotNegative("optimizer.adamw.weight_decay", adamw.weight_decay()));
-  const auto is_beta = [](double beta) { return beta >= 0 && beta < 1; };
-  if (adamw.betas_size() != 2 || !std::ranges::all_of(adamw.betas(), is_beta)) {
-    errors.Add(
-        "optimizer.adamw.betas must be two numbers in [0, 1), such as [0.9, 0.999], but is [",
-        absl::StrJoin(adamw.betas(), ", "), "]");
-  }
-  return errors.status();
-}
-
-absl::Status CheckSgd(const v1::Optimizer::Sgd& sgd) {
-  Errors errors;
-  errors.Check(CheckNotNegative("optimizer.sgd.lr", sgd.lr()));
-  errors.Check(CheckNotNegative("optimizer.sgd.momentum", sgd.momentum()));
-  errors.Check(CheckNotNegative("optimizer.sgd.dampening", sgd.dampening()));
-  errors.Check(CheckNotNegative("optimizer.sgd.weight_decay", sgd.weight_decay()));
-  if (sgd.nesterov() && (sgd.momentum() == 0 || sgd.dampening() > 0)) {
-    errors.Add("optimizer.sgd.nesterov needs a momentum above 0 and no dampening, but momentum is ",
-               sgd.momentum(), " and dampening is ", sgd.dampening());
-  } else if (sgd.dampening() > 0 && sgd.momentum() == 0) {
-    errors.Add("optimizer.sgd.dampening has no effect without a momentum above 0");
-  }
-  return errors.status();
-}
-
-absl::Status CheckGroup(const std::string& field, const v1::Optimizer::Group& group) {
-  Errors errors;
-  if (group.match().empty()) errors.Add(field, ".match is missing; give a list of globs");
-  if (group.frozen() &&
-      (group.has_frozen_steps() || group.has_lr_scale() || group.has_weight_decay())) {
-    errors.Add(field, " is frozen, so its other settings have no effect; remove them");
-    return errors.status();
-  }
-  errors.Check(CheckNotNegative(field + ".weight_decay", group.weight_decay()));
-  errors.Check(CheckNotNegative(field + ".lr_scale", group.lr_scale()));
-  errors.Check(CheckRange(field + ".frozen_steps", group.frozen_steps(), 0, kMaxSteps));
-  return errors.status();
-}
-
-absl::Status CheckLarc(const v1::Optimizer& optimizer) {
-  if (optimizer.has_adamw()) return BadInput("optimizer.larc works only with optimizer.sgd");
-  const v1::Optimizer::Larc& larc = optimizer.larc();
-  return AllErrors({CheckPositive("optimizer.larc.trust_coefficient", larc.trust_coefficient()),
-                    CheckNotNegative("optimizer.larc.eps", larc.eps())});
-}
-
 absl::Status CheckMeshSizes(const v1::MeshShape& mesh) {
   Errors errors;
   int room = kMaxRanks;
@@ -192,8 +143,10 @@ absl::Status CheckModelCuts(const v1::JobSpec& run, bool has_sound_mesh) {
   constexpr int kMaxSlices = 1024;
   const v1::Cut& cut = run.cut();
   Errors errors;
-  for (const auto& [axis, slices, ranks] : {std::tuple{"tensor", cut.tensor(), run.mesh().tensor()},
-                                            {"spatial", cut.spatial(), run.mesh().spatial()}}) {
+  for (const auto& [axis, slices, ranks] :
+       {std::tuple{"tensor", cut.tensor(), run.mesh().tensor()},
+        {"spatial", cut.spatial(), run.mesh().spatial()},
+        {"context", ContextSlices(cut), ContextRanks(run.mesh())}}) {
     // By default the cut is the mesh's size, whose error has been reported already.
     if (!has_sound_mesh && slices == ranks) continue;
     if (!errors.Check(CheckRange(absl::StrCat("cut.", axis), slices, 1, kMaxSlices))) continue;
@@ -202,6 +155,9 @@ absl::Status CheckModelCuts(const v1::JobSpec& run, bool has_sound_mesh) {
                " leaves a rank without a tile; use a mesh.", axis, " from 1 to ", slices,
                ", or, in a new job or a fork, a larger cut");
   }
+  if (cut.spatial() > 1 && ContextSlices(cut) > 1)
+    errors.Add("cut.spatial and cut.context both cut the samples; use context for tokens, and ",
+               "spatial for images and volumes");
   if (cut.has_spatial_dim() && cut.spatial_dim() < 2) {
     errors.Add("cut.spatial_dim is ", cut.spatial_dim(),
                "; dims 0 and 1 are the batch and the channels, so use 2 or more");
@@ -212,9 +168,11 @@ absl::Status CheckModelCuts(const v1::JobSpec& run, bool has_sound_mesh) {
 // The batch size and the mesh must each be sound. Only the first conflict between them and the cut
 // is returned, since its fix changes what the others should be.
 absl::Status CheckDataCut(const v1::JobSpec& run) {
-  const int ranks = run.mesh().replicate() * run.mesh().shard();
+  const auto ranks = static_cast<int>(DataRanks(run.mesh()));
   const int tiles = run.cut().data();
-  const std::string axes = absl::StrCat("mesh.replicate × mesh.shard is ", ranks);
+  const std::string axes =
+      absl::StrCat("mesh.replicate × mesh.shard", run.mesh().has_expert() ? " × mesh.expert" : "",
+                   " is ", ranks);
   if (ranks > run.batch_size()) {
     return BadInput(axes, ", and each of those ranks needs a sample, but batch_size is ",
                     run.batch_size(), "; use 1 to ", run.batch_size(),
@@ -307,24 +265,6 @@ absl::Status WithoutInherited(const Errors& errors) {
   return own.status();
 }
 
-void FillOptimizerDefaults(v1::Optimizer& optimizer) {
-  if (optimizer.has_sgd() && !optimizer.sgd().has_lr()) optimizer.mutable_sgd()->set_lr(1e-3);
-  if (optimizer.has_larc()) {
-    v1::Optimizer::Larc& larc = *optimizer.mutable_larc();
-    if (!larc.has_trust_coefficient()) larc.set_trust_coefficient(1e-3);
-    if (!larc.has_eps()) larc.set_eps(1e-8);
-  }
-  if (!optimizer.has_adamw()) return;
-  v1::Optimizer::AdamW& adamw = *optimizer.mutable_adamw();
-  if (!adamw.has_lr()) adamw.set_lr(1e-3);
-  if (!adamw.has_eps()) adamw.set_eps(1e-8);
-  if (!adamw.has_weight_decay()) adamw.set_weight_decay(1e-2);
-  if (adamw.betas().empty()) {
-    adamw.add_betas(0.9);
-    adamw.add_betas(0.999);
-  }
-}
-
 }  // namespace
 
 void FillDefaults(v1::JobSpec& run) {
@@ -349,30 +289,14 @@ void FillDefaults(v1::JobSpec& run) {
   const v1::MeshShape& mesh = *run.mutable_mesh() = WithAllAxes(run.mesh());
   if (!run.cut().has_tensor()) run.mutable_cut()->set_tensor(mesh.tensor());
   if (!run.cut().has_spatial()) run.mutable_cut()->set_spatial(mesh.spatial());
+  if (!run.cut().has_context()) run.mutable_cut()->set_context(ContextRanks(mesh));
+  // With more ranks than slices, the field stays for CheckRun to refuse.
+  if (run.cut().context() == 1 && !mesh.has_context()) run.mutable_cut()->clear_context();
   if (!run.cut().has_spatial_dim() && run.cut().spatial() > 1)
     run.mutable_cut()->set_spatial_dim(2);
   if (!run.cut().has_data() && run.micro_batch_size() > 0) {
     run.mutable_cut()->set_data(MicroBatchCount(run));
   }
-}
-
-absl::Status CheckOptimizer(const v1::Optimizer& optimizer) {
-  Errors errors;
-  if (optimizer.has_adamw()) {
-    errors.Check(CheckAdamW(optimizer.adamw()));
-  } else if (optimizer.has_sgd()) {
-    errors.Check(CheckSgd(optimizer.sgd()));
-  } else {
-    errors.Add("optimizer is missing; give optimizer.adamw or optimizer.sgd");
-  }
-  if (optimizer.has_clip_norm() && !(optimizer.clip_norm() > 0)) {
-    errors.Add("optimizer.clip_norm is ", optimizer.clip_norm(),
-               "; it must be above 0, or left out for no clipping");
-  }
-  if (optimizer.has_larc()) errors.Check(CheckLarc(optimizer));
-  for (int i = 0; i < optimizer.groups_size(); ++i)
-    errors.Check(CheckGroup(absl::StrCat("optimizer.groups[", i, "]"), optimizer.groups(i)));
-  return errors.status();
 }
 
 absl::Status CheckRun(const v1::JobSpec& run) {
@@ -409,10 +333,11 @@ absl::Duration StepTimeout(const v1::JobSpec& run) {
 }
 
 int Slowdown(const v1::MeshShape& from, const v1::MeshShape& to) {
-  const auto ratio = [](int before, int after) { return (before + after - 1) / after; };
-  return ratio(from.replicate() * from.shard(), to.replicate() * to.shard()) *
-         ratio(from.tensor(), to.tensor()) * ratio(from.spatial(), to.spatial()) *
-         ratio(from.pipeline(), to.pipeline());
+  const auto ratio = [](int64_t before, int64_t after) {
+    return static_cast<int>((before + after - 1) / after);
+  };
+  return ratio(DataRanks(from), DataRanks(to)) * ratio(from.tensor(), to.tensor()) *
+         ratio(SampleRanks(from), SampleRanks(to)) * ratio(from.pipeline(), to.pipeline());
 }
 
 v1::JobSpec WithoutInitialWeights(v1::JobSpec run) {
@@ -441,15 +366,16 @@ v1::MeshShape WithAllAxes(v1::MeshShape mesh) {
   if (!mesh.has_shard()) mesh.set_shard(1);
   if (!mesh.has_tensor()) mesh.set_tensor(1);
   if (!mesh.has_spatial()) mesh.set_spatial(1);
+  if (mesh.expert() == 1) mesh.clear_expert();
+  if (mesh.context() == 1) mesh.clear_context();
   return mesh;
 }
 
 std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh) {
-  return {{"pipeline", mesh.pipeline()},
-          {"replicate", mesh.replicate()},
-          {"shard", mesh.shard()},
-          {"tensor", mesh.tensor()},
-          {"spatial", mesh.spatial()}};
+  return {{"pipeline", mesh.pipeline()},  {"replicate", mesh.replicate()},
+          {"shard", mesh.shard()},        {"expert", ExpertRanks(mesh)},
+          {"tensor", mesh.tensor()},      {"spatial", mesh.spatial()},
+          {"context", ContextRanks(mesh)}};
 }
 
 std::string PrecisionText(v1::JobSpec::Precision precision) {
@@ -461,11 +387,12 @@ std::string CutText(const v1::Cut& cut) {
       "cut.data ", cut.data(), cut.tensor() > 1 ? absl::StrCat(", cut.tensor ", cut.tensor()) : "",
       cut.spatial() > 1
           ? absl::StrCat(", cut.spatial ", cut.spatial(), " on dim ", cut.spatial_dim())
-          : "");
+          : "",
+      ContextSlices(cut) > 1 ? absl::StrCat(", cut.context ", cut.context()) : "");
 }
 
 int RankCount(const v1::MeshShape& mesh) {
-  return mesh.pipeline() * mesh.replicate() * mesh.shard() * mesh.tensor() * mesh.spatial();
+  return mesh.pipeline() * static_cast<int>(DataRanks(mesh)) * mesh.tensor() * SampleRanks(mesh);
 }
 
 std::string MeshText(const v1::MeshShape& mesh) {

@@ -2,6 +2,8 @@
 // filled in.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <set>
 #include <string>
 #include <string_view>
@@ -22,9 +24,6 @@ inline constexpr int kLeastPriority = -1000;
 // and `cut.data`, which depend on more than this spec. The recovery settings have the functions
 // below.
 void FillDefaults(v1::JobSpec& run);
-
-// The part of CheckRun that concerns the optimizer, without its schedule.
-absl::Status CheckOptimizer(const v1::Optimizer& optimizer);
 
 // Checks everything about a resolved run that needs no file. InvalidArgument names the field.
 absl::Status CheckRun(const v1::JobSpec& run);
@@ -49,8 +48,24 @@ v1::JobSpec InProbe(v1::JobSpec run);
 // shrink.
 v1::MeshShape MinMesh(const v1::JobSpec& run);
 
-// Returns `mesh` with 1 for each axis that it does not state.
+// Returns `mesh` with 1 for each axis that it does not state. The exceptions are `expert` and
+// `context`, which it leaves out if they are 1, as the runs that release 0.2 has stored do.
 v1::MeshShape WithAllAxes(v1::MeshShape mesh);
+
+// These read the fields that a resolved run may leave out.
+inline int ExpertRanks(const v1::MeshShape& mesh) { return mesh.has_expert() ? mesh.expert() : 1; }
+inline int ContextRanks(const v1::MeshShape& mesh) {
+  return mesh.has_context() ? mesh.context() : 1;
+}
+inline int ContextSlices(const v1::Cut& cut) { return cut.has_context() ? cut.context() : 1; }
+
+// The number of ranks that take different micro-batches.
+inline int64_t DataRanks(const v1::MeshShape& mesh) {
+  return std::min<int64_t>(int64_t{mesh.replicate()} * mesh.shard(), INT32_MAX) * ExpertRanks(mesh);
+}
+
+// The number of ranks that share out a sample: along `spatial` or `context`. One of the two is 1.
+inline int SampleRanks(const v1::MeshShape& mesh) { return mesh.spatial() * ContextRanks(mesh); }
 
 // The names and sizes of the axes, outermost first.
 std::vector<std::pair<std::string, int>> AxesOf(const v1::MeshShape& mesh);

@@ -16,9 +16,9 @@ namespace lockstep {
 namespace {
 
 // Returns how many consecutive ranks hold whole tensor-parallel groups. The ranks of one such group
-// lie `spatial` apart.
+// lie `spatial` or `context` apart.
 int BlockOf(const v1::MeshShape& mesh) {
-  return mesh.tensor() > 1 ? mesh.tensor() * mesh.spatial() : 1;
+  return mesh.tensor() > 1 ? mesh.tensor() * SampleRanks(mesh) : 1;
 }
 
 // Whether the run has portable arithmetic, or will have on a worker that offers it.

@@ -52,15 +52,16 @@ absl::StatusOr<InputFiles> InputsOfFork(const v1::ForkJobRequest& request, const
   return inputs;
 }
 
-// The globs that decide which parameters are frozen. A parameter follows its first group, so the
-// groups before a frozen one count too.
-std::vector<std::string> FrozenGlobs(const v1::Optimizer& optimizer) {
-  std::vector<std::string> globs;
+// The globs that decide which parameters have a setting, each with the setting. `setting_of` gives
+// 0 for a group that leaves it at its default. A parameter follows its first group, so the groups
+// before one with the setting count too.
+std::vector<std::pair<int, std::string>> DecidingGlobs(
+    const v1::Optimizer& optimizer, int (*setting_of)(const v1::Optimizer::Group&)) {
+  std::vector<std::pair<int, std::string>> globs;
   size_t decisive = 0;
   for (const v1::Optimizer::Group& group : optimizer.groups()) {
-    for (const std::string& glob : group.match())
-      globs.push_back((group.frozen() ? "+" : "-") + glob);
-    if (group.frozen()) decisive = globs.size();
+    for (const std::string& glob : group.match()) globs.emplace_back(setting_of(group), glob);
+    if (setting_of(group) != 0) decisive = globs.size();
   }
   globs.resize(decisive);
   return globs;
@@ -98,7 +99,15 @@ absl::Status CheckChanges(const v1::JobSpec& before, const v1::JobSpec& after,
     keep((was.sgd().momentum() > 0) == (is.sgd().momentum() > 0),
          "whether optimizer.sgd.momentum is 0", kState);
   }
-  keep(FrozenGlobs(was) == FrozenGlobs(is), "what optimizer.groups makes `frozen`", kState);
+  keep(was.has_muon() == is.has_muon(), "whether there is optimizer.muon", kState);
+  const auto muon = [](const v1::Optimizer::Group& group) {
+    return group.has_muon() ? (group.muon() ? 1 : -1) : 0;
+  };
+  keep(DecidingGlobs(was, muon) == DecidingGlobs(is, muon), "what optimizer.groups gives to `muon`",
+       kState);
+  const auto frozen = [](const v1::Optimizer::Group& group) { return group.frozen() ? 1 : 0; };
+  keep(DecidingGlobs(was, frozen) == DecidingGlobs(is, frozen),
+       "what optimizer.groups makes `frozen`", kState);
   if (before.loss().has_dpo() != after.loss().has_dpo()) {
     keep(false, "whether there is loss.dpo",
          "its reference is the initial model; export the weights, and start a new job from them");

@@ -24,6 +24,7 @@ inline bool NeedsLaterRelease(const v1::JobSpec& run,
     return true;
   return run.model().has_lora() || run.model().has_graph() || run.loss().has_dpo() ||
          run.loss().whole_batch() || run.optimizer().schedule().has_decay_steps() ||
+         run.optimizer().has_muon() || run.mesh().has_expert() || run.cut().has_context() ||
          run.checkpoint().keep_best() || NeedsLaterRelease(run.data()) ||
          NeedsLaterRelease(run.validation().data());
 }

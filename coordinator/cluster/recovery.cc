@@ -11,10 +11,11 @@ namespace lockstep {
 namespace {
 
 // The sizes of a mesh's axes. Those that save the most memory come first, and shrink last.
-using AxisSizes = std::array<int, 5>;
+using AxisSizes = std::array<int, 7>;
 
 AxisSizes SizesOf(const v1::MeshShape& mesh) {
-  return {mesh.shard(), mesh.tensor(), mesh.spatial(), mesh.pipeline(), mesh.replicate()};
+  return {ExpertRanks(mesh),  mesh.shard(),    mesh.tensor(),   mesh.spatial(),
+          ContextRanks(mesh), mesh.pipeline(), mesh.replicate()};
 }
 
 AxisSizes LeastSizes(const v1::Run& run) {
@@ -52,12 +53,14 @@ std::optional<v1::MeshShape> LargestMesh(const v1::Run& run, int slots) {
   search.Try(0, 1);
   if (search.best_ranks <= run.too_few_ranks()) return std::nullopt;
   v1::MeshShape mesh;
-  mesh.set_shard(search.best[0]);
-  mesh.set_tensor(search.best[1]);
-  mesh.set_spatial(search.best[2]);
-  mesh.set_pipeline(search.best[3]);
-  mesh.set_replicate(search.best[4]);
-  return mesh;
+  mesh.set_expert(search.best[0]);
+  mesh.set_shard(search.best[1]);
+  mesh.set_tensor(search.best[2]);
+  mesh.set_spatial(search.best[3]);
+  mesh.set_context(search.best[4]);
+  mesh.set_pipeline(search.best[5]);
+  mesh.set_replicate(search.best[6]);
+  return WithAllAxes(mesh);
 }
 
 int FewestRanks(const v1::Run& run) {

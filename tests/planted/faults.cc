@@ -16,6 +16,7 @@
 #include "worker/engine/device/device.h"
 #include "worker/engine/job/trainer.h"
 #include "worker/engine/models/language/rope.h"
+#include "worker/engine/ops/experts/service.h"
 #include "worker/engine/ops/operators.h"
 #include "worker/engine/train/session.h"
 
@@ -72,8 +73,8 @@ class FaultyReducer final : public Reducer {
       : real_(std::move(real)), rounds_(rounds) {}
 
   void ReduceScatter(int round, int unit, const GradientSource& gradient) override {
-    const GradientSource wrong = [&](int64_t begin, int64_t length) {
-      const at::Tensor term = gradient(begin, length);
+    const GradientSource wrong = [&](size_t subtree, int64_t begin, int64_t length) {
+      const at::Tensor term = gradient(subtree, begin, length);
       if (Is("sum_in_bf16")) term.copy_(term.to(at::kBFloat16));
       if (Is("last_micro_batch_only") && round + 1 < rounds_) term.zero_();
       return term;
@@ -192,6 +193,12 @@ void RunNode(const Graph& graph, int index, std::span<TileValues> tiles) {
   }
   if (Is("running_mean_decays") && now.step == 2 && BaseName(node) == "batch_coefficients")
     values[node.arguments[3].value].toTensor().mul_(0.9);
+  if (Is("near_tie_flips") && now.step == 2 && BaseName(node) == "topk" &&
+      node.module == "model.layers.1.mlp.gate") {
+    // The first token gives up its last choice for the expert that it likes least.
+    values[node.results[1]].toTensor().variable_data()[0][-1].copy_(
+        values[node.arguments[0].value].toTensor().detach()[0].argmin());
+  }
   if (Is("wrong_archive_operator") && BaseName(node) == "tanh") result.variable_data().mul_(1.001);
 }
 
@@ -199,13 +206,49 @@ Tensors Apply(const Move& move, const Slices& slices, const Tensors& inputs) {
   static const auto real = Real(&Apply);
   if (Is("missing_reduction") && move.kind == Move::kReduce && now.step == 2)
     return {inputs[0].clone()};
+  if (Is("slice_gradients_not_summed") && move.kind == Move::kReduce && now.is_in_backward)
+    return {inputs[0].clone()};
   Tensors outputs = real(move, slices, inputs);
+  if (Is("positions_start_again") && move.kind == Move::kSplit && move.cut.is_of_tokens &&
+      inputs[0].dim() == 4 && slices.own().begin > 0)
+    outputs[0].variable_data().copy_(inputs[0].narrow(2, 0, outputs[0].size(2)));
+  if (Is("slices_out_of_order") && move.kind == Move::kRecut && move.cut.is_of_tokens &&
+      slices.own().begin > 0)
+    outputs[0].variable_data().copy_(outputs[0].detach().roll(slices.TokensOf(0), 2));
   if (Is("halo_off_by_one") && move.kind == Move::kExtend && slices.own().begin > 0)
     outputs[0]
         .variable_data()
         .select(move.cut.dim, 0)
         .copy_(outputs[0].detach().select(move.cut.dim, 1));
   return outputs;
+}
+
+void PlaceTokens(const Slices& slices, std::vector<int64_t>& place) {
+  static const auto real = Real(&PlaceTokens);
+  const bool is_of_tokens = place.size() > 7 && place.end()[-3] == 0;
+  real(slices, place);
+  if (Is("slices_draw_alike") && is_of_tokens) place.back() = 0;
+}
+
+at::Tensor ExpertService::Forward(const at::Tensor& routed, const Tensors& stacks) {
+  static const auto real = Real(&ExpertService::Forward);
+  const at::Tensor results = (this->*real)(routed, stacks);
+  if (Is("token_is_dropped") && now.rank == 1) results[-1].zero_();
+  return results;
+}
+
+Tensors ExpertService::Backward(const at::Tensor& gradient, const Tensors& stacks) {
+  static const auto real = Real(&ExpertService::Backward);
+  Tensors gradients = (this->*real)(gradient, stacks);
+  if (Is("expert_gradients_averaged")) gradients[3].div_(peers_.size());
+  if (Is("gradient_does_not_return")) gradients[0].slice(0, sent_[0]).zero_();
+  return gradients;
+}
+
+const std::vector<int64_t>& BatchLoads::Take(const std::vector<int64_t>& loads) {
+  static const auto real = Real(&BatchLoads::Take);
+  const std::vector<int64_t>& of_batch = (this->*real)(loads);
+  return Is("loads_of_one_micro_batch") ? loads : of_batch;
 }
 
 Tensors GatherTiles(const DataTiles& tiles, int group_size, bool by_rows, const Tensors& blocks) {
@@ -251,15 +294,17 @@ void Parameters::StartGather(int bucket) {
   if (!Is("stale_gather") || now.step != 3) (this->*real)(bucket);
 }
 
-void Optimizer::UpdateShards(const std::map<int, DistributedTensor>& gradients,
-                             double learning_rate) {
-  static const auto real = Real(&Optimizer::UpdateShards);
-  std::map<int, DistributedTensor> taken = gradients;
+void Optimizer::Update(const Gradients& gradients, double learning_rate) {
+  static const auto real = Real(&Optimizer::Update);
   const int embedding = EntryOf("model.embed_tokens.weight");
-  if (Is("stale_shard") && now.rank == 1 && now.step == 3) taken.erase(embedding);
+  at::Tensor stale;
+  if (Is("stale_shard") && now.rank == 1 && now.step == 3)
+    stale = state_.parameters().Flat(embedding).local();
   if (Is("norm_weight_drifts") && now.rank == 1)
-    taken.erase(EntryOf("model.layers.1.input_layernorm.weight"));
-  (this->*real)(taken, learning_rate * (Is("rate_decays") && now.step > 1 ? 0.99 : 1));
+    stale = state_.parameters().Flat(EntryOf("model.layers.1.input_layernorm.weight")).local();
+  const at::Tensor before = stale.defined() ? stale.clone() : stale;
+  (this->*real)(gradients, learning_rate * (Is("rate_decays") && now.step > 1 ? 0.99 : 1));
+  if (stale.defined()) stale.copy_(before);
   if (now.rank != 1 || now.step != 2) return;
   if (Is("bit_flips_once") && !now.is_replay) FlipBit(state_.parameters().Flat(embedding).local());
   if (Is("moment_is_lost")) Slot(embedding, 1).local().zero_();

@@ -31,6 +31,7 @@
 #include "worker/engine/job/trainer.h"
 #include "worker/engine/job/trial.h"
 #include "worker/engine/job/warnings.h"
+#include "worker/engine/mesh/axes.h"
 #include "worker/engine/plan/estimate.h"
 #include "worker/engine/portable/scope.h"
 #include "worker/engine/worker_link.h"
@@ -180,8 +181,10 @@ absl::Status RunRank(const v1::RankTask& request, WorkerLink& worker, Activity& 
           ? ConnectThroughKeys(worker.Keys(), device, request.address(), watch)
           : ConnectThroughFile(request.rendezvous_file(), RankCount(spec.mesh()), device,
                                request.address(), watch);
-  std::vector<Mesh::Axis> axes;
-  for (const auto& [name, size] : AxesOf(spec.mesh())) axes.push_back({name, size});
+  const v1::MeshShape& shape = spec.mesh();
+  const std::vector<Mesh::Axis> axes =
+      TrainingAxes({shape.pipeline(), shape.replicate(), shape.shard() * ExpertRanks(shape),
+                    shape.tensor(), SampleRanks(shape)});
   std::vector<int> hosts;
   for (int host = 0; host < request.ranks_by_worker_size(); ++host)
     hosts.insert(hosts.end(), request.ranks_by_worker(host), host);

@@ -7,8 +7,8 @@ from torch.export.graph_signature import InputKind
 
 # These treat all tokens alike and apart, and so do the operators that PyTorch tags as pointwise.
 _TOKENWISE = """
-    _assert_tensor_metadata _unsafe_view alias attend_causally clone contiguous copy
-    cross_entropy_loss detach dropout embedding expand expand_as expert_linear flatten gelu
+    _assert_tensor_metadata _unsafe_view alias attend_causally batch_loads clone contiguous copy
+    cross_entropy_loss detach dropout embedding expand expand_as experts flatten gelu
     layer_norm linear masked_fill new_empty new_zeros one_hot permute relu reshape rms_norm silu
     softplus square squeeze sym_size t to transpose type_as unflatten unsqueeze view view_as
     view_as_complex view_as_real where zeros_like
@@ -54,6 +54,16 @@ def _mixes_tokens(node: torch.fx.Node, activations: list[torch.fx.Node], length:
     )
 
 
+def _sums_for_the_loss(nodes: list[torch.fx.Node], length: Any) -> set[torch.fx.Node]:
+    """Finds the sums that no token's values depend on, such as those of a balancing loss."""
+    reach_tokens: set[torch.fx.Node] = set()
+    for node in reversed(nodes):
+        if _token_dims(node, length) or not reach_tokens.isdisjoint(node.users):
+            reach_tokens.add(node)
+    sums = {node for node in nodes if node.target is torch.ops.aten.sum.dim_IntList}
+    return sums - reach_tokens
+
+
 def find_mixing(program: torch.export.ExportedProgram) -> str:
     """Names a node other than our causal attention that may pass values from token to token.
 
@@ -69,13 +79,14 @@ def find_mixing(program: torch.export.ExportedProgram) -> str:
         return "code that works for only one length"
     # The tensors that depend on parameters. A size does not, whichever tensor it is read from.
     learnt = {node for node in nodes if kinds.get(node) == InputKind.PARAMETER}
+    harmless = _sums_for_the_loss(nodes, length.node.expr)
     for node in nodes:
         activations = [one for one in node.all_input_nodes if one in learnt]
         if not activations or node.op != "call_function":
             continue
         if not isinstance(node.meta.get("val"), torch.SymInt):
             learnt.add(node)
-        if _mixes_tokens(node, activations, length.node.expr):
+        if node not in harmless and _mixes_tokens(node, activations, length.node.expr):
             *_, (path, _) = node.meta.get("nn_module_stack", {"": ("the model", "")}).values()
             return f"{node.target} in {path}"
     return ""

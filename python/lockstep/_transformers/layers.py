@@ -10,32 +10,11 @@ from unittest import mock
 
 import torch
 from torch.nn import functional as F
-from transformers.integrations import moe
 
 from lockstep._errors import PreparationError
-from lockstep._transformers import operators
+from lockstep._transformers import experts, operators
 
 _DELTA_RULE = "torch_chunk_gated_delta_rule"
-
-
-def _run_experts(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-) -> torch.Tensor:
-    """An experts function, as Transformers' ExpertsInterface defines them."""
-    experts = top_k_index.long()
-
-    def project(rows: torch.Tensor, name: str) -> torch.Tensor:
-        weight = getattr(module, name)
-        result = torch.ops.lockstep.expert_linear(rows, weight, experts, module.is_transposed)
-        if not module.has_bias:
-            return result
-        return result + F.embedding(experts, getattr(module, f"{name}_bias"))
-
-    if module.has_gate:
-        inner = module._apply_gate(project(hidden_states, "gate_up_proj"))
-    else:
-        inner = module.act_fn(project(hidden_states, "up_proj"))
-    return (project(inner, "down_proj") * top_k_weights.unsqueeze(-1)).sum(1)
 
 
 def _delta_rule(
@@ -74,9 +53,7 @@ def _is_our_delta_rule(function: Callable[..., Any]) -> bool:
 def replacing(model: torch.nn.Module) -> Iterator[None]:
     """Makes the model call our operators for its experts and for the gated delta rule."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(moe.ExpertsInterface, "get_interface", return_value=_run_experts)
-        )
+        stack.enter_context(experts.replacing(model))
         for source in {sys.modules[type(module).__module__] for module in model.modules()}:
             own = getattr(source, _DELTA_RULE, None)
             if own is not None and _is_our_delta_rule(inspect.unwrap(own)):

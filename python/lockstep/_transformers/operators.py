@@ -5,7 +5,8 @@ say in plain PyTorch what they compute, so that the code they replace can be che
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,10 +70,67 @@ def attend_causally(
     return attend(query, key, value, mask, dropout_p, scale, softcap, sinks)
 
 
-def expert_linear(input: Tensor, weight: Tensor, experts: Tensor, is_transposed: bool) -> Tensor:
-    """See worker/engine/ops/experts.cc."""
-    rows = input[:, None] if input.dim() == 2 else input
-    return (rows[:, :, None] @ (weight if is_transposed else weight.mT)[experts]).squeeze(2)
+class Gate(NamedTuple):
+    """What an expert computes between its two maps; see worker/engine/ops/experts/gate.h."""
+
+    layout: str
+    activation: str
+    slope: float = 1.0
+    limit: float | None = None
+    limits_activation: bool = False
+    offset: float = 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        activate: Callable[[Tensor], Tensor] = {
+            "silu": lambda x: x * torch.sigmoid(self.slope * x),
+            "gelu": F.gelu,
+            "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+            "relu": F.relu,
+            "relu2": lambda x: F.relu(x) ** 2,
+        }[self.activation]
+        if self.layout == "none":
+            return activate(x)
+        gate, up = x.chunk(2, -1) if self.layout == "halves" else (x[..., ::2], x[..., 1::2])
+        if self.limit is None:
+            return activate(gate) * (up + self.offset)
+        up = up.clamp(-self.limit, self.limit) + self.offset
+        if self.limits_activation:
+            return activate(gate).clamp(max=self.limit) * up
+        return activate(gate.clamp(max=self.limit)) * up
+
+
+def experts(
+    input: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_bias: Tensor | None,
+    experts: int,
+    is_transposed: bool,
+    layout: str,
+    activation: str,
+    slope: float,
+    limit: float | None,
+    limits_activation: bool,
+    offset: float,
+) -> Tensor:
+    """See worker/engine/ops/experts/experts.h."""
+
+    def project(rows: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
+        result = (rows[:, :, None] @ (stack if is_transposed else stack.mT)[choices]).squeeze(2)
+        return result if bias is None else result + bias[choices]
+
+    gate = Gate(layout, activation, slope, limit, limits_activation, offset)
+    inner = gate(project(input[:, None], up, up_bias))
+    return (project(inner, down, down_bias) * weights[..., None]).sum(1)
+
+
+def batch_loads(choices: list[Tensor], mask: Tensor | None, experts: int) -> Tensor:
+    """See worker/engine/ops/experts/routing.h."""
+    counted = [one if mask is None else one[mask.flatten() != 0] for one in choices]
+    return torch.bincount(torch.cat(counted).flatten(), minlength=experts)
 
 
 def gated_delta_rule(
@@ -94,14 +152,11 @@ def _attention_result(query: Tensor, _: Tensor, value: Tensor, *others: object) 
     return query.new_empty(*query.shape[:3], value.shape[3])
 
 
-def _experts_result(input: Tensor, weight: Tensor, experts: Tensor, is_transposed: bool) -> Tensor:
-    return input.new_empty(*experts.shape, weight.shape[2 if is_transposed else 1])
-
-
 for _body, _result in (
     (attend, _attention_result),
     (attend_causally, _attention_result),
-    (expert_linear, _experts_result),
+    (experts, lambda input, *_: input.new_empty(input.shape)),
+    (batch_loads, lambda choices, _, experts: choices[0].new_empty(experts)),
     (gated_delta_rule, lambda *arguments: arguments[2].new_empty(arguments[2].shape)),
 ):
     torch.library.custom_op(f"lockstep::{_body.__name__}", _body, mutates_args=()).register_fake(

@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.utils import output_capturing
 
 from lockstep._export.weightless import named_tensors
 
@@ -83,11 +84,13 @@ class _Template:
     path: str
     call: _Call
     reads: set[tuple[str, str]]
-    # The nodes of `call.tensors`, the layer's own, and those of the tensors in `result`.
+    # The nodes of `call.tensors`, the layer's own, and those of the tensors in the next two.
     starts: list[torch.fx.Node]
     nodes: list[torch.fx.Node]
     ends: list[torch.fx.Node]
     result: Any
+    # What the layer's hooks have given to Transformers' collector of outputs, by the output's name.
+    collected: dict[str, list[torch.Tensor]]
 
     def fits(self, call: _Call) -> bool:
         return call.outline == self.call.outline and all(
@@ -116,6 +119,21 @@ def _has_only_known_objects(description: Any) -> bool:
     return all(isinstance(one, torch.Tensor | torch.SymInt) for one in objects)
 
 
+def _collector() -> dict[str, list[Any]]:
+    """Returns the lists in which Transformers gathers outputs, such as the routers' logits."""
+    lists = output_capturing._active_collector.get() or {}
+    return {name: one for name, one in lists.items() if isinstance(one, list)}
+
+
+def _has_unknown_hooks(layer: torch.nn.Module) -> bool:
+    return any(
+        getattr(hook, "__name__", "") != "output_capturing_hook"
+        for module in layer.modules()
+        if module is not layer
+        for hook in module._forward_hooks.values()
+    )
+
+
 class _Repeater:
     def __init__(self, before_layer: Callable[[], None]) -> None:
         self._before_layer = before_layer
@@ -130,22 +148,25 @@ class _Repeater:
                 return _copy(template, path, call, tracer)
         starts = [_node_of(one, tracer) for one in call.tensors]
         count = len(tracer.graph.nodes)
+        lengths = {name: len(one) for name, one in _collector().items()}
         with _noting_reads(layer) as reads:
             result = type(layer).forward(layer, *arguments, **named)
         nodes = list(tracer.graph.nodes)[count:]
+        collected = {name: one[lengths[name] :] for name, one in _collector().items()}
+        outputs = tree_leaves((result, collected))
         after = _Call(layer, (arguments, named))
         if (
             (after.outline, after.attributes) == (call.outline, call.attributes)
             and _has_only_known_objects(call.outline[0])
-            and all(isinstance(one, torch.Tensor | None) for one in tree_leaves(result))
+            and all(isinstance(one, torch.Tensor | None) for one in outputs)
             and not any("unbacked_bindings" in node.meta for node in nodes)
-            and not any(module._forward_hooks for module in layer.modules() if module is not layer)
+            and not _has_unknown_hooks(layer)
         ):
-            ends = [_node_of(one, tracer) for one in tree_leaves(result) if one is not None]
+            ends = [_node_of(one, tracer) for one in outputs if one is not None]
             if all(end in nodes for end in ends):
                 self._templates.append(
                     _Template(
-                        path, call, reads & call.attributes.keys(), starts, nodes, ends, result
+                        path, call, reads & call.attributes.keys(), starts, nodes, ends, result, collected
                     )
                 )
         return result
@@ -174,7 +195,11 @@ def _copy(template: _Template, path: str, call: _Call, tracer: Any) -> Any:
         proxy = torch.fx.Proxy(copies[next(ends)], tracer)
         return proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=tracer)
 
-    return tree_map_only(torch.Tensor, result_like, template.result)
+    outputs = template.result, template.collected
+    result, collected = tree_map_only(torch.Tensor, result_like, outputs)
+    for name, tensors in collected.items():
+        _collector()[name] += tensors
+    return result
 
 
 @contextlib.contextmanager

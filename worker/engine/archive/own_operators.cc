@@ -49,7 +49,7 @@ absl::Status OwnOperators::UseCausalMask(const std::string& module, NamedArgumen
 
 absl::StatusOr<Node> OwnOperators::Make(std::string_view name, NamedArguments arguments,
                                         const std::string& module) {
-  if (name == "expert_linear" || name == "gated_delta_rule")
+  if (name == "experts" || name == "batch_loads" || name == "gated_delta_rule")
     return MakeNode(absl::StrCat("lockstep::", name), {}, std::move(arguments));
   const bool is_causal = name == "attend_causally";
   if (!is_causal && name != "attend")

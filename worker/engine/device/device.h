@@ -12,7 +12,7 @@
 namespace lockstep {
 
 // Part of the numerics identity. Raise it with every change to the bits that a job gives.
-inline constexpr int kNumericsVersion = 8;
+inline constexpr int kNumericsVersion = 9;
 
 // Returns an error if OMP_NUM_THREADS is set and is not a whole number. With such a value, LLVM's
 // OpenMP runtime hangs or runs out of memory, so call this before the first use of LibTorch.

@@ -1,6 +1,8 @@
 #include "worker/engine/execute/executor.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 
 #include <algorithm>
 
@@ -13,16 +15,17 @@ namespace {
 
 // Packs the gradients of a bucket's parameters as the bucket is laid out, and returns elements
 // [begin, begin + length) of that. Padding and parameters with no gradient give zeros.
-at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradients, int64_t begin,
-                   int64_t length, const at::TensorOptions& options) {
+at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradients, size_t subtree,
+                   int64_t begin, int64_t length, const at::TensorOptions& options) {
   std::vector<Portion> portions;
   for (const Bucket::Member& member : bucket.members) {
     const auto gradient = gradients.find(member.parameter);
     const int64_t from = std::max<int64_t>(member.offset - begin, 0);
     const int64_t to = std::min(member.offset + member.elements - begin, length);
     if (gradient == gradients.end() || from >= to) continue;
-    portions.push_back(
-        {gradient->second.narrow(0, from + begin - member.offset, to - from).contiguous(), from});
+    const int64_t first =
+        static_cast<int64_t>(subtree) * member.elements + from + begin - member.offset;
+    portions.push_back({gradient->second.narrow(0, first, to - from).contiguous(), from});
   }
   at::Tensor flat = at::empty({length}, options);
   Pack(portions, flat);
@@ -160,8 +163,16 @@ void Executor::Forward(const Action& action) {
     setting_.tracker->set_cumulative(bytes);
   }
   group->Forward(action.unit, parameters);
-  for (size_t tile = 0; tile < group->size() && action.unit + 1 == std::ssize(flow_.units);
-       ++tile) {
+  if (action.unit + 1 < std::ssize(flow_.units)) return;
+  if (!setting_.weight_of) {
+    groups_[action.round].reset();
+    return;
+  }
+  if (group->is_stand_in()) {
+    group->EndForward(0, /*weight=*/0);
+    return;
+  }
+  for (size_t tile = 0; tile < group->size(); ++tile) {
     const int round = action.round + static_cast<int>(tile);
     if (const at::Tensor tally = group->TallyOf(tile); tally.defined())
       result_.tally = result_.tally.defined() ? result_.tally.add(tally) : tally;
@@ -175,13 +186,33 @@ void Executor::Backward(const Action& action) {
   if (group == nullptr) return;
   int round = action.round;
   for (std::vector<at::Tensor>& gradients : group->Backward(action.unit, parameters)) {
-    std::map<int, at::Tensor>& unreduced = setting_.unreduced[{round++, action.unit}];
+    std::map<int, at::Tensor>& unreduced = setting_.unreduced[{round, action.unit}];
     for (size_t i = 0; i < gradients.size(); ++i) {
-      if (gradients[i].defined())
-        AddTo(unreduced[flow_.units[action.unit].parameters[i]],
-              std::exchange(gradients[i], {}).reshape(-1));
+      const int entry = flow_.units[action.unit].parameters[i];
+      const State& state = setting_.layout.part.graph.state[entry];
+      const at::Tensor gradient = std::exchange(gradients[i], {});
+      if (!gradient.defined() || (group->is_stand_in() && !state.is_stack)) continue;
+      AddTo(unreduced[entry],
+            (state.is_stack ? BySubtree(state, gradient, round) : gradient).reshape(-1));
     }
+    ++round;
   }
+}
+
+at::Tensor Executor::BySubtree(const State& stack, at::Tensor gradient, int round) const {
+  const int64_t experts = stack.shape[0];
+  gradient = gradient.reshape({-1, experts, stack.elements() / experts});
+  const int tiles = setting_.layout.deal.tiles;
+  const TileRange served = setting_.layout.TilesServedIn(round);
+  if (gradient.size(0) > std::ssize(SubtreesOf(served, tiles))) {
+    TreeSum<at::Tensor> sum(tiles);
+    for (int i = 0; i < served.size(); ++i) sum.Add(served.begin + i, gradient[i]);
+    std::vector<at::Tensor> sums;
+    for (const auto& subtree : sum.subtrees()) sums.push_back(subtree.sum);
+    gradient = at::stack(sums);
+  }
+  const int64_t padding = (stack.stored_elements() - stack.elements()) / experts;
+  return padding == 0 ? gradient : at::constant_pad_nd(gradient, {0, padding});
 }
 
 void Executor::ReduceScatter(const Action& action) {
@@ -189,11 +220,12 @@ void Executor::ReduceScatter(const Action& action) {
   if (!reducer) reducer = setting_.make_reducer(action.bucket);
   const Bucket& bucket = parameters_.buckets()[action.bucket];
   std::map<int, at::Tensor>& unreduced = setting_.unreduced[{action.round, action.unit}];
-  const GradientSource source = [&](int64_t begin, int64_t length) {
-    return Flatten(bucket, unreduced, begin, length, parameters_.options(action.bucket));
+  const GradientSource source = [&](size_t subtree, int64_t begin, int64_t length) {
+    return Flatten(bucket, unreduced, subtree, begin, length, parameters_.options(action.bucket));
   };
-  reducer->ReduceScatter(action.round, action.unit,
-                         GroupOf(action.round) != nullptr ? source : nullptr);
+  const TileGroup* group = GroupOf(action.round);
+  const bool has_gradient = group != nullptr && (bucket.is_stack || !group->is_stand_in());
+  reducer->ReduceScatter(action.round, action.unit, has_gradient ? source : nullptr);
   for (const Bucket::Member& member : bucket.members) {
     if (unreduced.erase(member.parameter) > 0) result_.reached.insert(member.parameter);
   }

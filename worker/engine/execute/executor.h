@@ -31,7 +31,8 @@ struct PassSetting {
   LayerTracker* tracker = nullptr;
   // Gives the rank's micro-batches of some consecutive rounds, or null if it has none in them.
   std::function<std::unique_ptr<TileGroup>(int round, int rounds)> start_group;
-  // Gives the gradient with which the backward of a round's loss starts.
+  // Gives the gradient with which the backward of a round's loss starts. It is null for a pass
+  // that stops short of the loss.
   std::function<double(int round)> weight_of;
   std::function<bool(int entry)> is_trained;
   std::function<std::unique_ptr<Reducer>(int bucket)> make_reducer;
@@ -71,6 +72,9 @@ class Executor {
   void Cross(const Action& action);
   void Forward(const Action& action);
   void Backward(const Action& action);
+  // Turns the gradient of a stack's leaf into what the rank stores of it, for each subtree of the
+  // micro-batches that it has served.
+  at::Tensor BySubtree(const State& stack, at::Tensor gradient, int round) const;
   void ReduceScatter(const Action& action);
 
   std::span<const Action> actions_;  // Those still to run.

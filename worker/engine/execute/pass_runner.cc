@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "worker/engine/comm/timed_scope.h"
+#include "worker/engine/execute/stand_in.h"
 #include "worker/engine/mesh/axes.h"
 #include "worker/engine/observe/tracer.h"
 #include "worker/engine/ops/attention.h"
@@ -36,6 +37,10 @@ bool ReadsNextTokens(const Node& node) {
 
 }  // namespace
 
+bool CountsLoadsFirst(const Graph& graph, const Deal& deal) {
+  return deal.tiles > deal.ranks() && FindNode(graph, OperatorTraits::Kind::kBatchLoads) != nullptr;
+}
+
 PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
     : layout_(state.layout()),
       state_(state),
@@ -43,20 +48,29 @@ PassRunner::PassRunner(ModelState& state, Gradients& gradients, Options options)
       options_(std::move(options)),
       has_documents_(ReadsDocuments(layout_.whole)),
       counts_next_tokens_(std::ranges::any_of(layout_.whole.nodes, ReadsNextTokens)),
-      needs_batch_rows_(NeedsBatchRows(layout_.whole) || CouplesTiles(layout_.part.graph)),
+      needs_batch_rows_(NeedsBatchRows(layout_.whole) || CouplesTiles(layout_.part.graph) ||
+                        layout_.deal.expert > 1),
+      loads_node_(FindNode(layout_.part.graph, OperatorTraits::Kind::kBatchLoads)),
       loss_(layout_) {
   for (const ValueId total : layout_.whole.totals)
     total_nodes_.push_back(DataOnlySlice(layout_.whole, total).value());
   JoinGroups();
   if (options_.capture) cuda_graphs_.emplace(layout_.mesh.world(), options_.capture);
   ScheduleOptions schedule_options = {options_.prefetches};
-  if (options_.is_ordered) FindTwoHopSums(layout_.data_mesh, layout_.deal, schedule_options);
+  if (options_.is_ordered) FindTwoHopSums(layout_, schedule_options);
   for (const Pass pass : {Pass::kForwardOnly, Pass::kForwardAndBackward}) {
     schedule_options.couples_tiles = pass == Pass::kForwardOnly ? GathersRows(layout_.part.graph)
                                                                 : CouplesTiles(layout_.part.graph);
     schedules_[pass] = Schedule(state.parameters().buckets(), layout_.stage, layout_.deal,
                                 layout_.data_mesh.rank(), pass, schedule_options);
   }
+  if (layout_.deal.expert > 1)
+    stand_in_ = MakeStandIn(layout_.whole, layout_.slices[kSpatialCut], layout_.mesh.device());
+  if (loads_node_ == nullptr) return;
+  counting_schedule_ = Schedule(state.parameters().buckets(), layout_.stage, layout_.deal,
+                                layout_.data_mesh.rank(), Pass::kForwardOnly, schedule_options);
+  loads_need_.resize(layout_.part.graph.nodes.size());
+  for (const int node : Slice(layout_.part.graph, loads_node_->results)) loads_need_[node] = true;
 }
 
 // All ranks form their groups now and in one order, so that no step has to wait for one to form.
@@ -64,6 +78,9 @@ void PassRunner::JoinGroups() {
   const Mesh& mesh = layout_.mesh;
   for (const char* axis : {kShardAxis, kReplicateAxis, kPipelineAxis}) mesh.group(axis);
   layout_.data_mesh.world();
+  if (layout_.deal.expert > 1)
+    expert_group_ =
+        &layout_.expert_mesh.group(layout_.expert_mesh.AxisOf(kExpertAxis), {}, "tokens");
   if (CouplesTiles(layout_.part.graph))
     data_tiles_ = {&layout_.data_mesh.world("tiles"), layout_.deal, {}};
   slices_ = {layout_.SlicesAlong(kTensorCut), layout_.SlicesAlong(kSpatialCut)};
@@ -87,6 +104,9 @@ void PassRunner::Start(const Request& request, std::vector<Tile> tiles) {
   documents_.clear();
   next_tokens_.clear();
   tally_.reset();
+  routing_.layers.clear();
+  for (const ExpertLayer& layer : layout_.whole.expert_layers)
+    routing_.layers.push_back({.loads = std::vector<int64_t>(layer.experts)});
   for (const Tile& tile : tiles_) {
     documents_.push_back(has_documents_ && tile.rows > 0 ? DocumentsIn(tile, layout_.whole) : 0);
     next_tokens_.push_back(counts_next_tokens_ && tile.rows > 0 ? NextTokensIn(tile, layout_.whole)
@@ -97,20 +117,9 @@ void PassRunner::Start(const Request& request, std::vector<Tile> tiles) {
   CountTargets();
   if (!loss_.has_targets()) return;
 
-  executor_.emplace(
-      schedules_.at(is_training ? Pass::kForwardAndBackward : Pass::kForwardOnly),
-      PassSetting{
-          .layout = layout_,
-          .links = links_,
-          .parameters = state_.parameters(),
-          .unreduced = gradients_.unreduced(),
-          .syncs = request.syncs,
-          .tracker = request.followers.tracker,
-          .start_group = std::bind_front(&PassRunner::StartTileGroup, this),
-          .weight_of = [this](int round) { return loss_.WeightOf(round) * request_.loss_scale; },
-          .is_trained = std::bind_front(&PassRunner::IsTrained, this),
-          .make_reducer =
-              [this](int bucket) { return MakeReducer(state_, bucket, options_.is_ordered); }});
+  if (loads_node_ != nullptr) CountLoads();
+  executor_.emplace(schedules_.at(is_training ? Pass::kForwardAndBackward : Pass::kForwardOnly),
+                    SettingOf(/*reaches_loss=*/true));
   // A CUDA graph holds the forwards and the backwards together, so then Finish runs both.
   if (is_training && !cuda_graphs_) executor_->RunForwards();
 }
@@ -133,6 +142,12 @@ Loss PassRunner::SumTallies() const {
     std::copy_n(Communicator::ToHost(tally_).const_data_ptr<int64_t>(), 2, sums.begin());
   layout_.mesh.world().SumIntegers(sums);
   return {static_cast<double>(sums[0]), static_cast<double>(sums[1])};
+}
+
+RoutingLog PassRunner::SumRouting() const {
+  RoutingLog sum = routing_;
+  sum.SumOver(layout_.mesh.world());
+  return sum;
 }
 
 void PassRunner::DropCudaGraph() {
@@ -164,6 +179,11 @@ void PassRunner::SumTotals() {
                             ContextOf(round), std::bind_front(&PassRunner::Bind, this, round));
     }
     const at::Tensor sum = SumOverBatch(layout_, data_tiles_.rows, parts);
+    if (stand_in_ && std::ranges::none_of(parts, &at::Tensor::defined)) {
+      parts = {ComputeFromInputs(graph, total_nodes_[total], graph.totals[total], *stand_in_,
+                                 ContextOf(kStandIn),
+                                 std::bind_front(&PassRunner::Bind, this, kStandIn))};
+    }
     const auto part = std::ranges::find_if(parts, &at::Tensor::defined);
     if (part != parts.end()) totals_[total] = sum.view(part->sizes()).to(part->scalar_type());
   }
@@ -181,21 +201,81 @@ void PassRunner::CountTargets() {
   loss_.Begin(tiles_, counts);
 }
 
+void PassRunner::CountLoads() {
+  // In eval mode a micro-batch may be empty, and its rank would not reach the operator.
+  const bool counts_first =
+      request_.is_training ? CountsLoadsFirst(layout_.whole, layout_.deal) : layout_.deal.tiles > 1;
+  batch_loads_.emplace(layout_.data_mesh.world(),
+                       ArgumentNamed(*loads_node_, "experts").constant.toInt(), counts_first);
+  if (!counts_first) return;
+  Executor(counting_schedule_, SettingOf(/*reaches_loss=*/false)).Finish();
+  batch_loads_->EndCounting();
+}
+
+PassSetting PassRunner::SettingOf(bool reaches_loss) {
+  PassSetting setting = {
+      .layout = layout_,
+      .links = links_,
+      .parameters = state_.parameters(),
+      .unreduced = gradients_.unreduced(),
+      .syncs = request_.syncs,
+      .start_group = std::bind_front(&PassRunner::StartTileGroup, this, reaches_loss),
+      .weight_of = nullptr,
+      .is_trained = std::bind_front(&PassRunner::IsTrained, this),
+      .make_reducer = [this](int bucket) {
+        return MakeReducer(state_, bucket, options_.is_ordered);
+      }};
+  if (!reaches_loss) return setting;
+  setting.tracker = request_.followers.tracker;
+  setting.weight_of = [this](int round) { return loss_.WeightOf(round) * request_.loss_scale; };
+  return setting;
+}
+
 bool PassRunner::IsTrained(int entry) const {
   return request_.is_training && layout_.part.graph.state[entry].requires_grad &&
          request_.step > options_.frozen_steps[layout_.IndexOf(entry)];
 }
 
-std::unique_ptr<TileGroup> PassRunner::StartTileGroup(int round, int rounds) const {
+std::unique_ptr<TileGroup> PassRunner::StartTileGroup(bool reaches_loss, int round, int rounds) {
+  TileGroup::Setting setting = {layout_.part.graph, layout_.flow, options_.recomputes,
+                                reaches_loss ? request_.followers : Followers(),
+                                reaches_loss ? nullptr : &loads_need_};
+  if (round > 0) setting.followers.tracker = nullptr;
   std::vector<TileValues> tiles;
-  for (int i = round; i < round + rounds && i < std::ssize(tiles_) && tiles_[i].rows > 0; ++i)
-    tiles.push_back({ContextOf(i), Bind(i, tiles_[i])});
+  for (int i = round; i < round + rounds && i < std::ssize(tiles_) && tiles_[i].rows > 0; ++i) {
+    TileValues& tile = tiles.emplace_back(TileValues{ContextOf(i), Bind(i, tiles_[i])});
+    tile.context.experts = PeersIn(i);
+    if (layout_.leads_slices()) tile.context.routing = &routing_;
+    if (batch_loads_) tile.context.batch_loads = &*batch_loads_;
+  }
+  const TileRange served = stand_in_ ? layout_.TilesServedIn(round) : TileRange();
+  if (tiles.empty() && c10::sum_integers(data_tiles_.rows.begin() + served.begin,
+                                         data_tiles_.rows.begin() + served.end) > 0) {
+    tiles.push_back({ContextOf(kStandIn), Bind(kStandIn, *stand_in_)});
+    (tiles[0].context.experts = PeersIn(round)).is_stand_in = true;
+    setting.followers = {};
+  }
   if (tiles.empty()) return nullptr;
-  Followers followers = request_.followers;
-  if (round > 0) followers.tracker = nullptr;
-  return std::make_unique<TileGroup>(
-      TileGroup::Setting{layout_.part.graph, layout_.flow, options_.recomputes, followers},
-      std::move(tiles));
+  // Only a micro-batch's real forward may leave anything in its buffers.
+  for (TileValues& tile : tiles) {
+    if (reaches_loss && !tile.context.experts.is_stand_in) break;
+    for (const State& state : layout_.part.graph.state) {
+      if (state.role == State::kWritten)
+        tile.values[state.value] = tile.values[state.value].toTensor().clone();
+    }
+  }
+  return std::make_unique<TileGroup>(setting, std::move(tiles));
+}
+
+ExpertPeers PassRunner::PeersIn(int round) const {
+  if (expert_group_ == nullptr) return {};
+  const TileRange served = layout_.TilesServedIn(round);
+  ExpertPeers peers = {expert_group_, layout_.deal.tiles, SubtreesOf(served, layout_.deal.tiles)};
+  if (layout_.slices[kSpatialCut] == 1) return peers;
+  // A micro-batch's gradient must be summed over its slabs before it meets another's.
+  peers.sums.clear();
+  for (int tile = served.begin; tile < served.end; ++tile) peers.sums.push_back({tile, tile + 1});
+  return peers;
 }
 
 PassResult PassRunner::RunAsCudaGraph() {
@@ -215,19 +295,24 @@ PassResult PassRunner::RunAsCudaGraph() {
 }
 
 TileContext PassRunner::ContextOf(int round) const {
+  const bool is_stand_in = round == kStandIn;
+  const Tile& tile = is_stand_in ? *stand_in_ : tiles_[round];
+  PerAxis<Slices> slices = slices_;
+  if (tile.rows > 0 && layout_.part.cuts_tokens)
+    slices[kSpatialCut].tokens = tile.inputs[0].size(1);
   return {.device = layout_.mesh.device(),
           .training = request_.is_training,
           .seed = options_.seed,
           .step = request_.step,
-          .first_row = tiles_[round].first_row,
-          .rows = tiles_[round].rows,
-          .slices = slices_,
+          .first_row = tile.first_row,
+          .rows = tile.rows,
+          .slices = slices,
           .tiles = &data_tiles_,
           .autocast = options_.autocast,
-          .documents = documents_[round],
+          .documents = is_stand_in ? tile.inputs[0].size(0) : documents_[round],
           .batch_rows = batch_rows_,
           .totals = totals_,
-          .next_tokens = next_tokens_[round]};
+          .next_tokens = is_stand_in ? -1 : next_tokens_[round]};
 }
 
 Values PassRunner::Bind(int round, const Tile& tile) const {
@@ -236,7 +321,7 @@ Values PassRunner::Bind(int round, const Tile& tile) const {
     if (tile.inputs[i].defined()) values[layout_.whole.inputs[i].value] = tile.inputs[i];
   }
   if (request_.is_training) {
-    state_.buffers().Bind(layout_.own_tiles[round], values);
+    state_.buffers().Bind(layout_.own_tiles[round == kStandIn ? 0 : round], values);
   } else {
     state_.buffers().BindShared(values);
   }

@@ -12,6 +12,11 @@
 
 namespace lockstep {
 
+// Whether a training pass is preceded by one that only counts the experts' loads. A backward needs
+// those of the whole batch. If a rank has several micro-batches, running all their forwards first
+// would make its memory grow with their number, so each forward runs twice instead.
+bool CountsLoadsFirst(const Graph& graph, const Deal& deal);
+
 // Runs passes on one rank. A pass takes one batch forward through the model and, in training,
 // backward; it reads the model's state and adds to the gradients.
 class PassRunner {
@@ -57,6 +62,8 @@ class PassRunner {
   // Adds up the tallies of the last pass, which was in eval mode. Collective.
   Loss SumTallies() const;
 
+  // Adds up the ranks' logs of the last pass. Collective.
+  RoutingLog SumRouting() const;
   // Frees the CUDA graph, if there is one, to make room for other work.
   void DropCudaGraph();
 
@@ -65,12 +72,20 @@ class PassRunner {
   void ExchangeRows();
   void SumTotals();
   void CountTargets();
+  // Prepares `batch_loads_`, by a pass of its own if need be.
+  void CountLoads();
+  // Without `reaches_loss`, the pass runs only the nodes that the batch's loads need.
+  PassSetting SettingOf(bool reaches_loss);
   bool IsTrained(int entry) const;
-  // Null if this rank has no samples in those rounds.
-  std::unique_ptr<TileGroup> StartTileGroup(int round, int rounds) const;
+  // Null if this rank has nothing to compute in those rounds.
+  std::unique_ptr<TileGroup> StartTileGroup(bool reaches_loss, int round, int rounds);
+  ExpertPeers PeersIn(int round) const;
   PassResult RunAsCudaGraph();
+  // In both, the round kStandIn stands for `stand_in_`.
   TileContext ContextOf(int round) const;
   Values Bind(int round, const Tile& tile) const;
+
+  static constexpr int kStandIn = -1;
 
   const RankLayout& layout_;
   ModelState& state_;
@@ -84,6 +99,12 @@ class PassRunner {
   bool counts_next_tokens_ = false;
   bool needs_batch_rows_ = false;
   std::vector<std::vector<int>> total_nodes_;  // The nodes that compute each of the graph's totals.
+  Communicator* expert_group_ = nullptr;  // Null without an expert axis, and so is `stand_in_`.
+  std::optional<Tile> stand_in_;
+  // The node that gives the batch's loads, if the graph has one, and the nodes that it needs.
+  const Node* loads_node_ = nullptr;
+  std::vector<bool> loads_need_;
+  std::vector<Action> counting_schedule_;
   BatchLoss loss_;
   std::optional<CudaGraphRunner> cuda_graphs_;
 
@@ -93,6 +114,8 @@ class PassRunner {
   std::vector<int64_t> documents_;    // How many documents each of `tiles_` has.
   std::vector<int64_t> next_tokens_;  // The value of Argument::kNextTokens for each.
   at::Tensor tally_;
+  RoutingLog routing_;
+  std::optional<BatchLoads> batch_loads_;
   int64_t batch_rows_ = 1;
   std::vector<at::Tensor> totals_;
   std::optional<Executor> executor_;

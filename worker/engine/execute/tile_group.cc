@@ -39,6 +39,16 @@ at::Tensor Leaf(const at::Tensor& tensor) {
   return tensor.detach().requires_grad_(tensor.requires_grad());
 }
 
+// Returns the leaf of a stack that serves several ranks, with a copy for each of `peers.sums`.
+at::Tensor LeafOfStack(const at::Tensor& stack, const ExpertPeers& peers) {
+  std::vector<int64_t> shape = stack.sizes().vec();
+  shape.insert(shape.begin(), std::ssize(peers.sums));
+  at::Tensor leaf = stack.detach().expand(shape).detach().requires_grad_();
+  // Its gradients are sums already, which must not be rounded to 16 bits.
+  leaf.set_grad_dtype(at::toOpMathType(stack.scalar_type()));
+  return leaf;
+}
+
 }  // namespace
 
 TileGroup::TileGroup(const Setting& setting, std::vector<TileValues> tiles)
@@ -49,8 +59,13 @@ void TileGroup::Run(int unit, const std::vector<at::Tensor>& parameters, bool is
   const UnitFlow& flow = setting_.flow.units[unit];
   const auto bind = [&](size_t parameter) {
     for (size_t tile = 0; tile < size(); ++tile) {
-      const at::Tensor leaf = Leaf(parameters[parameter]);
-      tiles_[tile].values[graph.state[flow.parameters[parameter]].value] = leaf;
+      const State& state = graph.state[flow.parameters[parameter]];
+      const ExpertPeers& peers = tiles_[tile].context.experts;
+      const at::Tensor leaf =
+          state.is_stack && peers.size() > 1 && parameters[parameter].requires_grad()
+              ? LeafOfStack(parameters[parameter], peers)
+              : Leaf(parameters[parameter]);
+      tiles_[tile].values[state.value] = leaf;
       if (leaf.requires_grad())
         histories_[tile].tapes[unit].parameters.emplace_back(parameter, leaf);
     }
@@ -79,7 +94,8 @@ void TileGroup::Run(int unit, const std::vector<at::Tensor>& parameters, bool is
     }
     const auto [tracker, tracer] = setting_.followers;
     if (tracker != nullptr) tracker->Before(node, tiles_[0].values);
-    tracer != nullptr ? tracer->Run(node, tiles_, is_rerun) : RunNode(graph, node, tiles_);
+    if (setting_.only == nullptr || (*setting_.only)[node])
+      tracer != nullptr ? tracer->Run(node, tiles_, is_rerun) : RunNode(graph, node, tiles_);
     for (TileValues& tile : tiles_) {
       for (const ValueId id : setting_.flow.last_reads[node]) tile.values[id] = c10::IValue();
     }
@@ -99,9 +115,9 @@ void TileGroup::Run(int unit, const std::vector<at::Tensor>& parameters, bool is
 }
 
 void TileGroup::Forward(int unit, const std::vector<at::Tensor>& parameters) {
-  const bool is_training = tiles_[0].context.training;
+  const bool has_backward = tiles_[0].context.training && setting_.only == nullptr;
   const bool runs_again =
-      is_training && setting_.recomputes && unit + 1 < std::ssize(setting_.flow.units);
+      has_backward && setting_.recomputes && unit + 1 < std::ssize(setting_.flow.units);
   for (size_t tile = 0; tile < size() && runs_again; ++tile) {
     Values& reads = histories_[tile].reads[unit];
     for (const ValueId id : setting_.flow.units[unit].reads) {
@@ -114,13 +130,15 @@ void TileGroup::Forward(int unit, const std::vector<at::Tensor>& parameters) {
   // history even if that is dropped at once.
   Run(unit, parameters, /*is_rerun=*/false);
   for (History& history : histories_) {
-    if (runs_again || !is_training) history.tapes.erase(unit);
+    if (runs_again || !has_backward) history.tapes.erase(unit);
   }
 }
 
 void TileGroup::Rerun(int unit, const std::vector<at::Tensor>& parameters) {
   const UnitFlow& flow = setting_.flow.units[unit];
   for (size_t tile = 0; tile < size(); ++tile) {
+    // The first forward has noted the routing.
+    tiles_[tile].context.routing = nullptr;
     tiles_[tile].values.resize(setting_.graph.values);
     PutValues(tile, flow.reads, histories_[tile].reads.extract(unit).mapped());
   }

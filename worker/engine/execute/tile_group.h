@@ -39,12 +39,16 @@ class TileGroup {
     // last unit never does, as its backward follows at once.
     bool recomputes = false;
     Followers followers = {};
+    // If set, only the nodes that it marks run, and no backward follows.
+    const std::vector<bool>* only = nullptr;
   };
 
   // The values of `tiles` must already hold their inputs and the buffers.
   TileGroup(const Setting& setting, std::vector<TileValues> tiles);
 
   size_t size() const { return tiles_.size(); }
+  // See ExpertPeers. Of a stand-in's results, only the gradients of the stacks mean anything.
+  bool is_stand_in() const { return tiles_[0].context.experts.is_stand_in; }
 
   // `parameters` are those that the unit's flow lists. The trained ones require a gradient.
   void Forward(int unit, const std::vector<at::Tensor>& parameters);

@@ -74,8 +74,18 @@ c10::IValue Resolve(const Node& node, const Argument& argument, const c10::TypeP
           RandomPlace(context.seed, context.step, context.first_row, context.rows,
                       argument.constant.isNone() ? std::vector<int64_t>{site}
                                                  : argument.constant.toIntVector());
+      PlaceTokens(context.slices[kSpatialCut], place);
       PlaceRows(node.rows.dim, node.rows.repeats, context.batch_rows, place);
       return place;
+    }
+    case Argument::kSizeOfSlice:
+    case Argument::kSizeOfWhole: {
+      const Slices& slices = context.slices[kSpatialCut];
+      const int64_t own = slices.TokensOf(static_cast<int>(argument.constant.toInt()));
+      const int64_t size = Resolve(node, argument.items[0], type, site, context, values).toInt();
+      if (size < 0) return size;
+      return argument.kind == Argument::kSizeOfSlice ? size / slices.tokens * own
+                                                     : size / own * slices.tokens;
     }
     case Argument::kList:
       break;
@@ -165,6 +175,12 @@ void Call(const Node& node, int site, const TileContext& context, Values& values
   if (context.autocast && NarrowsArguments(node)) Narrow(node, *context.autocast, stack);
   if (traits.kind == OperatorTraits::Kind::kMove) {
     stack[0] = Apply(node.move, context.slices[node.axis], stack[0].toTensorVector());
+  } else if (traits.kind == OperatorTraits::Kind::kExperts) {
+    RunExperts(context.experts, stack);
+  } else if (traits.kind == OperatorTraits::Kind::kBatchLoads) {
+    RunBatchLoads(context.batch_loads, stack);
+  } else if (traits.kind == OperatorTraits::Kind::kRoutingNote) {
+    if (context.routing != nullptr) context.routing->Note(stack, context.first_row, context.rows);
   } else if (context.device.is_cuda() && traits.cuda.avoids_cudnn) {
     CallWithoutCudnn(node, stack);
   } else if (context.device.is_cuda() && context.autocast && NeedsFp32OnCuda(node)) {

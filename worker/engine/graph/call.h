@@ -6,6 +6,8 @@
 
 #include "worker/engine/graph/graph.h"
 #include "worker/engine/mesh/tiles.h"
+#include "worker/engine/ops/experts/experts.h"
+#include "worker/engine/ops/experts/routing.h"
 
 namespace lockstep {
 
@@ -32,6 +34,10 @@ struct TileContext {
   std::span<const at::Tensor> totals = {};
   // The value of Argument::kNextTokens.
   int64_t next_tokens = -1;
+  ExpertPeers experts = {};
+  // Each of these is null if the micro-batch is to have no part in it.
+  RoutingLog* routing = nullptr;
+  BatchLoads* batch_loads = nullptr;
 };
 
 // Runs a node in the caller's modes of autograd and autocast, and stores its results in `values`.

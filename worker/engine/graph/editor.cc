@@ -102,12 +102,16 @@ void ReplaceReads(Node& node, const std::function<ValueId(ValueId)>& replacement
 }
 
 void ReplaceSize(Argument& sizes, size_t index, int64_t size) {
+  SizeAt(sizes, index) = Argument::Constant(size);
+}
+
+Argument& SizeAt(Argument& sizes, size_t index) {
   if (sizes.kind != Argument::kList) {
     const std::vector<int64_t> numbers = sizes.constant.toIntVector();
     sizes = Argument::List({});
     for (const int64_t number : numbers) sizes.items.push_back(Argument::Constant(number));
   }
-  sizes.items.at(index) = Argument::Constant(size);
+  return sizes.items.at(index);
 }
 
 }  // namespace lockstep

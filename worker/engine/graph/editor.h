@@ -86,5 +86,7 @@ void ReplaceReads(Node& node, const std::function<ValueId(ValueId value)>& repla
 
 // Replaces one item of an argument that is a list of sizes.
 void ReplaceSize(Argument& sizes, size_t index, int64_t size);
+// Returns that item, for a change of any kind.
+Argument& SizeAt(Argument& sizes, size_t index);
 
 }  // namespace lockstep

@@ -27,8 +27,7 @@ bool IsTrainingBatchNorm(const Node& node) {
 }
 
 bool GathersRows(const Graph& graph) {
-  return std::ranges::any_of(
-      graph.nodes, [](const Node& node) { return node.op.Is(OperatorTraits::Kind::kGatherRows); });
+  return FindNode(graph, OperatorTraits::Kind::kGatherRows) != nullptr;
 }
 
 bool NeedsBatchRows(const Graph& graph) {
@@ -47,9 +46,14 @@ std::vector<ValueId> CountedValues(const Graph& graph) {
   return values;
 }
 
+const Node* FindNode(const Graph& graph, OperatorTraits::Kind kind) {
+  const auto found =
+      std::ranges::find_if(graph.nodes, [&](const Node& node) { return node.op.Is(kind); });
+  return found == graph.nodes.end() ? nullptr : &*found;
+}
+
 bool ReadsDocuments(const Graph& graph) {
-  return std::ranges::any_of(
-      graph.nodes, [](const Node& node) { return node.op.Is(OperatorTraits::Kind::kCausalMask); });
+  return FindNode(graph, OperatorTraits::Kind::kCausalMask) != nullptr;
 }
 
 void FixRandomSites(Graph& graph) {

@@ -20,6 +20,12 @@ struct Unit {
   int end = 0;
 };
 
+// A layer of a mixture of experts.
+struct ExpertLayer {
+  std::string module;
+  int64_t experts = 0;
+};
+
 struct Graph {
   ValueId NewValue() { return values++; }
 
@@ -51,6 +57,8 @@ struct Graph {
   // In eval mode the last unit makes this value, which has two int64 elements: the number of the
   // micro-batch's predictions that are right, and the number of all its predictions.
   std::optional<ValueId> tally = {};
+  // The layers that lockstep::note_routing reports on, by its argument `layer`.
+  std::vector<ExpertLayer> expert_layers = {};
 };
 
 // Whether a node, or any node of a graph, needs all micro-batches at once in training.
@@ -68,6 +76,9 @@ bool NeedsBatchRows(const Graph& graph);
 
 // Lists the values that are computed from the inputs before a pass: the totals, and the count.
 std::vector<ValueId> CountedValues(const Graph& graph);
+
+// Returns the graph's first node of this kind, or null.
+const Node* FindNode(const Graph& graph, OperatorTraits::Kind kind);
 
 // Whether a node of the graph reads the number of documents in the micro-batch.
 bool ReadsDocuments(const Graph& graph);

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/engine/kernels/formulas.h"
 #include "worker/engine/ops/values.h"
 
 namespace lockstep {
@@ -57,6 +58,12 @@ struct State {
   };
 
   int64_t elements() const { return c10::multiply_integers(shape); }
+  // The elements that a rank stores for it. A stack pads each expert to whole blocks, so that
+  // neither an expert's alignment nor the blocks of its norm depend on the expert axis.
+  int64_t stored_elements() const {
+    return is_stack ? shape[0] * ((elements() / shape[0] + kBlock - 1) / kBlock * kBlock)
+                    : elements();
+  }
 
   std::string name;
   ValueId value = -1;
@@ -74,6 +81,9 @@ struct State {
   bool is_checkpointed = true;
   // If set, the tensor draws the same initial random numbers as the one at this index of the state.
   std::optional<int> copy_of = {};
+  // Whether it is a parameter that has a layer's experts along dim 0, and that only
+  // lockstep::experts reads. The expert axis divides such a *stack*.
+  bool is_stack = false;
 };
 
 // Whether a checkpoint has the tensor. A constant outside the state_dict follows from the model's

@@ -44,6 +44,8 @@ Feeder::Tiles Feeder::Read(const Samples& samples, int64_t first, int64_t rows,
   int64_t length = 0;
   if (samples.has_gaps()) {
     ASSIGN_OR_RETURN(length, samples.LengthOf(samples.Pick(first, rows, order)));
+    // Each context slice needs a token.
+    if (task_.cut.is_of_tokens) length = std::max<int64_t>(length, task_.cut.slices[kSpatialCut]);
   }
   std::vector<Tile> tiles;
   for (const int index : own_tiles_) {

@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "worker/engine/passes/class_loss.h"
+#include "worker/engine/passes/experts.h"
 #include "worker/engine/tuning/frozen.h"
 #include "worker/engine/tuning/preference.h"
 
@@ -32,6 +33,7 @@ absl::Status FinishModel(Task& task) {
   } else if (task.validation) {
     AddClassTally(model);
   }
+  NoteRoutings(model.graph);
   return model.adapter ? LeaveFrozenWeightsInInputs(task.autocast, model) : absl::OkStatus();
 }
 

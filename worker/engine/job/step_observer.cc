@@ -29,6 +29,11 @@ Tracer* StepObserver::BeginStep(int step, const std::vector<Tile>& tiles) {
   return IsTraced() ? &tracer_.emplace(session_.part(), /*takes_sums=*/true) : nullptr;
 }
 
+void StepObserver::AddRouting(const RoutingLog& log) {
+  for (size_t i = 0; i < log.layers.size(); ++i)
+    observer_.AddRouting(session_.graph().expert_layers[i].module, log.layers[i].fingerprint);
+}
+
 void StepObserver::AfterBackward(const v1::StepMetrics& metrics) {
   // The bits of a NaN depend on the order of a kernel's operands, and mean nothing.
   if (std::isfinite(metrics.loss())) observer_.Add(v1::LOSS, "loss", metrics.loss());

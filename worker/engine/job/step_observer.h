@@ -29,6 +29,7 @@ class StepObserver {
   // Call these three in this order. BeginStep returns the tracer with which the step must run, or
   // null.
   Tracer* BeginStep(int step, const std::vector<Tile>& tiles);
+  void AddRouting(const RoutingLog& log);
   void AfterBackward(const v1::StepMetrics& metrics);
   v1::Observation EndStep();
 

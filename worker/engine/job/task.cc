@@ -13,8 +13,10 @@
 #include "worker/engine/graph/gpu_limits.h"
 #include "worker/engine/graph/portability.h"
 #include "worker/engine/job/finish_model.h"
+#include "worker/engine/job/lay_out.h"
 #include "worker/engine/job/load_model.h"
 #include "worker/engine/job/warnings.h"
+#include "worker/engine/optim/muon.h"
 #include "worker/engine/optim/optimizer.h"
 #include "worker/engine/partition/stages.h"
 
@@ -22,10 +24,13 @@ namespace lockstep {
 namespace {
 
 Deal DealOf(const v1::JobSpec& spec) {
-  const Sharding sharding = spec.sharding() == v1::JobSpec::OPTIMIZER   ? Sharding::kOptimizer
-                            : spec.sharding() == v1::JobSpec::GRADIENTS ? Sharding::kGradients
-                                                                        : Sharding::kParameters;
-  return {spec.cut().data(), spec.mesh().replicate(), spec.mesh().shard(), sharding};
+  const int expert = ExpertRanks(spec.mesh());
+  Sharding sharding = spec.sharding() == v1::JobSpec::OPTIMIZER   ? Sharding::kOptimizer
+                      : spec.sharding() == v1::JobSpec::GRADIENTS ? Sharding::kGradients
+                                                                  : Sharding::kParameters;
+  if (expert > 1) sharding = std::max(sharding, Sharding::kGradients);
+  return {spec.cut().data(), spec.mesh().replicate(), spec.mesh().shard() * expert, sharding,
+          expert};
 }
 
 at::ScalarType FloatsOf(const v1::JobSpec& spec) {
@@ -187,57 +192,6 @@ absl::Status CheckBatchNorms(const Task& task) {
                            : absl::OkStatus();
 }
 
-// An error names the axis along which the model cannot be cut so, and the sizes that would work.
-absl::Status CheckCut(const Task& task) {
-  constexpr int kMostTried = 64;
-  const auto attempt = [&](PerAxis<int> slices) {
-    return Partition(task.model, task.shapes, {slices, task.cut.spatial_dim},
-                     {TileRange{0, 1}, TileRange{0, 1}})
-        .status();
-  };
-  PerAxis<int> slices = {1, 1};
-  for (const auto& [axis, name] : {std::pair{kTensorCut, "tensor"}, {kSpatialCut, "spatial"}}) {
-    const int wanted = slices[axis] = task.cut.slices[axis];
-    const absl::Status status = wanted > 1 ? attempt(slices) : absl::OkStatus();
-    if (status.ok()) continue;
-    std::vector<int> working = {1};
-    for (slices[axis] = 2; slices[axis] <= kMostTried; ++slices[axis]) {
-      if (attempt(slices).ok()) working.push_back(slices[axis]);
-    }
-    return BadInput("cut.", name, " ", wanted, " ", status.message(), "; for cut.", name,
-                    " and mesh.", name, ", these sizes work: ", absl::StrJoin(working, ", "));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status LayOut(Task& task) {
-  const v1::JobSpec& spec = task.spec;
-  const Graph& graph = task.model.graph;
-  task.cut = {{spec.cut().tensor(), spec.cut().spatial()}, spec.cut().spatial_dim()};
-  if (spec.batch_norm().sync()) task.cut.sync_group = spec.batch_norm().group_size();
-  task.stages = {0, static_cast<int>(graph.units.size())};
-  if (task.cut.slices == PerAxis<int>{1, 1} && spec.mesh().pipeline() == 1 &&
-      spec.model().layers().empty() && !spec.model().has_regnet() && !task.cut.sync_group)
-    return absl::OkStatus();
-  // With one row, a dim that holds the batch could not be told from one that does not.
-  const Bounds rows = graph.inputs[0].shape[0];
-  const Batch batch = task.samples.Shapes(
-      std::clamp<int64_t>(task.FirstRow(1), std::min<int64_t>(2, rows.most), rows.most));
-  task.shapes = task.model.ShapesFor(batch);
-  if (task.validation) {
-    const Batch held_out = task.validation->Shapes(batch[0].size(0));
-    task.model.ShapesFor(held_out);
-    if (spec.cut().spatial() > 1 && held_out[0].sizes() != batch[0].sizes()) {
-      return BadInput(
-          "validation.data: with cut.spatial, its samples must have the shape of the training "
-          "data's");
-    }
-  }
-  RETURN_IF_ERROR(CheckCut(task));
-  ASSIGN_OR_RETURN(task.stages, CutIntoStages(graph, task.shapes, spec.mesh().pipeline()));
-  return absl::OkStatus();
-}
-
 // This looks at the graph before it is partitioned, so the choice is the same for every mesh and
 // cut.
 absl::Status ChooseArithmetic(Task& task) {
@@ -277,21 +231,28 @@ int64_t Task::FirstRow(int tile, int64_t rows) const {
   return rows >= deal.tiles ? PartStart(rows, deal.tiles, tile) : tile == 0 ? 0 : rows;
 }
 
-absl::StatusOr<Part> Task::PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const {
+absl::StatusOr<Part> Task::PartAt(PerAxis<int> coordinates, const Values& tile_shapes,
+                                  int expert) const {
   return Partition(
       model, tile_shapes, cut,
       {PartOf(cut.slices[kTensorCut], spec.mesh().tensor(), coordinates[kTensorCut]),
-       PartOf(cut.slices[kSpatialCut], spec.mesh().spatial(), coordinates[kSpatialCut])});
+       PartOf(cut.slices[kSpatialCut], SampleRanks(spec.mesh()), coordinates[kSpatialCut])},
+      {deal.expert, expert});
+}
+
+int64_t Task::OptimizerSlots(int index) const {
+  const auto& own = rules[index].update;
+  return std::ssize(own != nullptr ? own->StateNames() : Optimizer::StateNames(spec.optimizer()));
 }
 
 int64_t Task::CheckpointBytes() const {
   if (spec.has_recorded()) return 0;
-  const int64_t slots = std::ssize(Optimizer::StateNames(spec.optimizer()));
   int64_t bytes = 0;
-  for (const State& state : model.graph.state) {
+  for (int index = 0; index < std::ssize(model.graph.state); ++index) {
+    const State& state = model.graph.state[index];
     const int64_t copies = !NeedsCheckpoint(state)         ? 0
                            : state.role == State::kWritten ? deal.tiles
-                           : state.requires_grad           ? 1 + slots
+                           : state.requires_grad           ? 1 + OptimizerSlots(index)
                                                            : 1;
     bytes += copies * state.elements() * static_cast<int64_t>(c10::elementSize(state.dtype));
   }
@@ -320,7 +281,8 @@ absl::StatusOr<Task> PrepareTask(const v1::JobSpec& spec, const Inputs& inputs,
 
   Errors errors;
   errors.Check(UseInitialWeights(spec.model(), inputs, task.model));
-  auto rules = ApplyGroups(spec.optimizer(), task.model.graph.state);
+  auto rules =
+      ApplyGroups(spec.optimizer(), task.model.graph.state, HiddenMatrices(task.model.graph));
   if (errors.Check(rules.status())) task.rules = *std::move(rules);
   errors.Check(CheckGatherGroups(task.model.graph, task.memory_options.gather_groups));
   errors.Check(OpenTrainingData(task, inputs, work));

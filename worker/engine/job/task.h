@@ -26,8 +26,12 @@ struct Task {
     return FirstRow(tile + 1, rows) - FirstRow(tile, rows);
   }
 
-  // Partitions the model for the ranks at these coordinates of the tensor and the spatial axis.
-  absl::StatusOr<Part> PartAt(PerAxis<int> coordinates, const Values& tile_shapes) const;
+  // Partitions the model for the ranks at these coordinates of the tensor and the spatial axis, and
+  // at the coordinate `expert` of the expert axis.
+  absl::StatusOr<Part> PartAt(PerAxis<int> coordinates, const Values& tile_shapes,
+                              int expert = 0) const;
+  // The number of tensors that the optimizer keeps for a trained parameter.
+  int64_t OptimizerSlots(int index) const;
 
   // The size of a checkpoint in which every trainable parameter has optimizer state.
   int64_t CheckpointBytes() const;

@@ -7,9 +7,9 @@
 namespace lockstep {
 
 absl::StatusOr<std::unique_ptr<Session>> OpenSession(const Task& task, const Mesh& mesh) {
-  ASSIGN_OR_RETURN(
-      Part part,
-      task.PartAt({mesh.coordinate(kTensorAxis), mesh.coordinate(kSpatialAxis)}, task.shapes));
+  ASSIGN_OR_RETURN(Part part,
+                   task.PartAt({mesh.coordinate(kTensorAxis), mesh.coordinate(kSpatialAxis)},
+                               task.shapes, mesh.coordinate(kShardAxis) % task.deal.expert));
   const v1::JobSpec& spec = task.spec;
   return std::make_unique<Session>(
       mesh, task.model, std::move(part),

@@ -137,6 +137,7 @@ absl::Status CheckUpdates(const Task& task, const Inputs& inputs, v1::Recording&
   if (std::ranges::any_of(state, &State::has_unit_rows))
     recording.set_unjudged_update("the normalisation of the prototypes");
   if (spec.optimizer().has_larc()) recording.set_unjudged_update("optimizer.larc");
+  if (spec.optimizer().has_muon()) recording.set_unjudged_update("optimizer.muon");
   if (!recording.unjudged_update().empty()) return absl::OkStatus();
 
   const std::shared_ptr<const UpdateRule> update = MakeUpdateRule(spec.optimizer());

@@ -11,6 +11,7 @@
 #include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/job/auditor.h"
+#include "worker/engine/job/expert_metrics.h"
 #include "worker/engine/job/feeder.h"
 #include "worker/engine/job/step_observer.h"
 #include "worker/engine/job/task_session.h"
@@ -301,6 +302,11 @@ class Trainer {
     session_.Backward();
     CheckNoFallback(mesh_.device());
     if (auditor) RETURN_IF_ERROR(auditor->Check(step));
+    if (!session_.graph().expert_layers.empty()) {
+      const RoutingLog routing = session_.Routing();
+      AddExpertMetrics(session_.graph(), routing, step == spec_.steps(), metrics);
+      if (observer_) observer_->AddRouting(routing);
+    }
     const at::Tensor norm = session_.GradientNorm();
     // Unless the host must see the gradients first, it queues the update too before it waits for a
     // GPU. An update from gradients that are not finite is never saved.

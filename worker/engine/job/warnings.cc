@@ -47,7 +47,8 @@ std::vector<Dependence> DependencesOf(const Task& task) {
   if (inner != graph.nodes.end() && std::ranges::min(task.cut.slices) > 1) {
     found.push_back(
         {Describe(*inner) + " draws for a tensor whose first dim is not the batch",
-         "leave out cut.tensor or cut.spatial to get the same masks for every cut.data"});
+         absl::StrCat("leave out cut.tensor or cut.", task.cut.is_of_tokens ? "context" : "spatial",
+                      " to get the same masks for every cut.data")});
   }
   return found;
 }

@@ -10,10 +10,13 @@ unity_library(
     srcs = [
         "fused.cc",
         "kernels.cc",
+        "routed_rows.cc",
     ],
     hdrs = [
         "fused.h",
         "kernels.h",
+        "routed_rows.h",
+        "row_launch.h",
     ],
     deps = [
         ":cpu_loops",

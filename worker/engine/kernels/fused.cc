@@ -10,8 +10,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "worker/engine/kernels/parallel.h"
-#include "worker/engine/kernels/registry.h"
+#include "worker/engine/kernels/row_launch.h"
 
 namespace lockstep {
 namespace {
@@ -19,38 +18,6 @@ namespace {
 using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-// Runs `kernel` on the device of `like`, whose last dim gives the width of a row.
-void RunRows(const Tensor& like, int64_t rows, const RowKernel& kernel) {
-  if (const GpuKernels* gpu = GpuKernelsOf(like.device().type()))
-    return gpu->RunRows(kernel, rows, like.size(-1));
-  TORCH_CHECK(like.is_cpu(), "this build has no kernels for ", like.device());
-  InParallel(rows, like.numel() / rows,
-             [&](int64_t begin, int64_t end) { RunRowsOnCpu(kernel, begin, end); });
-}
-
-template <typename Real = float>
-Real* Data(const Tensor& tensor) {
-  return static_cast<Real*>(tensor.data_ptr());
-}
-
-int64_t RowsOf(const Tensor& tensor) { return tensor.numel() / tensor.size(-1); }
-
-bool HasKernel(const Tensor& tensor, bool takes_bf16) {
-  return !tensor.is_meta() && tensor.dim() > 0 && tensor.numel() > 0 &&
-         (tensor.scalar_type() == at::kFloat ||
-          (takes_bf16 && tensor.scalar_type() == at::kBFloat16));
-}
-
-template <typename Body>
-void WithTypeOf(const Tensor& tensor, Body body) {
-  tensor.scalar_type() == at::kFloat ? body(float{}) : body(Bf16{});
-}
-
-variable_list SavedIn(AutogradContext* context) {
-  TORCH_CHECK(!at::GradMode::is_enabled(), "a fused operator has no second derivative");
-  return context->get_saved_variables();
-}
 
 struct FusedRmsNorm : torch::autograd::Function<FusedRmsNorm> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,

@@ -231,11 +231,91 @@ struct LogitGradientRows {
   }
 };
 
+// Adds up the routed rows of each token, in the order of `places`; see Routes in routed_rows.h.
+template <typename Real>
+struct CombiningRows {
+  const Real* routed;
+  const int64_t* places;
+  const int64_t* columns;
+  const float* weights;  // Null stands for ones.
+  Real* y;
+  int64_t choices;
+  int64_t width;
+
+  template <typename Lanes>
+  LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t token) const {
+    // With a loop of a fixed length, the compiler can vectorise along the row.
+    if (choices == 1) return Add<1>(lanes, token);
+    if (choices == 2) return Add<2>(lanes, token);
+    if (choices == 4) return Add<4>(lanes, token);
+    if (choices == 6) return Add<6>(lanes, token);
+    if (choices == 8) return Add<8>(lanes, token);
+    lanes.Map(width, y + token * width, [&](int64_t i) {
+      float sum = 0;
+      for (int64_t j = 0; j < choices; ++j) sum += WeightOf(token, j) * Load(RowOf(token, j)[i]);
+      return sum;
+    });
+  }
+
+  template <int kChoices, typename Lanes>
+  LOCKSTEP_FORMULA void Add(Lanes lanes, int64_t token) const {
+    // NOLINTBEGIN(modernize-avoid-c-arrays): the GPU's code cannot use std::array.
+    const Real* rows[kChoices];
+    float factors[kChoices];
+    // NOLINTEND(modernize-avoid-c-arrays)
+    for (int j = 0; j < kChoices; ++j) {
+      rows[j] = RowOf(token, j);
+      factors[j] = WeightOf(token, j);
+    }
+    lanes.Map(width, y + token * width, [&](int64_t i) {
+      float sum = 0;
+      for (int j = 0; j < kChoices; ++j) sum += factors[j] * Load(rows[j][i]);
+      return sum;
+    });
+  }
+
+  LOCKSTEP_FORMULA const Real* RowOf(int64_t token, int64_t j) const {
+    return routed + places[token * choices + j] * width;
+  }
+  LOCKSTEP_FORMULA float WeightOf(int64_t token, int64_t j) const {
+    return weights == nullptr ? 1 : weights[token * choices + columns[token * choices + j]];
+  }
+};
+
+template <typename Real>
+struct CombiningGradientRows {
+  const Real* gradient;
+  const Real* routed;
+  const int64_t* places;
+  const int64_t* columns;
+  const float* weights;
+  Real* of_routed;
+  float* of_weights;
+  int64_t choices;
+  int64_t width;
+
+  template <typename Lanes>
+  LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t token) const {
+    const Real* from = gradient + token * width;
+    for (int64_t at = token * choices; at < (token + 1) * choices; ++at) {
+      const int64_t choice = token * choices + columns[at];
+      const float weight = weights[choice];
+      const int64_t row = places[at] * width;
+      lanes.Map(
+          width, of_routed + row, [=](int64_t, float arriving) { return arriving * weight; }, from);
+      const float dot = lanes.Sum(
+          width, [](float arriving, float value) { return arriving * value; }, from, routed + row);
+      lanes.Once([&] { of_weights[choice] = dot; });
+    }
+  }
+};
+
 using RowKernel =
     std::variant<RmsNormRows, RmsNormGradientRows, RotationRows<float>, RotationRows<Bf16>,
                  SwiGluRows<float>, SwiGluRows<Bf16>, SwiGluGradientRows<float>,
                  SwiGluGradientRows<Bf16>, LogSumExpRows<float>, LogSumExpRows<Bf16>,
-                 LogitGradientRows<float>, LogitGradientRows<Bf16>>;
+                 LogitGradientRows<float>, LogitGradientRows<Bf16>, CombiningRows<float>,
+                 CombiningRows<Bf16>, CombiningGradientRows<float>, CombiningGradientRows<Bf16>>;
 
 // Runs a kernel on rows [begin, end).
 void RunRowsOnCpu(const RowKernel& kernel, int64_t begin, int64_t end);

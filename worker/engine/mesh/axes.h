@@ -14,6 +14,12 @@ inline constexpr char kShardAxis[] = "shard";
 inline constexpr char kTensorAxis[] = "tensor";
 inline constexpr char kSpatialAxis[] = "spatial";
 
+// A job's expert axis is the inner part of the shard axis; see Deal::expert. Its context axis is
+// the spatial axis, with rows of tokens as the samples. These names appear only in derived meshes
+// and in plans.
+inline constexpr char kExpertAxis[] = "expert";
+inline constexpr char kContextAxis[] = "context";
+
 struct MeshSizes {
   int pipeline = 1;
   int replicate = 1;

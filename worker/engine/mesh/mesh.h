@@ -67,6 +67,8 @@ class Mesh {
 
   // Returns the mesh in which each rank has the position of the one `steps` after it.
   Mesh Rotated(int steps) const;
+  // Returns the same ranks in the same order, under other axes.
+  Mesh Reshaped(std::vector<Axis> axes) const { return {*process_, std::move(axes), ranks_}; }
   // Returns the mesh of the named axes that contains this rank.
   Mesh SubMesh(const std::vector<std::string>& names) const;
 

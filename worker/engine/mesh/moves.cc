@@ -76,6 +76,36 @@ at::Tensor Gather(const Cut& cut, const Slices& slices, const Tensors& pieces) {
   return whole;
 }
 
+// Neither cut may have several parts.
+Tensors Recut(const Move& move, const Slices& slices, const Tensors& pieces) {
+  Communicator& group = *slices.group;
+  const Cut& from = move.cut;
+  const Cut& to = move.target;
+  const TileRange own = slices.own();
+  const at::Tensor joined = pieces.size() == 1 ? pieces[0] : at::cat(pieces, from.dim);
+  Tensors send;
+  Tensors receive;
+  for (int member = 0; member < group.size(); ++member) {
+    const TileRange theirs = slices.Of(member);
+    const at::Tensor block = joined.slice(to.dim, to.borders[theirs.begin], to.borders[theirs.end]);
+    std::vector<int64_t> shape = joined.sizes().vec();
+    shape[from.dim] = from.borders[theirs.end] - from.borders[theirs.begin];
+    shape[to.dim] = to.borders[own.end] - to.borders[own.begin];
+    send.push_back(member == group.rank() ? block : block.contiguous());
+    receive.push_back(member == group.rank() ? block : joined.new_empty(shape));
+  }
+  group.AllToAll(receive, send).Wait();
+  Tensors results;
+  for (int slice = own.begin; slice < own.end; ++slice) {
+    Tensors blocks;
+    for (const at::Tensor& block : receive)
+      blocks.push_back(
+          block.narrow(to.dim, to.borders[slice] - to.borders[own.begin], to.Length(slice)));
+    results.push_back(at::cat(blocks, from.dim).contiguous());
+  }
+  return results;
+}
+
 // Passes each slice's edge to the next slice, or with a `step` of -1 to the one before. A slice
 // that has no such neighbour gets `fill`.
 Tensors Shift(const Move& move, const Slices& slices, Tensors edges, int step, double fill) {
@@ -141,11 +171,25 @@ Tensors Compute(const Move& move, const Slices& slices, const Tensors& inputs) {
       return Split(move.cut, slices, inputs[0]);
     case Move::kGather:
       return {Gather(move.cut, slices, inputs)};
+    case Move::kRecut:
+      return Recut(move, slices, inputs);
     case Move::kExtend:
       return Extend(move, slices, inputs);
     default:
       return FoldHalos(move, slices, inputs);
   }
+}
+
+// Replaces a cut of tokens by the one that it stands for in this micro-batch.
+Move ForTokens(Move move, const Slices& slices, const at::Tensor& input) {
+  for (Cut* cut : {&move.cut, &move.target}) {
+    if (!cut->is_of_tokens) continue;
+    const bool is_whole = move.kind == Move::kSplit || cut == &move.target;
+    *cut = Cut::Evenly(cut->dim, slices.tokens, slices.count);
+    cut->parts =
+        input.size(cut->dim) / (is_whole ? slices.tokens : cut->Length(slices.own().begin));
+  }
+  return move;
 }
 
 class MoveBackward final : public torch::autograd::Node {
@@ -178,12 +222,13 @@ Stripe Cut::StripeOf(int slice, int64_t inner) const {
 }
 
 Move Move::Adjoint() const {
+  if (kind == kRecut) return {.kind = kRecut, .cut = target, .target = cut};
   constexpr std::array kAdjoints = {kReduce, kFanOut, kGather, kSplit, kFold, kExtend};
   return {kAdjoints[kind], cut, is_circular, 0};
 }
 
 Tensors Apply(const Move& move, const Slices& slices, const Tensors& inputs) {
-  Tensors outputs = Compute(move, slices, inputs);
+  Tensors outputs = Compute(ForTokens(move, slices, inputs[0]), slices, inputs);
   // Autograd must not see an output as a view of an input, so each loses its history and its base.
   for (at::Tensor& output : outputs) output = output.variable_data();
   if (torch::autograd::compute_requires_grad(inputs)) {

@@ -20,9 +20,15 @@ namespace lockstep {
 struct Slices {
   TileRange Of(int member) const { return PartOf(count, group->size(), member); }
   TileRange own() const { return Of(group->rank()); }
+  // The number of tokens that a slice has of each row.
+  int64_t TokensOf(int slice) const {
+    return PartStart(tokens, count, slice + 1) - PartStart(tokens, count, slice);
+  }
 
   Communicator* group = nullptr;
   int count = 1;
+  // The length of the micro-batch's rows, which a Cut with `is_of_tokens` needs.
+  int64_t tokens = 0;
 };
 
 // How one dim of a tensor is divided into slices. The dim consists of `parts` equal parts, such as
@@ -39,7 +45,7 @@ struct Cut {
   // `dim`.
   Stripe StripeOf(int slice, int64_t inner) const;
   // The same slicing of another dim.
-  Cut At(int64_t other_dim) const { return {other_dim, borders, parts, overlap}; }
+  Cut At(int64_t other_dim) const { return {other_dim, borders, parts, overlap, is_of_tokens}; }
 
   auto operator<=>(const Cut&) const = default;
 
@@ -48,6 +54,9 @@ struct Cut {
   int64_t parts = 1;
   // The width of the halo that each slice carries at either end, beyond its Length.
   int64_t overlap = 0;
+  // Whether each part is a row of tokens, which the slices divide evenly. The length and the number
+  // of the rows may change from step to step, so `borders` and `parts` are only an example.
+  bool is_of_tokens = false;
 };
 
 struct Move {
@@ -58,6 +67,7 @@ struct Move {
     kGather,  // All-gather: joins the slices into a whole value.
     kExtend,  // Halo exchange: appends `cut.overlap` indices of each neighbour to a slice.
     kFold,    // Removes the halos, and adds each to the indices that it was copied from.
+    kRecut,   // All-to-all: turns the slices of `cut` into those of `target`, along another dim.
   };
 
   Move Adjoint() const;
@@ -67,6 +77,7 @@ struct Move {
   // Whether the first and the last slice are neighbours. If not, the outer halos hold `fill`.
   bool is_circular = false;
   double fill = 0;
+  Cut target = {};
 };
 
 // Makes a move on this rank's slices. Collective. A whole value is a list of one tensor. The

@@ -40,6 +40,12 @@ void Observer::Add(v1::Phase phase, const std::string& name, double number) {
   Record(phase, name, {std::bit_cast<uint64_t>(number), std::abs(number)});
 }
 
+void Observer::AddRouting(const std::string& module, uint64_t fingerprint) {
+  v1::Observation::Routing& routing = *current_.add_routings();
+  routing.set_module(module);
+  routing.set_fingerprint(fingerprint);
+}
+
 void Observer::Record(v1::Phase phase, const std::string& name, Measurement measurement) {
   v1::Observation::Subject& subject = *current_.add_subjects();
   subject.set_phase(phase);

@@ -26,6 +26,8 @@ class Observer {
   // Records a number that is the same on every rank, such as the loss.
   void Add(v1::Phase phase, const std::string& name, double number);
 
+  // Records the fingerprint of a layer's routing, which is the same on every rank.
+  void AddRouting(const std::string& module, uint64_t fingerprint);
   // Returns what was added since the last call.
   v1::Observation EndStep(int step);
 

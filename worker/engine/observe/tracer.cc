@@ -18,8 +18,10 @@ using torch::autograd::variable_list;
 bool IsMove(const Node& node) { return node.op.Is(OperatorTraits::Kind::kMove); }
 
 std::string NameOf(const Node& node) {
-  constexpr std::array kMoves = {"copy to the slices",   "sum over the slices", "split into slices",
-                                 "gather of the slices", "halo exchange",       "halo sum"};
+  constexpr std::array kMoves = {
+      "copy to the slices",          "sum over the slices", "split into slices",
+      "gather of the slices",        "halo exchange",       "halo sum",
+      "exchange of tokens for heads"};
   return IsMove(node) ? kMoves.at(node.move.kind) : c10::toString(node.op.operator_name());
 }
 
@@ -71,7 +73,14 @@ Tracer::Tracer(const Part& part, bool takes_sums) : part_(part), takes_sums_(tak
     const bool is_input = std::ranges::count(part.graph.inputs, value, &Input::value) > 0;
     if (value < part.whole_values && !is_input) logical_.insert(cells.ids.begin(), cells.ids.end());
   }
-  for (const State& state : part.graph.state) parameters_.insert(state.value);
+  for (const State& state : part.graph.state) {
+    parameters_.insert(state.value);
+    if (state.is_stack) stacks_.insert(state.value);
+  }
+  for (const Node& node : part.graph.nodes) {
+    if (IsMove(node) && stacks_.contains(ValuesOf(node)[0]))
+      stacks_.insert(node.results.begin(), node.results.end());
+  }
 }
 
 PerAxis<int> Tracer::SlicesOf(ValueId value) const {
@@ -87,7 +96,7 @@ void Tracer::Run(int index, std::span<TileValues> tiles, bool is_rerun) {
   for (const TileValues& tile : tiles) {
     for (const ValueId id : node.results.empty() ? std::vector<ValueId>() : ValuesOf(node)) {
       const at::Tensor argument = TensorOf(tile.values[id]);
-      if (!argument.defined() || !argument.requires_grad()) continue;
+      if (!argument.defined() || !argument.requires_grad() || stacks_.contains(id)) continue;
       arguments.emplace_back(torch::autograd::impl::gradient_edge(argument),
                              Key{stage, Operator::BACKWARD, tile.context.first_row,
                                  SlicesOf(IsMove(node) ? id : node.results[0]),
@@ -101,7 +110,7 @@ void Tracer::Run(int index, std::span<TileValues> tiles, bool is_rerun) {
   for (const TileValues& tile : tiles) {
     for (const ValueId id : node.results) {
       const at::Tensor result = TensorOf(tile.values[id]);
-      if (!result.defined()) continue;
+      if (!result.defined() || stacks_.contains(id)) continue;
       results.push_back(result);
       // A view creates its autograd node lazily, and ForEachExit must find it.
       result.grad_fn();

@@ -68,6 +68,9 @@ class Tracer {
   // The values that stand for a value of the whole model, and so compare across cuts.
   std::set<ValueId> logical_;
   std::set<ValueId> parameters_;
+  // The stacks of experts and their copies, which are left out: a rank has only some experts, and
+  // their gradients cover other ranks' micro-batches.
+  std::set<ValueId> stacks_;
   std::map<Key, Totals> totals_;
   std::map<int64_t, double> losses_;
   std::map<int64_t, double> targets_;

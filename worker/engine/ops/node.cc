@@ -76,10 +76,7 @@ std::optional<int64_t> SettingAt(const Node& node, std::string_view name, int64_
 
 WeightDims WeightDimsOf(const Node& node) {
   const OperatorTraits::Weight weight = node.op.traits().weight.value();
-  if (!weight.is_stacked) return {weight.output_dim, 1 - weight.output_dim};
-  const bool is_swapped = ArgumentNamed(node, "is_transposed").constant == true;
-  const int64_t output = is_swapped ? 1 - weight.output_dim : weight.output_dim;
-  return {1 + output, 2 - output};
+  return {weight.output_dim, 1 - weight.output_dim};
 }
 
 std::vector<ValueId> ValuesOf(const Argument& argument) {

@@ -37,6 +37,10 @@ struct Argument {
     // The `place` of a random operator; see operators.h. Once the node has a random site,
     // `constant` holds the list that RandomPlace takes as `site`.
     kRandomKey,
+    // These convert `items[0]`, the size of a dim that holds rows of tokens, between the whole
+    // value's and that of the context slice whose number is `constant`. A size of -1 stays.
+    kSizeOfSlice,
+    kSizeOfWhole,
   };
 
   static Argument Constant(c10::IValue constant) {

@@ -25,6 +25,9 @@ enum PlaceField : uint8_t {
   kBatchRowsField,
   kPlaceFields,
 };
+// The fields of a sharded dim. In place of the number of parts, a cut of tokens has the negated
+// length of the slice in each part.
+constexpr size_t kCutFields = 4;
 
 // The arguments with which FillRandom draws a micro-batch's slice of a random tensor.
 struct RandomSlice {
@@ -34,7 +37,6 @@ struct RandomSlice {
 };
 
 RandomSlice SliceAt(std::vector<int64_t> shape, bool by_channel, at::IntArrayRef place) {
-  constexpr size_t kCutFields = 4;
   // Each sharded dim, from the innermost on, maps the elements into a tensor that is whole there.
   std::map<int64_t, at::IntArrayRef, std::greater<>> cuts;
   for (size_t at = kPlaceFields; at < place.size(); at += kCutFields) {
@@ -43,8 +45,9 @@ RandomSlice SliceAt(std::vector<int64_t> shape, bool by_channel, at::IntArrayRef
   std::vector<Stripe> stripes;
   for (const auto& [dim, cut] : cuts) {
     const int64_t inner = c10::multiply_integers(shape.begin() + dim + 1, shape.end());
-    stripes.push_back({cut[1] * inner, cut[2] * inner, shape[dim] / cut[0] * inner});
-    shape[dim] = cut[0] * cut[1];
+    const int64_t parts = cut[0] < 0 ? shape[dim] / -cut[0] : cut[0];
+    stripes.push_back({cut[1] * inner, cut[2] * inner, shape[dim] / parts * inner});
+    shape[dim] = parts * cut[1];
   }
   const RandomKey key = {static_cast<uint64_t>(place.at(kSeedField)),
                          static_cast<uint64_t>(place.at(kCounterField))};
@@ -119,6 +122,16 @@ std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row,
                                 rows};
   std::copy(site.begin() + 1, site.end(), std::back_inserter(place));
   return place;
+}
+
+void PlaceTokens(const Slices& slices, std::vector<int64_t>& place) {
+  for (size_t at = kPlaceFields; at < place.size(); at += kCutFields) {
+    if (place[at + 1] != 0) continue;
+    const auto slice = static_cast<int>(place[at + 3]);
+    place[at + 1] = -slices.TokensOf(slice);
+    place[at + 2] = slices.tokens;
+    place[at + 3] = PartStart(slices.tokens, slices.count, slice);
+  }
 }
 
 void PlaceRows(int64_t dim, int64_t repeats, int64_t batch_rows, std::vector<int64_t>& place) {

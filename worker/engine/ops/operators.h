@@ -22,6 +22,7 @@
 #include <vector>
 
 #include "worker/engine/kernels/formulas.h"
+#include "worker/engine/mesh/moves.h"
 
 namespace lockstep {
 
@@ -31,6 +32,10 @@ namespace lockstep {
 // start of this slice within a part.
 std::vector<int64_t> RandomPlace(uint64_t seed, int64_t step, int64_t first_row, int64_t rows,
                                  const std::vector<int64_t>& site);
+
+// For a cut of tokens, `site` has the dim, 0, 0 and the number of the slice. This completes such a
+// `place` for the micro-batch's length.
+void PlaceTokens(const Slices& slices, std::vector<int64_t>& place);
 
 // RandomPlace takes the rows to be outermost in the operator's tensor. This corrects a `place` for
 // a tensor whose rows lie elsewhere; see RowPlace in node.h.

@@ -2,6 +2,8 @@
 
 #include <c10/util/accumulate.h>
 
+#include "worker/engine/ops/experts/experts.h"
+
 namespace lockstep {
 namespace {
 
@@ -105,6 +107,16 @@ int64_t HeadMultiplyAdds(const Node& node, const Values& shapes) {
   if (weight.empty()) return 0;
   return weight[0] * c10::multiply_integers(SizesOfArgument(node, 0, shapes)) /
          shapes[node.results[0]].toTensor().numel();
+}
+
+// Each token goes through both maps of each expert that it has chosen.
+int64_t ExpertsMultiplyAdds(const Node& node, const Values& shapes) {
+  const int64_t width = LastSizeOfFirst(node, shapes);
+  if (width == 0) return 0;
+  int64_t of_expert = 0;
+  for (const size_t stack : {kExpertsUp, kExpertsDown})
+    of_expert += c10::multiply_integers(SizesOfArgument(node, stack, shapes).slice(1));
+  return LastSize(SizesOfArgument(node, kExpertsChoices, shapes)) * of_expert / width;
 }
 
 int64_t LastSizeOfFirst(const Node& node, const Values& shapes) {

@@ -25,6 +25,7 @@ at::IntArrayRef SizesOfArgument(const Node& node, size_t argument, const Values&
 // Each of these returns 0 if the shape that it needs is unknown.
 int64_t WeightFanIn(const Node& node, const Values& shapes);
 int64_t HeadMultiplyAdds(const Node& node, const Values& shapes);
+int64_t ExpertsMultiplyAdds(const Node& node, const Values& shapes);
 int64_t LastSizeOfFirst(const Node& node, const Values& shapes);
 int64_t LastSizeOfSecond(const Node& node, const Values& shapes);
 int64_t TwiceTheKeys(const Node& node, const Values& shapes);

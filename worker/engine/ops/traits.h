@@ -26,6 +26,7 @@ struct OperatorTraits {
     kOther,
     kAssertion,  // Runs for its check, although nothing reads a result of it.
     kAttention,
+    kBatchLoads,  // Counts over all micro-batches; see experts/routing.h.
     kBatchNorm,
     kCast,
     kCausalMask,  // Reads the number of documents in the micro-batch, and may return None.
@@ -35,15 +36,17 @@ struct OperatorTraits {
     kDropout,
     kElementLoss,  // Compares two tensors element by element.
     kEmbedding,
+    kExperts,      // Communicates along the expert axis; see experts/experts.h.
     kGatherRows,   // Couples micro-batches in eval mode too.
     kGatherTiles,  // Couples micro-batches, which must therefore run side by side.
     kGradient,     // Differentiates within the forward pass.
     kHead,         // Multiplies by an output matrix in blocks; see head.h.
     kMatrixProduct,
-    kMove,        // Communicates between slices; see mesh/moves.h.
-    kRandomFill,  // Draws random numbers in eval mode too.
-    kSizeQuery,   // Reads a size of its argument, and none of its elements.
-    kTotal,       // Gives one of the graph's totals.
+    kMove,         // Communicates between slices; see mesh/moves.h.
+    kRandomFill,   // Draws random numbers in eval mode too.
+    kRoutingNote,  // Runs for its entry in the RoutingLog.
+    kSizeQuery,    // Reads a size of its argument, and none of its elements.
+    kTotal,        // Gives one of the graph's totals.
     kUninitialised,
     kWatch,  // Makes a leaf of autograd.
   };
@@ -72,7 +75,7 @@ struct OperatorTraits {
     kConvolution,
     kAttention,
     kDeltaRule,
-    kRoutedInput,  // The first argument once for each expert that a token has chosen.
+    kExperts,
     kHeadBlocks,
   };
 
@@ -84,7 +87,7 @@ struct OperatorTraits {
     kElementLoss,
     kClassLoss,
     kLinear,
-    kExpertLinear,
+    kExperts,
     kBatchedProduct,
     kEmbedding,
     kAttention,
@@ -151,6 +154,7 @@ struct OperatorTraits {
     kIndexAlong,  // Likewise for one `index` along a `dim`.
     kMaskedSelect,
     kNonzero,
+    kWholeBatch,  // Gives the whole batch's result by itself.
   };
 
   // How the operator depends on the strides of its first argument.
@@ -166,9 +170,6 @@ struct OperatorTraits {
     std::optional<size_t> bias_argument = {};
     // The dim of the weight that indexes the output's features.
     int64_t output_dim = 0;
-    // Whether it is a stack of such matrices along dim 0. The operator's argument `is_transposed`
-    // then swaps the dims of each.
-    bool is_stacked = false;
   };
 
   // Decides whether something holds for one call. `shapes` may be empty only for the conditions on

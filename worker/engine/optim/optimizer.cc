@@ -37,13 +37,26 @@ void Optimizer::Step(const Gradients& gradients, const at::Tensor& norm, double 
   }
   if (spec_.has_clip_norm()) Clip(gradients, norm);
   if (spec_.has_larc()) ApplyLarc(gradients, learning_rate);
-  for (int index = 0; index < std::ssize(rules_); ++index) {
-    if (!gradients.Has(index)) continue;
-    ++updates_[index];
-    if (rules_[index].update->NeedsWholeTensor()) UpdateWhole(index, gradients, learning_rate);
-  }
-  UpdateShards(gradients.by_entry(), learning_rate);
+  Update(gradients, learning_rate);
   NormaliseRows();
+}
+
+void Optimizer::Update(const Gradients& gradients, double learning_rate) {
+  std::map<int, WholeTensors::Work> work;
+  std::vector<int> may_need_work;
+  for (int index = 0; index < std::ssize(rules_); ++index) {
+    if (gradients.Has(index)) ++updates_[index];
+    std::optional<WholeTensors::Work> own = WholeWork(index, gradients, learning_rate);
+    if (own) may_need_work.push_back(index);
+    if (own && gradients.Has(index)) work.emplace(index, *std::move(own));
+  }
+  const auto batches = BatchesOfShards(gradients, learning_rate);
+  for (const auto& [rule, batch] : batches) rule->Prepare(batch);
+  if (!work.empty()) {
+    if (!whole_tensors_) whole_tensors_.emplace(state_, may_need_work);
+    whole_tensors_->Run(work);
+  }
+  for (const auto& [rule, batch] : batches) rule->Apply(batch);
 }
 
 absl::Status Optimizer::Load(int index, int64_t updates, const std::vector<InitialValue>& slots) {
@@ -91,10 +104,10 @@ void Optimizer::ApplyLarc(const Gradients& gradients, double learning_rate) cons
   }
 }
 
-void Optimizer::UpdateShards(const std::map<int, DistributedTensor>& gradients,
-                             double learning_rate) {
+std::vector<std::pair<const UpdateRule*, UpdateBatch>> Optimizer::BatchesOfShards(
+    const Gradients& gradients, double learning_rate) {
   std::map<std::tuple<const UpdateRule*, double, double, int64_t>, UpdateBatch> batches;
-  for (const auto& [entry, gradient] : gradients) {
+  for (const auto& [entry, gradient] : gradients.by_entry()) {
     const int index = state_.layout().IndexOf(entry);
     const UpdateRule* rule = rules_[index].update.get();
     const std::vector<DistributedTensor>& slots = SlotsOf(entry);
@@ -109,27 +122,37 @@ void Optimizer::UpdateShards(const std::map<int, DistributedTensor>& gradients,
     for (size_t slot = 0; slot < slots.size(); ++slot)
       batch.state[slot].push_back(slots[slot].local());
   }
-  for (const auto& [key, batch] : batches) std::get<0>(key)->Apply(batch);
+  std::vector<std::pair<const UpdateRule*, UpdateBatch>> all;
+  for (auto& [key, batch] : batches) all.emplace_back(std::get<0>(key), std::move(batch));
+  return all;
 }
 
-// Every rank that holds a shard of the parameter computes the same update, and keeps its shard.
-void Optimizer::UpdateWhole(int index, const Gradients& gradients, double learning_rate) {
-  if (state_.EntriesOf(index).empty()) return;
+std::optional<WholeTensors::Work> Optimizer::WholeWork(int index, const Gradients& gradients,
+                                                       double learning_rate) {
+  const State& state = state_.layout().whole.state[index];
+  if (state.role != State::kParameter || !state.requires_grad) return std::nullopt;
+  const UpdateRule* rule = rules_[index].update.get();
+  const auto gradient = [&gradients](int entry) { return gradients.by_entry().at(entry); };
+  if (const std::optional<at::ScalarType> dtype = rule->MixesIn(state.dtype)) {
+    const auto mix = [rule](const std::vector<at::Tensor>& wholes) {
+      wholes[0].copy_(rule->Mix(wholes[0]));
+    };
+    return WholeTensors::Work{{gradient}, *dtype, mix};
+  }
+  if (!rule->NeedsWholeTensor()) return std::nullopt;
+  const auto apply =
+      [rule, settings = BatchFor(index, learning_rate)](const std::vector<at::Tensor>& wholes) {
+        UpdateBatch batch = settings;
+        batch.weights = {wholes[0]};
+        batch.gradients = {wholes[1]};
+        for (const at::Tensor& slot : std::span(wholes).subspan(2)) batch.state.push_back({slot});
+        rule->Apply(batch);
+      };
   const auto weights = [this](int entry) { return state_.parameters().Flat(entry); };
-  const auto slot_tensors = [this](size_t slot) {
-    return [this, slot](int entry) { return SlotsOf(entry)[slot]; };
-  };
-  UpdateBatch batch = BatchFor(index, learning_rate);
-  batch.weights = {state_.AllGather(index, weights)};
-  batch.gradients = {
-      state_.AllGather(index, [&](int entry) { return gradients.by_entry().at(entry); })};
-  batch.state.resize(StateNames(index).size());
-  for (size_t slot = 0; slot < batch.state.size(); ++slot)
-    batch.state[slot] = {state_.AllGather(index, slot_tensors(slot))};
-  rules_[index].update->Apply(batch);
-  state_.KeepShards(index, batch.weights[0], weights);
-  for (size_t slot = 0; slot < batch.state.size(); ++slot)
-    state_.KeepShards(index, batch.state[slot][0], slot_tensors(slot));
+  WholeTensors::Work work = {{weights, gradient}, state.dtype, apply};
+  for (size_t slot = 0; slot < rule->StateNames().size(); ++slot)
+    work.tensors.emplace_back([this, slot](int entry) { return SlotsOf(entry)[slot]; });
+  return work;
 }
 
 // It covers frozen parameters too. The tensor axis never splits such a parameter within a row.

@@ -8,6 +8,7 @@
 #include "lockstep/v1/job_spec.pb.h"
 #include "worker/engine/optim/recipe.h"
 #include "worker/engine/optim/scaler.h"
+#include "worker/engine/optim/whole_tensors.h"
 #include "worker/engine/state/gradients.h"
 
 namespace lockstep {
@@ -45,8 +46,13 @@ class Optimizer {
  private:
   void Clip(const Gradients& gradients, const at::Tensor& norm) const;
   void ApplyLarc(const Gradients& gradients, double learning_rate) const;
-  void UpdateShards(const std::map<int, DistributedTensor>& gradients, double learning_rate);
-  void UpdateWhole(int index, const Gradients& gradients, double learning_rate);
+  void Update(const Gradients& gradients, double learning_rate);
+  // Sorts the shards that have a gradient into batches, but for rules that need whole tensors.
+  std::vector<std::pair<const UpdateRule*, UpdateBatch>> BatchesOfShards(const Gradients& gradients,
+                                                                         double learning_rate);
+  // Returns what a parameter's rule does with whole tensors, if anything.
+  std::optional<WholeTensors::Work> WholeWork(int index, const Gradients& gradients,
+                                              double learning_rate);
   void NormaliseRows() const;
   // Gives an entry a state of zeros, unless it has one.
   const std::vector<DistributedTensor>& SlotsOf(int entry);
@@ -57,6 +63,7 @@ class Optimizer {
   const v1::Optimizer spec_;
   std::vector<ParameterRule> rules_;
   std::optional<Scaler> scaler_;
+  std::optional<WholeTensors> whole_tensors_;            // From the first step that needs it on.
   std::vector<int64_t> updates_;                         // By index.
   std::map<int, std::vector<DistributedTensor>> slots_;  // By entry.
 };

@@ -27,8 +27,10 @@ struct ParameterRule {
 double WeightDecay(const v1::Optimizer& optimizer);
 
 // Returns the settings of each tensor of `state`, from the first of the optimizer's groups that
-// matches it. A group that sets `frozen` also changes the tensor's `requires_grad`.
+// matches it. A group that sets `frozen` also changes the tensor's `requires_grad`. With
+// `optimizer.muon`, `is_hidden` must be the graph's HiddenMatrices.
 absl::StatusOr<std::vector<ParameterRule>> ApplyGroups(const v1::Optimizer& optimizer,
-                                                       std::vector<State>& state);
+                                                       std::vector<State>& state,
+                                                       const std::vector<bool>& is_hidden = {});
 
 }  // namespace lockstep

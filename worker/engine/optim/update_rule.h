@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,8 +35,17 @@ class UpdateRule {
 
   // By default a rule gets 1-D shards, and must treat each element on its own, since the shards
   // depend on the mesh. A rule that returns true gets one parameter at a time, with its gradient
-  // and state, all-gathered and in the parameter's shape.
+  // and state, whole and in the parameter's shape, on one rank. Of a stack it gets one expert.
   virtual bool NeedsWholeTensor() const { return false; }
+
+  // A rule that mixes the elements of one tensor only can leave the others sharded. If it returns a
+  // dtype here, Prepare overwrites the shards of the gradients. One rank then gets each of those
+  // whole, in that dtype, and Apply gets the shards of what Mix makes of it.
+  virtual std::optional<at::ScalarType> MixesIn(at::ScalarType /*of_weights*/) const {
+    return std::nullopt;
+  }
+  virtual void Prepare(const UpdateBatch& /*batch*/) const {}
+  virtual at::Tensor Mix(const at::Tensor& whole) const { return whole; }
 
   // Changes the weights and the state in place. It may overwrite the gradients.
   virtual void Apply(const UpdateBatch& batch) const = 0;

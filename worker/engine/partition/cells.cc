@@ -49,6 +49,7 @@ Cells CellWriter::Move(const Cells& from, CutAxis axis, const lockstep::Move& mo
   to.is_spread[axis] = move.kind != Move::kReduce && move.kind != Move::kGather;
   to.cuts[axis] = move.kind == Move::kSplit || move.kind == Move::kExtend ? std::optional(move.cut)
                                                                           : std::nullopt;
+  if (move.kind == Move::kRecut) to.cuts[axis] = move.target;
   to = Fresh(to, whole);
   // There is one move for each of the rank's slices of the other axis.
   PerAxis<bool> across = from.is_spread;

@@ -7,6 +7,7 @@
 #include "worker/engine/graph/flow.h"
 #include "worker/engine/graph/shapes.h"
 #include "worker/engine/partition/decompose.h"
+#include "worker/engine/partition/head_exchange.h"
 #include "worker/engine/partition/seeds.h"
 
 namespace lockstep {
@@ -26,19 +27,35 @@ Node OutOfPlace(Node node) {
   return node;
 }
 
-// Tells a random node its random site, and where its slice lies in the whole tensor.
-void PlaceDraws(Node& node, int64_t random_site, const Cells& result, PerAxis<int> slices) {
-  std::vector<int64_t> place = {random_site};
+// Says where a slice lies in the whole tensor, in the terms of RandomPlace.
+std::vector<int64_t> PlaceOfSlice(const Cells& result, PerAxis<int> slices) {
+  std::vector<int64_t> place;
   for (const CutAxis axis : kAxes) {
     const std::optional<Cut>& cut = result.cuts[axis];
-    if (cut)
-      std::ranges::copy(
-          std::array{cut->dim, cut->parts, cut->borders.back(), cut->borders[slices[axis]]},
-          std::back_inserter(place));
+    if (cut && cut->is_of_tokens) {
+      place.insert(place.end(), {cut->dim, 0, 0, slices[axis]});
+    } else if (cut) {
+      place.insert(place.end(),
+                   {cut->dim, cut->parts, cut->borders.back(), cut->borders[slices[axis]]});
+    }
   }
+  return place;
+}
+
+// Tells a random node its random site, and the place of its slice.
+void PlaceDraws(Node& node, int64_t random_site, std::vector<int64_t> place) {
+  place.insert(place.begin(), random_site);
   for (Argument& argument : node.arguments) {
     if (argument.kind == Argument::kRandomKey) argument.constant = place;
   }
+}
+
+// Returns the position of an argument of which the operator reads only the dtype and the device.
+std::optional<size_t> PrototypeArgument(const Node& node) {
+  if (BaseName(node).starts_with("new_")) return 0;
+  const bool is_cast_to_other =
+      BaseName(node) == "to" && node.op.schema().overload_name() == "other";
+  return BaseName(node) == "type_as" || is_cast_to_other ? std::optional(1) : std::nullopt;
 }
 
 class Partitioner {
@@ -59,14 +76,17 @@ class Partitioner {
     part_.shapes = shapes_;
   }
 
-  absl::StatusOr<Part> Run(const ModelCut& cut) {
+  absl::StatusOr<Part> Run(const ModelCut& cut, ExpertPlace experts) {
     sync_group_ = cut.sync_group;
     is_cut_ = cut.slices != PerAxis<int>{1, 1};
-    RETURN_IF_ERROR(PlaceState(cut.slices[kTensorCut]));
+    RETURN_IF_ERROR(PlaceState(cut.slices[kTensorCut], experts));
     for (const Input& input : whole_.inputs) part_.cells[input.value] = {.ids = {input.value}};
     if (cut.slices[kSpatialCut] > 1) {
-      ASSIGN_OR_RETURN(const Cut slabs,
-                       ShardInput(whole_, shapes_, cut.spatial_dim, cut.slices[kSpatialCut]));
+      part_.cuts_tokens = cut.is_of_tokens;
+      const int count = cut.slices[kSpatialCut];
+      ASSIGN_OR_RETURN(const Cut slabs, cut.is_of_tokens
+                                            ? ShardTokens(whole_, shapes_, count)
+                                            : ShardInput(whole_, shapes_, cut.spatial_dim, count));
       const ValueId input = whole_.inputs[0].value;
       part_.cells[input] = writer_.Move(part_.cells[input], kSpatialCut, {Move::kSplit, slabs},
                                         shapes_[input], whole_.nodes[0]);
@@ -107,19 +127,28 @@ class Partitioner {
     return nodes;
   }
 
-  absl::Status PlaceState(int slices) {
+  absl::Status PlaceState(int slices, ExpertPlace experts) {
     std::map<ValueId, Cut> cuts;
     if (slices > 1) {
       ASSIGN_OR_RETURN(cuts, ShardParameters(model_, shapes_, slices));
     }
     for (int index = 0; index < std::ssize(whole_.state); ++index) {
       const State& state = whole_.state[index];
+      std::vector<int64_t> shape = state.shape;
+      TileRange own_experts;
+      if (state.is_stack) {
+        own_experts = PartOf(static_cast<int>(shape[0]), experts.ranks, experts.coordinate);
+        shape[0] = own_experts.size();
+        part_.shapes[state.value] = shapes_[state.value] = Meta(shape, state.dtype);
+      }
       Cells& cells = part_.cells[state.value] = {.ids = {state.value}};
       if (cuts.contains(state.value))
         cells = writer_.Fresh({{true, false}, {cuts[state.value]}}, shapes_[state.value]);
       for (const PerAxis<int> at : writer_.SlicesOf(cells.is_spread)) {
         State& local = part_.graph.state.emplace_back(state);
-        Part::Origin& origin = part_.origins.emplace_back(Part::Origin{index, {}});
+        local.shape = shape;
+        Part::Origin& origin =
+            part_.origins.emplace_back(Part::Origin{index, {}, own_experts.begin});
         const std::optional<Cut>& cut = cells.cuts[kTensorCut];
         if (!cut) continue;
         local.value = writer_.At(cells, at);
@@ -147,7 +176,19 @@ class Partitioner {
     return value < whole_.values && !aliases_.Writers(value).empty();
   }
 
-  absl::Status Add(const Node& node) {
+  // Returns a value that stands for any one cell of `value`, which has that value's dtype.
+  ValueId PrototypeOf(ValueId value) {
+    shapes_.emplace_back();
+    const auto prototype = static_cast<ValueId>(shapes_.size() - 1);
+    part_.cells[prototype] = {.ids = {part_.cells.at(value).ids[0]}};
+    return prototype;
+  }
+
+  absl::Status Add(Node node) {
+    if (const std::optional<size_t> at = PrototypeArgument(node); at && part_.cuts_tokens) {
+      ValueId& value = node.arguments[*at].value;
+      if (value >= 0 && part_.cells.at(value).cuts[kSpatialCut]) value = PrototypeOf(value);
+    }
     const PerAxis<RuleContext> contexts = {ContextOf(node, kTensorCut),
                                            ContextOf(node, kSpatialCut)};
     const bool meets_cut = !contexts[0].cuts.empty() || !contexts[1].cuts.empty();
@@ -174,6 +215,7 @@ class Partitioner {
       }
       if (Clash(rules)) rules[kSpatialCut].reset();
     }
+    if (rules[kSpatialCut] && rules[kSpatialCut]->runs_by_heads) return WriteByHeads(node, rules);
     Write(node, rules);
     return absl::OkStatus();
   }
@@ -196,7 +238,18 @@ class Partitioner {
     const at::Tensor& shape = shapes_[tensor].toTensor();
     const int64_t dim = c10::maybe_wrap_dim(node.arguments[1].constant.toInt(), shape.dim());
     const Cells& size = part_.cells[node.results[0]] = writer_.Fresh({}, {});
-    if (std::ranges::any_of(cells.cuts, [&](const auto& cut) { return cut && cut->dim == dim; })) {
+    if (const auto& cut = cells.cuts[kSpatialCut]; cut && cut->is_of_tokens && cut->dim == dim) {
+      const ValueId own = writer_.Fresh({}, {}).ids[0];
+      editor_.For(node).Append("aten::sym_size.int",
+                               {Argument::Of(cells.ids[0]), node.arguments[1]}, {own});
+      const Argument whole = {.kind = Argument::kSizeOfWhole,
+                              .constant = writer_.SlicesOf({})[0][kSpatialCut],
+                              .items = {Argument::Of(own)}};
+      editor_.For(node).Append("lockstep::arithmetic",
+                               {Argument::Constant("_operator.pos"), Argument::List({whole})},
+                               size.ids);
+    } else if (std::ranges::any_of(cells.cuts,
+                                   [&](const auto& cut) { return cut && cut->dim == dim; })) {
       editor_.For(node).Append("lockstep::arithmetic",
                                {Argument::Constant("_operator.pos"),
                                 Argument::List({Argument::Constant(shape.size(dim))})},
@@ -239,6 +292,11 @@ class Partitioner {
       if (rules[axis] && rules[axis]->needs.contains(value)) need = rules[axis]->needs.at(value);
       const std::optional<Cut> cut = cells.cuts[axis];
       if (!cut || cut == need) continue;
+      // Every rank has the whole rows of tokens that it has split.
+      if (cut->is_of_tokens && value == whole_.inputs[0].value) {
+        cells = {.ids = {value}};
+        continue;
+      }
       if (node.op.traits().partition != RuleKey::kAllGathers && !node.is_eval_only &&
           (part_.fallbacks.empty() || part_.fallbacks.back() != Describe(node))) {
         part_.fallbacks.push_back(Describe(node));
@@ -268,18 +326,50 @@ class Partitioner {
     }
     for (const ValueId result : node.results)
       part_.cells[result] = writer_.Fresh(layout, shapes_[result]);
-    for (const PerAxis<int> slices : writer_.SlicesOf(layout.is_spread)) {
+    WriteSlices(node, rules, reads, std::bind_front(PlaceOfSlice, layout));
+    for (const CutAxis axis : kAxes) {
+      if (rules[axis] && !rules[axis]->result) AddUp(node, axis, rules[axis]->averaged);
+    }
+  }
+
+  absl::Status WriteByHeads(const Node& node, const Rules& rules) {
+    ASSIGN_OR_RETURN(
+        const HeadExchange exchange,
+        HeadExchange::Plan(node, shapes_, rules[kTensorCut], *rules[kSpatialCut]->result));
+    const Cut& heads = exchange.heads();
+    if (heads.size() % heads.slices() != 0) part_.uneven_heads = heads.size();
+    std::map<ValueId, Cells> reads;
+    for (const ValueId value : ValuesOf(node)) {
+      if (reads.contains(value)) continue;
+      const Cells cells =
+          Fetch(value, node, exchange.HasOnlyHeads(value) ? Rules{rules[kTensorCut]} : rules);
+      reads[value] = exchange.ToHeads(value, cells, writer_, part_.graph);
+    }
+    const ValueId result = node.results[0];
+    Cells& cells = part_.cells[result] = writer_.Fresh(
+        {{rules[kTensorCut].has_value(), true}, {std::nullopt, heads}}, exchange.ShapeOf(result));
+    WriteSlices(node, rules, reads, [&](PerAxis<int> slices) -> std::vector<int64_t> {
+      const int64_t before = rules[kTensorCut] ? slices[kTensorCut] * heads.size() : 0;
+      return {1, 1, shapes_[result].toTensor().size(1),
+              before + heads.borders[slices[kSpatialCut]]};
+    });
+    cells = exchange.ToTokens(cells, writer_);
+    return absl::OkStatus();
+  }
+
+  // Appends a copy of the node for each of the rank's slices. Its results have their cells already.
+  void WriteSlices(const Node& node, const Rules& rules, const std::map<ValueId, Cells>& reads,
+                   const std::function<std::vector<int64_t>(PerAxis<int>)>& place_of) {
+    for (const PerAxis<int> slices :
+         writer_.SlicesOf({rules[0].has_value(), rules[1].has_value()})) {
       Node local = node;
       ReplaceReads(local, [&](ValueId value) { return writer_.At(reads.at(value), slices); });
       for (ValueId& result : local.results) result = writer_.At(part_.cells[result], slices);
       for (const CutAxis axis : kAxes) {
         if (rules[axis] && rules[axis]->patch) rules[axis]->patch(local, slices[axis]);
       }
-      PlaceDraws(local, RandomSiteOf(whole_, index_), layout, slices);
+      PlaceDraws(local, RandomSiteOf(whole_, index_), place_of(slices));
       editor_.Append(std::move(local));
-    }
-    for (const CutAxis axis : kAxes) {
-      if (rules[axis] && !rules[axis]->result) AddUp(node, axis, rules[axis]->averaged);
     }
   }
 
@@ -321,8 +411,8 @@ class Partitioner {
 }  // namespace
 
 absl::StatusOr<Part> Partition(const Model& model, Values shapes, const ModelCut& cut,
-                               PerAxis<TileRange> own) {
-  return Partitioner(model, std::move(shapes), own).Run(cut);
+                               PerAxis<TileRange> own, ExpertPlace experts) {
+  return Partitioner(model, std::move(shapes), own).Run(cut, experts);
 }
 
 }  // namespace lockstep

@@ -21,6 +21,15 @@ struct ModelCut {
   int64_t spatial_dim = 2;
   // If set, batch norm is synchronised over groups of this many micro-batches, or over all if 0.
   std::optional<int> sync_group = {};
+  // Whether the slabs are context slices. They then divide the first input's rows of tokens, of any
+  // length, and `spatial_dim` has no effect.
+  bool is_of_tokens = false;
+};
+
+// A rank's place along the expert axis.
+struct ExpertPlace {
+  int ranks = 1;
+  int coordinate = 0;
 };
 
 // One rank's part of a model.
@@ -31,6 +40,8 @@ struct Part {
     int index = 0;
     // The elements of that tensor that the entry holds, if it does not hold all.
     std::optional<Stripe> stripe;
+    // For a stack, the number of the first expert that the entry holds.
+    int64_t first_expert = 0;
   };
 
   // Has the model's units, but no count, totals or named outputs. The inputs, and the state that is
@@ -51,6 +62,10 @@ struct Part {
   std::map<ValueId, PerAxis<int>> slices;
   // Describes the nodes whose arguments are all-gathered because no rule covers their sharding.
   std::vector<std::string> fallbacks;
+  // As ModelCut::is_of_tokens, if there are several slabs.
+  bool cuts_tokens = false;
+  // The number of attention heads that the context slices cannot divide evenly, or 0.
+  int64_t uneven_heads = 0;
 };
 
 // Writes the part of the rank that holds the slices `own`. `shapes` come from Model::ShapesFor, and
@@ -58,6 +73,6 @@ struct Part {
 // of any size.
 //   InvalidArgument: the cut cannot work. The message continues a sentence such as "cut.tensor 2".
 absl::StatusOr<Part> Partition(const Model& model, Values shapes, const ModelCut& cut,
-                               PerAxis<TileRange> own);
+                               PerAxis<TileRange> own, ExpertPlace experts = {});
 
 }  // namespace lockstep

@@ -1,4 +1,5 @@
 #include "common/status.h"
+#include "worker/engine/ops/experts/experts.h"
 #include "worker/engine/partition/rule.h"
 
 namespace lockstep {
@@ -17,13 +18,17 @@ std::optional<Rule> Linear(const RuleContext& context) {
   return Rule{{{context[1], *weight}, {context[2], *weight}}, weight->At(last)};
 }
 
-// Every slice has a part of each expert, and so routes all tokens.
-std::optional<Rule> LinearOfExperts(const RuleContext& context) {
-  const Cut* weight = context.CutOf(context[1]);
-  if (weight == nullptr || weight->dim == 0) return std::nullopt;
-  if (weight->dim == WeightDimsOf(context.node).output)
-    return Rule{{{context[1], *weight}}, weight->At(2)};
-  return Rule{{{context[0], weight->At(context.Dims(context[0]) - 1)}, {context[1], *weight}}};
+// Each tensor slice has a part of every expert's inner features, and routes all tokens.
+std::optional<Rule> Experts(const RuleContext& context) {
+  if (context.CutOf(context[kExpertsUp]) == nullptr) return std::nullopt;
+  Rule rule;
+  for (const size_t stack : {kExpertsUp, kExpertsUpBias, kExpertsDown}) {
+    if (const Cut* cut = context.CutOf(context[stack])) rule.needs[context[stack]] = *cut;
+  }
+  rule.patch = [](Node& node, int slice) {
+    *FindArgument(node, "adds_down_bias") = Argument::Constant(slice == 0);
+  };
+  return rule;
 }
 
 std::optional<Rule> BatchedProduct(const RuleContext& context) {
@@ -99,8 +104,8 @@ MaybeRule ProductRule(const RuleContext& context) {
   switch (context.key()) {
     case RuleKey::kLinear:
       return Linear(context);
-    case RuleKey::kExpertLinear:
-      return LinearOfExperts(context);
+    case RuleKey::kExperts:
+      return Experts(context);
     case RuleKey::kBatchedProduct:
       return BatchedProduct(context);
     case RuleKey::kEmbedding:

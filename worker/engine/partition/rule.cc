@@ -5,26 +5,11 @@
 namespace lockstep {
 namespace {
 
-// All arguments are sharded like the first sharded one, with their dims aligned as in broadcasting.
-std::optional<Rule> Pointwise(const RuleContext& context, int64_t dims) {
-  const std::vector<ValueId> reads = ValuesOf(context.node);
-  const ValueId leader =
-      *std::ranges::find_if(reads, [&](ValueId id) { return context.cuts.contains(id); });
-  const Cut& cut = context.cuts.at(leader);
-  const int64_t from_end = context.Dims(leader) - cut.dim;
-  Rule rule = {.needs = {}, .result = cut.At(dims - from_end)};
-  for (const ValueId value : reads) {
-    if (!context.HasShape(value)) continue;
-    const int64_t dim = context.Dims(value) - from_end;
-    if (dim >= 0 && context.Shape(value)[dim] == cut.size()) rule.needs[value] = cut.At(dim);
-  }
-  return rule;
-}
-
 std::optional<Rule> Loss(const RuleContext& context) {
   const std::optional<int64_t> reduction = SettingAt(context.node, "reduction", 0);
   const Cut* cut = context.CutOf(context[0]);
-  if (cut == nullptr || !reduction) return std::nullopt;
+  if (cut == nullptr || !reduction || (cut->is_of_tokens && reduction == at::Reduction::Mean))
+    return std::nullopt;
   if (context.key() == RuleKey::kElementLoss) {
     std::optional<Rule> rule = Pointwise(context, context.Dims(context[0]));
     if (reduction == at::Reduction::Mean) rule->averaged = *cut;
@@ -41,6 +26,22 @@ std::optional<Rule> Loss(const RuleContext& context) {
 
 }  // namespace
 
+// All arguments are sharded like the first sharded one, with their dims aligned as in broadcasting.
+std::optional<Rule> Pointwise(const RuleContext& context, int64_t dims) {
+  const std::vector<ValueId> reads = ValuesOf(context.node);
+  const ValueId leader =
+      *std::ranges::find_if(reads, [&](ValueId id) { return context.cuts.contains(id); });
+  const Cut& cut = context.cuts.at(leader);
+  const int64_t from_end = context.Dims(leader) - cut.dim;
+  Rule rule = {.needs = {}, .result = cut.At(dims - from_end)};
+  for (const ValueId value : reads) {
+    if (!context.HasShape(value)) continue;
+    const int64_t dim = context.Dims(value) - from_end;
+    if (dim >= 0 && context.Shape(value)[dim] == cut.size()) rule.needs[value] = cut.At(dim);
+  }
+  return rule;
+}
+
 MaybeRule FindRule(const RuleContext& context) {
   if (context.node.results.empty() || !context.HasShape(context.result())) return std::nullopt;
   const RuleKey key = context.key();
@@ -52,6 +53,7 @@ MaybeRule FindRule(const RuleContext& context) {
       (key == RuleKey::kPointwise || context.node.op.hasTag(at::Tag::pointwise))) {
     return Pointwise(context, context.Dims(context.result()));
   }
+  if (context.cuts.begin()->second.is_of_tokens) return TokenRule(context);
   for (const auto find : {ProductRule, WindowRule, ShapeRule}) {
     MaybeRule rule = find(context);
     if (!rule.ok() || *rule) return rule;

@@ -49,6 +49,9 @@ struct Rule {
   std::optional<Cut> averaged = {};
   // The move that gives the first argument its halos.
   std::optional<Move> halo = {};
+  // Whether the node needs whole rows of tokens, and so runs on slices of its heads instead; see
+  // head_exchange.h.
+  bool runs_by_heads = false;
 };
 
 // Holds nothing if the operator has no rule for this sharding, so that its arguments must be
@@ -58,8 +61,14 @@ using MaybeRule = absl::StatusOr<std::optional<Rule>>;
 // Finds the rule of a node that has at least one sharded argument.
 MaybeRule FindRule(const RuleContext& context);
 
-// FindRule asks these three in turn. Each returns nothing for the operators of the others.
-// Covers linear maps, embeddings and attention.
+// The rule of an operator that works element by element, and whose result has `dims` dims.
+std::optional<Rule> Pointwise(const RuleContext& context, int64_t dims);
+
+// FindRule asks this for a cut of tokens, whose rules may rely on no size of the example.
+MaybeRule TokenRule(const RuleContext& context);
+
+// For any other cut, FindRule asks these three in turn. Each returns nothing for the operators of
+// the others. Covers linear maps, embeddings and attention.
 MaybeRule ProductRule(const RuleContext& context);
 // Covers convolution, pooling, padding and the moments of batch norm.
 MaybeRule WindowRule(const RuleContext& context);

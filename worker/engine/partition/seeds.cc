@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "worker/engine/models/globs.h"
+#include "worker/engine/ops/experts/experts.h"
 
 namespace lockstep {
 namespace {
@@ -34,6 +35,20 @@ int64_t PartsOf(const Node& node, const Values& shapes, const std::vector<const 
                : 1;
   }
   return 1;
+}
+
+// Shards the stacks of lockstep::experts by the experts' inner features.
+absl::Status ShardExperts(const Node& node, const State& down, int slices,
+                          std::map<ValueId, Cut>& cuts) {
+  const int64_t inputs = ArgumentNamed(node, "is_transposed").constant == true ? 1 : 2;
+  if (down.shape.at(inputs) < slices) return BadInput("leaves a slice of ", down.name, " empty");
+  Cut up = (cuts[down.value] = Cut::Evenly(inputs, down.shape[inputs], slices)).At(3 - inputs);
+  const c10::IValue& layout = ArgumentNamed(node, "layout").constant;
+  if (layout == "halves") up.parts = 2;
+  for (int64_t& border : up.borders) border *= layout == "pairs" ? 2 : 1;
+  cuts[node.arguments[kExpertsUp].value] = up;
+  if (const ValueId bias = node.arguments[kExpertsUpBias].value; bias >= 0) cuts[bias] = up.At(1);
+  return absl::OkStatus();
 }
 
 // An adapter's matrix is sharded along the dim that it shares with its layer's weight, and the copy
@@ -98,6 +113,19 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
       const auto [state, is_transposed] = parameters[node.arguments[0].value];
       parameters[node.results.at(0)] = {state, !is_transposed};
     }
+    if (node.op.Is(OperatorTraits::Kind::kExperts) &&
+        parameters.contains(node.arguments[kExpertsUp].value) &&
+        parameters.contains(node.arguments[kExpertsDown].value)) {
+      const State& up = *parameters[node.arguments[kExpertsUp].value].first;
+      const State& down = *parameters[node.arguments[kExpertsDown].value].first;
+      if (names(plan.row, up) || names(plan.column, down)) {
+        return BadInput("can split experts only with ", up.name, " under column and ", down.name,
+                        " under row of model.tensor_plan");
+      }
+      const bool names_up = names(plan.column, up);
+      if (names(plan.row, down) || names_up)
+        RETURN_IF_ERROR(ShardExperts(node, down, slices, cuts));
+    }
     const std::optional<OperatorTraits::Weight>& use = node.op.traits().weight;
     if (!use || !parameters.contains(node.arguments[use->argument].value)) continue;
     const auto [state, is_transposed] = parameters[node.arguments[use->argument].value];
@@ -132,6 +160,18 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
   }
   ShardFollowers(model, cuts);
   return cuts;
+}
+
+absl::StatusOr<Cut> ShardTokens(const Graph& graph, const Values& shapes, int slices) {
+  const Input& input = graph.inputs[0];
+  const at::Tensor& shape = shapes[input.value].toTensor();
+  if (shape.dim() != 2 || shape.is_floating_point())
+    return BadInput("needs rows of tokens as the first input, and ", input.name, " is none");
+  if (shape.size(1) < slices)
+    return BadInput("leaves a slice of the rows of ", shape.size(1), " tokens empty");
+  Cut cut = Cut::Evenly(1, shape.size(1), slices);
+  cut.is_of_tokens = true;
+  return cut;
 }
 
 absl::StatusOr<Cut> ShardInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs) {

@@ -16,6 +16,9 @@ absl::StatusOr<std::map<ValueId, Cut>> ShardParameters(const Model& model, const
 // Shards the graph's first input along `dim` into `slabs`.
 absl::StatusOr<Cut> ShardInput(const Graph& graph, const Values& shapes, int64_t dim, int slabs);
 
+// Shards the rows of tokens that are the graph's first input into `slices`.
+absl::StatusOr<Cut> ShardTokens(const Graph& graph, const Values& shapes, int slices);
+
 // For each value, finds the one node that reads its elements in training, or null if there is not
 // exactly one.
 std::vector<const Node*> OnlyReaders(const Graph& graph);

@@ -86,6 +86,7 @@ std::optional<Rule> AlongDims(const RuleContext& context, ValueId leader, const 
     rule.result = cut.At(cut.dim - gone);
     return rule;
   }
+  if (cut.is_of_tokens && name != "sum") return std::nullopt;
   if (name == "mean") rule.averaged = cut;
   if (name == "mean" || name == "sum") return rule;
   const auto is_a_part = [&](ValueId result) {

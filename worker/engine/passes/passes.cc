@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "worker/engine/graph/flow.h"
 #include "worker/engine/passes/dead_nodes.h"
+#include "worker/engine/passes/experts.h"
 #include "worker/engine/passes/fuse.h"
 #include "worker/engine/passes/input_bounds.h"
 #include "worker/engine/passes/layouts.h"
@@ -87,6 +88,7 @@ absl::Status RunPassesInOrder(Model& model, const PassOptions& options) {
     Fuse(graph, shapes, Fusions::kAll);
     RemoveDeadNodes(graph);
   }
+  MarkStacks(graph);
   return absl::OkStatus();
 }
 

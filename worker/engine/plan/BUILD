@@ -7,6 +7,7 @@ unity_library(
     name = "plan",
     deps = [
         "//proto:plan",
+        "//worker/engine/execute",
         "//worker/engine/graph",
         "//worker/engine/job",
         "//worker/engine/mesh",

@@ -7,6 +7,7 @@
 #include "worker/engine/graph/autocast.h"
 #include "worker/engine/ops/attention.h"
 #include "worker/engine/ops/delta_rule.h"
+#include "worker/engine/ops/experts/experts.h"
 #include "worker/engine/ops/head.h"
 
 namespace lockstep {
@@ -28,8 +29,10 @@ struct Cost {
 
 class Estimator {
  public:
-  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast, Kernels kernels)
-      : has_autocast_(has_autocast),
+  Estimator(const Graph& graph, const Flow& flow, Values values, bool has_autocast, Kernels kernels,
+            ExpertSharing peers)
+      : peers_(peers),
+        has_autocast_(has_autocast),
         is_on_gpu_(kernels == Kernels::kGpu),
         is_portable_(kernels == Kernels::kPortable),
         graph_(graph),
@@ -112,12 +115,29 @@ class Estimator {
     return {ValuesOf(node), ((length - 1) / kDeltaSegmentTokens + 1) * state, scratch / 2, scratch};
   }
 
-  Cost RoutedCost(const Node& node) const {
+  // It assumes that the rank's experts get as many routed rows as its own tokens give.
+  Cost ExpertsCost(const Node& node) const {
+    const auto stack = [&](size_t argument) { return node.arguments[argument].value; };
     const at::Tensor& result = values_[node.results[0]].toTensor();
-    const int64_t routed = Bytes(node.results[0]) / result.size(-1) *
-                           values_[node.arguments[0].value].toTensor().size(-1);
-    // The backward has each expert's gradient once on its own, and once in the stack.
-    return {{}, routed, 2 * Bytes(node.results[0]), routed + Bytes(node.arguments[1].value)};
+    const at::Tensor& up = values_[stack(kExpertsUp)].toTensor();
+    const int64_t rows = values_[stack(kExpertsChoices)].toTensor().numel();
+    const int64_t outer = rows * result.size(1) * result.element_size();
+    const int64_t inner = rows * (up[0].numel() / result.size(1)) * result.element_size();
+    const int64_t kept = (reach_.Reaches(stack(kExpertsUp)) ? 2 : 1) * outer + inner;
+    // The rows that leave the rank and those that arrive exist side by side.
+    const int64_t in_transit = peers_.ranks > 1 ? 2 * outer * (peers_.ranks - 1) / peers_.ranks : 0;
+    int64_t further_gradients = 0;
+    for (const size_t argument : {kExpertsUp, kExpertsDown}) {
+      if (peers_.ranks == 1 || !reach_.Reaches(stack(argument))) continue;
+      const at::Tensor& matrices = values_[stack(argument)].toTensor();
+      further_gradients +=
+          peers_.sums * matrices.numel() * std::max<int64_t>(matrices.element_size(), 4) -
+          Bytes(stack(argument));
+    }
+    return {{stack(kExpertsWeights)},
+            kept + 3 * rows * 8,
+            in_transit,
+            outer + inner / 2 + in_transit + further_gradients};
   }
 
   Cost HeadCost(const Node& node) const {
@@ -168,8 +188,8 @@ class Estimator {
         return AttentionCost(node);
       case Saves::kDeltaRule:
         return DeltaRuleCost(node);
-      case Saves::kRoutedInput:
-        return RoutedCost(node);
+      case Saves::kExperts:
+        return ExpertsCost(node);
       case Saves::kHeadBlocks:
         return HeadCost(node);
       case Saves::kArguments:
@@ -240,6 +260,7 @@ class Estimator {
     Change(-cost.hidden);
   }
 
+  ExpertSharing peers_;
   bool has_autocast_;
   bool is_on_gpu_;
   bool is_portable_;
@@ -285,8 +306,8 @@ Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& 
 
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
                                             const Values& shapes, bool has_autocast,
-                                            Kernels kernels) {
-  return Estimator(graph, flow, shapes, has_autocast, kernels).Run();
+                                            Kernels kernels, ExpertSharing peers) {
+  return Estimator(graph, flow, shapes, has_autocast, kernels, peers).Run();
 }
 
 }  // namespace lockstep

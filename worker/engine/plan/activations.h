@@ -26,9 +26,16 @@ Values UnderAutocast(const Graph& graph, Values shapes, const std::vector<int>& 
 
 enum class Kernels : uint8_t { kCpuVendor, kPortable, kGpu };
 
+// The number of ranks that divide the experts, and the size of their ExpertPeers::sums.
+struct ExpertSharing {
+  int ranks = 1;
+  int64_t sums = 1;
+};
+
 // Returns an estimate for each unit. With `has_autocast`, `shapes` must come from UnderAutocast.
 std::vector<UnitMemory> EstimateActivations(const Graph& graph, const Flow& flow,
                                             const Values& shapes, bool has_autocast,
-                                            Kernels kernels = Kernels::kCpuVendor);
+                                            Kernels kernels = Kernels::kCpuVendor,
+                                            ExpertSharing peers = {});
 
 }  // namespace lockstep

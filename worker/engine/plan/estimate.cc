@@ -3,6 +3,8 @@
 #include <map>
 #include <tuple>
 
+#include "common/spec/run_spec.h"
+#include "worker/engine/execute/pass_runner.h"
 #include "worker/engine/partition/stages.h"
 #include "worker/engine/plan/price.h"
 #include "worker/engine/schedule/pipeline.h"
@@ -15,12 +17,13 @@ class Planner {
   explicit Planner(const Task& task) : task_(task) {}
 
   // Ranks at the same coordinates of the tensor and the spatial axis share their costs.
-  const TileCosts& CostsOf(PerAxis<int> coordinates, int tile) {
+  const TileCosts& CostsOf(PerAxis<int> coordinates, int tile, int expert = 0) {
     const int64_t rows = task_.RowsOf(tile, task_.spec.batch_size());
-    if (const auto known = costs_.find({coordinates, rows}); known != costs_.end())
+    if (const auto known = costs_.find({coordinates, rows, expert}); known != costs_.end())
       return known->second;
     return costs_
-        .try_emplace({coordinates, rows}, task_, task_.PartAt(coordinates, ShapesOf(rows)).value())
+        .try_emplace({coordinates, rows, expert}, task_,
+                     task_.PartAt(coordinates, ShapesOf(rows), expert).value())
         .first->second;
   }
 
@@ -30,11 +33,13 @@ class Planner {
     const std::vector<int> tiles = task_.deal.TilesOf(rank);
     int64_t rows = 0;
     for (const int tile : tiles) rows += task_.RowsOf(tile, task_.spec.batch_size());
-    const auto [known, is_new] = prices_.try_emplace(
-        {stage.index(), coordinates, task_.deal.ReductionGroupOf(rank), tiles.size(), rows});
+    const int expert = FirstWithAsManyExperts(rank % task_.deal.expert);
+    const auto [known, is_new] =
+        prices_.try_emplace({stage.index(), coordinates, task_.deal.ReductionGroupOf(rank),
+                             tiles.size(), rows, expert});
     if (is_new) {
       known->second = Price(task_, stage, rank, subtrees_, [&](int tile) -> const TileCosts& {
-        return CostsOf(coordinates, tile);
+        return CostsOf(coordinates, tile, expert);
       });
     }
     return known->second;
@@ -54,6 +59,16 @@ class Planner {
   }
 
  private:
+  // Returns the first coordinate of the expert axis that holds as many experts of every layer.
+  int FirstWithAsManyExperts(int coordinate) const {
+    int64_t first = 0;
+    for (const ExpertLayer& layer : task_.model.graph.expert_layers) {
+      const int64_t with_more = layer.experts % task_.deal.expert;
+      if (coordinate >= with_more) first = std::max(first, with_more);
+    }
+    return static_cast<int>(first);
+  }
+
   const Values& ShapesOf(int64_t rows) {
     if (!shapes_.contains(rows)) shapes_[rows] = task_.model.ShapesFor(task_.samples.Shapes(rows));
     return shapes_[rows];
@@ -61,9 +76,9 @@ class Planner {
 
   const Task& task_;
   const int64_t subtrees_ = SubtreesOfAllGroups(task_.deal);
-  std::map<std::tuple<int, PerAxis<int>, int, size_t, int64_t>, v1::RankPlan> prices_;
+  std::map<std::tuple<int, PerAxis<int>, int, size_t, int64_t, int>, v1::RankPlan> prices_;
   std::map<int64_t, Values> shapes_;
-  std::map<std::pair<PerAxis<int>, int64_t>, TileCosts> costs_;
+  std::map<std::tuple<PerAxis<int>, int64_t, int>, TileCosts> costs_;
 };
 
 }  // namespace
@@ -88,13 +103,15 @@ v1::RunPlan Estimate(const Task& task) {
   plan.mutable_fallbacks()->Assign(part.fallbacks.begin(), part.fallbacks.end());
 
   plan.set_couples_tiles(CouplesTiles(part.graph));
+  plan.set_expert_layers(static_cast<int>(graph.expert_layers.size()));
+  plan.set_counts_loads_first(CountsLoadsFirst(graph, task.deal));
   Planner planner(task);
   plan.set_idle_share(planner.Idle());
   const v1::MeshShape& mesh = task.spec.mesh();
   for (int index = 0; index < mesh.pipeline() * task.deal.ranks(); ++index) {
     const Stage stage(task.stages, index / task.deal.ranks());
-    for (int cell = 0; cell < mesh.tensor() * mesh.spatial(); ++cell) {
-      const PerAxis<int> coordinates = {cell / mesh.spatial(), cell % mesh.spatial()};
+    for (int cell = 0; cell < mesh.tensor() * SampleRanks(mesh); ++cell) {
+      const PerAxis<int> coordinates = {cell / SampleRanks(mesh), cell % SampleRanks(mesh)};
       *plan.add_ranks() = planner.PriceOf(stage, index % task.deal.ranks(), coordinates);
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <span>
 
 #include "lockstep/v1/plan.pb.h"
@@ -18,6 +19,8 @@ struct TileCosts {
   Flow flow;
   std::vector<Bucket> buckets;
   std::vector<UnitMemory> memory;
+  std::vector<bool> has_gradient;  // By value.
+  std::set<ValueId> stacks;
   ScheduleOptions schedule_options;
 };
 

@@ -54,10 +54,10 @@ constexpr std::string_view kComposite =
 
 // Those of our own operators that call only covered ones.
 constexpr std::string_view kOurs =
-    "arithmetic attention best_classes causal_mask class_loss class_statistics class_tally "
-    "cross_entropy_loss dropout embedding_slice expert_linear fill_random gated_delta_rule "
-    "gather_rows head_best_classes head_loss head_statistics in_order narrow_linear positions "
-    "preference_loss preference_tally rms_norm rotate rotate_by_halves swiglu total";
+    "arithmetic attention batch_loads best_classes causal_mask class_loss class_statistics "
+    "class_tally cross_entropy_loss dropout embedding_slice experts fill_random gated_delta_rule "
+    "gather_rows head_best_classes head_loss head_statistics in_order narrow_linear note_routing "
+    "positions preference_loss preference_tally rms_norm rotate rotate_by_halves swiglu total";
 
 template <const std::string_view& kList>
 bool IsListed(const c10::OperatorHandle& op, std::string_view space = "aten::") {

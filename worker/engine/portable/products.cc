@@ -94,6 +94,20 @@ Tensor MatrixProduct(const Tensor& left, const Tensor& right) {
   return result.to(left.scalar_type());
 }
 
+// Whether MultiplyInto can write the product of two matrices to `result`.
+bool TakesProduct(const Tensor& result, const Tensor& left, const Tensor& right) {
+  return result.is_contiguous() && left.dim() == 2 && right.dim() == 2 &&
+         result.sizes() == at::IntArrayRef{left.size(0), right.size(1)} &&
+         left.size(1) == right.size(0) && result.scalar_type() == at::kFloat &&
+         left.dtype() == result.dtype() && right.dtype() == result.dtype();
+}
+
+Tensor& ProductInPlace(const Tensor& left, const Tensor& right, Tensor& result) {
+  if (!TakesProduct(result, left, right)) return result.copy_(MatrixProduct<2>(left, right));
+  MultiplyInto(result, left, right, /*adds=*/false);
+  return result;
+}
+
 // Returns beta × start + alpha × left × right.
 template <int kDims>
 Tensor ProductPlus(const Tensor& start, const Tensor& left, const Tensor& right,
@@ -116,11 +130,7 @@ Tensor ProductPlus(const Tensor& start, const Tensor& left, const Tensor& right,
 // The sum may be as large as a model's embedding, so the usual case makes no copy of it.
 Tensor& AddProductTo(Tensor& sum, const Tensor& left, const Tensor& right, const at::Scalar& beta,
                      const at::Scalar& alpha) {
-  const bool fits = sum.is_contiguous() && left.dim() == 2 && right.dim() == 2 &&
-                    sum.sizes() == at::IntArrayRef{left.size(0), right.size(1)} &&
-                    left.size(1) == right.size(0) && sum.scalar_type() == at::kFloat &&
-                    left.dtype() == sum.dtype() && right.dtype() == sum.dtype();
-  if (!fits || !beta.equal(1) || !alpha.equal(1))
+  if (!TakesProduct(sum, left, right) || !beta.equal(1) || !alpha.equal(1))
     return sum.copy_(ProductPlus<2>(sum, left, right, beta, alpha));
   MultiplyInto(sum, left, right, /*adds=*/true);
   return sum;
@@ -167,6 +177,7 @@ Tensor SolveTriangular(const Tensor& triangle, const Tensor& sides, bool is_uppe
 
 TORCH_LIBRARY_IMPL(aten, PORTABLE_KEY, library) {
   library.impl("mm", MatrixProduct<2>);
+  library.impl("mm.out", ProductInPlace);
   library.impl("bmm", MatrixProduct<3>);
   library.impl("addmm", ProductPlus<2>);
   library.impl("addmm_", AddProductTo);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "worker/engine/ops/dims.h"
+#include "worker/engine/ops/experts/experts.h"
 #include "worker/engine/rows/rule.h"
 
 namespace lockstep {
@@ -12,7 +13,8 @@ namespace {
 bool IsLayerTensor(const RowContext& context, const RowOperand& operand) {
   const std::string& name = context.NameOf(operand);
   return name == "weight" || name == "bias" || name.starts_with("running_") ||
-         name.ends_with("_ih") || name.ends_with("_hh");
+         name.ends_with("_ih") || name.ends_with("_hh") ||
+         (context.node.op.Is(OperatorTraits::Kind::kExperts) && operand.argument >= kExpertsUp);
 }
 
 // The operator keeps the dims for which `is_kept` holds, counted as the broadcast operands' dims.

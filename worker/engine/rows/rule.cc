@@ -64,6 +64,8 @@ RowEffect EffectBeforeReduction(const RowContext& context, RowRule rule) {
   switch (rule) {
     case RowRule::kAsPartition:
       return {RowEffect::kUnknown};
+    case RowRule::kWholeBatch:
+      return {RowEffect::kIgnores};
     case RowRule::kElementwise:
       return Elementwise(context);
     case RowRule::kClassLoss:

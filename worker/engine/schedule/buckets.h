@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "worker/engine/schedule/deal.h"
+
 namespace lockstep {
 
 // How a parameter is used. Only parameters that agree in every field share a bucket, so a tied
@@ -24,6 +26,8 @@ struct Usage {
   bool is_narrow = false;
   // Tells the dtypes in which parameters are stored apart.
   int dtype = 0;
+  // Whether the parameter is a stack of experts, which only the ranks with those experts share.
+  bool is_stack = false;
 };
 
 // One parameter, by its index in the graph's state, with its size and usage.
@@ -45,6 +49,11 @@ struct Bucket : Usage {
   // The bucket's length, padded so that each rank's shard is a multiple of kBlock.
   int64_t elements = 0;
 };
+
+// The deal among the ranks that hold a bucket.
+inline Deal DealOf(const Bucket& bucket, const Deal& deal) {
+  return bucket.is_stack ? deal.ForStacks() : deal;
+}
 
 // Puts the parameters into buckets that will be sharded over `ranks` ranks. A bucket has at most
 // `capacity` elements before its final padding, unless it has only one member.

@@ -13,14 +13,20 @@ TileRange Deal::TilesOfReductionGroup(int group) const {
 }
 
 int Deal::Rounds(int rank) const {
-  return (TilesOfReductionGroup(ReductionGroupOf(rank)).size() + reduction_group_size() - 1) /
-         reduction_group_size();
+  const int of_round = reduction_group_size() * width;
+  return (TilesOfReductionGroup(ReductionGroupOf(rank)).size() + of_round - 1) / of_round;
+}
+
+TileRange Deal::TilesIn(int rank, int round) const {
+  const TileRange range = TilesOfReductionGroup(ReductionGroupOf(rank));
+  const int first =
+      range.begin + (round * reduction_group_size() + rank % reduction_group_size()) * width;
+  return first < range.end ? TileRange{first, std::min(first + width, range.end)} : TileRange();
 }
 
 std::optional<int> Deal::TileOf(int rank, int round) const {
-  const TileRange range = TilesOfReductionGroup(ReductionGroupOf(rank));
-  const int tile = range.begin + round * reduction_group_size() + rank % reduction_group_size();
-  return tile < range.end ? std::optional(tile) : std::nullopt;
+  const TileRange own = TilesIn(rank, round);
+  return own.size() > 0 ? std::optional(own.begin) : std::nullopt;
 }
 
 std::vector<int> Deal::TilesOf(int rank) const {

@@ -23,6 +23,11 @@ struct Deal {
   int replicate = 1;
   int shard = 1;
   Sharding sharding = Sharding::kParameters;
+  // How many consecutive ranks along `shard` divide the experts. It must divide `shard`, and if it
+  // is above 1, gradients must be sharded, so that those ranks go through their rounds together.
+  int expert = 1;
+  // How many consecutive micro-batches a rank has gradients of in each round; see ForStacks.
+  int width = 1;
 
   int ranks() const { return replicate * shard; }
   int reduction_group_size() const { return sharding == Sharding::kOptimizer ? 1 : shard; }
@@ -36,6 +41,11 @@ struct Deal {
   int Rounds(int rank) const;
   // The micro-batch that `rank` computes in a round, or nothing if it has none then.
   std::optional<int> TileOf(int rank, int round) const;
+  // The same as a range, which serves any `width`.
+  TileRange TilesIn(int rank, int round) const;
+  // The deal among the ranks that hold the same experts, for the stacks of those. The ranks that
+  // divide the experts count as one, whose rank is theirs divided by `expert`.
+  Deal ForStacks() const { return {tiles, replicate, shard / expert, sharding, 1, expert}; }
   // All micro-batches of `rank`, in the order of their rounds.
   std::vector<int> TilesOf(int rank) const;
   int RankOf(int tile) const;

@@ -102,7 +102,8 @@ class Scheduler {
 
   void AllGather(const Action& compute) {
     for (const int bucket : needs_[compute.unit]) {
-      if ((deal_.shard == 1 && !buckets_[bucket].is_narrow) || gathered_[bucket]) continue;
+      const bool is_whole = DealOf(buckets_[bucket], deal_).shard == 1;
+      if ((is_whole && !buckets_[bucket].is_narrow) || gathered_[bucket]) continue;
       gathered_[bucket] = true;
       actions_.push_back({.kind = Action::kAllGather, .round = compute.round, .bucket = bucket});
     }
@@ -119,8 +120,8 @@ class Scheduler {
                (schedule_options_.prefetches ||
                 (&later == next.data() && later.kind == compute.kind));
       };
-      if (!deal_.frees_parameters() || (awaits_backward && buckets_[bucket].stays_gathered) ||
-          std::ranges::any_of(next, needs))
+      if (!DealOf(buckets_[bucket], deal_).frees_parameters() ||
+          (awaits_backward && buckets_[bucket].stays_gathered) || std::ranges::any_of(next, needs))
         continue;
       gathered_[bucket] = false;
       actions_.push_back({.kind = Action::kFree, .round = compute.round, .bucket = bucket});
@@ -137,7 +138,7 @@ class Scheduler {
         FinishOrDefer(
             {schedule_options_.two_hops_within_groups ? Action::kSecondHop : Action::kAccumulate,
              round, backward.unit, bucket},
-            deal_.reduction_group_size() > 1);
+            DealOf(buckets_[bucket], deal_).reduction_group_size() > 1);
       }
     }
   }

@@ -23,8 +23,7 @@ ModelState::ModelState(const RankLayout& layout, std::vector<Bucket> buckets,
                        std::optional<at::ScalarType> autocast, uint64_t seed)
     : layout_(layout),
       seed_(seed),
-      parameters_(layout.data_mesh, layout.part.graph, std::move(buckets), layout.deal,
-                  layout.stage, autocast),
+      parameters_(layout, std::move(buckets), autocast),
       buffers_(layout.data_mesh, layout.part.graph, layout.deal),
       entries_(layout.whole.state.size()),
       parameter_entries_(entries_.size()),
@@ -74,30 +73,38 @@ Share ModelState::ShareOf(int index, const ByEntry& tensors) const {
   return share;
 }
 
-at::Tensor ModelState::AllGather(int index, const ByEntry& tensors) const {
-  std::vector<at::Tensor> slices;
+Share ModelState::HeldOf(int index, const ByEntry& tensors) const {
+  Share held;
   for (const int entry : EntriesOf(index))
-    slices.push_back(tensors(entry).Whole().view(layout_.part.graph.state[entry].shape));
-  const std::optional<Cut>& slicing = SlicingOf(index);
-  return slicing ? Apply({Move::kGather, *slicing}, layout_.SlicesAlong(kTensorCut), slices)[0]
-                 : slices[0];
-}
-
-void ModelState::KeepShards(int index, const at::Tensor& whole, const ByEntry& tensors) const {
-  const std::optional<Cut>& slicing = SlicingOf(index);
-  const std::vector<at::Tensor> slices =
-      slicing ? Apply({Move::kSplit, *slicing}, layout_.SlicesAlong(kTensorCut), {whole})
-              : std::vector{whole};
-  for (size_t i = 0; i < slices.size(); ++i) tensors(EntriesOf(index)[i]).CopyBlockOf(slices[i]);
+    std::ranges::copy(InWholeTensor(entry, tensors(entry).Ranges()), std::back_inserter(held));
+  return held;
 }
 
 Share ModelState::InWholeTensor(int entry, Share ranges) const {
-  for (ElementRange& range : ranges) range.stripe = layout_.part.origins[entry].stripe;
-  return ranges;
-}
+  const Part::Origin& origin = layout_.part.origins[entry];
+  for (ElementRange& range : ranges) range.stripe = origin.stripe;
+  const State& state = layout_.part.graph.state[entry];
+  if (!state.is_stack) return ranges;
 
-const std::optional<Cut>& ModelState::SlicingOf(int index) const {
-  return layout_.part.cells.at(layout_.whole.state[index].value).cuts[kTensorCut];
+  const int64_t size = state.elements() / state.shape[0];
+  const int64_t stride = state.stored_elements() / state.shape[0];
+  Share unpadded;
+  for (const ElementRange& range : ranges) {
+    if (size == stride) {
+      unpadded.push_back({origin.first_expert * size + range.first, range.values, range.stripe});
+      continue;
+    }
+    const int64_t last = range.first + range.values.numel();
+    for (int64_t expert = range.first / stride; expert * stride < last; ++expert) {
+      const int64_t begin = std::max(range.first, expert * stride);
+      const int64_t end = std::min(last, expert * stride + size);
+      if (begin >= end) continue;
+      unpadded.push_back({(origin.first_expert + expert) * size + begin - expert * stride,
+                          range.values.slice(0, begin - range.first, end - range.first),
+                          range.stripe});
+    }
+  }
+  return unpadded;
 }
 
 }  // namespace lockstep

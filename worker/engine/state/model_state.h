@@ -45,16 +45,11 @@ class ModelState {
   Share ShareOf(int index, int copy) const;
   Share ShareOf(int index, const ByEntry& tensors) const;
 
-  // All-gathers a tensor that is sharded as a parameter is, into new memory with the parameter's
-  // shape. It is collective over the pipeline stage, which must hold the parameter.
-  at::Tensor AllGather(int index, const ByEntry& tensors) const;
-  // Copies this rank's elements of `whole` back into the shards, with no communication.
-  void KeepShards(int index, const at::Tensor& whole, const ByEntry& tensors) const;
+  // The elements of such a tensor of a parameter that this rank holds, whether it owns them or not.
+  Share HeldOf(int index, const ByEntry& tensors) const;
 
  private:
   Share InWholeTensor(int entry, Share ranges) const;
-  // How the tensor axis slices a model tensor, if it does.
-  const std::optional<Cut>& SlicingOf(int index) const;
 
   const RankLayout& layout_;
   const uint64_t seed_;

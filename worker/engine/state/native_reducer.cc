@@ -18,7 +18,12 @@ class NativeReducer final : public Reducer {
     const int64_t elements = setting_.elements;
     auto& [term, transfer] = arrivals_[{round, unit}];
     const at::Tensor whole =
-        gradient ? gradient(0, elements) : at::zeros({elements}, setting_.options);
+        gradient ? gradient(0, 0, elements) : at::zeros({elements}, setting_.options);
+    const Deal& deal = setting_.deal;
+    const size_t subtrees =
+        SubtreesOf(deal.TilesIn(setting_.mesh.rank(), round), deal.tiles).size();
+    for (size_t subtree = 1; subtree < subtrees; ++subtree)
+      whole.add_(gradient(subtree, 0, elements));
     term =
         shards_gradients_ ? at::empty({elements / setting_.deal.shard}, setting_.options) : whole;
     if (shards_gradients_) transfer = setting_.mesh.group(kShardAxis).ReduceScatter(term, whole);

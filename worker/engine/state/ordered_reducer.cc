@@ -34,13 +34,9 @@ class OrderedReducer final : public Reducer {
 
   void ReduceScatter(int round, int unit, const GradientSource& gradient) override {
     OrderedScatter::Layout layout = {deal_.tiles, {}, part_ * group_->size(), options_};
-    for (int member = 0; member < group_->size(); ++member) {
-      const std::optional<int> tile = deal_.TileOf(rank_ - group_->rank() + member, round);
-      layout.held.push_back(tile ? TileRange{*tile, *tile + 1} : TileRange());
-    }
-    rounds_.try_emplace(
-        {round, unit}, *group_, layout,
-        [&](size_t /*subtree*/, int64_t begin, int64_t length) { return gradient(begin, length); });
+    for (int member = 0; member < group_->size(); ++member)
+      layout.held.push_back(deal_.TilesIn(rank_ - group_->rank() + member, round));
+    rounds_.try_emplace({round, unit}, *group_, layout, gradient);
   }
 
   void StartSecondHop() override {
@@ -117,11 +113,15 @@ class OrderedReducer final : public Reducer {
 
 }  // namespace
 
-void FindTwoHopSums(const Mesh& mesh, const Deal& deal, ScheduleOptions& schedule_options) {
-  std::array<int64_t, 2> two_hops = {
-      deal.reduction_group_size() > 1 && OrderedScatter::HasTwoHops(mesh.group(kShardAxis)) ? 1 : 0,
-      OrderedScatter::HasTwoHops(AcrossGroups(mesh, deal)) ? 1 : 0};
-  mesh.world().SumIntegers(two_hops);
+void FindTwoHopSums(const RankLayout& layout, ScheduleOptions& schedule_options) {
+  std::array<int64_t, 2> two_hops = {};
+  for (const auto& [mesh, deal] :
+       {std::pair{&layout.data_mesh, layout.deal}, {&layout.stack_mesh, layout.deal.ForStacks()}}) {
+    if (deal.reduction_group_size() > 1 && OrderedScatter::HasTwoHops(mesh->group(kShardAxis)))
+      two_hops[0] = 1;
+    if (OrderedScatter::HasTwoHops(AcrossGroups(*mesh, deal))) two_hops[1] = 1;
+  }
+  layout.data_mesh.world().SumIntegers(two_hops);
   schedule_options.two_hops_within_groups = two_hops[0] > 0;
   schedule_options.two_hops_across_groups = two_hops[1] > 0;
 }

@@ -6,6 +6,7 @@
 #include "worker/engine/graph/flow.h"
 #include "worker/engine/mesh/distributed_tensor.h"
 #include "worker/engine/schedule/schedule.h"
+#include "worker/engine/state/rank_layout.h"
 
 namespace lockstep {
 
@@ -13,10 +14,10 @@ namespace lockstep {
 // the whole bucket while that is all-gathered. A `parameter` is an entry of the graph's state.
 class Parameters {
  public:
-  // The shards start as zeros. `mesh` is the data mesh. `autocast` is the type in which buckets
-  // with `is_narrow` are all-gathered. `graph` must outlive this.
-  Parameters(const Mesh& mesh, const Graph& graph, std::vector<Bucket> buckets, const Deal& deal,
-             const Stage& stage, std::optional<at::ScalarType> autocast);
+  // The shards start as zeros. `autocast` is the type in which buckets with `is_narrow` are
+  // all-gathered. `layout` must outlive this.
+  Parameters(const RankLayout& layout, std::vector<Bucket> buckets,
+             std::optional<at::ScalarType> autocast);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   at::TensorOptions options(int bucket) const { return shards_[bucket].options(); }
@@ -27,7 +28,8 @@ class Parameters {
   // The shards of the buckets that this rank holds.
   std::vector<at::Tensor> Shards() const;
 
-  // Returns the parameter as a 1-D tensor, whose block is a view of this rank's shard.
+  // Returns the parameter's stored elements as a 1-D tensor, whose block is a view of this rank's
+  // shard.
   DistributedTensor Flat(int parameter) const {
     return Flat(parameter, shards_[BucketOf(parameter)]);
   }
@@ -52,10 +54,16 @@ class Parameters {
     int64_t offset = 0;
   };
 
-  Mesh mesh_;
+  bool Frees(int bucket) const { return DealOf(buckets_[bucket], layout_.deal).frees_parameters(); }
+  // The ranks that shard a bucket.
+  Communicator& GroupOf(int bucket) const {
+    return buckets_[bucket].is_stack ? stack_group_ : group_;
+  }
+
+  const RankLayout& layout_;
   const Graph& graph_;
   Communicator& group_;
-  bool frees_;
+  Communicator& stack_group_;
   std::vector<Bucket> buckets_;
   std::map<int, Place> places_;
   std::vector<at::Tensor> wholes_;

@@ -8,6 +8,10 @@ RankLayout::RankLayout(const Mesh& mesh, const Graph& whole, Part part, const De
                        const std::vector<int>& stages, PerAxis<int> slices)
     : mesh(mesh),
       data_mesh(mesh.SubMesh({kReplicateAxis, kShardAxis})),
+      expert_mesh(data_mesh.Reshaped({{kReplicateAxis, deal.replicate},
+                                      {kShardAxis, deal.shard / deal.expert},
+                                      {kExpertAxis, deal.expert}})),
+      stack_mesh(expert_mesh.SubMesh({kReplicateAxis, kShardAxis})),
       whole(whole),
       part(std::move(part)),
       flow(this->part.graph),
@@ -20,8 +24,8 @@ Slices RankLayout::SlicesAlong(CutAxis axis) const {
   return {&mesh.group(axis == kTensorCut ? kTensorAxis : kSpatialAxis), slices[axis]};
 }
 
-bool RankLayout::owns_tiles() const {
-  return stage.is_last() && mesh.coordinate(kTensorAxis) == 0 && mesh.coordinate(kSpatialAxis) == 0;
+bool RankLayout::leads_slices() const {
+  return mesh.coordinate(kTensorAxis) == 0 && mesh.coordinate(kSpatialAxis) == 0;
 }
 
 }  // namespace lockstep

@@ -27,11 +27,25 @@ struct RankLayout {
   Slices SlicesAlong(CutAxis axis) const;
   // Ranks that differ only along the pipeline, tensor and spatial axes run the same micro-batches.
   // This is true on exactly one of them, which reports those micro-batches' inputs and losses.
-  bool owns_tiles() const;
+  bool owns_tiles() const { return stage.is_last() && leads_slices(); }
+  // Whether the rank is the first along both the tensor and the spatial axis.
+  bool leads_slices() const;
+  // The ranks that hold a bucket, with the axes replicate and shard.
+  const Mesh& MeshOf(const Bucket& bucket) const {
+    return bucket.is_stack ? stack_mesh : data_mesh;
+  }
+  // The micro-batches whose tokens this rank's experts take in a round.
+  TileRange TilesServedIn(int round) const {
+    return deal.ForStacks().TilesIn(stack_mesh.rank(), round);
+  }
 
   const Mesh mesh;
   // The replicate and shard axes: the ranks that hold the same part of the model as this one.
   const Mesh data_mesh;
+  // The data mesh with its shard axis divided into shard and expert.
+  const Mesh expert_mesh;
+  // The replicate and shard axes of that: the ranks that hold the same experts as this one.
+  const Mesh stack_mesh;
   const Graph& whole;
   const Part part;
   const Flow flow;  // Of `part.graph`.

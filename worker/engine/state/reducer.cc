@@ -10,8 +10,8 @@ std::unique_ptr<Reducer> MakeReducer(const ModelState& state, int bucket, bool i
   const RankLayout& layout = state.layout();
   const Bucket& contents = state.parameters().buckets()[bucket];
   const std::vector<int> holders = layout.stage.HoldersOf(contents);
-  ReducerSetting setting = {layout.data_mesh,
-                            layout.deal,
+  ReducerSetting setting = {layout.MeshOf(contents),
+                            DealOf(contents, layout.deal),
                             contents.elements,
                             state.parameters().options(bucket),
                             layout.mesh.group(layout.mesh.AxisOf(kPipelineAxis), holders, "tied"),

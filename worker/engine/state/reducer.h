@@ -9,8 +9,9 @@
 
 namespace lockstep {
 
-// Gives elements [begin, begin + length) of one micro-batch's gradient of a bucket, in new memory.
-using GradientSource = std::function<at::Tensor(int64_t begin, int64_t length)>;
+// Gives elements [begin, begin + length) of a round's gradient of a bucket, in new memory. A rank
+// has one such gradient for each subtree of Deal::TilesIn, which but for stacks is one micro-batch.
+using GradientSource = std::function<at::Tensor(size_t subtree, int64_t begin, int64_t length)>;
 
 // Sums one pass's gradients of one bucket, over all micro-batches and all units that use it, and
 // leaves each rank the total of its shard. Each method but Finish carries out the action of its
@@ -33,7 +34,7 @@ class Reducer {
 std::unique_ptr<Reducer> MakeReducer(const ModelState& state, int bucket, bool is_ordered);
 
 struct ReducerSetting {
-  const Mesh& mesh;  // The data mesh.
+  const Mesh& mesh;  // The ranks that hold the bucket.
   Deal deal;
   int64_t elements = 0;  // The bucket's length.
   at::TensorOptions options;
@@ -50,7 +51,7 @@ std::unique_ptr<Reducer> MakeOrderedReducer(const ReducerSetting& setting);
 
 // Tells the schedule which of the ordered reducer's sums take two hops. Collective over the data
 // mesh.
-void FindTwoHopSums(const Mesh& mesh, const Deal& deal, ScheduleOptions& schedule_options);
+void FindTwoHopSums(const RankLayout& layout, ScheduleOptions& schedule_options);
 
 // The native reducer uses the backend's reduce-scatter and all-reduce.
 std::unique_ptr<Reducer> MakeNativeReducer(const ReducerSetting& setting);

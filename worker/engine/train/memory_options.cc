@@ -94,10 +94,10 @@ std::vector<Bucket> BucketsOf(const Graph& graph, const Flow& flow, int ranks,
     const std::vector<int>& units = readers[index];
     uses.push_back(
         {index,
-         state.elements(),
+         state.stored_elements(),
          {units, units, state.requires_grad && !units.empty(), !options.reshards,
           is_cast[state.value] && !units.empty() && !c10::isReducedFloatingType(state.dtype),
-          static_cast<int>(state.dtype)}});
+          static_cast<int>(state.dtype), state.is_stack}});
   }
   if (!options.gather_groups.empty()) HoldByGroups(graph, options.gather_groups, uses);
   return MakeBuckets(uses, ranks, options.bucket_size);

@@ -16,6 +16,9 @@ Session::Options Completed(Session::Options options, const Mesh& mesh, const Gra
   TORCH_CHECK(deal.replicate == size(kReplicateAxis) && deal.shard == size(kShardAxis),
               "options.deal has replicate=", deal.replicate, " and shard=", deal.shard,
               ", but the mesh has ", size(kReplicateAxis), " and ", size(kShardAxis));
+  TORCH_CHECK(
+      deal.expert == 1 || (deal.shard % deal.expert == 0 && deal.reduction_group_size() > 1),
+      "options.deal.expert must divide its shard, and needs sharded gradients");
   TORCH_CHECK(deal.tiles >= deal.reduction_groups(), "options.deal has ", deal.tiles,
               " micro-batches, but this mesh needs at least ", deal.reduction_groups());
   TORCH_CHECK(options.slices[kTensorCut] >= size(kTensorAxis) &&
@@ -26,8 +29,9 @@ Session::Options Completed(Session::Options options, const Mesh& mesh, const Gra
               size(kPipelineAxis), " pipeline stages, so options.stages needs the first unit of ",
               "each and then the number of units");
   if (options.rules.empty()) {
-    TORCH_CHECK(options.optimizer.groups().empty(),
-                "options.optimizer has groups; set options.rules to the result of ApplyGroups");
+    TORCH_CHECK(
+        options.optimizer.groups().empty() && !options.optimizer.has_muon(),
+        "options.optimizer has groups or muon; set options.rules to the result of ApplyGroups");
     options.rules.assign(graph.state.size(), {.weight_decay = WeightDecay(options.optimizer)});
   }
   TORCH_CHECK(options.rules.size() == graph.state.size(), "options.rules has ",
@@ -104,6 +108,7 @@ void Session::Eval() {
 
 void Session::set_sync(bool syncs) {
   CheckIdle("a switch of sync");
+  TORCH_CHECK(syncs || options_.deal.expert == 1, "sync cannot be off with an expert axis");
   syncs_ = syncs;
 }
 

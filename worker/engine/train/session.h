@@ -94,6 +94,9 @@ class Session {
   // The right predictions among all those of the last forward, which was in eval mode. The count is
   // 0 if the graph has no tally. Collective.
   Loss Accuracy() const { return passes_.SumTallies(); }
+  // How the last forward has routed the batch's tokens, for each of the graph's `expert_layers`.
+  // Collective.
+  RoutingLog Routing() const { return passes_.SumRouting(); }
   // Reads the loss and a result of GradientNorm with one wait for the device.
   std::pair<Loss, double> LossAnd(const at::Tensor& norm) const {
     return passes_.loss().ReadWith(norm);

@@ -43,10 +43,11 @@ std::map<ValueId, ValueId> FollowNarrow(const Graph& graph, std::optional<at::Sc
         origins[node.results.at(0)] = origin->second;
         continue;
       }
-      const bool can_cast = IsLinear(node) || IsLookUp(node) ||
+      const bool is_stack = node.op.Is(OperatorTraits::Kind::kExperts);
+      const bool can_cast = is_stack || IsLinear(node) || IsLookUp(node) ||
                             node.op.Is(OperatorTraits::Kind::kHead) ||
                             (NarrowsArguments(node) && autocast == types[origin->second]);
-      if (!can_cast || !ReadsAsWeight(node, value)) types.erase(origin->second);
+      if (!can_cast || !(is_stack || ReadsAsWeight(node, value))) types.erase(origin->second);
     }
   }
   std::erase_if(origins, [&](const auto& entry) { return !types.contains(entry.second); });
