@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/crc/crc32c.h"
+#include "common/spec/expert_loads.h"
 #include "common/status.h"
 #include "third_party/tensorboard_event.pb.h"
 
@@ -35,7 +36,7 @@ std::string Record(const tensorboard::Event& event) {
 
 tensorboard::Summary Scalars(const v1::StepMetrics& row) {
   tensorboard::Summary summary;
-  const auto add = [&](const char* tag, bool is_there, double number) {
+  const auto add = [&](const std::string& tag, bool is_there, double number) {
     if (!is_there) return;
     tensorboard::Summary::Value& value = *summary.add_value();
     value.set_tag(tag);
@@ -47,6 +48,11 @@ tensorboard::Summary Scalars(const v1::StepMetrics& row) {
   add("val_loss", row.has_val_loss(), row.val_loss());
   add("val_accuracy", row.has_val_accuracy(), row.val_accuracy());
   add("targets", row.has_targets(), row.targets());
+  add("expert_imbalance", row.has_expert_imbalance(), row.expert_imbalance());
+  for (const v1::ExpertLoads& layer : row.expert_loads()) {
+    if (!layer.tokens().empty())
+      add("expert_imbalance/" + layer.module(), true, Imbalance(layer.tokens()));
+  }
   add("loss_scale", row.has_loss_scale(), row.loss_scale());
   add("step_seconds", true, row.step_seconds());
   add("tokens_per_second", row.tokens() > 0,

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/spec/expert_loads.h"
 #include "display/html.h"
 
 namespace lockstep {
@@ -77,6 +78,12 @@ std::string Heat(double distance) {
     return static_cast<int>(std::lerp(kStops[stop][i], kStops[stop + 1][i], place - stop));
   };
   return absl::StrFormat("#%02x%02x%02x", mix(0), mix(1), mix(2));
+}
+
+// The colour of a relative load: blue for no tokens, pale at the mean, and red from 3 times that.
+std::string LoadColour(double load) {
+  const double strength = load < 1 ? 1 - load : std::min((load - 1) / 2, 1.0);
+  return absl::StrFormat("hsl(%d,70%%,%.0f%%)", load < 1 ? 207 : 8, 94 - 52 * strength);
 }
 
 std::string HeatLegend(double x, double y) {
@@ -194,6 +201,37 @@ std::string HeatMap(const std::string& title, const v1::Distances& table,
     }
   }
   return Figure("heat", title, kWidth, bottom + 46, body + mark);
+}
+
+std::string LoadMap(const std::string& title, const v1::StepMetrics& metrics) {
+  constexpr double kWidth = 980, kLeft = 300, kPanel = 660, kTop = 6, kHeight = 14;
+  if (metrics.expert_loads().empty()) return "";
+  std::string body;
+  double y = kTop;
+  for (const v1::ExpertLoads& layer : metrics.expert_loads()) {
+    body += Label(kLeft - 8, y + 11, "end", layer.module());
+    const double width = kPanel / layer.tokens_size();
+    for (int expert = 0; expert < layer.tokens_size(); ++expert) {
+      const double load = RelativeLoad(layer.tokens(expert), layer.tokens());
+      absl::StrAppendFormat(
+          &body,
+          R"(<rect class="load" x="%.1f" y="%.0f" width="%.1f" height="%.0f" fill="%s"><title>expert %d: %d tokens</title></rect>)",
+          kLeft + width * expert, y, width, kHeight - 1, LoadColour(load), expert,
+          layer.tokens(expert));
+    }
+    y += kHeight;
+  }
+  body += Label(kLeft, y + 14, "start", "expert 0") +
+          Label(kLeft + kPanel, y + 14, "end", "last expert");
+  double x = kLeft;
+  for (const auto& [load, name] :
+       {std::pair{0.0, "no tokens"}, {1, "the mean"}, {2, "2 × the mean"}, {3, "3 × or more"}}) {
+    absl::StrAppendFormat(&body, R"(<rect x="%.0f" y="%.0f" width="14" height="10" fill="%s"/>)", x,
+                          y + 25, LoadColour(load));
+    body += Label(x + 18, y + 34, "start", name);
+    x += 120;
+  }
+  return Figure("heat", title, kWidth, y + 42, body);
 }
 
 }  // namespace lockstep

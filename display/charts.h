@@ -29,4 +29,7 @@ std::string LineChart(const std::string& title, const std::string& x_name,
 std::string HeatMap(const std::string& title, const v1::Distances& table,
                     const v1::Difference& first);
 
+// Draws a step's loads, with a row for each layer and a column for each expert.
+std::string LoadMap(const std::string& title, const v1::StepMetrics& metrics);
+
 }  // namespace lockstep

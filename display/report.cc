@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <set>
 
 #include "absl/strings/str_join.h"
 #include "common/spec/job_state.h"
@@ -159,8 +160,9 @@ struct Curves {
   void Add(int colour, const std::string& name, const v1::ListMetricsResponse& list,
            int last_step) {
     absl::StrAppend(&keys, Key(colour), Escaped(name), " &emsp;");
-    for (auto* all : {&losses, &held_out, &accuracies, &rates, &norms, &times})
+    for (auto* all : {&losses, &held_out, &accuracies, &rates, &norms, &times, &imbalances})
       all->push_back({colour, name});
+    const v1::StepMetrics* loaded = nullptr;
     for (const v1::StepMetrics& row : list.metrics()) {
       if (row.step() > last_step) break;
       if (row.has_loss()) losses.back().points.emplace_back(row.step(), row.loss());
@@ -169,15 +171,24 @@ struct Curves {
       if (row.has_val_loss()) held_out.back().points.emplace_back(row.step(), row.val_loss());
       if (row.has_val_accuracy())
         accuracies.back().points.emplace_back(row.step(), row.val_accuracy());
+      if (row.has_expert_imbalance())
+        imbalances.back().points.emplace_back(row.step(), row.expert_imbalance());
+      if (!row.expert_loads().empty()) loaded = &row;
       rates.back().points.emplace_back(row.step(), row.lr());
       norms.back().points.emplace_back(row.step(), row.grad_norm());
       if (row.step_seconds() > 0)
         times.back().points.emplace_back(row.step(), 1e3 * row.step_seconds());
     }
+    // The runs of a comparison mostly have the same loads, and one map of those is enough.
+    if (loaded == nullptr || !drawn.insert(LoadMap("", *loaded)).second) return;
+    load_maps += LoadMap(
+        absl::StrCat("Tokens of each expert in step ", loaded->step(), " of ", name), *loaded);
   }
 
   std::string keys;
-  std::vector<Series> losses, held_out, accuracies, rates, norms, times;
+  std::vector<Series> losses, held_out, accuracies, rates, norms, times, imbalances;
+  std::string load_maps;
+  std::set<std::string> drawn;
 };
 
 // A fork's curves begin with those of its parent, for as long as that job exists.
@@ -287,10 +298,11 @@ absl::StatusOr<std::string> Charts(ReportSource& source, const v1::Job& job, con
         job.has_origin() || IsCheck(job) ? chart("Learning rate", curves.rates) : "");
   }
   return absl::StrCat("<h2>Training</h2><p>", curves.keys, R"(</p><div class="charts">)", charts,
+                      chart("Load of the busiest expert, relative to the mean", curves.imbalances),
                       chart("Step time, ms", curves.times),
                       LineChart("Memory in tensors after each layer, MiB",
                                 "layers forward, and then backward", memory, IsComparison(job)),
-                      "</div>", largest);
+                      "</div>", curves.load_maps, largest);
 }
 
 std::string Meshes(const v1::Job& job) {

@@ -143,6 +143,11 @@ void AddActivity(const Activity& activity, Scrape& scrape) {
     if (validation.has_val_accuracy())
       scrape.Gauge("lockstep_run_val_accuracy", "A run's last validation accuracy.",
                    validation.val_accuracy(), labels);
+    if (latest.has_expert_imbalance())
+      scrape.Gauge(
+          "lockstep_run_expert_imbalance",
+          "The largest ratio of an expert's load to its layer's mean, in a run's last step.",
+          latest.expert_imbalance(), labels);
     if (latest.has_targets())
       scrape.Gauge("lockstep_run_targets", "The targets of a run's last finished step.",
                    latest.targets(), labels);

@@ -7,6 +7,7 @@
 #include "common/spec/job_state.h"
 #include "common/status.h"
 #include "coordinator/verdict/explain.h"
+#include "coordinator/verdict/routing.h"
 #include "google/protobuf/util/message_differencer.h"
 
 namespace lockstep {
@@ -141,8 +142,11 @@ absl::Status ReportDivergedRun(Comparison& comparison, const DivergedPair& pair,
   const std::vector<std::string> causes =
       CausesInJob(comparison.reference(), comparison.candidate(), difference);
   // A difference that a replay does not repeat is a device's fault, whatever the job asks for.
-  if (causes.empty() || difference.pattern() == v1::Difference::NOT_REPRODUCED)
+  if (causes.empty() || difference.pattern() == v1::Difference::NOT_REPRODUCED) {
+    RETURN_IF_ERROR(ExplainByRouting(comparison.Read(pair.reference),
+                                     comparison.Read(pair.candidate), difference));
     return comparison.GiveVerdict(v1::DIVERGED, absl::StrCat(reason, note), difference);
+  }
   if (!difference.pattern()) {
     difference.set_pattern(v1::Difference::BY_CONSTRUCTION);
     // There is no fault to look for, so only a named operator is worth a sentence.
@@ -175,8 +179,12 @@ absl::Status ReportAgreeingTwins(Comparison& comparison, const std::string& why,
   if (comparison.candidate().state() == v1::FAILED) return comparison.GiveVerdictOfFailure(bits);
   const v1::JobSpec& ours = comparison.reference().spec();
   const std::vector<std::string> fields = TaskDifferences(ours, comparison.candidate().spec());
-  if (fields.empty() || agreement.twin.steps() == ours.steps())
-    return comparison.GiveVerdictOfAgreement(why, agreement, bits, note);
+  if (fields.empty() || agreement.twin.steps() == ours.steps()) {
+    ASSIGN_OR_RETURN(const std::string routing,
+                     RoutingNote(comparison.Read(kReferenceRun),
+                                 comparison.Read(comparison.candidate_index()), ours.steps()));
+    return comparison.GiveVerdictOfAgreement(why, agreement, bits, absl::StrCat(note, routing));
+  }
   comparison.SetTwin(agreement.twin);
   return comparison.GiveVerdict(
       v1::INCONCLUSIVE,

@@ -38,6 +38,9 @@ class ObservationReader {
 
   // Whether the current step is past the run's last.
   bool ended() const { return current_.fingerprints().empty(); }
+  // Empty for a digest, and for a model with no experts.
+  const auto& routings() const { return current_.routings(); }
+
   // The step's tensors, in the order in which they are compared.
   const std::vector<Key>& keys() const { return keys_; }
   bool Has(const Key& key) const { return index_.contains(key); }
