@@ -30,10 +30,16 @@ class Network:
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = cross_entropy
 
     def compile(self) -> None:
-        """A graph break or too many variants is an error, so nothing falls back unseen."""
+        """A graph break or too many variants is an error, so nothing falls back unseen.
+
+        The shapes within a mixture's experts depend on the routing, so those stay eager.
+        """
         torch._dynamo.config.recompile_limit = 2 * len(self.blocks)
+        experts = [one for name, one in self.model.named_modules() if name.endswith(".experts")]
+        for module in experts:
+            module.forward = torch.compiler.disable(module.forward)
         for block in self.blocks:
-            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+            block.forward = torch.compile(block.forward, fullgraph=not experts, dynamic=False)
         self.loss = torch.compile(self.loss, fullgraph=True, dynamic=False)
 
 

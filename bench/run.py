@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import axis_rows
 import cpu_rows
 import gpu_rows
 import torch
@@ -17,12 +18,13 @@ from contest import Line, Settings
 from launch import LOCKSTEP, WARM_UP_STEPS, Failure
 
 Rows = dict[str, Callable[[Settings], Iterator[Line]]]
+CPU_ROWS: Rows = cpu_rows.ROWS | axis_rows.ROWS
 
 
 def parse() -> tuple[argparse.Namespace, Rows]:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    names = f"{', '.join(cpu_rows.ROWS)}; with cuda: {', '.join(gpu_rows.rows(None))}"
+    names = f"{', '.join(CPU_ROWS)}; with cuda: {', '.join(gpu_rows.rows(None))}"
     add("--rows", nargs="+", metavar="ROW", help=f"by default all of: {names}")
     add("--repeats", type=int, default=3, help="runs of each side (default: %(default)s)")
     add("--steps", type=int, help=f"of a run, the first {WARM_UP_STEPS} untimed (8; cuda: 30)")
@@ -40,7 +42,7 @@ def parse() -> tuple[argparse.Namespace, Rows]:
         parser.error(f"give at least 1 repeat and more than {WARM_UP_STEPS} steps")
     if options.peak_tflops is not None and not (on_gpu and options.peak_tflops > 0):
         parser.error("--peak-tflops takes a positive number, and needs --device cuda")
-    rows = gpu_rows.rows(options.peak_tflops) if on_gpu else cpu_rows.ROWS
+    rows = gpu_rows.rows(options.peak_tflops) if on_gpu else CPU_ROWS
     chosen = [name for word in options.rows or rows for name in word.split(",")]
     if unknown := [name for name in chosen if name not in rows]:
         parser.error(f"no row {unknown[0]!r} on {options.device}; choose from {', '.join(rows)}")

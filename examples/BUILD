@@ -29,7 +29,11 @@ filegroup(
         "prepare.py",
         "quickstart.txt",
         "trainer_script.py",
-    ] + glob(["*.yaml"]),
+    ] + glob([
+        "*.yaml",
+        "large/*.yaml",
+        "**/config.json",
+    ]),
     visibility = ["//visibility:public"],
 )
 

@@ -2,6 +2,12 @@ load(":defs.bzl", "pytest_folder")
 
 # What the tests of each folder use, besides the programs that ship.
 FOLDERS = {
+    "axes": [
+        "//examples:jobs",
+        "//python:package",
+        "//tests/nccl_rules:dist",
+        "//tests/planted:dist",
+    ],
     "check": [
         "//examples:jobs",
         "//python:package",

@@ -84,15 +84,12 @@ def _balancing_loss(
 
     `count` gives the one factor that is not, for the whole batch.
     """
-    is_real = attention_mask.reshape(-1, 1)
-    choices, sums = [], []
-    for logits in gate_logits:
-        probabilities = logits.softmax(-1)
-        choices.append(probabilities.detach().topk(top_k).indices)
-        sums.append((probabilities.float() * is_real).sum(0))
+    probabilities = torch.stack(gate_logits, 1).softmax(-1)
+    choices = probabilities.detach().topk(top_k).indices.flatten(1)
+    sums = (probabilities.float().sum(1) * attention_mask.reshape(-1, 1)).sum(0)
     tokens = (attention_mask.sum() * len(gate_logits)).clamp(min=1)
     shares = count(choices, attention_mask, num_experts).float() / tokens
-    return (functools.reduce(torch.add, sums) / tokens * shares).sum() * num_experts
+    return (sums / tokens * shares).sum() * num_experts
 
 
 def _is_our_balancing_loss(function: Callable[..., Any]) -> bool:

@@ -22,6 +22,7 @@ from lockstep._export.trace import trace
 from lockstep._transformers import documents, initial, layers, repeats
 from lockstep._transformers import request as requests
 from lockstep._transformers.attention import Attention
+from lockstep._transformers.joins import join_filled_tensors
 from lockstep._transformers.model import (
     BuiltModel,
     build,
@@ -228,10 +229,12 @@ def _trace(
     with layers.replacing(model):
         if not has_fixed_length:
             program = trace(model, forward, example, dims)
-            if not dims or _holds_for_any_length(program):
-                return program, False
-        # With a constant length, the graph is simpler and its sizes are exact.
-        return trace(model, forward, example, {}), True
+            has_fixed_length = bool(dims) and not _holds_for_any_length(program)
+        if has_fixed_length:
+            # With a constant length, the graph is simpler and its sizes are exact.
+            program = trace(model, forward, example, {})
+    join_filled_tensors(program)
+    return program, has_fixed_length
 
 
 def _export(request: GraphRequest, weight_files: list[Path], length: int, path: Path) -> Exported:

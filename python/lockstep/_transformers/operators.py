@@ -127,10 +127,9 @@ def experts(
     return (project(inner, down, down_bias) * weights[..., None]).sum(1)
 
 
-def batch_loads(choices: list[Tensor], mask: Tensor | None, experts: int) -> Tensor:
+def batch_loads(choices: Tensor, mask: Tensor, experts: int) -> Tensor:
     """See worker/engine/ops/experts/routing.h."""
-    counted = [one if mask is None else one[mask.flatten() != 0] for one in choices]
-    return torch.bincount(torch.cat(counted).flatten(), minlength=experts)
+    return torch.bincount(choices[mask.flatten() != 0].flatten(), minlength=experts)
 
 
 def gated_delta_rule(
@@ -156,7 +155,7 @@ for _body, _result in (
     (attend, _attention_result),
     (attend_causally, _attention_result),
     (experts, lambda input, *_: input.new_empty(input.shape)),
-    (batch_loads, lambda choices, _, experts: choices[0].new_empty(experts)),
+    (batch_loads, lambda choices, _, experts: choices.new_empty(experts)),
     (gated_delta_rule, lambda *arguments: arguments[2].new_empty(arguments[2].shape)),
 ):
     torch.library.custom_op(f"lockstep::{_body.__name__}", _body, mutates_args=()).register_fake(

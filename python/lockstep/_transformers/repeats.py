@@ -10,6 +10,7 @@ never repeated.
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,11 @@ from lockstep._export.weightless import named_tensors
 # The layer's modules and tensors are compared on their own, and `forward` is ours.
 _NOT_COMPARED = {"_modules", "_parameters", "_buffers", "forward"}
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+def _is_collecting_hook(value: Any) -> bool:
+    """Transformers gathers outputs, such as the routers' logits, through such hooks."""
+    return inspect.isfunction(value) and value.__name__ == "output_capturing_hook"
 
 
 def _describe_input(tensor: torch.Tensor, inputs: list[torch.Tensor]) -> Any:
@@ -46,6 +52,8 @@ def _describe(value: Any, inputs: list[torch.Tensor] | None) -> Any:
         return type(value), [(key, _describe(item, inputs)) for key, item in value.items()]
     if isinstance(value, functools.partial):
         return _describe([value.func, value.args, value.keywords], inputs)
+    if _is_collecting_hook(value):
+        return _describe(inspect.getclosurevars(value).nonlocals, inputs)
     if isinstance(value, set):
         return frozenset(value)
     if isinstance(value, list | tuple):
@@ -72,7 +80,8 @@ class _Call:
             [(name, type(module), list(vars(module))) for name, module in layer.named_modules()],
         )
         self.attributes = {
-            (name, key): _describe(value, None)
+            # The keys of the hooks are serial numbers.
+            (name, key): _describe(list(value.values()) if key == "_forward_hooks" else value, None)
             for name, module in layer.named_modules()
             for key, value in vars(module).items()
             if key not in _NOT_COMPARED
@@ -120,14 +129,14 @@ def _has_only_known_objects(description: Any) -> bool:
 
 
 def _collector() -> dict[str, list[Any]]:
-    """Returns the lists in which Transformers gathers outputs, such as the routers' logits."""
+    """Returns the lists in which Transformers gathers outputs."""
     lists = output_capturing._active_collector.get() or {}
     return {name: one for name, one in lists.items() if isinstance(one, list)}
 
 
 def _has_unknown_hooks(layer: torch.nn.Module) -> bool:
     return any(
-        getattr(hook, "__name__", "") != "output_capturing_hook"
+        not _is_collecting_hook(hook)
         for module in layer.modules()
         if module is not layer
         for hook in module._forward_hooks.values()

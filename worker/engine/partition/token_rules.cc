@@ -126,6 +126,11 @@ std::optional<Rule> ByRowRule(const RuleContext& context, const Cut& cut) {
     return AlikeInTokens(context, cut, cut.dim);
   if (rows == Rows::kPermutation)
     return AlikeInTokens(context, cut, PermutedDim(node, dims, cut.dim));
+  // This is table[indices], for a whole table.
+  if (name == "index" && node.arguments[1].items.size() == 1 &&
+      context.CutOf(context[0]) == nullptr &&
+      context.shapes[context.cuts.begin()->first].toTensor().scalar_type() == at::kLong)
+    return Rule{context.cuts, cut};
   if (name == "stack") {
     const bool is_before = *NamedDims(node, result_dims).begin() <= cut.dim;
     return AlikeInTokens(context, cut, cut.dim + (is_before ? 1 : 0));

@@ -16,6 +16,7 @@ namespace {
 template <typename Visit>
 void ForEachChoice(const at::Tensor& choices, const c10::IValue& mask, int64_t experts,
                    Visit visit) {
+  TORCH_CHECK(choices.dim() == 2, "its choices have the shape ", choices.sizes());
   const at::Tensor chosen = Communicator::ToHost(choices).contiguous();
   const bool has_mask = mask.isTensor() && mask.toTensor().numel() == chosen.size(0);
   const at::Tensor counts =
@@ -70,19 +71,17 @@ const std::vector<int64_t>& BatchLoads::Take(const std::vector<int64_t>& loads) 
 }
 
 void RunBatchLoads(BatchLoads* batch, torch::jit::Stack& stack) {
-  const std::vector<at::Tensor> layers = stack[0].toTensorVector();
+  const at::Tensor choices = stack[0].toTensor();
   std::vector<int64_t> loads(stack[2].toInt());
-  for (const at::Tensor& choices : layers) {
-    ForEachChoice(choices, stack[1], std::ssize(loads),
-                  [&](int64_t /*token*/, int64_t expert) { ++loads[expert]; });
-  }
-  stack = {at::tensor(batch == nullptr ? loads : batch->Take(loads)).to(layers.at(0).device())};
+  ForEachChoice(choices, stack[1], std::ssize(loads),
+                [&](int64_t /*token*/, int64_t expert) { ++loads[expert]; });
+  stack = {at::tensor(batch == nullptr ? loads : batch->Take(loads)).to(choices.device())};
 }
 
 TORCH_LIBRARY_FRAGMENT(lockstep, library) {
   // These have no kernels, as they need the state of the pass: Call runs them.
   library.def("note_routing(Tensor choices, Tensor? mask, int layer) -> ()");
-  library.def("batch_loads(Tensor[] choices, Tensor? mask, int experts) -> Tensor");
+  library.def("batch_loads(Tensor choices, Tensor? mask, int experts) -> Tensor");
 }
 
 }  // namespace lockstep

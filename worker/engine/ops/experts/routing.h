@@ -4,8 +4,8 @@
 // a `mask` that is 0 for the tokens that do not count. The host waits for the device in both.
 //
 // - lockstep::note_routing enters one layer's choices in the pass's RoutingLog.
-// - lockstep::batch_loads returns how often the tokens of the whole batch have chosen each expert,
-//   in all of the given layers together. A balancing loss needs that.
+// - lockstep::batch_loads returns how often the tokens of the whole batch have chosen each expert.
+//   A balancing loss needs that, for the choices of all layers side by side.
 
 #include <ATen/core/stack.h>
 
