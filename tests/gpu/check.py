@@ -72,6 +72,7 @@ def stages(mode):
         "meshes": tests("jobs", "not graphs", "-k", "not padding"),
         "graphs": None if mode == "cpu" else tests("jobs", "graphs"),
         "attention": tests("jobs", "full", "-k", "padding"),
+        "axes": tests("axes", "not hub"),
         "operators": tests("archives", "not zoo"),
         "zoo-vision": tests("archives", "zoo", "-k", vision),
         "zoo-language": tests("archives", "zoo", "-k", language),

@@ -30,4 +30,4 @@ def test_cuda_graphs_take_a_class_unless_it_has_experts(cli):
         done = cli.train(warm(cli, job | {"compare": {"candidates": [{"cuda_graphs": True}]}}))
         assert done["verdict"] == "IDENTICAL"
     save_small("mixtral", cli.folder / "model")
-    assert "lockstep::" in cli.refusal(warm(cli, job | {"cuda_graphs": True}))
+    assert "mlp.experts" in cli.refusal(warm(cli, job | {"cuda_graphs": True}))

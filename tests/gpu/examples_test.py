@@ -22,6 +22,7 @@ def example(cli, name):
     text = (ROOT / f"examples/{name}.yaml").read_text().replace("../docs", str(ROOT / "docs"))
     for file in (*(ROOT / "examples").glob("*.py"), ROOT / "examples/quickstart.txt"):
         shutil.copy(file, cli.folder)
+    shutil.copytree(ROOT / "examples/qwen3-moe", cli.folder / "qwen3-moe")
     if name in PRETRAINED:
         run_python(cli.folder / "prepare.py", name)
     if name == "swav":

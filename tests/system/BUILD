@@ -3,7 +3,6 @@ load(":defs.bzl", "pytest_folder")
 # What the tests of each folder use, besides the programs that ship.
 FOLDERS = {
     "axes": [
-        "//examples:jobs",
         "//python:package",
         "//tests/nccl_rules:dist",
         "//tests/planted:dist",
@@ -28,6 +27,7 @@ FOLDERS = {
         "//:README.md",
         "//:docs",
         "//examples:jobs",
+        "//python:package",
     ],
     "models": [
         "//examples:jobs",

@@ -3,6 +3,7 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
@@ -12,6 +13,7 @@
 
 #include "worker/engine/kernels/fused.h"
 #include "worker/engine/kernels/kernels.h"
+#include "worker/engine/kernels/routed_rows.h"
 
 namespace lockstep {
 
@@ -52,6 +54,11 @@ inline std::vector<OperatorCase> FusedCases(int64_t width) {
     const auto [totals, picked] = LogSumExpAndPick(x[0], picks.to(x[0].device()), true);
     return totals.sub(picked);
   };
+  const auto route = [](const Tensors& x) {
+    const at::Tensor choices = at::arange(x[1].numel(), at::kLong).square().remainder(7);
+    const Routes routes(choices.view(x[1].sizes()).to(x[0].device()), 7);
+    return CombineRows(SpreadRows(x[0], routes).flip(0), x[1], routes);
+  };
   return {{"norm",
            false,
            {Normal({37, 1, width}), Normal({width})},
@@ -62,6 +69,12 @@ inline std::vector<OperatorCase> FusedCases(int64_t width) {
            true,
            {Normal({37, width}, 40), Normal({width, 37}).t()},
            [](const Tensors& x) { return SwiGlu(x[0], x[1]); }},
+          {"swiglu of halves",
+           true,
+           {Normal({37, 2 * width}, 40)},
+           [](const Tensors& x) { return SwiGluOfHalves(x[0]); }},
+          {"routing of 2", true, {Normal({19, width}), Normal({19, 2})}, route},
+          {"routing of 3", true, {Normal({19, width}), Normal({19, 3})}, route},
           {"logits", true, {Normal({37, width}, 30)}, total_and_pick},
           {"losses", true, {Normal({37, width}).add(1000)}, losses}};
 }

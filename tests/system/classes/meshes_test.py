@@ -211,7 +211,7 @@ def test_terms_that_a_class_adds_to_its_loss_are_kept(cli):
     assert_same_updates(
         out, load_eager(out), model, data, job, lambda model, **batch: model(**batch).loss
     )
-    assert "may depend on cut.data" in cli("plan", cli.write(job | {"cut": {"data": 2}})).stderr
+    assert "cut.data" not in cli("plan", cli.write(job | {"cut": {"data": 2}})).stderr
 
 
 @full

@@ -1,10 +1,13 @@
 """The same job and cut give the same bits on any mesh, and comparisons say where they do not."""
 
+import math
 import random
 
 import numpy as np
 import pytest
+from class_jobs import warm
 from harness import TINY_LLAMA, assert_same_exports, read_metrics, sweep, tiny_job
+from mixtures import qwen_job, write_packed_rows
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -69,6 +72,56 @@ def test_random_jobs_agree_on_random_meshes(cli, seed):
         compare={"candidates": rng.sample(EVERY_MESH, 2)},
     )
     assert_same_exports(cli, cli.run(job))
+
+
+def random_mesh(rng, limits):
+    """Draws up to 8 ranks. `limits` has the largest size of each axis, and "data" that of three."""
+    while True:
+        mesh = {axis: rng.choice([1, 1, rng.randint(1, most)]) for axis, most in limits.items()}
+        del mesh["data"]
+        data_ranks = mesh["replicate"] * mesh["shard"] * mesh["expert"]
+        is_new = mesh["expert"] * mesh["context"] > 1
+        if is_new and math.prod(mesh.values()) <= 8 and data_ranks <= limits["data"]:
+            return mesh
+
+
+@pytest.mark.parametrize("seed", sweep(range(24), quick=[2]))
+def test_random_mixtures_agree_on_random_meshes_of_all_axes(cli, seed):
+    rng = random.Random(seed)
+    experts, tensor = rng.randint(2, 7), rng.randint(1, 2)
+    cut = {"data": rng.randint(2, 9), "tensor": tensor, "context": rng.randint(1, 4 // tensor)}
+    config = {
+        "num_local_experts": experts,
+        "num_experts_per_tok": rng.randint(1, experts),
+        "moe_intermediate_size": rng.choice([2, 21, 64, 130]),
+        "output_router_logits": rng.random() < 0.7,
+        "attention_dropout": rng.choice([0.0, 0.2]),
+        "tie_word_embeddings": rng.random() < 0.5,
+    }
+    limits = cut | {"expert": experts, "replicate": 3, "shard": 3, "pipeline": 3}
+    frozen = rng.choice(["*.1.mlp.experts.down_proj", "*.0.mlp.*", "*.embed_tokens.weight"])
+    job = qwen_job(
+        cli.folder,
+        config,
+        batch_size=cut["data"] + rng.randint(0, 4),
+        cut=cut,
+        precision=rng.choice(["FP32", "FP64", "BF16"]),
+        arithmetic=rng.choice(["PORTABLE", "VENDOR"]),
+        validation={"data": {"tensors": "rows.safetensors"}},
+    )
+    job["optimizer"] |= rng.choice([{}, {"muon": {}}])
+    job["optimizer"]["groups"] = [{"match": [frozen]} | rng.choice([{"frozen": True}, {"frozen_steps": 1}])]
+    write_packed_rows(cli.folder, rows=rng.randint(9, 16), length=rng.randint(8, 40))
+    candidates = [
+        {
+            "name": f"candidate {number}",
+            "mesh": random_mesh(rng, limits),
+            "sharding": rng.choice(SHARDINGS).upper(),
+            "recompute": rng.random() < 0.5,
+        }
+        for number in range(2)
+    ]
+    assert_same_exports(cli, cli.run(warm(cli, job | {"compare": {"candidates": candidates}})))
 
 
 def test_a_difference_is_named_by_step_phase_and_tensor(cli):

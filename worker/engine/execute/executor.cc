@@ -27,6 +27,10 @@ at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradie
         static_cast<int64_t>(subtree) * member.elements + from + begin - member.offset;
     portions.push_back({gradient->second.narrow(0, first, to - from).contiguous(), from});
   }
+  // A stack that is taken whole needs no copy. A part of it would keep all the rest alive.
+  if (bucket.is_stack && portions.size() == 1 && portions[0].values.dtype() == options.dtype() &&
+      length == bucket.elements && gradients.at(bucket.members[0].parameter).numel() == length)
+    return portions[0].values;
   at::Tensor flat = at::empty({length}, options);
   Pack(portions, flat);
   return flat;

@@ -71,28 +71,54 @@ struct FusedRotation : torch::autograd::Function<FusedRotation> {
   }
 };
 
+// In both functions the rows of `gate` and `up` lie `stride` apart, and so do those of their
+// gradients.
+Tensor RunSwiGlu(const Tensor& gate, const Tensor& up, int64_t stride) {
+  Tensor y = gate.new_empty(gate.sizes());
+  WithTypeOf(y, [&]<typename Real>(Real) {
+    RunRows(y, RowsOf(y),
+            SwiGluRows<Real>{Data<Real>(gate), Data<Real>(up), Data<Real>(y), y.size(-1), stride});
+  });
+  return y;
+}
+
+void RunSwiGluGradient(const Tensor& of_result, const variable_list& inputs,
+                       const variable_list& of_inputs, int64_t stride) {
+  const Tensor gradient = of_result.contiguous();
+  WithTypeOf(gradient, [&]<typename Real>(Real) {
+    RunRows(gradient, RowsOf(gradient),
+            SwiGluGradientRows<Real>{Data<Real>(gradient), Data<Real>(inputs[0]),
+                                     Data<Real>(inputs[1]), Data<Real>(of_inputs[0]),
+                                     Data<Real>(of_inputs[1]), gradient.size(-1), stride});
+  });
+}
+
 struct FusedSwiGlu : torch::autograd::Function<FusedSwiGlu> {
   static Tensor forward(AutogradContext* context, const Tensor& gate, const Tensor& up) {
-    Tensor y = at::empty_like(gate);
-    WithTypeOf(gate, [&]<typename Real>(Real) {
-      RunRows(gate, RowsOf(gate),
-              SwiGluRows<Real>{Data<Real>(gate), Data<Real>(up), Data<Real>(y), gate.size(-1)});
-    });
     context->save_for_backward({gate, up});
-    return y;
+    return RunSwiGlu(gate, up, gate.size(-1));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = SavedIn(context);
-    const Tensor gradient = gradients[0].contiguous();
-    variable_list results = {at::empty_like(gradient), at::empty_like(gradient)};
-    WithTypeOf(gradient, [&]<typename Real>(Real) {
-      RunRows(gradient, RowsOf(gradient),
-              SwiGluGradientRows<Real>{Data<Real>(gradient), Data<Real>(saved[0]),
-                                       Data<Real>(saved[1]), Data<Real>(results[0]),
-                                       Data<Real>(results[1]), gradient.size(-1)});
-    });
+    variable_list results = {at::empty_like(saved[0]), at::empty_like(saved[1])};
+    RunSwiGluGradient(gradients[0], saved, results, saved[0].size(-1));
     return results;
+  }
+};
+
+struct FusedSwiGluOfHalves : torch::autograd::Function<FusedSwiGluOfHalves> {
+  static Tensor forward(AutogradContext* context, const Tensor& x) {
+    context->save_for_backward({x});
+    const variable_list halves = x.chunk(2, -1);
+    return RunSwiGlu(halves[0], halves[1], x.size(-1));
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const Tensor x = SavedIn(context)[0];
+    const Tensor of_x = at::empty_like(x);
+    RunSwiGluGradient(gradients[0], x.chunk(2, -1), of_x.chunk(2, -1), x.size(-1));
+    return {of_x};
   }
 };
 
@@ -160,6 +186,13 @@ Tensor SwiGlu(const Tensor& gate, const Tensor& up) {
   if (!HasKernel(gate, true) || gate.sizes() != up.sizes() || gate.dtype() != up.dtype())
     return at::silu(gate).mul(up);
   return FusedSwiGlu::apply(gate.contiguous(), up.contiguous());
+}
+
+Tensor SwiGluOfHalves(const Tensor& x) {
+  TORCH_CHECK(x.size(-1) % 2 == 0, "a gate needs an even number of features, not ", x.size(-1));
+  if (HasKernel(x, true)) return FusedSwiGluOfHalves::apply(x.contiguous());
+  const std::vector<Tensor> halves = x.chunk(2, -1);
+  return SwiGlu(halves[0], halves[1]);
 }
 
 std::pair<Tensor, Tensor> LogSumExpAndPick(const Tensor& logits, const Tensor& picks,

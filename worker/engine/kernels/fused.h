@@ -21,6 +21,8 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cosines, const at::Tens
 
 // Computes silu(gate) × up.
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up);
+// The same for the two halves of the last dim, which it does not copy.
+at::Tensor SwiGluOfHalves(const at::Tensor& x);
 
 // Returns each row's log-sum-exp and its logit at the index in `picks`, in fp32 or wider. Their
 // difference is the cross-entropy. Backward keeps nothing as large as the logits, except the logits

@@ -151,13 +151,14 @@ struct SwiGluRows {
   const Real* up;
   Real* y;
   int64_t width;
+  int64_t stride;  // Of the rows of `gate` and `up`.
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
-    const int64_t at = row * width;
+    const int64_t at = row * stride;
     lanes.Map(
-        width, y + at, [](int64_t, float x, float factor) { return x * Sigmoid(x) * factor; },
-        gate + at, up + at);
+        width, y + row * width,
+        [](int64_t, float x, float factor) { return x * Sigmoid(x) * factor; }, gate + at, up + at);
   }
 };
 
@@ -169,6 +170,7 @@ struct SwiGluGradientRows {
   Real* of_gate;
   Real* of_up;
   int64_t width;
+  int64_t stride;  // Of the rows of all but `gradient`.
 
   template <typename Lanes>
   LOCKSTEP_FORMULA void operator()(Lanes lanes, int64_t row) const {
@@ -177,8 +179,9 @@ struct SwiGluGradientRows {
       const float passed = arriving * open;
       return Two{passed * factor * (1 + x * (1 - open)), passed * x};
     };
-    const int64_t at = row * width;
-    lanes.MapTwo(width, of_gate + at, of_up + at, gradients, gradient + at, gate + at, up + at);
+    const int64_t at = row * stride;
+    lanes.MapTwo(width, of_gate + at, of_up + at, gradients, gradient + row * width, gate + at,
+                 up + at);
   }
 };
 

@@ -115,8 +115,8 @@ void Tracer::Run(int index, std::span<TileValues> tiles, bool is_rerun) {
       // A view creates its autograd node lazily, and ForEachExit must find it.
       result.grad_fn();
       if (node.op.Is(OperatorTraits::Kind::kUninitialised)) result.detach().zero_();
-      // An operator's later results may be scratch space.
-      if (id != node.results[0] && !IsMove(node)) continue;
+      // An operator's later results may be scratch space. Those of topk are a router's choices.
+      if (id != node.results[0] && !IsMove(node) && BaseName(node) != "topk") continue;
       Record({stage, is_rerun ? Operator::RECOMPUTE : Operator::FORWARD, tile.context.first_row,
               SlicesOf(id), logical_.contains(id)},
              result);

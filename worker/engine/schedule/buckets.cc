@@ -17,7 +17,8 @@ std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ra
   std::vector<Bucket> buckets;
   std::map<Usage, size_t> open;
   for (const ParameterUse& use : parameters) {
-    if (!open.contains(use.usage) || buckets[open[use.usage]].elements + use.elements > capacity) {
+    if (!open.contains(use.usage) || use.usage.is_stack ||
+        buckets[open[use.usage]].elements + use.elements > capacity) {
       open[use.usage] = buckets.size();
       buckets.push_back({use.usage});
     }

@@ -56,7 +56,8 @@ inline Deal DealOf(const Bucket& bucket, const Deal& deal) {
 }
 
 // Puts the parameters into buckets that will be sharded over `ranks` ranks. A bucket has at most
-// `capacity` elements before its final padding, unless it has only one member.
+// `capacity` elements before its final padding, unless it has only one member. A stack gets a
+// bucket of its own, so that its gradient needs no packing.
 std::vector<Bucket> MakeBuckets(std::span<const ParameterUse> parameters, int ranks,
                                 int64_t capacity = INT64_MAX);
 

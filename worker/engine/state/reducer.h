@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// Gives elements [begin, begin + length) of a round's gradient of a bucket, in new memory. A rank
+// Gives elements [begin, begin + length) of a round's gradient of a bucket, in memory that
+// the caller may keep and overwrite. A rank
 // has one such gradient for each subtree of Deal::TilesIn, which but for stacks is one micro-batch.
 using GradientSource = std::function<at::Tensor(size_t subtree, int64_t begin, int64_t length)>;
 

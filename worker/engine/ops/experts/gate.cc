@@ -24,12 +24,14 @@ at::Tensor Activated(const Gate& gate, const at::Tensor& x) {
 at::Tensor Gate::operator()(const at::Tensor& x) const {
   if (layout == "none") return Activated(*this, x);
   TORCH_CHECK(layout == "halves" || layout == "pairs", "it has no layout ", layout);
+  const bool is_swiglu = activation == "silu" && slope == 1 && !limits_activation;
+  if (is_swiglu && layout == "halves" && !limit && offset == 0) return SwiGluOfHalves(x);
   const std::vector<at::Tensor> parts =
       layout == "halves" ? x.chunk(2, 1) : x.unflatten(1, {-1, 2}).unbind(2);
   at::Tensor gate = limit && !limits_activation ? parts[0].clamp_max(*limit) : parts[0];
   at::Tensor up = limit ? parts[1].clamp(-*limit, *limit) : parts[1];
   if (offset != 0) up = up.add(offset);
-  if (activation == "silu" && slope == 1 && !limits_activation) return SwiGlu(gate, up);
+  if (is_swiglu) return SwiGlu(gate, up);
   gate = Activated(*this, gate);
   return (limit && limits_activation ? gate.clamp_max(*limit) : gate).mul(up);
 }
