@@ -313,6 +313,29 @@ def class_of_gemma2_with_windows_and_soft_caps(folder):
 
 
 @pinned
+def class_of_qwen3_moe_with_muon_and_the_balancing_loss(folder):
+    experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
+    config = LLAMA | experts | {"model_type": "qwen3_moe", "output_router_logits": True}
+    return job(
+        model=fresh_class(folder, **config),
+        data=tokens(folder),
+        optimizer=ADAMW | {"muon": {"lr": 0.02}},
+        mesh={"expert": 2},
+    )
+
+
+@pinned
+def llama_in_slices_of_its_context(folder):
+    return job(
+        model={"llama": LLAMA | {"attention_dropout": 0.1}},
+        data=tensors(folder, masked_rows()),
+        optimizer=ADAMW,
+        cut={"data": 2, "context": 3},
+        mesh={"context": 2},
+    )
+
+
+@pinned
 def class_of_vit_on_resized_and_augmented_images(folder):
     config = {
         name: LLAMA[name] for name in LLAMA if name not in ("vocab_size", "num_key_value_heads")
