@@ -86,6 +86,27 @@ std::vector<Action> StepOf(const ScheduleCase& c, int rank) {
                   c.schedule_options);
 }
 
+TEST(DealTest, StacksGetTheTilesOfAllRanksThatDivideTheExperts) {
+  for (int seed = 0; seed < 300; ++seed) {
+    const int replicate = 1 + seed % 3, expert = 2 + seed / 3 % 3;
+    const int shard = expert * (1 + seed / 9 % 2), tiles = replicate * shard + seed / 18;
+    const Deal deal{tiles, replicate, shard, Sharding::kGradients, expert};
+    for (int rank = 0; rank < deal.ranks(); rank += expert) {
+      ASSERT_EQ(deal.ForStacks().Rounds(rank / expert), deal.Rounds(rank)) << seed;
+      for (int round = 0; round < deal.Rounds(rank); ++round) {
+        std::vector<int> of_members, of_stacks;
+        for (int member = rank; member < rank + expert; ++member) {
+          if (const std::optional<int> tile = deal.TileOf(member, round))
+            of_members.push_back(*tile);
+        }
+        const TileRange range = deal.ForStacks().TilesIn(rank / expert, round);
+        for (int tile = range.begin; tile < range.end; ++tile) of_stacks.push_back(tile);
+        EXPECT_EQ(of_stacks, of_members) << seed;
+      }
+    }
+  }
+}
+
 TEST(DealTest, EveryTileHasOneRankAndEveryRankATile) {
   for (int seed = 0; seed < 300; ++seed) {
     const Deal deal = RandomCase(seed).deal;
