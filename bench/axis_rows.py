@@ -21,13 +21,20 @@ def experts(settings: Settings) -> Iterator[Line]:
     """The first round tries each of PyTorch's set-ups, and the others only the fastest."""
     target, workload = 2, workloads.qwen3_moe
     model = prepare(workload, settings.folder)[1]["model"]
-    job = write_job(workload, settings.folder, "expert", steps=settings.steps, mesh={"expert": RANKS})
+    job = write_job(
+        workload, settings.folder, "expert", steps=settings.steps, mesh={"expert": RANKS}
+    )
     set_ups = {}
     for kernel in ("grouped_mm", "eager"):
         chosen = {"model": model | {"config": {"experts_implementation": kernel}}}
         for peer, changes in PEERS.items():
             path = write_job(
-                workload, settings.folder, f"{peer}-{kernel}", steps=settings.steps, **changes, **chosen
+                workload,
+                settings.folder,
+                f"{peer}-{kernel}",
+                steps=settings.steps,
+                **changes,
+                **chosen,
             )
             for mode in ["eager"] if settings.eager_only else ["eager", "compiled"]:
                 set_ups[f"{peer}, {mode}, `{kernel}` experts"] = path, mode
@@ -59,7 +66,9 @@ def context(settings: Settings) -> Iterator[Line]:
     data = prepare(workloads.llama, settings.folder)[1]["data"] | {"sequence_length": LONG}
     usual = {"data": data, "batch_size": 1, "steps": WARM_UP_STEPS + 3}
     jobs = [
-        write_job(workloads.llama, settings.folder, f"context-{ranks}", **usual, mesh={"context": ranks})
+        write_job(
+            workloads.llama, settings.folder, f"context-{ranks}", **usual, mesh={"context": ranks}
+        )
         for ranks in (RANKS, 1)
     ]
     cut, whole = in_turns(settings, jobs)

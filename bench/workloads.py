@@ -82,7 +82,9 @@ def llama(folder: Path) -> Job:
 def qwen3_moe(folder: Path) -> Job:
     """The main model's attention, with 16 experts of which each token takes 4."""
     experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
-    config = transformers.Qwen3MoeConfig(**MODEL, num_key_value_heads=2, norm_topk_prob=True, **experts)
+    config = transformers.Qwen3MoeConfig(
+        **MODEL, num_key_value_heads=2, norm_topk_prob=True, **experts
+    )
     return random_language_model(folder, config, BATCH, LENGTH)
 
 

@@ -10,7 +10,11 @@ from small_models import save_small
 
 MESHES = {
     "with context": [{"expert": 2, "context": 2}],
-    "with the others": [{"expert": 3, "tensor": 2}, {"pipeline": 2, "expert": 2}, {"shard": 2, "expert": 2}],
+    "with the others": [
+        {"expert": 3, "tensor": 2},
+        {"pipeline": 2, "expert": 2},
+        {"shard": 2, "expert": 2},
+    ],
 }
 
 
@@ -49,7 +53,10 @@ def test_a_context_cut_takes_every_kind_of_mask(cli, rows, dropout):
     save_file(padding.rows_of(rows), cli.folder / "rows.safetensors")
     config = TINY_LLAMA | {"hidden_size": 64, "attention_dropout": dropout}
     job = tiny_job(
-        model={"llama": config}, data={"tensors": "rows.safetensors"}, precision="BF16", cut={"context": 4}
+        model={"llama": config},
+        data={"tensors": "rows.safetensors"},
+        precision="BF16",
+        cut={"context": 4},
     )
 
     done = cli.train(on_meshes(job, {"context": 3}))
@@ -61,6 +68,8 @@ def test_a_context_cut_takes_every_kind_of_mask(cli, rows, dropout):
 @pytest.mark.full
 @pytest.mark.graphs
 def test_cuda_graphs_take_a_context_cut_and_muon(cli):
-    job = tiny_job(steps=5, precision="BF16", cut={"context": 2}, optimizer={"muon": {}, "adamw": {}})
+    job = tiny_job(
+        steps=5, precision="BF16", cut={"context": 2}, optimizer={"muon": {}, "adamw": {}}
+    )
     candidate = {"mesh": {"context": 2}, "cuda_graphs": True}
     assert cli.train(job | {"compare": {"candidates": [candidate]}})["verdict"] == "IDENTICAL"

@@ -61,7 +61,10 @@ def _run_experts(
     """An experts function, as Transformers' ExpertsInterface defines them."""
     stacks = []
     for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-        stacks += [getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None]
+        stacks += [
+            getattr(module, name),
+            getattr(module, f"{name}_bias") if module.has_bias else None,
+        ]
     return torch.ops.lockstep.experts(
         hidden_states,
         top_k_index.long(),

@@ -175,7 +175,14 @@ class _Repeater:
             if all(end in nodes for end in ends):
                 self._templates.append(
                     _Template(
-                        path, call, reads & call.attributes.keys(), starts, nodes, ends, result, collected
+                        path,
+                        call,
+                        reads & call.attributes.keys(),
+                        starts,
+                        nodes,
+                        ends,
+                        result,
+                        collected,
                     )
                 )
         return result

@@ -139,12 +139,21 @@ def test_four_ranks_each_keep_under_a_third_of_the_activations(cli, length):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"mesh": {"context": 5}}, "has 4; for cut.context and mesh.context, these sizes work: 1, 2, 3, 4"),
-        ({"cut": {"context": 3, "tensor": 2}}, "2 in each tensor slice; for cut.context and mesh.context, these sizes work: 1, 2\n"),
+        (
+            {"mesh": {"context": 5}},
+            "has 4; for cut.context and mesh.context, these sizes work: 1, 2, 3, 4",
+        ),
+        (
+            {"cut": {"context": 3, "tensor": 2}},
+            "2 in each tensor slice; for cut.context and mesh.context, these sizes work: 1, 2\n",
+        ),
         ({"mesh": {"context": 2}, "cut": {"context": 1}}, "mesh.context is 2, but cut.context 1"),
         ({"cut": {"context": 0}}, "cut.context is 0"),
         ({"cut": {"context": 2, "spatial": 2}}, "use context for tokens"),
-        ({"mesh": {"context": 3}, "data": {"tokens": "tokens.npy", "sequence_length": 2}}, "these sizes work: 1, 2\n"),
+        (
+            {"mesh": {"context": 3}, "data": {"tokens": "tokens.npy", "sequence_length": 2}},
+            "these sizes work: 1, 2\n",
+        ),
         (
             {
                 "mesh": {"context": 2},
@@ -161,5 +170,8 @@ def test_a_cut_that_cannot_work_is_refused(cli, changes, words):
 
 
 def test_heads_that_do_not_divide_get_a_warning(cli):
-    assert "does not divide the 4 heads" in cli("plan", cli.write(tiny_job(mesh={"context": 3}))).stderr
+    assert (
+        "does not divide the 4 heads"
+        in cli("plan", cli.write(tiny_job(mesh={"context": 3}))).stderr
+    )
     assert "heads" not in cli("plan", cli.write(tiny_job(mesh={"context": 2}))).stderr

@@ -214,7 +214,11 @@ def test_a_rank_holds_its_own_experts_and_gathers_none(cli):
 
 def test_a_mesh_that_cannot_divide_the_experts_is_refused(cli):
     job = warm(cli, qwen_job(cli.folder))
-    assert "5 experts; use 1 to 5" in cli.refusal(job | {"mesh": {"expert": QWEN["num_local_experts"] + 1}})
-    assert "mesh.expert is 2, but the model has no experts" in cli.refusal(tiny_job(mesh={"expert": 2}))
+    assert "5 experts; use 1 to 5" in cli.refusal(
+        job | {"mesh": {"expert": QWEN["num_local_experts"] + 1}}
+    )
+    assert "mesh.expert is 2, but the model has no experts" in cli.refusal(
+        tiny_job(mesh={"expert": 2})
+    )
     too_few = cli.refusal(job | {"mesh": {"expert": 2, "shard": 2}, "cut": {"data": 3}})
     assert "mesh.replicate × mesh.shard × mesh.expert is 4" in too_few

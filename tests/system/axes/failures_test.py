@@ -26,8 +26,16 @@ FAULTS = {
         (1, "GRADIENT", LAYER(1, "post_attention_layernorm.weight")),
         ("lockstep::experts", "BACKWARD", LAYER(1, "mlp.experts")),
     ),
-    "expert_gradients_averaged": (EXPERTS, (1, "GRADIENT", LAYER(1, "mlp.experts.down_proj")), None),
-    "loads_of_one_micro_batch": (EXPERTS, (1, "LOSS", "loss"), ("lockstep::batch_loads", "FORWARD", "")),
+    "expert_gradients_averaged": (
+        EXPERTS,
+        (1, "GRADIENT", LAYER(1, "mlp.experts.down_proj")),
+        None,
+    ),
+    "loads_of_one_micro_batch": (
+        EXPERTS,
+        (1, "LOSS", "loss"),
+        ("lockstep::batch_loads", "FORWARD", ""),
+    ),
     "near_tie_flips": (
         EXPERTS,
         (2, "LOSS", "loss"),
@@ -69,14 +77,19 @@ def find(cli, job, faults):
     return found
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(list(FAULTS), marks=full)], ids=["some", "all"])
+@pytest.mark.parametrize(
+    "names", [QUICK, pytest.param(list(FAULTS), marks=full)], ids=["some", "all"]
+)
 def test_each_planted_fault_is_named(cli, names):
     job = warm(cli, qwen_job(cli.folder, cut={"data": 2, "context": 2}))
 
     found = find(cli, job, {name: FAULTS[name] for name in names})
 
     assert found["near_tie_flips"]["pattern"] == "DIFFERENT_ROUTING"
-    assert "choose other experts in model.layers.1.mlp.experts" in found["near_tie_flips"]["explanation"]
+    assert (
+        "choose other experts in model.layers.1.mlp.experts"
+        in found["near_tie_flips"]["explanation"]
+    )
     assert found["slices_out_of_order"]["pattern"] == "ONE_SHARD"
     assert "differs too, as a result" in found["slices_out_of_order"]["explanation"]
 
@@ -104,7 +117,10 @@ def test_routing_that_rounding_flips_is_named_and_is_no_fault(cli):
 @pytest.mark.parametrize("least_steps", [0, pytest.param(100, marks=full)])
 def test_a_killed_rank_and_a_recovery_on_fewer_ranks_change_no_bit(cli, least_steps):
     job = qwen_job(
-        cli.folder, {"attention_dropout": 0.1}, cut={"data": 3, "context": 2}, checkpoint={"every": 2}
+        cli.folder,
+        {"attention_dropout": 0.1},
+        cut={"data": 3, "context": 2},
+        checkpoint={"every": 2},
     )
     job["optimizer"]["muon"] = {}
     cli.programs = BIN
@@ -124,7 +140,9 @@ def test_a_killed_rank_and_a_recovery_on_fewer_ranks_change_no_bit(cli, least_st
 
     cli.run(job | {"steps": steps})
 
-    weights = [(cli.folder / name / "model.safetensors").read_bytes() for name in ("out", "disturbed")]
+    weights = [
+        (cli.folder / name / "model.safetensors").read_bytes() for name in ("out", "disturbed")
+    ]
     assert weights[0] == weights[1]
 
 

@@ -76,7 +76,10 @@ def test_it_updates_the_hidden_matrices_as_pytorch_does(cli, family, settings):
 
 
 def test_each_expert_is_a_matrix_and_a_group_may_choose_the_rule(cli):
-    groups = [{"match": ["*.mlp.gate.weight"], "muon": False}, {"match": ["lm_head.weight"], "muon": True}]
+    groups = [
+        {"match": ["*.mlp.gate.weight"], "muon": False},
+        {"match": ["lm_head.weight"], "muon": True},
+    ]
     optimizer = {"muon": {"lr": 0.002}, "adamw": ADAMW, "groups": groups}
     job = qwen_job(cli.folder, {"output_router_logits": False}, optimizer=optimizer)
     data = write_rows(cli.folder)
@@ -119,7 +122,9 @@ def test_its_momentum_goes_through_a_checkpoint_to_another_mesh(cli):
 
     cli("resume", first["id"], "--steps", 4, "--mesh", "tensor=2", "--out", "resumed")
 
-    wanted, found = (load_file(cli.folder / name / "model.safetensors") for name in ("out", "resumed"))
+    wanted, found = (
+        load_file(cli.folder / name / "model.safetensors") for name in ("out", "resumed")
+    )
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
     change = ["--set", 'optimizer.groups=[{match: ["*.q_proj.weight"], muon: false}]']
     assert "gives to `muon` cannot change" in cli("fork", first["id"], *change, code=2).stderr
@@ -140,7 +145,10 @@ def test_another_cut_is_equivalent(cli):
         ({"muon": {"momentum": 2}, "adamw": {}}, "optimizer.muon.momentum is 2"),
         ({"adamw": {}, "groups": [{"match": ["*"], "muon": True}]}, "no effect without"),
         ({"muon": {}, "adamw": {}, "groups": [{"match": ["*"], "muon": True}]}, "only matrices"),
-        ({"muon": {}, "adamw": {}, "groups": [{"match": ["*"], "muon": False}]}, "no hidden matrix"),
+        (
+            {"muon": {}, "adamw": {}, "groups": [{"match": ["*"], "muon": False}]},
+            "no hidden matrix",
+        ),
     ],
 )
 def test_settings_that_cannot_work_are_refused(cli, optimizer, words):

@@ -59,7 +59,10 @@ def test_the_plan_of_a_large_mixture(cli):
     # sends 8 rows of bf16 for each token out, and as many back.
     routed = 24 * 16 * 4 * 2 * 4096 * 8 * 4096 * 2 * 31 / 32
     assert routed < int(sent["expert"]) < 1.1 * routed
-    assert "routing is assumed to be even" in cli("plan", ROOT / "examples/large/qwen3-235b.yaml").stdout
+    assert (
+        "routing is assumed to be even"
+        in cli("plan", ROOT / "examples/large/qwen3-235b.yaml").stdout
+    )
 
 
 def test_every_command_is_documented():

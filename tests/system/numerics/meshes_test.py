@@ -110,7 +110,9 @@ def test_random_mixtures_agree_on_random_meshes_of_all_axes(cli, seed):
         validation={"data": {"tensors": "rows.safetensors"}},
     )
     job["optimizer"] |= rng.choice([{}, {"muon": {}}])
-    job["optimizer"]["groups"] = [{"match": [frozen]} | rng.choice([{"frozen": True}, {"frozen_steps": 1}])]
+    job["optimizer"]["groups"] = [
+        {"match": [frozen]} | rng.choice([{"frozen": True}, {"frozen_steps": 1}])
+    ]
     write_packed_rows(cli.folder, rows=rng.randint(9, 16), length=rng.randint(8, 40))
     candidates = [
         {
