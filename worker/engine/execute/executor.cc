@@ -29,7 +29,8 @@ at::Tensor Flatten(const Bucket& bucket, const std::map<int, at::Tensor>& gradie
   }
   // A stack that is taken whole needs no copy. A part of it would keep all the rest alive.
   if (bucket.is_stack && portions.size() == 1 && portions[0].values.dtype() == options.dtype() &&
-      length == bucket.elements && gradients.at(bucket.members[0].parameter).numel() == length)
+      portions[0].values.numel() == length &&
+      gradients.at(bucket.members[0].parameter).numel() == length)
     return portions[0].values;
   at::Tensor flat = at::empty({length}, options);
   Pack(portions, flat);

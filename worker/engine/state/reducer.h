@@ -9,9 +9,9 @@
 
 namespace lockstep {
 
-// Gives elements [begin, begin + length) of a round's gradient of a bucket, in memory that
-// the caller may keep and overwrite. A rank
-// has one such gradient for each subtree of Deal::TilesIn, which but for stacks is one micro-batch.
+// Gives elements [begin, begin + length) of a round's gradient of a bucket, in memory that the
+// caller may keep and overwrite. A rank has one such gradient for each subtree of Deal::TilesIn.
+// Except for stacks, that is one micro-batch.
 using GradientSource = std::function<at::Tensor(size_t subtree, int64_t begin, int64_t length)>;
 
 // Sums one pass's gradients of one bucket, over all micro-batches and all units that use it, and
