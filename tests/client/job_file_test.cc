@@ -213,7 +213,7 @@ seed: 2
   line 4: optimizer.adamw.betas[1] is "high"; it must be a number such as 0.1 or 1e-4
   line 4: optimizer.adamw.gamma is an unknown key; the keys here are lr, betas, eps, weight_decay, amsgrad
   line 4: optimizer.adamw.delta is an unknown key
-  line 5: optimizer.lr is an unknown key; did you mean optimizer.adamw.lr or optimizer.sgd.lr?
+  line 5: optimizer.lr is an unknown key; did you mean optimizer.adamw.lr or optimizer.sgd.lr or optimizer.muon.lr?
   line 6: mesh must be a mapping, such as {key: value}, but is "4")"));
 }
 

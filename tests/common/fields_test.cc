@@ -1,5 +1,6 @@
 #include "common/spec/fields.h"
 
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -134,11 +135,14 @@ TEST(FieldsTest, AxesAreTheFieldsOfMeshShape) {
   std::vector<std::pair<std::string, int>> want;
   int ranks = 1;
   for (int i = 0; i < type.field_count(); ++i) {
-    EXPECT_EQ(v1::MeshShape::GetReflection()->GetInt32(WithAllAxes({}), type.field(i)), 1);
+    EXPECT_EQ(AxesOf(WithAllAxes({})).at(i).second, 1);
     v1::MeshShape::GetReflection()->SetInt32(&mesh, type.field(i), i + 2);
     want.emplace_back(type.field(i)->name(), i + 2);
     ranks *= i + 2;
   }
+  // The axes are nested in this order, and not in that of their fields.
+  std::rotate(want.begin() + 3, want.begin() + 5, want.begin() + 6);
+  EXPECT_EQ(want[3].first, "expert");
   EXPECT_EQ(AxesOf(mesh), want);
   EXPECT_EQ(RankCount(mesh), ranks);
 }

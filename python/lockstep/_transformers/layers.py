@@ -9,7 +9,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.nn import functional as F
 
 from lockstep._errors import PreparationError
 from lockstep._transformers import experts, operators

@@ -8,7 +8,7 @@ from harness import read_metrics
 from safetensors.torch import load_file, save_file
 from small_models import save_small
 
-# Five experts divide unevenly, and one of them has 21 × 32 elements in a matrix, so no whole blocks.
+# Five experts divide unevenly, and a matrix of 21 × 32 elements does not fill whole blocks.
 QWEN = {
     "num_local_experts": 5,
     "moe_intermediate_size": 21,
