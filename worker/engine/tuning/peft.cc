@@ -53,9 +53,11 @@ std::set<std::string> TargetNames(const Adapter& adapter, const Graph& graph) {
     note(state.name);
     std::ranges::for_each(state.aliases, note);
   }
+  // PEFT takes a name such as up_proj for the stacks of experts too.
+  const bool has_experts = FindNode(graph, OperatorTraits::Kind::kExperts) != nullptr;
   std::set<std::string> names;
   for (const std::string_view path : adapted)
-    names.emplace(ambiguous.contains(last_part(path)) ? path : last_part(path));
+    names.emplace(has_experts || ambiguous.contains(last_part(path)) ? path : last_part(path));
   return names;
 }
 
