@@ -69,7 +69,8 @@ absl::Status CheckMuon(const v1::Optimizer& optimizer) {
   Errors errors;
   if (!optimizer.has_adamw()) {
     errors.Add("optimizer.muon updates only the hidden matrices; give optimizer.adamw beside it, ",
-               "for the embeddings, the head, norms and biases");
+               "for the embeddings, the head, norms and biases",
+               optimizer.has_sgd() ? ", in place of optimizer.sgd" : "");
   } else if (optimizer.adamw().lr() == 0) {
     errors.Add("optimizer.adamw.lr must be above 0 beside optimizer.muon; to keep parameters as ",
                "they are, freeze them in optimizer.groups");

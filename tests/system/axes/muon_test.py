@@ -8,7 +8,7 @@ from harness import TINY_LLAMA, assert_same_exports, on_meshes, sweep, tiny_job
 from mixtures import qwen_job
 from model_folders import GPT2, load, save_model
 from safetensors.torch import load_file
-from small_models import load_eager, next_token_loss
+from small_models import load_eager, next_token_loss, save_small
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
@@ -153,3 +153,14 @@ def test_another_cut_is_equivalent(cli):
 )
 def test_settings_that_cannot_work_are_refused(cli, optimizer, words):
     assert words in cli.refusal(tiny_job(optimizer=optimizer))
+
+
+def test_experts_that_muon_cannot_update_get_a_warning(cli):
+    save_small("llama4_text", cli.folder / "model")
+    write_rows(cli.folder)
+    job = warm(cli, class_job(optimizer={"muon": {}, "adamw": {}}))
+    said = cli("plan", cli.write(job)).stderr
+    assert "AdamW, and not Muon" in said
+    assert "experts.gate_up_proj" in said
+    job["optimizer"]["groups"] = [{"match": ["*.experts.*"], "muon": False}]
+    assert "Muon" not in cli("plan", cli.write(job)).stderr

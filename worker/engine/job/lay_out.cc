@@ -62,8 +62,8 @@ absl::Status CheckExpertAxis(Task& task) {
   if (most == 1 || task.cut.sync_group) {
     return BadInput("mesh.expert is ", ranks, ", but ",
                     most == 1
-                        ? "the model has no experts that Lockstep can divide, as a mixture of "
-                          "experts from model.hugging_face has"
+                        ? "the model has no experts that Lockstep can divide, which are those of "
+                          "the classes that use Transformers' interface for experts"
                         : "it does not work with batch_norm.sync",
                     "; use 1, and give the ranks to mesh.shard");
   }

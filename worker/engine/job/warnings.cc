@@ -5,6 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "worker/engine/archive/size_conditions.h"
+#include "worker/engine/models/globs.h"
+#include "worker/engine/optim/muon.h"
 
 namespace lockstep {
 namespace {
@@ -104,6 +106,25 @@ void WarnOfValidation(Task& task, bool knows_steps) {
   }
 }
 
+// Such a tensor may hold hidden matrices, as the experts of a class with its own code for them do.
+void WarnOfWhatMuonSkips(Task& task) {
+  const std::vector<State>& state = task.model.graph.state;
+  std::vector<std::string> skipped;
+  for (const State& entry : state) {
+    const auto decides = [&](const v1::Optimizer::Group& group) {
+      const auto matches = [&](const std::string& glob) { return Matches(glob, entry); };
+      return group.has_muon() && std::ranges::any_of(group.match(), matches);
+    };
+    if (entry.role == State::kParameter && entry.requires_grad && entry.shape.size() > 2 &&
+        !HasMatrices(entry) && std::ranges::none_of(task.spec.optimizer().groups(), decides))
+      skipped.push_back(entry.name);
+  }
+  if (skipped.empty()) return;
+  task.model.warnings.push_back(absl::StrCat(
+      "AdamW, and not Muon, updates the parameters that have over two dims, such as ", skipped[0],
+      " (", skipped.size(), " in all); to accept that, put them in a group with `muon: false`"));
+}
+
 }  // namespace
 
 std::string CutDependence(const Task& task) {
@@ -126,6 +147,7 @@ void AddWarnings(Task& task, bool knows_steps) {
         ", but that block runs under autocast; export the model again with lockstep.export"));
   }
   if (task.validation) WarnOfValidation(task, knows_steps);
+  if (task.spec.optimizer().has_muon()) WarnOfWhatMuonSkips(task);
   if (task.spec.loss().swav().queue_start() >= task.spec.steps())
     model.warnings.emplace_back(
         "loss.swav.queue_start is not before the last step, so the queue is never used");
