@@ -3,12 +3,13 @@
 import math
 
 import answers
+import peft
 import pytest
 import torch
 from class_jobs import MODEL, class_job, tensor_split, warm, write_rows
 from harness import assert_same_exports, on_meshes, read_metrics, sweep, tiny_job
 from mixtures import QWEN, assert_matches_in_fp64, own_loss, qwen_job
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from small_models import load_eager, save_small
 
 pytestmark = pytest.mark.usefixtures("shared_cluster")
@@ -156,6 +157,7 @@ def test_the_metrics_and_the_report_show_each_layers_loads(cli):
 
     (row,) = cli.json("metrics", done["id"])["metrics"]
     assert {one["module"]: list(map(int, one["tokens"])) for one in row["expert_loads"]} == wanted
+    assert row["targets"] == (batch["labels"][:, 1:] != -100).sum()
     worst = max(5 * max(loads) / sum(loads) for loads in wanted.values())
     assert read_metrics(cli.folder / "out")["expert_imbalance"] == [pytest.approx(worst)]
     cli("report", done["id"], "--out", "report.html")
@@ -222,3 +224,32 @@ def test_a_mesh_that_cannot_divide_the_experts_is_refused(cli):
     )
     too_few = cli.refusal(job | {"mesh": {"expert": 2, "shard": 2}, "cut": {"data": 3}})
     assert "mesh.replicate × mesh.shard × mesh.expert is 4" in too_few
+
+
+def test_the_balancing_loss_makes_no_update_in_a_step_without_targets(cli):
+    job = qwen_job(cli.folder, mesh={"expert": 2}, optimizer={"sgd": {"lr": 0.1, "momentum": 0.9}})
+    rows = load_file(cli.folder / "rows.safetensors")
+    rows["labels"][7:] = -100
+    save_file(rows, cli.folder / "rows.safetensors")
+
+    runs = [cli.run(warm(cli, job | {"steps": steps}))["runs"][0] for steps in (1, 2)]
+
+    assert runs[0]["fingerprint"] == runs[1]["fingerprint"]
+    metrics = read_metrics(cli.folder / "out")
+    assert [metrics[name][1] for name in ("loss", "targets", "expert_imbalance")] == [0, 0, None]
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize("also_train", [[], ["experts"]], ids=str)
+def test_peft_loads_the_adapter_of_a_model_with_shared_experts(cli, also_train):
+    save_small("qwen2_moe", cli.folder / "model")
+    ids = write_rows(cli.folder)["input_ids"]
+    model = MODEL | {"lora": {"rank": 3, "also_train": also_train}}
+    done = cli.run(warm(cli, class_job(model=model, mesh={"expert": 2})))
+    cli("export", done["id"], "merged", "--merge")
+
+    adapted = peft.PeftModel.from_pretrained(load_eager(cli.folder / "model"), cli.folder / "out")
+
+    assert not adapted.peft_config["default"].target_parameters
+    wanted = load_eager(cli.folder / "merged")(ids).logits
+    torch.testing.assert_close(adapted(ids).logits, wanted, rtol=1e-4, atol=1e-5)

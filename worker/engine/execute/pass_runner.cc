@@ -1,6 +1,7 @@
 #include "worker/engine/execute/pass_runner.h"
 
 #include <algorithm>
+#include <array>
 
 #include "worker/engine/comm/timed_scope.h"
 #include "worker/engine/execute/stand_in.h"
@@ -198,6 +199,19 @@ void PassRunner::CountTargets() {
     if (Tracer* tracer = request_.followers.tracer)
       tracer->SetTargets(tile.first_row, layout_.whole.count ? counts.back() : 1);
   }
+  if (loads_node_ == nullptr || layout_.whole.count) {
+    loss_.Begin(tiles_, counts);
+    targets_ = loss_.count();
+    return;
+  }
+  std::array<int64_t, 1> tokens = {};
+  for (const Tile& tile : tiles_) {
+    if (tile.rows > 0 && layout_.owns_tiles()) tokens[0] += NextTokensIn(tile, layout_.whole);
+  }
+  layout_.mesh.world().SumIntegers(tokens);
+  targets_ = static_cast<double>(tokens[0]);
+  // The balancing loss alone is no reason for an update.
+  if (tokens[0] == 0) std::ranges::fill(counts, 0);
   loss_.Begin(tiles_, counts);
 }
 

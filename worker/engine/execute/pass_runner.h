@@ -62,6 +62,10 @@ class PassRunner {
   // Adds up the tallies of the last pass, which was in eval mode. Collective.
   Loss SumTallies() const;
 
+  // The number over which the last pass's loss is a mean. With a balancing loss, which has a count
+  // of its own, it is the number of target tokens.
+  double targets() const { return targets_; }
+
   // Adds up the ranks' logs of the last pass. Collective.
   RoutingLog SumRouting() const;
   // Frees the CUDA graph, if there is one, to make room for other work.
@@ -97,6 +101,7 @@ class PassRunner {
   std::map<Pass, std::vector<Action>> schedules_;
   bool has_documents_ = false;
   bool counts_next_tokens_ = false;
+  double targets_ = 0;
   bool needs_batch_rows_ = false;
   std::vector<std::vector<int>> total_nodes_;  // The nodes that compute each of the graph's totals.
   Communicator* expert_group_ = nullptr;  // Null without an expert axis, and so is `stand_in_`.

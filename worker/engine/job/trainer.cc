@@ -302,7 +302,8 @@ class Trainer {
     session_.Backward();
     CheckNoFallback(mesh_.device());
     if (auditor) RETURN_IF_ERROR(auditor->Check(step));
-    if (!session_.graph().expert_layers.empty()) {
+    metrics.set_targets(session_.targets());
+    if (!session_.graph().expert_layers.empty() && metrics.targets() != 0) {
       const RoutingLog routing = session_.Routing();
       AddExpertMetrics(session_.graph(), routing, step == spec_.steps(), metrics);
       if (observer_) observer_->AddRouting(routing);
@@ -314,7 +315,6 @@ class Trainer {
     if (!looks_first) session_.Step(norm, metrics.lr());
     const auto [loss, gradient_norm] = session_.LossAnd(norm);
     metrics.set_loss(loss.mean());
-    metrics.set_targets(loss.count);
     metrics.set_grad_norm(gradient_norm);
     RETURN_IF_ERROR(CheckFinite(metrics));
     if (observer_) observer_->AfterBackward(metrics);

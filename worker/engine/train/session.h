@@ -94,6 +94,8 @@ class Session {
   // The right predictions among all those of the last forward, which was in eval mode. The count is
   // 0 if the graph has no tally. Collective.
   Loss Accuracy() const { return passes_.SumTallies(); }
+  // The number over which the last forward's loss is a mean.
+  double targets() const { return passes_.targets(); }
   // How the last forward has routed the batch's tokens, for each of the graph's `expert_layers`.
   // Collective.
   RoutingLog Routing() const { return passes_.SumRouting(); }
