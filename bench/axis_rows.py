@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from statistics import median
+from typing import Any
 
 import workloads
 from contest import ROUNDING, Line, Settings, check_losses, step_seconds, with_range
@@ -10,7 +11,7 @@ from launch import WARM_UP_STEPS, Timing, time_lockstep, time_pytorch
 from workloads import RANKS, prepare, write_job
 
 LONG = 8192
-PEERS = {
+PEERS: dict[str, dict[str, Any]] = {
     "one process": {"threads": None},
     "DDP": {"mesh": {"replicate": RANKS}},
     "FSDP2": {"mesh": {"shard": RANKS}},

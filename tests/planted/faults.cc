@@ -247,8 +247,10 @@ Tensors ExpertService::Backward(const at::Tensor& gradient, const Tensors& stack
 
 const std::vector<int64_t>& BatchLoads::Take(const std::vector<int64_t>& loads) {
   static const auto real = Real(&BatchLoads::Take);
-  const std::vector<int64_t>& of_batch = (this->*real)(loads);
-  return Is("loads_of_one_micro_batch") ? loads : of_batch;
+  static std::vector<int64_t> taken;
+  taken = (this->*real)(loads);
+  if (Is("loads_of_one_micro_batch")) taken = loads;
+  return taken;
 }
 
 Tensors GatherTiles(const DataTiles& tiles, int group_size, bool by_rows, const Tensors& blocks) {

@@ -100,7 +100,7 @@ def _is_our_balancing_loss(function: Callable[..., Any]) -> bool:
     with operators.outside_trace(), contextlib.suppress(Exception):
         arguments = tuple(3 * torch.randn(3, 14, 5)), 5, 2, torch.randint(2, (2, 7))
         found = _balancing_loss(operators.batch_loads, *arguments)
-        return torch.allclose(found, function(*arguments), rtol=1e-5)
+        return bool(torch.allclose(found, function(*arguments), rtol=1e-5))
     return False
 
 
